@@ -1,0 +1,142 @@
+"""The record of a rehearsal: every allocation and free on the target device, in order, as plain data.
+
+This is the seam of the package. `rehearsal` writes a Trace, `parallel` rewrites it, and everything after that
+reads it without torch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+Stage = Literal["fit", "validate", "test", "predict"]
+Category = Literal[
+    "parameters",
+    "buffers",
+    "gradients",
+    "optimizer_state",
+    "activations",
+    "inputs",
+    "temporaries",
+    "communication",
+    "workspace",
+]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+CATEGORIES: tuple[Category, ...] = get_args(Category)
+PHASES = ("forward", "backward", "optimizer", "validation", "test", "predict")
+# Moving the weights and building the optimizers. It counts towards the peak but is not a reported phase.
+SETUP = "setup"
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """One allocation. Blocks compare by identity."""
+
+    size_bytes: int
+    """The request, before any rounding by the allocator."""
+    category: Category
+    module: str = ""
+    """Qualified name of the module that was running, or that owns the tensor."""
+    name: str = ""
+    """The op that made it, or for parameters, buffers, gradients and optimizer state the tensor's qualified name."""
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    source: str = ""
+    """``file:line`` in the user's code."""
+    stream: int = 0
+    optional: bool = False
+    """A library's workspace that it does without when the allocation fails."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Parameter:
+    """A weight. One that is tied appears once, under its first name."""
+
+    name: str
+    owners: tuple[str, ...]
+    """Every module that holds it directly."""
+    numel: int
+    size_bytes: int
+    dtype: str
+    trainable: bool
+
+
+class Alloc(NamedTuple):
+    block: Block
+
+
+class Free(NamedTuple):
+    block: Block
+
+
+class Phase(NamedTuple):
+    """One of PHASES, or SETUP, starts here and lasts until the next."""
+
+    name: str
+
+
+class Step(NamedTuple):
+    """A batch is about to be fetched."""
+
+    steady: bool
+    """Part of the last rehearsed optimizer step, or of an inference pass: what a long run repeats."""
+    syncs: bool = False
+    """This training batch ends in an optimizer step, so its gradients are reduced across ranks."""
+
+
+class Enter(NamedTuple):
+    """A module's forward starts. Recomputation under activation checkpointing enters it again, during backward."""
+
+    module: str
+
+
+class Exit(NamedTuple):
+    module: str
+    output_shapes: tuple[tuple[int, ...], ...] = ()
+    output_bytes: int = 0
+    flops: int = 0
+    """Floating-point operations since the matching Enter, children included."""
+
+
+class Backward(NamedTuple):
+    """Autograd moves on to work that this module, the innermost at the time, created during forward."""
+
+    module: str
+
+
+class GradientReady(NamedTuple):
+    """Backward has written this parameter's `.grad`."""
+
+    parameter: Parameter
+    block: Block | None
+
+
+class EmptyCache(NamedTuple):
+    """The user's code called `torch.cuda.empty_cache()`."""
+
+
+Event = Alloc | Free | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache
+
+
+@dataclass(slots=True)
+class Trace:
+    """Events are tuples, so tell them apart by type, never by equality."""
+
+    events: list[Event] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    modules: dict[str, str] = field(default_factory=dict)
+    """Class name by qualified name, in `named_modules()` order. The root is ``""``."""
+    notes: list[str] = field(default_factory=list)
+    failure: str | None = None
+    """Why the step could not be traced. The events then hold only the static terms."""
+    gaps: list[str] = field(default_factory=list)
+    """What the run does that is not modelled at all, as sentences. With any of these, nothing can be said to fit."""
+    batch_size: int | None = None
+    input_bytes: int = 0
+    """Tensors in one batch of the main stage, on the device."""
+    optimizers: list[str] = field(default_factory=list)
+    """Class names of what `configure_optimizers` returned."""
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
