@@ -1,0 +1,40 @@
+"""An Estimate for people: as text, in colour, and as one sentence. `report.picture` draws it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from lightning_memsize.report import details, summary
+from lightning_memsize.report.lines import join_sections, write
+from lightning_memsize.report.wording import shortfall
+from lightning_memsize.result import Estimate
+
+__all__ = ["as_text", "shortfall", "show"]
+
+
+def as_text(estimate: Estimate, layers: int = 0, formulas: bool = False) -> str:
+    """The report, with a per-layer table down to depth `layers` and the rules of thumb on request."""
+    return "\n".join(line.plain for line in join_sections(_sections(estimate, layers, formulas)))
+
+
+def show(estimate: Estimate, layers: int = 0, formulas: bool = False) -> None:
+    """Print the report to the current stdout."""
+    write(join_sections(_sections(estimate, layers, formulas)))
+
+
+def _sections(estimate: Estimate, layers: int, formulas: bool) -> Iterator[list[Text]]:
+    if not isinstance(layers, int):
+        raise TypeError(f"layers={layers!r} must be a depth, such as layers=2.")
+    if layers < 0:
+        raise ValueError(f"layers={layers!r} must be a depth, such as layers=2, or 0 for no table.")
+    yield summary.heading(estimate)
+    yield summary.figures(estimate)
+    yield summary.advice(estimate)
+    if layers:
+        yield details.layer_table(estimate, layers)
+        yield details.largest_tensors(estimate)
+    if formulas:
+        yield details.rules_of_thumb(estimate)
+    yield summary.notes(estimate)

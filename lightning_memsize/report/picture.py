@@ -1,0 +1,124 @@
+"""Memory over one steady step, stacked by category."""
+
+from __future__ import annotations
+
+import os
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_memsize.report.lines import printable
+from lightning_memsize.report.wording import VERDICTS, balance, label, settings, verdict_of
+from lightning_memsize.result import Estimate, Moment
+from lightning_memsize.units import GIB, KIB, MIB, format_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# From the bottom up: what stays for the whole run, then what comes and goes. The colours are Paul Tol's "muted"
+# scheme, which is made to be told apart with colour-blind eyes.
+_COLOURS = {
+    "parameters": "#332288",
+    "buffers": "#882255",
+    "optimizer_state": "#88CCEE",
+    "workspace": "#999933",
+    "inputs": "#117733",
+    "communication": "#AA4499",
+    "gradients": "#44AA99",
+    "activations": "#DDCC77",
+    "temporaries": "#CC6677",
+}
+_VERDICT_COLOURS = {True: "#1A7F37", False: "#B42318", None: "#9A6700"}
+_INK, _FAINT = "#24292F", "#6E7781"
+# A budget further than this above the requirement would flatten the step, so it is named instead of drawn.
+_FARTHEST_BUDGET = 2.5
+# A phase with few allocations still needs room for its name.
+_NARROWEST_PHASE = 0.16
+
+
+def draw(estimate: Estimate, path: str | os.PathLike[str] | None = None) -> Figure:
+    """Draw the estimate, and save it in the format that the suffix of `path` names. pyplot is never involved."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError(
+            "The picture needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'"
+        ) from error
+
+    figure = Figure(figsize=(10, 5.2), dpi=120, facecolor="white", layout="constrained")
+    axes = figure.add_subplot(facecolor="white")
+    budget_in_view = estimate.budget_bytes <= _FARTHEST_BUDGET * estimate.required_bytes
+    top_bytes = 1.1 * max(estimate.required_bytes, estimate.budget_bytes if budget_in_view else 0, 1)
+    unit, scale = next(item for item in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB), ("B", 1)) if top_bytes >= item[1])
+    axes.set(xlim=(0, 1), ylim=(0, top_bytes / scale))
+    axes.set_ylabel(f"{unit} per device", color=_INK)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(colors=_INK)
+    _draw_step(axes, estimate, scale)
+    _draw_limits(axes, estimate, scale, budget_in_view)
+    _draw_titles(axes, estimate)
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False, labelcolor=_INK)
+    if path is not None:
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Without a format, matplotlib would add a suffix of its own and write to another path.
+        figure.savefig(file, format=file.suffix[1:] or "png")
+    return figure
+
+
+def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
+    moments = estimate.timeline or (Moment("what is known", estimate.breakdown),)
+    phases = [(phase, len(list(run))) for phase, run in groupby(moment.phase for moment in moments)]
+    weights = [max(count / len(moments), _NARROWEST_PHASE) for _, count in phases]
+    edges, middles, names = [0.0], [], []
+    first = 0
+    for (phase, count), weight in zip(phases, weights, strict=True):
+        start, width = edges[-1], weight / sum(weights)
+        edges += [start + width * (index + 1) / count for index in range(count)]
+        highest = max(sum(moment.breakdown.values()) for moment in moments[first : first + count])
+        middles.append(start + width / 2)
+        names.append(f"{phase}\n{format_bytes(highest)}")
+        first += count
+        if start:
+            axes.axvline(start, color=_FAINT, linewidth=0.7)
+    axes.set_xticks(middles, names)
+    axes.tick_params(axis="x", length=0)
+
+    categories = [name for name in _COLOURS if any(moment.breakdown.get(name) for moment in moments)]
+    if categories:
+        axes.stackplot(
+            edges,
+            [[moment.breakdown.get(name, 0) / scale for moment in (*moments, moments[-1])] for name in categories],
+            labels=[label(name) for name in categories],
+            colors=[_COLOURS[name] for name in categories],
+            step="post",
+            linewidth=0,
+        )
+    totals = [sum(moment.breakdown.values()) for moment in moments]
+    at = totals.index(max(totals))
+    # The run's peak can lie outside the steady step, as in loading the weights.
+    if totals[at] == estimate.peak_bytes:
+        middle = (edges[at] + edges[at + 1]) / 2
+        axes.plot(middle, totals[at] / scale, "o", color=_INK, markersize=5, label=f"peak {format_bytes(totals[at])}")
+
+
+def _draw_limits(axes: Axes, estimate: Estimate, scale: int, budget_in_view: bool) -> None:
+    required = f"required {format_bytes(estimate.required_bytes)}"
+    axes.axhline(estimate.required_bytes / scale, color=_INK, linestyle=":", linewidth=1.2, label=required)
+    budget = f"budget {format_bytes(estimate.budget_bytes)}" + ("" if budget_in_view else "\n(off the scale)")
+    colour = _VERDICT_COLOURS[verdict_of(estimate)]
+    axes.axhline(estimate.budget_bytes / scale, color=colour, linestyle="--", linewidth=1.6, label=budget)
+
+
+def _draw_titles(axes: Axes, estimate: Estimate) -> None:
+    verdict = verdict_of(estimate)
+    title = printable(f"{VERDICTS[verdict].capitalize()}: {balance(estimate)}")
+    kind = "Partial estimate" if estimate.method == "partial" else "One steady step"
+    subtitle = printable(f"{kind}: {settings(estimate)}")
+    # A device's name is the user's text, and may hold a dollar sign or an underscore.
+    axes.set_title(
+        title, loc="left", pad=26, color=_VERDICT_COLOURS[verdict], weight="bold", parse_math=False, usetex=False
+    )
+    axes.text(0, 1.025, subtitle, transform=axes.transAxes, color=_FAINT, parse_math=False, usetex=False)
