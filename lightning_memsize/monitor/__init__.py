@@ -1,0 +1,1 @@
+"""Everything that happens while the run goes: measuring, logging and diagnosis."""
