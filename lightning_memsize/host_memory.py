@@ -1,0 +1,100 @@
+"""How much memory this process may use: the machine's, or less under a control group (containers, Slurm)."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from lightning_memsize.units import KIB
+
+
+class HostMemory(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+    """What can still be allocated without swapping. Page cache that the kernel would drop counts as available."""
+
+
+def host_memory() -> HostMemory:
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX: two 32-bit fields, the first of them its size, then ullTotalPhys, ullAvailPhys and five more.
+        status = (ctypes.c_uint64 * 8)(64)
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return HostMemory(status[1], status[2])
+    if sys.platform == "darwin":
+        report = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=True).stdout
+        return HostMemory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), macos_available_bytes(report))
+    return linux_memory(Path("/"))
+
+
+def macos_available_bytes(report: str) -> int:
+    """From the output of ``vm_stat``, whose first number is the page size."""
+    page_bytes = int(re.findall(r"\d+", report)[0])
+    return page_bytes * sum(map(int, re.findall(r"^Pages (?:free|inactive|speculative):\s+(\d+)", report, re.M)))
+
+
+def linux_memory(root: Path) -> HostMemory:
+    """The tightest of the machine and of every control group above this process, read from the files under `root`."""
+    info = _counters(root / "proc/meminfo")
+    limits = [HostMemory(info["MemTotal"] * KIB, info.get("MemAvailable", info["MemFree"]) * KIB)]
+    limits += [limit for group in _groups(root) if (limit := _group_memory(group)) is not None]
+    return HostMemory(min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits))
+
+
+def _groups(root: Path) -> Iterator[Path]:
+    """The folders of this process's memory control group and of its ancestors, as far up as they are mounted."""
+    paths = {}
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        kind, *_, options = filesystem.split(" ")
+        if kind not in paths or (kind == "cgroup" and "memory" not in options.split(",")):
+            continue
+        mounted, folder = (_unescaped(field) for field in mount.split(" ")[3:5])
+        # A container often sees only its own group, mounted as the root, while the path is still the host's.
+        inner = paths[kind].relative_to(mounted) if paths[kind].is_relative_to(mounted) else PurePosixPath()
+        for group in (inner, *inner.parents):
+            yield root / folder.lstrip("/") / group
+
+
+def _group_memory(group: Path) -> HostMemory | None:
+    """Names are those of the kernel's cgroup-v2.rst, or else of cgroup-v1/memory.rst."""
+    limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
+    if not limit.isdigit():
+        return None
+    used_bytes = int(_text(group / "memory.current") or _text(group / "memory.usage_in_bytes") or 0)
+    stat = _counters(group / "memory.stat")
+    # In v1 this is the only trace of a limit on an ancestor that is not mounted.
+    limit_bytes = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
+    inactive_bytes = stat.get("total_inactive_file", stat.get("inactive_file", 0))
+    active_bytes = stat.get("total_active_file", stat.get("active_file", 0))
+    mapped_bytes = stat.get("total_mapped_file", stat.get("file_mapped", 0))
+    # Mapped files are mostly the libraries that are running, which would be read straight back in.
+    droppable_bytes = min(inactive_bytes + max(active_bytes - mapped_bytes, 0), used_bytes)
+    return HostMemory(limit_bytes, max(limit_bytes - used_bytes + droppable_bytes, 0))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _text(path), re.M)}
+
+
+def _unescaped(field: str) -> str:
+    """mountinfo writes spaces and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _text(path: Path) -> str:
+    """Empty where the file is absent or closed to us: which ones exist depends on the kernel and the container."""
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except OSError:
+        return ""
