@@ -61,6 +61,23 @@ class Parameter:
     trainable: bool
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Unit:
+    """Parameters that FSDP shards, gathers and reduces together."""
+
+    modules: tuple[str, ...]
+    """It is gathered when one of these runs."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of its parameters, by name, in the order that they are flattened."""
+    shards: int
+    stored_itemsize: int
+    compute_itemsize: int
+    reduce_itemsize: int
+    reshard_after_forward: bool | None
+    """None is FSDP's default: yes, unless it is the outermost unit."""
+    offload: bool
+
+
 class Alloc(NamedTuple):
     block: Block
 
@@ -136,6 +153,8 @@ class Trace:
     """Tensors in one batch of the main stage, on the device."""
     optimizers: list[str] = field(default_factory=list)
     """Class names of what `configure_optimizers` returned."""
+    units: list[Unit] | None = None
+    """Under FSDP, innermost first. None when the rehearsal did not get as far as wrapping."""
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
