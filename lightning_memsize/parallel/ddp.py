@@ -1,18 +1,123 @@
-"""DistributedDataParallel: gradient buckets."""
+"""DistributedDataParallel: the start-up broadcast and the gradient buckets."""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from lightning_memsize.trace import Alloc, Block, Event, Step, Trace
+from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Step, Trace
+from lightning_memsize.units import MIB
 
 if TYPE_CHECKING:
     from lightning_memsize.job import Job
 
+# torch/csrc/distributed/c10d/reducer.hpp and torch/nn/parallel/distributed.py, 2.6 to 2.14.
+_FIRST_BUCKET_BYTES = 1 * MIB
+_BUCKET_BYTES = 25 * MIB
+_BROADCAST_BYTES = 250 * MIB
+# torch/csrc/distributed/c10d/comm.cpp
+_BROADCASTS_IN_FLIGHT = 2
+# Lightning builds the wrapper on a new CUDA stream (strategies/ddp.py), whose freed blocks training cannot reuse.
+_SETUP_STREAM = 1
+
 
 def rewrite(trace: Trace, job: Job) -> list[Event]:
+    start = _end_of_weights(trace.events)
+    setup, rest = trace.events[:start], trace.events[start:]
+    weights = [e.block for e in setup if isinstance(e, Alloc) and e.block.category in ("parameters", "buffers")]
     if job.stage != "fit":
-        return trace.events
-    buckets = Block(sum(p.size_bytes for p in trace.parameters if p.trainable), "communication", name="DDP buckets")
-    start = next((i for i, event in enumerate(trace.events) if isinstance(event, Step)), len(trace.events))
-    return [*trace.events[:start], Alloc(buckets), *trace.events[start:]]
+        return [*setup, *_broadcast(weights, stream=0), *rest]
+    if job.parallelism.find_unused_parameters:
+        trace.note("A parameter that this batch leaves unused is taken to be unused on every rank.")
+    stream = _SETUP_STREAM if job.target.kind == "cuda" else 0
+    buffers = [block for block in weights if block.category == "buffers"]
+    return [*setup, *_broadcast(weights, stream), *_train(rest, _bucketed(trace, job), buffers, job, stream)]
+
+
+def _end_of_weights(events: list[Event]) -> int:
+    """Where the module is on the device and nothing has run yet."""
+    end = 0
+    for index, event in enumerate(events):
+        if isinstance(event, Step | GradientReady):
+            break
+        if isinstance(event, Alloc) and event.block.category in ("parameters", "buffers"):
+            end = index + 1
+    return end
+
+
+def _bucketed(trace: Trace, job: Job) -> list[Parameter]:
+    """Sparse gradients are reduced as they are."""
+    sparse = {name for name, module in job.module.named_modules() if getattr(module, "sparse", False) is True}
+    return [parameter for parameter in trace.parameters if parameter.trainable and sparse.isdisjoint(parameter.owners)]
+
+
+def _train(
+    events: list[Event], parameters: list[Parameter], buffers: list[Block], job: Job, stream: int
+) -> Iterator[Event]:
+    options = job.parallelism
+    cap = _BUCKET_BYTES if options.bucket_cap_mb is None else int(options.bucket_cap_mb * MIB)
+    limits = (_FIRST_BUCKET_BYTES if options.bucket_cap_mb is None else cap, cap)
+    rebuilds = options.static_graph or not options.find_unused_parameters
+    buckets = _buckets(parameters, (float("inf"),) if rebuilds else limits, stream)
+    yield from map(Alloc, buckets)
+
+    names = {parameter.name for parameter in parameters}
+    # Only automatic optimization holds back the reduction while it accumulates.
+    always_syncs = not getattr(job.module, "automatic_optimization", True)
+    syncs = True
+    reduced: dict[str, Parameter] = {}
+    in_bucket: set[Block] = set()
+    for event in events:
+        if isinstance(event, Free) and event.block in in_bucket:
+            in_bucket.remove(event.block)
+            continue
+        yield event
+        if isinstance(event, Step):
+            syncs = event.syncs or always_syncs
+            if rebuilds and reduced:
+                rebuilds = False
+                order = [*reduced.values(), *(parameter for parameter in parameters if parameter.name not in reduced)]
+                release, allocate = list(map(Free, buckets)), list(map(Alloc, _buckets(order, limits, stream=0)))
+                # Gradients that are views keep the old buckets alive until they have been copied to the new ones.
+                yield from [*allocate, *release] if in_bucket else [*release, *allocate]
+            yield from _broadcast(buffers, stream=0)
+        elif isinstance(event, GradientReady) and syncs and event.parameter.name in names:
+            reduced[event.parameter.name] = event.parameter
+            block = event.block
+            if options.gradient_as_bucket_view and block and block.category == "gradients" and block not in in_bucket:
+                in_bucket.add(block)
+                yield Free(block)
+
+
+def _buckets(parameters: list[Parameter], limits: tuple[float, ...], stream: int) -> list[Block]:
+    return [
+        Block(sum(group), "communication", name="DDP bucket", stream=stream) for group in _groups(parameters, limits)
+    ]
+
+
+def _broadcast(tensors: list[Block], stream: int) -> Iterator[Event]:
+    in_flight: deque[list[Block]] = deque()
+    for group in _groups(tensors, (_BROADCAST_BYTES,)):
+        if len(in_flight) == _BROADCASTS_IN_FLIGHT:
+            yield from map(Free, in_flight.popleft())
+        # A lone tensor is sent without being copied.
+        copies = [Block(sum(group), "communication", name="DDP broadcast", stream=stream)] if len(group) > 1 else []
+        in_flight.append(copies)
+        yield from map(Alloc, copies)
+    for copies in in_flight:
+        yield from map(Free, copies)
+
+
+def _groups(tensors: Iterable[Parameter | Block], limits: tuple[float, ...]) -> list[list[int]]:
+    """Sizes as `compute_bucket_assignment_by_size` groups them: by dtype, closing a group once it reaches its limit."""
+    by_dtype: dict[str, list[list[int]]] = {}
+    filled: dict[str, int] = {}
+    for tensor in tensors:
+        groups = by_dtype.setdefault(tensor.dtype, [[]])
+        groups[-1].append(tensor.size_bytes)
+        filled[tensor.dtype] = filled.get(tensor.dtype, 0) + tensor.size_bytes
+        if filled[tensor.dtype] >= limits[min(len(groups), len(limits)) - 1]:
+            groups.append([])
+            filled[tensor.dtype] = 0
+    return [group for groups in by_dtype.values() for group in groups if sum(group)]

@@ -1,9 +1,46 @@
-"""The settings of a strategy that memory depends on, as plain data."""
+"""The settings of a strategy that memory depends on."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import MixedPrecision
+
+
+@dataclass(frozen=True)
+class Fsdp:
+    """The arguments of `FSDPStrategy`."""
+
+    shards: int
+    sharding_strategy: str = "FULL_SHARD"
+    wrap_policy: Any = None
+    checkpointing_policy: Any = None
+    mixed_precision: MixedPrecision | None = None
+    """None leaves it to the Trainer's `precision`."""
+    cpu_offload: bool = False
+    backward_prefetch: str | None = "BACKWARD_PRE"
+    forward_prefetch: bool = False
+    ignored: tuple[Any, ...] = ()
+    """Modules and parameters of the user's own module, not of a copy, that stay whole."""
+
+
+@dataclass(frozen=True)
+class Zero:
+    """The part of a DeepSpeed config that memory depends on. Sizes count elements, as they do there."""
+
+    stage: int
+    offload_optimizer: bool
+    offload_parameters: bool
+    reduce_bucket_size: int
+    overlap_comm: bool
+    prefetch_bucket_size: int
+    max_live_parameters: int
+    max_reuse_distance: int
+    precision: str | None
+    """Set when the config itself turns on fp16 or bf16."""
+    builds_optimizer: bool
 
 
 @dataclass(frozen=True)
@@ -14,6 +51,14 @@ class Parallelism:
     world_size: int = 1
     name: str = "single device"
     gradient_as_bucket_view: bool = False
+    find_unused_parameters: bool = False
+    static_graph: bool = False
+    bucket_cap_mb: float | None = None
+    fsdp: Fsdp | None = None
+    zero: Zero | None = None
+    mesh_shape: tuple[int, int] = (1, 1)
+    """The data-parallel and tensor-parallel sizes of `ModelParallelStrategy`."""
+    notes: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()
     """What the strategy does that is not modelled, as sentences."""
 
