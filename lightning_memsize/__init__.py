@@ -1,1 +1,37 @@
 """Know whether a Lightning run fits in memory before it starts, and watch its peaks while it runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_memsize.api import estimate
+    from lightning_memsize.callback import MemSizeCallback
+    from lightning_memsize.devices import GPU
+    from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
+    from lightning_memsize.rehearsal.isolation import is_rehearsing
+    from lightning_memsize.result import Estimate
+
+__all__ = ["GPU", "Estimate", "MemSizeCallback", "MemSizeWarning", "MemoryBudgetError", "estimate", "is_rehearsing"]
+
+# Imported on first use, so that `lightning-memsize --help` does not wait for torch.
+_HOMES = {
+    "GPU": "devices",
+    "Estimate": "result",
+    "MemSizeCallback": "callback",
+    "MemSizeWarning": "errors",
+    "MemoryBudgetError": "errors",
+    "estimate": "api",
+    "is_rehearsing": "rehearsal.isolation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from lightning_memsize.devices import resolve_budget
 from lightning_memsize.footprint import measure
+from lightning_memsize.formulas import formulas_of
 from lightning_memsize.job import Job
-from lightning_memsize.layers import formulas_of, layers_of
+from lightning_memsize.layers import layers_of
 from lightning_memsize.parallel import distribute, rehearsal_job
 from lightning_memsize.rehearsal import rehearse
 from lightning_memsize.result import Estimate

@@ -36,6 +36,8 @@ _UNMODELLED_CONTROLS = {
 
 
 class Rank:
+    shared: tuple[object, ...] = ()
+
     """Makes a stand-in behave as one rank's module, and records how it asks to be sharded."""
 
     def __init__(self, job: Job, trace: Trace) -> None:

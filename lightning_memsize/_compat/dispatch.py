@@ -1,0 +1,148 @@
+"""Private torch names for intercepting ops and following autograd."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# The documented base class for seeing every op, though its module is private.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Op = torch._ops.OpOverload
+
+# A dispatch key above autograd and autocast that no tensor carries and torch registers nothing on. Kernels put
+# there run only on a thread that asks for the key, so real tensors on other threads never meet them.
+_RULE_KEY = "TESTING_ONLY_GenericMode"
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Rehearsals run eagerly, so spare each op the wrapper that hides it from torch.compile."""
+        return False
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an op does to its arguments."""
+
+    written: tuple[tuple[int, str], ...]
+    """Position and name of each argument that it writes to."""
+    has_out: bool
+    returns: int
+    returns_written: bool
+    """Everything that it returns is an argument that it wrote to."""
+    composite: bool
+    """It has no kernel of its own and is spelled out in other ops."""
+
+
+def schema_of(op: Op) -> Schema:
+    """Argument aliasing is only exposed through `_schema`."""
+    schema = op._schema
+    written = [(index, arg) for index, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write]
+    return Schema(
+        written=tuple((index, arg.name) for index, arg in written),
+        has_out=any(arg.kwarg_only for _, arg in written),
+        returns=len(schema.returns),
+        returns_written=all(value.alias_info and value.alias_info.is_write for value in schema.returns),
+        composite=has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"),
+    )
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def argument_defaults(op: Op) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments if argument.has_default_value()}
+
+
+def has_kernel(op: Op, key: str) -> bool:
+    """Asks the dispatcher, so that rules follow the installed release."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def run_kernel(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the C++ kernel on `key`. `op.decompose` prefers Python versions, which allocate differently."""
+    return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+
+
+@contextlib.contextmanager
+def real_kernels() -> Iterator[None]:
+    """Let ops reach their real kernels, past dispatch modes, `intercept` and autocast."""
+    rules = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_RULE_KEY))  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(rules), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
+    """Send this thread's calls of these ops, nested ones too, to `kernel(proceed, *args, **kwargs)`.
+
+    A dispatch mode comes too late for this: autograd has split composite ops up by then.
+    """
+    key = torch._C._parse_dispatch_key(_RULE_KEY)  # type: ignore[attr-defined]
+
+    def bind(op: Op, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            return kernel(lambda *args, **kwargs: op.redispatch(keys.remove(key), *args, **kwargs), *args, **kwargs)
+
+        return call
+
+    if not _PASS_THROUGH:
+        # Rewrites the table of every op, which is slow, and changes nothing for a thread without the key.
+        library = torch.library.Library("_", "IMPL")
+        library.fallback(torch.library.fallthrough_kernel, _RULE_KEY)
+        _PASS_THROUGH.append(library)
+    rules = torch.library.Library("aten", "IMPL")
+    try:
+        for op, kernel in kernels.items():
+            rules.impl(op, bind(op, kernel), _RULE_KEY, with_keyset=True)
+        with torch._C._IncludeDispatchKeyGuard(key):
+            yield
+    finally:
+        rules._destroy()  # Otherwise the kernels stay until the library is garbage collected.
+
+
+_PASS_THROUGH: list[torch.library.Library] = []
+
+
+def function_mode_is_active(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """torch takes a mode off its stack while the mode handles a call, and so for all of `backward()`."""
+    return any(active is mode for active in torch.overrides._get_current_function_mode_stack())
+
+
+def backward_entry() -> tuple[object, str]:
+    """The one function that `backward()` and `autograd.grad()` both end in, as (owner, attribute)."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in order of creation, which ties each to the module that was running."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def aten_op(name: str) -> Op | None:
+    """The op called "mm" or "sum.dim_IntList", or None if this release has none. Many start with an underscore."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def call_aten(name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call an op that has no public function, such as one attention backend."""
+    return getattr(torch.ops.aten, name)(*args, **kwargs)
+
+
+def preload() -> None:
+    """Optimizers import this on first use. Inside a rehearsal, its import-time tensors would be hollow."""
+    import torch._dynamo  # noqa: F401

@@ -1,0 +1,114 @@
+"""Private torch names for making and inspecting tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+_CPU = torch.device("cpu")
+
+
+def storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
+    """A CPU storage that owns no memory. No public call makes one of a given size."""
+    return torch._C._construct_storage_from_data_pointer(address, _CPU, size_bytes)  # type: ignore[return-value]
+
+
+def forbid_writes(tensor: torch.Tensor) -> None:
+    """Make a kernel that writes to this tensor's storage raise, where it would otherwise segfault."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def no_torch_function() -> AbstractContextManager[Any]:
+    """Switch off `__torch_function__` of modes and subclasses, so that our own bookkeeping sees plain tensors."""
+    return torch._C.DisableTorchFunction()  # type: ignore[return-value]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Autograd sums gradients in place only into tensors that are not views."""
+    return tensor._is_view()
+
+
+def as_class_of(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` as a leaf of `original`'s class, without running a constructor whose arguments we cannot know."""
+    return torch.Tensor._make_subclass(type(original), data, original.requires_grad)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Hooks from `register_hook` and `register_post_accumulate_grad_hook`, which have no public getter."""
+    return list((tensor._backward_hooks or {}).values()), list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def intercepts_dispatch(cls: type) -> bool:
+    """Whether a tensor class implements its ops itself, as quantized weights do."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Without importing torch.distributed.tensor, which is slow and which no DTensor can exist without."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's data: itself, or the parts of a sparse or wrapper tensor."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]  # The public accessors refuse uncoalesced tensors.
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    return [tensor]
+
+
+def rebuild(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A sparse or wrapper tensor like `tensor`, over converted parts."""
+    if tensor.is_sparse:
+        indices, values = map(convert, inner_tensors(tensor.detach()))
+        return sparse_tensor(indices, values, tensor.shape, tensor.is_coalesced())
+    names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    parts = {name: convert(getattr(tensor, name)) for name in names}
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
+
+
+def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size, coalesced: bool) -> torch.Tensor:
+    """A COO tensor, without the checks that read its indices."""
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=coalesced)
+
+
+def is_device_parser(function: object) -> bool:
+    """`Module.to` parses its arguments with this. It takes a `device`, yet creates nothing."""
+    return function is torch._C._nn._parse_to
+
+
+def strip_compile(module: torch.nn.Module) -> bool:
+    """Make a copied module run eagerly. Compiled entry points would call the module that it was copied from."""
+    state = vars(module)
+    compiled = state.pop("_compiled_call_impl", None) is not None
+    if state.get("_compiler_ctx") is not None:  # Lightning's record of torch.compile(lightning_module).
+        state["_compiler_ctx"] = None
+        compiled = True
+    if "_orig_mod" in module._modules:  # torch.compile(module) returns a wrapper that holds it under this name.
+        state["forward"] = module._modules["_orig_mod"].__call__
+        compiled = True
+    steps = ("forward", "training_step")
+    return compiled or any(uncompiled(getattr(type(module), name, None)) is not None for name in steps)
+
+
+def uncompiled(function: object) -> Any:
+    """What `torch.compile` was given, or None for any other function."""
+    if getattr(function, "_torchdynamo_disable", False):
+        return None
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A gradient flows through a view into its base, which may be reached in no other way."""
+    return tensor._base
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """`untyped_storage()` raises for sparse, oneDNN and functorch tensors."""
+    return torch._C._has_storage(tensor)

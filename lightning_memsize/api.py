@@ -1,0 +1,128 @@
+"""`estimate()`: the callback's engine, without a Trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from lightning_memsize.devices import Device, resolve_target
+from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.estimator import evaluate
+from lightning_memsize.job import Job
+from lightning_memsize.options import count_devices, parse_choice, parse_precision, positive_integer
+from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.rehearsal.copying import is_a
+from lightning_memsize.result import Estimate
+from lightning_memsize.trace import STAGES, Stage
+from lightning_memsize.units import parse_budget
+
+
+def estimate(
+    module: torch.nn.Module,
+    batch: Any,
+    *,
+    device: Device = "cpu",
+    precision: str | int = "32-true",
+    strategy: Any = "auto",
+    devices: int | str | Sequence[int] = 1,
+    accumulate_grad_batches: int = 1,
+    budget: int | float | str | None = None,
+    stage: Stage = "fit",
+    optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    advice: bool = False,
+) -> Estimate:
+    """Estimate the memory that one device needs to run `module` on `batch`. The module is left as it was.
+
+    Args:
+        module: A LightningModule or a plain module, on any device, "meta" included.
+        batch: One batch as the loader yields it. For a plain module, an input shape will do.
+        device: "cpu", "cuda", "cuda:1", the name of a GPU, or a `GPU`.
+        precision, strategy, devices, accumulate_grad_batches: As `Trainer` takes them.
+        budget: Bytes, "20GiB" or "90%". By default, what the device has free.
+        stage: "fit", "validate", "test" or "predict".
+        optimizer: For a plain module, a function from its parameters to an optimizer. By default AdamW.
+        loss_fn: For a plain module, a function from the module and the batch to a scalar loss.
+        advice: Also rank the changes that would save memory. Each costs one more estimate.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
+    if isinstance(batch, torch.utils.data.DataLoader):
+        raise TypeError("batch must be one batch, not a DataLoader. Pass next(iter(loader)).")
+    is_lightning = is_a(module, "LightningModule")
+    if is_lightning and (optimizer or loss_fn):
+        raise ValueError(
+            "optimizer and loss_fn are for plain modules. A LightningModule's own configure_optimizers and "
+            "training_step are used."
+        )
+    if optimizer is not None and not callable(optimizer):
+        raise TypeError("optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`.")
+    stage, world_size = parse_choice(stage, "stage", STAGES), count_devices(devices)
+    target = resolve_target(device, resident_bytes=_bytes_on_host(module), local_ranks=world_size)
+    precision = parse_precision(precision)
+    notes: tuple[str, ...] = ()
+    if precision == "16-mixed" and target.kind == "cpu":
+        precision, notes = "bf16-mixed", ("On a CPU, Lightning runs 16-mixed as bf16-mixed.",)
+    batches = (batch if is_lightning else _from_shapes(batch, module),)
+    job = Job(
+        module,
+        batches,
+        target,
+        budget=None if budget is None else parse_budget(budget),
+        stage=stage,
+        validation_batches=batches if is_lightning and _validates(module) else (),
+        precision=precision,
+        parallelism=parallelism_of(strategy, world_size),
+        accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
+        optimizer=optimizer,
+        loss_fn=loss_fn,
+        run_start_hooks=True,
+        notes=notes,
+    )
+    result = evaluate(job)
+    if result.method == "partial":
+        warnings.warn(f"The memory estimate is partial. {result.notes[0]}", MemSizeWarning, stacklevel=2)
+    if advice:
+        from lightning_memsize.planning import advise
+
+        result = dataclasses.replace(result, advice=advise(job, result))
+    return result
+
+
+def _validates(module: torch.nn.Module) -> bool:
+    owner = next(cls for cls in type(module).__mro__ if "validation_step" in vars(cls))
+    return owner.__name__ != "LightningModule"
+
+
+def _bytes_on_host(module: torch.nn.Module) -> int:
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return sum(
+        item.nbytes for item in tensors if type(item) in (torch.Tensor, torch.nn.Parameter) and _dense_on_host(item)
+    )
+
+
+def _dense_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided
+
+
+def _from_shapes(batch: Any, module: torch.nn.Module) -> Any:
+    """Turn an input shape, or a list of them, into tensors of the kind that the module's first layer takes."""
+    if not (isinstance(batch, tuple | list) and batch):
+        return batch
+    if all(isinstance(item, tuple | list) and item and all(type(size) is int for size in item) for item in batch):
+        return tuple(_from_shapes(item, module) for item in batch)
+    if not all(type(size) is int for size in batch):
+        return batch
+    if min(batch) < 1:
+        raise ValueError(f"The input shape {tuple(batch)} must hold positive sizes, starting with the batch size.")
+    first = next((item for item in module.modules() if next(item.parameters(recurse=False), None) is not None), None)
+    if isinstance(first, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        dtype = torch.int64
+    else:
+        dtype = next((item.dtype for item in module.parameters() if item.is_floating_point()), torch.float32)
+    return torch.empty(tuple(batch), dtype=dtype, device="meta")

@@ -1,0 +1,58 @@
+"""What a device does for an op, where a trace on the CPU would not show it. Importing a module registers its rules."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_memsize._compat.dispatch import Op, argument_defaults, argument_names, aten_op, intercept
+from lightning_memsize.kernels import attention, cuda_composites, cuda_scratch, shapes  # noqa: F401
+from lightning_memsize.kernels.autocast import CudaAutocast
+from lightning_memsize.kernels.rules import COMPOSITES, OpCall
+from lightning_memsize.target import Target
+
+Kernel = Callable[..., Any]
+
+
+def short_name(op: Op) -> str:
+    """ "mm" or "sum.dim_IntList" for aten ops, and "namespace::name" for others."""
+    return op.name().removeprefix("aten::")
+
+
+@functools.cache
+def _parameters(op: Op) -> tuple[list[str], dict[str, Any]]:
+    return argument_names(op), argument_defaults(op)
+
+
+def bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument under its name."""
+    names, defaults = _parameters(op)
+    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+@contextlib.contextmanager
+def device_rules(
+    target: Target, note: Callable[[str], None], autocast: CudaAutocast | None, extra: dict[Op, Kernel]
+) -> Iterator[None]:
+    """Apply, on this thread and in this order: `extra`, CUDA's autocast, and the target's composite rules."""
+
+    def composite_kernel(op: Op, name: str) -> Kernel:
+        def kernel(proceed: Kernel, *args: Any, **kwargs: Any) -> Any:
+            call = OpCall(name, bind(op, args, kwargs), target, note)
+            return COMPOSITES[target.kind, name](call, lambda: proceed(*args, **kwargs))
+
+        return kernel
+
+    ops = {name: aten_op(name) for kind, name in COMPOSITES if kind == target.kind}
+    kernels = {op: composite_kernel(op, name) for name, op in ops.items() if op is not None}
+    for layer in (autocast.kernels() if autocast else {}, extra):
+        for op, outer in layer.items():
+            kernels[op] = _chain(outer, kernels[op]) if op in kernels else outer
+    with intercept(kernels):
+        yield
+
+
+def _chain(outer: Kernel, inner: Kernel) -> Kernel:
+    return lambda proceed, *args, **kwargs: outer(functools.partial(inner, proceed), *args, **kwargs)

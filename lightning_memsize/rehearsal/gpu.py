@@ -1,0 +1,52 @@
+"""Lets code that calls `torch.cuda` be rehearsed on a host without a GPU, and keeps it from touching a real one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_memsize.kernels.autocast import CudaAutocast
+from lightning_memsize.rehearsal.isolation import ignore, patched
+from lightning_memsize.rehearsal.ledger import Ledger
+from lightning_memsize.target import Card
+from lightning_memsize.trace import EmptyCache
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@contextlib.contextmanager
+def pretend_gpu(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
+    def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # Only here: elsewhere a library could cache the answer and believe it for the rest of the process.
+        with patched(torch.cuda, "is_available", _answer(True)):
+            original(*args, **kwargs)
+
+    def clear_casts(original: Callable[[], None]) -> None:
+        autocast.clear_cache()
+        original()
+
+    replacements: dict[tuple[object, str], Callable[..., Any]] = {
+        (torch.autocast, "__init__"): build_autocast,
+        (torch, "clear_autocast_cache"): clear_casts,
+        (torch.cuda, "is_bf16_supported"): _answer(True),
+        (torch.cuda, "current_device"): _answer(index),
+        (torch.cuda, "get_device_capability"): _answer(card.capability),
+        (torch.cuda, "is_current_stream_capturing"): _answer(False),
+        (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
+        (torch.cuda, "synchronize"): ignore,
+        (torch.cuda, "reset_peak_memory_stats"): ignore,
+        (torch.cuda, "get_rng_state"): ignore,
+        (torch.cuda, "set_rng_state"): ignore,
+        # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
+        (torch.backends.cudnn.m, "is_acceptable"): _answer(False),  # type: ignore[attr-defined]
+    }
+    with contextlib.ExitStack() as stack:
+        for (owner, name), replacement in replacements.items():
+            stack.enter_context(patched(owner, name, replacement))
+        stack.callback(autocast.clear_cache)
+        yield

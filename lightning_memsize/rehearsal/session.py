@@ -1,0 +1,99 @@
+"""One rehearsal from start to finish: put the machinery on, run the loop, take it off and leave nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+
+import torch
+from lightning.pytorch import __version__ as lightning_version
+
+from lightning_memsize._compat.dispatch import preload
+from lightning_memsize.job import Job
+from lightning_memsize.kernels import device_rules
+from lightning_memsize.kernels.autocast import CudaAutocast
+from lightning_memsize.rehearsal import isolation
+from lightning_memsize.rehearsal.distributed import single_rank
+from lightning_memsize.rehearsal.dynamic import GUESSED_SHAPES, direct_readers
+from lightning_memsize.rehearsal.gpu import pretend_gpu
+from lightning_memsize.rehearsal.isolation import CutOff, Untraceable, Watchdog, isolated
+from lightning_memsize.rehearsal.marks import Marks
+from lightning_memsize.rehearsal.outside import fill_survivors
+from lightning_memsize.rehearsal.recorder import Recorder
+from lightning_memsize.rehearsal.shell import visible_device
+from lightning_memsize.rehearsal.source import failing_line
+from lightning_memsize.rehearsal.steps import Loop
+from lightning_memsize.rehearsal.surface import Surface
+from lightning_memsize.trace import Trace
+
+_LONGEST_MESSAGE = 200
+
+
+class Session:
+    def __init__(self, job: Job, *, static: bool = False, generous: bool = True) -> None:
+        self._job, self._static, self._generous = job, static, generous
+        self.trace = Trace()
+        self.misled = False
+        """It failed after reading a made-up value, so other made-up values might get it through."""
+        self.trained = False
+        """The main stage was traced, whatever became of validation."""
+
+    def run(self) -> Trace:
+        preload()
+        watchdog = Watchdog()
+        with isolated():
+            recorder = Recorder(self._job.target, self.trace.note, watchdog, generous=self._generous)
+            try:
+                self._record(recorder, watchdog)
+            except (Exception, SystemExit, CutOff) as error:
+                self.trace.failure = self._explain(error, recorder.failed_op)
+                self.misled = recorder.guessed and not isinstance(error, CutOff)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the stand-in, for as long as a notebook does.
+                raise
+            finally:
+                recorder.close()
+                live_gpu = self._job.target.live and self._job.target.kind == "cuda"
+                fill_survivors(recorder.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
+        if recorder.guessed and GUESSED_SHAPES not in self.trace.notes:
+            self.trace.note("The step reads values that depend on the weights, and was given stand-ins for them.")
+        return self.trace
+
+    def _record(self, recorder: Recorder, watchdog: Watchdog) -> None:
+        job, trace, target = self._job, self.trace, self._job.target
+        device = visible_device(job)
+        surface = Surface(recorder, device)
+        marks = Marks(recorder, surface, trace)
+        loop = Loop(job, trace, recorder, surface, marks, watchdog)
+        autocast = CudaAutocast(target.torch_version, recorder.on_target) if target.card else None
+        with contextlib.ExitStack() as stack:
+            rank = stack.enter_context(single_rank(job, trace))
+            if target.card and autocast:
+                stack.enter_context(pretend_gpu(target.card, device.index, recorder.ledger, autocast))
+            stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(recorder)))
+            for context in (marks.installed(), recorder, surface, watchdog):
+                stack.enter_context(context)
+            loop.set_up(rank)
+            if self._static:
+                try:
+                    loop.hold_static_terms()
+                except Exception:
+                    trace.note("The optimizer's state could not be worked out, and is not counted.")
+            else:
+                loop.run()
+                trace.events, self.trained = list(recorder.ledger.events), True
+                loop.validate()
+            trace.events = list(recorder.ledger.events)
+
+    def _explain(self, error: BaseException, op: str) -> str:
+        if isinstance(error, CutOff):
+            cause = f"one batch did not end within {isolation.SECONDS_PER_BATCH} s or {isolation.OPS_PER_BATCH:,} ops"
+        else:
+            message = (str(error).strip().splitlines() or [""])[0][:_LONGEST_MESSAGE].rstrip(". ")
+            cause = message if isinstance(error, Untraceable) else f"{type(error).__name__}: {message}"
+        line = failing_line(error)
+        place = " ".join(filter(None, [op and f"in {op}", line and f"at {line}"]))
+        if not place and not isinstance(error, Untraceable):
+            place = f"with torch {torch.__version__} and Lightning {lightning_version}"
+        step = "validation step" if self.trained else "step"
+        return f"The {step} could not be traced{f' ({place})' if place else ''}: {cause}."
