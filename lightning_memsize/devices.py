@@ -122,6 +122,12 @@ def _live(index: int | None) -> Target:
     if torch.version.hip:
         notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
     free_bytes = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
+    held_bytes = torch.cuda.memory_allocated(index)
+    if held_bytes > card.total_bytes // 100:
+        notes.append(
+            f"The {format_bytes(held_bytes)} of tensors already on the GPU are taken to be this run's, "
+            "so the default budget includes them. Free any that are not."
+        )
     allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * card.total_bytes)
     if allowed_bytes < free_bytes:
         notes.append(f"The memory fraction limits this process to {format_bytes(allowed_bytes)}.")

@@ -17,7 +17,11 @@ from lightning_memsize.units import GIB, MIB
 MARGIN = 0.03
 # One communicator took 544 to 688 MB on NVLink A100s (NVIDIA/nccl#964) and 1.6 GB elsewhere (NVIDIA/nccl#864).
 NCCL_BYTES = GIB
-HEAP_SLACK = 0.55
+# glibc maps requests from this size up on their own and gives them straight back (DEFAULT_MMAP_THRESHOLD_MAX in
+# malloc/malloc.c). Smaller ones leave holes in the heap when they are freed.
+HEAP_REQUEST_BYTES = 32 * MIB
+# Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it.
+HEAP_SLACK = 0.9
 
 
 @dataclass(frozen=True)
@@ -64,14 +68,18 @@ def _on_card(schedule: Schedule, target: Target, card: Card, ranks: int) -> Foot
     here = alone if room_bytes == empty_bytes else replayer.within(room_bytes)
     usage = Usage(schedule, (alone or replayer.roomy).granted_bytes)
     floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
-    capacity_bytes = replayer.least_capacity(floor_bytes if here else max(floor_bytes, room_bytes + 1))
+    capacity_bytes = replayer.least_capacity(floor_bytes - 1 if here else max(floor_bytes - 1, room_bytes))
     return _footprint(usage, (here or replayer.roomy).reserved_bytes, capacity_bytes, outside, settings.notes)
 
 
 def _on_host(schedule: Schedule, target: Target) -> Footprint:
     usage = Usage(schedule, [block.size_bytes for block in schedule.blocks])
     notes = ("The MPS allocator is not modelled: sizes and overhead follow the CPU's rules.",)
-    held_bytes = usage.peak_bytes + math.ceil(HEAP_SLACK * usage.peak_bytes)
+    churned = [0] * len(schedule.blocks)
+    for change in schedule.changes:
+        if change is not None and change < 0 and schedule.blocks[~change].size_bytes < HEAP_REQUEST_BYTES:
+            churned[~change] = schedule.blocks[~change].size_bytes
+    held_bytes = usage.peak_bytes + math.ceil(HEAP_SLACK * max(schedule.levels(churned)))
     return _footprint(usage, usage.peak_bytes, held_bytes, {}, notes if target.kind == "mps" else ())
 
 

@@ -97,8 +97,6 @@ class CachingAllocator:
         self.capacity_bytes = capacity_bytes
         self.reserved_bytes = 0
         self.peak_reserved_bytes = 0
-        self.wanted_bytes = 0
-        """The capacity that the last refused request to the driver would have needed."""
         self._settings = settings
         self._driver = driver
         self._max_split_bytes = settings.max_split_bytes or 1 << ADDRESS_BITS
@@ -190,7 +188,6 @@ class CachingAllocator:
     def _reserve(self, size_bytes: int) -> bool:
         total_bytes = self.reserved_bytes + size_bytes
         if total_bytes > self.capacity_bytes:
-            self.wanted_bytes = total_bytes
             return False
         self.reserved_bytes = total_bytes
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, total_bytes)

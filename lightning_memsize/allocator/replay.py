@@ -10,7 +10,10 @@ from lightning_memsize.allocator.expandable import ExpandableAllocator
 from lightning_memsize.allocator.settings import Settings
 from lightning_memsize.schedule import Schedule
 
-_SEARCH_REPLAYS = 4
+# The search stops once it is this close, or has replayed this many changes and made its fewest probes.
+_RESOLUTION = 0.005
+_SEARCH_CHANGES = 120_000
+_FEWEST_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,6 @@ class Replay:
     granted_bytes: list[int]
     """What each of the schedule's blocks counts for in `memory_allocated`: 0 for an optional one that was refused."""
     reserved_bytes: int
-    capacity_bytes: float
-    """The capacity at the end, which is above the one given if the run would have been out of memory."""
 
 
 class Replayer:
@@ -29,29 +30,34 @@ class Replayer:
         # From 2.14 ties go to the oldest segment (pytorch/pytorch#183591). Before, they go to the lowest address,
         # and the driver mostly hands out falling ones.
         self._rising = torch_version >= (2, 14)
-        self.roomy = self._run(math.inf)
+        roomy = self._run(math.inf)
+        assert roomy is not None, "nothing is refused without a limit"
+        self.roomy = roomy
 
     def within(self, capacity_bytes: int) -> Replay | None:
         """The run on a card with this much room, or None if it runs out of memory."""
-        if capacity_bytes >= self.roomy.reserved_bytes:
-            return self.roomy
-        replay = self._run(capacity_bytes)
-        return replay if replay.capacity_bytes == capacity_bytes else None
+        return self.roomy if capacity_bytes >= self.roomy.reserved_bytes else self._run(capacity_bytes)
 
-    def least_capacity(self, floor_bytes: int) -> int:
-        """A capacity from `floor_bytes` up at which the run succeeds, as low as a few replays can find."""
-        capacity_bytes = floor_bytes
-        for _ in range(_SEARCH_REPLAYS):
-            if capacity_bytes >= self.roomy.reserved_bytes:
+    def least_capacity(self, too_little_bytes: int) -> int:
+        """A capacity above `too_little_bytes` at which the run succeeds, as did every larger one that was tried.
+
+        A run can succeed in a tight space, where the cache is flushed early, and fail in a larger one. So the search
+        comes down from the roomy run and never looks below a failure.
+        """
+        low, high = too_little_bytes, self.roomy.reserved_bytes
+        for _ in range(max(_FEWEST_PROBES, _SEARCH_CHANGES // (len(self._schedule.changes) + 1))):
+            if high - low <= max(_RESOLUTION * high, 1):
                 break
-            replay = self._run(capacity_bytes)
-            if replay.capacity_bytes == capacity_bytes:
-                return capacity_bytes
-            capacity_bytes = int(replay.capacity_bytes)
-        return self.roomy.reserved_bytes
+            middle = (low + high) // 2
+            replay = self._run(middle)
+            if replay is None:
+                low = middle
+            else:
+                # Every capacity from its peak up to `middle` gives the very same run.
+                high = replay.reserved_bytes
+        return high
 
-    def _run(self, capacity_bytes: float) -> Replay:
-        """Where the run would fail, raise the capacity by just enough and go on: one pass then shows what it lacks."""
+    def _run(self, capacity_bytes: float) -> Replay | None:
         kind = ExpandableAllocator if self._settings.expandable_segments else CachingAllocator
         allocator = kind(self._settings, simulated_driver(rising=self._rising), capacity_bytes)
         allocate, free, blocks = allocator.allocate, allocator.free, self._schedule.blocks
@@ -63,11 +69,10 @@ class Replayer:
             elif change >= 0:
                 block = blocks[change]
                 chunk = allocate(block.size_bytes, block.stream)
-                while chunk is None and not block.optional:
-                    allocator.capacity_bytes = allocator.wanted_bytes
-                    chunk = allocate(block.size_bytes, block.stream)
                 if chunk is not None:
                     chunks[change], granted_bytes[change] = chunk, chunk.size_bytes
+                elif not block.optional:
+                    return None
             elif (chunk := chunks[~change]) is not None:
                 free(chunk)
-        return Replay(granted_bytes, allocator.peak_reserved_bytes, allocator.capacity_bytes)
+        return Replay(granted_bytes, allocator.peak_reserved_bytes)
