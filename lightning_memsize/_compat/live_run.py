@@ -1,0 +1,47 @@
+"""What the monitor reads from a running Trainer, its process group and its DDP wrapper."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step that Lightning logs the user's metrics at. `global_step` differs: it counts each optimizer's steps."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """The running training batch does not end in an optimizer step, so Lightning logs nothing after it."""
+    return trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
+
+
+def default_store() -> Any:
+    """The key-value store that the ranks met through. Using it is not a collective and touches no device."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_rebuilt_buckets(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """DDP replaces its buckets once, and nothing in Python refers to the old or the new ones."""
+    return ddp._has_rebuilt_buckets
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold the data of a sparse tensor or of a wrapper such as DTensor; else the tensor itself."""
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    if tensor.layout is torch.strided:
+        return [tensor]
+    if tensor.layout is torch.sparse_coo:
+        # The public accessors refuse uncoalesced tensors, which sparse gradients are.
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return []

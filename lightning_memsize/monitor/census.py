@@ -1,0 +1,225 @@
+"""Counts the tensor memory that can be reached from Python, and says which attribute holds it."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_memsize._compat.live_run import inner_tensors
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+# These bound the time of one walk. A longer container is sampled evenly and its total scaled up.
+_MAX_ITEMS = 256
+_MAX_VISITS = 4096
+_MAX_DEPTH = 5
+
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, Dataset, DataLoader)
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+
+
+@dataclass(frozen=True)
+class Holder:
+    """An attribute, and the tensors behind it that nothing counted earlier holds."""
+
+    name: str
+    size_bytes: int
+    graphs: int
+    """How many of the tensors keep an autograd graph."""
+    in_metric: bool
+
+
+class Census:
+    """A running total over one device, in which each storage counts once. It keeps them alive: drop it soon."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.total_bytes = 0
+        self.graphs = 0
+        self.storages: dict[int, tuple[torch.UntypedStorage, int]] = {}
+        self._device = device
+        self._entered: set[int] = set()
+        self._visits_left = 0
+
+    def add(self, value: Any, *, whole: bool = True) -> int:
+        """Count what `value` holds. Without `whole`, a view (a slice of the dataset) counts as its own elements."""
+        before = self.total_bytes
+        self._visits_left = _MAX_VISITS
+        self._visit(value, 0, 1.0, whole)
+        return self.total_bytes - before
+
+    def add_training_state(self, trainer: Trainer) -> None:
+        """Parameters, gradients, optimizer state and DDP's buckets."""
+        ddp = ddp_of(trainer)
+        in_buckets = ddp is not None and ddp.gradient_as_bucket_view
+        for parameter in trainer.lightning_module.parameters():
+            self._count(parameter)
+            if parameter.is_leaf and parameter.grad is not None and not in_buckets:
+                self._count(parameter.grad)
+        for optimizer in trainer.optimizers:
+            # ZeroRedundancyOptimizer keeps this rank's state in the optimizer that it wraps.
+            for state in list(getattr(optimizer, "optim", optimizer).state.values()):
+                self.add(state)
+        self.total_bytes += bucket_bytes(trainer)
+
+    def add_attributes(self, trainer: Trainer) -> list[Holder]:
+        """Whatever else the module and the callbacks hold."""
+        holders = []
+        for prefix, owner in self._owners(trainer):
+            attributes = vars(owner)
+            in_metric = hasattr(type(owner), "compute") and hasattr(type(owner), "reset")
+            for name in sorted(attributes.keys() - _MODULE_INTERNALS):
+                value = attributes[name]
+                if type(value) in _PLAIN:
+                    continue
+                for key, item in list(value.items()) if name == "_buffers" else [(name, value)]:
+                    graphs = self.graphs
+                    if size_bytes := self.add(item):
+                        holders.append(Holder(f"{prefix}.{key}", size_bytes, self.graphs - graphs, in_metric))
+        return holders
+
+    def add_globals(self, trainer: Trainer) -> list[Holder]:
+        """Containers among the class attributes of the module, and among the globals of its file."""
+        kind = type(trainer.lightning_module)
+        scopes = {f"{kind.__name__}.": kind, "": sys.modules.get(kind.__module__, kind)}
+        holders = []
+        for prefix, scope in scopes.items():
+            for name, value in list(vars(scope).items()):
+                graphs = self.graphs
+                if issubclass(type(value), list | dict | deque) and (size_bytes := self.add(value)):
+                    holders.append(Holder(prefix + name, size_bytes, self.graphs - graphs, False))
+        return holders
+
+    def _owners(self, trainer: Trainer) -> list[tuple[str, Any]]:
+        owners: list[tuple[str, Any]] = list(trainer.lightning_module.named_modules(prefix="self"))
+        owners += [
+            (type(callback).__name__, callback)
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            if callback is not trainer.progress_bar_callback and not _is_ours(callback)
+        ]
+        elsewhere = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
+        self._entered.update(map(id, elsewhere), (id(owner) for _, owner in owners))
+        return owners
+
+    def _visit(self, value: Any, depth: int, weight: float, whole: bool) -> None:
+        # isinstance would read `__class__`, which runs code on lazy proxies.
+        kind = type(value)
+        self._visits_left -= 1
+        if kind in _PLAIN or self._visits_left < 0:
+            return
+        if issubclass(kind, torch.Tensor):
+            self._count(value, weight, whole)
+        elif depth < _MAX_DEPTH and id(value) not in self._entered and not issubclass(kind, _NOT_ENTERED):
+            self._entered.add(id(value))
+            items = _items_of(value)
+            if len(items) > _MAX_ITEMS and type(items[0]) in _PLAIN and type(items[-1]) in _PLAIN:
+                return
+            before, visited = self.total_bytes, 0
+            stride = max(1.0, len(items) / _MAX_ITEMS)
+            count = min(len(items), _MAX_ITEMS)
+            while visited < count and self._visits_left > 0:
+                self._visit(items[int(visited * stride)], depth + 1, weight * stride, whole)
+                visited += 1
+            if 0 < visited < count and depth == 0:
+                self.total_bytes += (self.total_bytes - before) * (count - visited) // visited
+
+    def _count(self, tensor: torch.Tensor, weight: float = 1.0, whole: bool = True) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return
+        if tensor.grad_fn is not None:
+            self.graphs += round(weight)
+        for inner in inner_tensors(tensor):
+            if not _same_device(inner.device, self._device):
+                continue
+            try:
+                storage = inner.untyped_storage()
+            except RuntimeError:  # A wrapper that escaped from torch.func has none.
+                continue
+            if id(storage) not in self.storages:
+                size_bytes = storage.nbytes()
+                if weight > 1 or not whole:
+                    size_bytes = min(size_bytes, inner.numel() * inner.element_size())
+                self.storages[id(storage)] = (storage, size_bytes)
+                self.total_bytes += round(size_bytes * weight)
+
+
+def resident(trainer: Trainer, device: torch.device, *passing: Any) -> Census:
+    """Everything that the run holds now, with `passing` values such as the batch."""
+    census = Census(device)
+    census.add_training_state(trainer)
+    for value in passing:
+        census.add(value, whole=False)
+    census.add_attributes(trainer)
+    return census
+
+
+def ddp_of(trainer: Trainer) -> DistributedDataParallel | None:
+    return trainer.model if isinstance(trainer.model, DistributedDataParallel) else None
+
+
+def bucket_bytes(trainer: Trainer) -> int:
+    """DDP's buckets live in C++, and are as large as the dense gradients that it reduces."""
+    ddp = ddp_of(trainer)
+    if ddp is None:
+        return 0
+    sparse = {
+        id(module.weight)
+        for module in ddp.modules()
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+    }
+    return sum(
+        parameter.numel() * parameter.element_size()
+        for name, parameter in ddp.module.named_parameters()
+        if parameter.requires_grad and id(parameter) not in sparse and name not in ddp.parameters_to_ignore
+    )
+
+
+def tensors_in(batch: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """The tensors of a batch. It runs on every step, so it looks at no storage."""
+    kind = type(batch)
+    if issubclass(kind, torch.Tensor):
+        yield batch
+    elif kind not in _PLAIN and depth < _MAX_DEPTH and not issubclass(kind, _NOT_ENTERED):
+        items = _items_of(batch)
+        # Lists of strings or token ids can be long.
+        if depth == 0 or not (issubclass(kind, list) and items and type(items[0]) in _PLAIN):
+            for item in items[:_MAX_ITEMS]:
+                yield from tensors_in(item, depth + 1)
+
+
+def _items_of(value: Any) -> list[Any] | tuple[Any, ...]:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return value
+    items: Iterable[Any]
+    if issubclass(kind, dict):
+        items = dict.values(value)
+    elif issubclass(kind, list | tuple | deque | set | frozenset):
+        items = value
+    elif issubclass(kind, torch.nn.Module):
+        items = (*value.parameters(), *value.buffers())
+    elif kind.__dictoffset__:
+        try:
+            items = object.__getattribute__(value, "__dict__").values()
+        except (AttributeError, TypeError):  # Proxies that are written in C.
+            items = ()
+    else:
+        items = (getattr(value, name, None) for name in getattr(kind, "__dataclass_fields__", ()))
+    return list(items)
+
+
+def _is_ours(callback: object) -> bool:
+    return any(kind.__module__.startswith("lightning_memsize.") for kind in type(callback).__mro__)
+
+
+def _same_device(one: torch.device, other: torch.device) -> bool:
+    return one.type == other.type and (one.index or 0) == (other.index or 0)

@@ -1,0 +1,34 @@
+"""Keeps the monitor's own failures away from the run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning_memsize.errors import MemSizeWarning
+
+T = TypeVar("T")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MemSizeWarning, stacklevel=2)
+
+
+class Guard:
+    """Runs named parts. A part that raises is reported once, and is not run again."""
+
+    def __init__(self) -> None:
+        self.failed: set[str] = set()
+
+    def run(self, part: str, work: Callable[..., T], *args: Any) -> T | None:
+        if part in self.failed:
+            return None
+        try:
+            return work(*args)
+        except MemSizeWarning:
+            raise  # The user's filters turned it into an error.
+        except Exception as error:
+            self.failed.add(part)
+            warn(f"{part} failed and is switched off; the run goes on. {type(error).__name__}: {error}")
+            return None

@@ -1,0 +1,105 @@
+"""Writes windows, the report and the picture to the Trainer's loggers. docs/monitoring.md lists the keys."""
+
+from __future__ import annotations
+
+import importlib.util
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from lightning_memsize.monitor.guard import Guard
+from lightning_memsize.monitor.window import Window
+from lightning_memsize.result import Estimate
+from lightning_memsize.units import MIB
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_REPORT = "memsize/report"
+_PICTURE = "memsize/timeline"
+_HEADROOM = "memsize/headroom_mib"
+
+
+class Logs:
+    """Calls the loggers directly: `self.log` would change `callback_metrics` and what `validate()` returns."""
+
+    def __init__(self, trainer: Trainer, guard: Guard) -> None:
+        self._trainer = trainer
+        self._guard = guard
+        self._reported: Estimate | None = None
+        self._step = -1
+        self._written: dict[str, float] = {}
+
+    def write(self, window: Window, step: int, estimate: Estimate | None, error_pct: float | None) -> None:
+        metrics = _metrics(window, estimate, error_pct)
+        if step != self._step:
+            self._step, self._written = step, {}
+        # Training and validation can both write at one step. The second repeats a key only to make it worse.
+        metrics = {key: value for key, value in metrics.items() if self._is_news(key, value)}
+        self._written.update(metrics)
+        for logger in self._trainer.loggers if metrics else ():
+            self._guard.run(f"Logging memory to {type(logger).__name__}", logger.log_metrics, dict(metrics), step)
+
+    def _is_news(self, key: str, value: float) -> bool:
+        if key not in self._written:
+            return True
+        return value < self._written[key] - 1 if key == _HEADROOM else value > self._written[key] + 1
+
+    def flush(self) -> None:
+        for logger in self._trainer.loggers:
+            self._guard.run(f"Logging memory to {type(logger).__name__}", logger.save)
+
+    def write_report(self, estimate: Estimate | None, step: int) -> None:
+        if estimate is None or estimate is self._reported:
+            return
+        self._reported = estimate
+        for logger in self._trainer.loggers:
+            name = type(logger).__name__
+            self._guard.run(f"Logging the memory report to {name}", _write_text, logger, estimate, step)
+            self._guard.run(f"Logging the memory picture to {name}", _write_picture, logger, estimate, step)
+
+
+def _metrics(window: Window, estimate: Estimate | None, error_pct: float | None) -> dict[str, float]:
+    sizes = {}
+    for phase, peak_bytes in window.peaks.items():
+        sizes[f"memsize/peak_mib/{phase}"] = peak_bytes
+        if estimate is not None and phase in estimate.phases:
+            sizes[f"memsize/predicted_mib/{phase}"] = estimate.phases[phase]
+    sizes["memsize/reserved_mib"] = window.reserved_bytes
+    if window.headroom_bytes is not None:
+        sizes[_HEADROOM] = window.headroom_bytes
+    if window.host_rss_bytes:
+        sizes["memsize/host_rss_mib"] = window.host_rss_bytes
+    metrics = {key: size_bytes / MIB for key, size_bytes in sizes.items()}
+    if error_pct is not None:
+        metrics["memsize/prediction_error_pct"] = error_pct
+    return metrics
+
+
+def _is(logger: Any, name: str) -> bool:
+    """By name, as `lightning.pytorch` and `pytorch_lightning` each have their own class."""
+    return any(kind.__name__ == name for kind in type(logger).__mro__)
+
+
+def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
+    if _is(logger, "WandbLogger"):
+        logger.log_text(key=_REPORT, columns=["report"], data=[[estimate.report()]], step=step)
+    elif _is(logger, "MLFlowLogger"):
+        logger.experiment.log_text(logger.run_id, estimate.report(), f"{_REPORT}.txt")
+    elif _is(logger, "CometLogger"):
+        logger.experiment.log_text(estimate.report(), step=step, metadata={"key": _REPORT})
+    elif _is(logger, "NeptuneLogger"):
+        logger.experiment[_REPORT] = estimate.report()
+    elif hasattr(getattr(logger, "experiment", None), "add_text"):
+        # TensorBoard renders Markdown. Nothing in an indented block can end it, as backticks could end a fence.
+        logger.experiment.add_text(_REPORT, textwrap.indent(estimate.report(), "    "), step)
+
+
+def _write_picture(logger: Any, estimate: Estimate, step: int) -> None:
+    if _is(logger, "TensorBoardLogger") and estimate.timeline and importlib.util.find_spec("matplotlib"):
+        # Closing a figure imports pyplot, which picks a GUI backend. This one was never registered with it.
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from numpy import asarray
+
+        canvas = FigureCanvasAgg(estimate.plot())
+        canvas.draw()
+        logger.experiment.add_image(_PICTURE, asarray(canvas.buffer_rgba())[..., :3], step, dataformats="HWC")

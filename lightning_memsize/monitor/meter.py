@@ -1,0 +1,48 @@
+"""What the session needs from the meter of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+Record = Callable[[str, int], None]
+"""Takes a phase and its peak. A meter may call it late, but by the end of the batch."""
+
+CHECKPOINT_SAVE = "checkpoint_save"
+CHECKPOINT_RESTORE = "checkpoint_restore"
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Which batch is starting."""
+
+    kind: str
+    """``"train"``, ``"sanity_check"``, or the phase of an evaluation loop."""
+    size_bytes: int
+    variant: tuple[int, ...]
+    """Batches of one kind and variant take the same path, and differ only by their data."""
+
+
+class Meter(Protocol):
+    @property
+    def exact(self) -> bool:
+        """The peaks come from the allocator, so they can be held against a prediction."""
+
+    def begin_batch(self, batch: Batch, data: Any) -> None: ...
+
+    def lap(self, phase: str | None, *passing: Any) -> None:
+        """The time since the last lap belongs to `phase`, or to none. `passing` values are alive besides the model."""
+
+    def end_batch(self, phase: str, *passing: Any) -> None: ...
+
+    def resident_bytes(self) -> int:
+        """What the batch that just ended left behind, up to a constant. It may take a millisecond."""
+
+    def take_reserved_bytes(self) -> int:
+        """The allocator's highest hold since the last call."""
+
+    def room_bytes(self, reserved_bytes: int) -> int:
+        """What the device had left when the allocator held this much."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,126 @@
+"""Turns Lightning's hooks into laps of a meter."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_memsize._compat.live_run import is_accumulating
+from lightning_memsize.monitor.census import tensors_in
+from lightning_memsize.monitor.meter import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, Batch, Meter
+from lightning_memsize.trace import SETUP
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+SANITY_CHECK = "sanity_check"
+_SHAPES_KEPT = 4
+
+
+class Phases:
+    """Any hook may be missing (a skipped step, a raw `backward()`) or repeated (LBFGS, several optimizers)."""
+
+    def __init__(self, trainer: Trainer, meter: Meter) -> None:
+        self.current = SETUP
+        self.batch: Batch | None = None
+        """The latest, whether or not it is still running."""
+        self.shapes: tuple[tuple[int, ...], ...] = ()
+        self.optimizer_steps = 0
+        self._trainer = trainer
+        self._meter = meter
+        self._in_batch = False
+        self._saving = False
+        self._micro_batches = 0
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._first_global_step = 0
+        self._epoch = -1
+        self._trainable = 0
+
+    def begin_loop(self, phase: str) -> None:
+        self.settle()
+        if self.current in (SETUP, CHECKPOINT_RESTORE):
+            # Only now is the optimizers' state on the device.
+            self._meter.lap(CHECKPOINT_RESTORE if self._trainer.ckpt_path else None)
+        else:
+            self._meter.lap(None)
+        self.current, self.shapes = phase, ()
+
+    def end_loop(self, phase: str) -> None:
+        """Epoch-end hooks often concatenate every batch's results."""
+        self.settle()
+        self._meter.lap(phase)
+        self.current, self.shapes = "forward", ()
+
+    def begin_batch(self, kind: str, data: Any, loader: int) -> None:
+        self.settle()
+        tensors = list(tensors_in(data))
+        self.shapes = tuple(tuple(tensor.shape) for tensor in tensors[:_SHAPES_KEPT] if not tensor.is_nested)
+        if kind == "train" and self._epoch != self._trainer.current_epoch:
+            self._notice_unfreezing()
+        # Optimizer state and DDP's final buckets exist from the third step on.
+        stage = min(self.optimizer_steps, 2)
+        if kind == "train":
+            steps = not is_accumulating(self._trainer)
+            variant = (self._trainable, stage, self._micro_batches == 0, int(steps))
+            self._micro_batches = 0 if steps else self._micro_batches + 1
+        else:
+            variant = (self._trainable, stage, self._micro_batches == 0, loader)
+        self.batch = Batch(kind, sum(tensor.numel() * tensor.element_size() for tensor in tensors), variant)
+        self.current, self._in_batch = "forward" if kind == "train" else kind, True
+        self._meter.begin_batch(self.batch, data)
+
+    def _notice_unfreezing(self) -> None:
+        """New gradients and optimizer state make this like the start of a run."""
+        self._epoch = self._trainer.current_epoch
+        trainable = sum(parameter.requires_grad for parameter in self._trainer.lightning_module.parameters())
+        if trainable != self._trainable:
+            self._trainable, self.optimizer_steps, self._first_global_step = trainable, 0, self._trainer.global_step
+
+    def end_batch(self, *passing: Any) -> None:
+        if not self._in_batch or self.batch is None:
+            return
+        self._in_batch = False
+        self._meter.end_batch(self.current, *passing)
+        if self.batch.kind == "train":
+            self.current = "forward"
+            self.optimizer_steps = self._trainer.global_step - self._first_global_step
+
+    def before_backward(self) -> None:
+        # Whatever was open, a forward pass came last: LBFGS runs one after each of its updates.
+        self._switch("forward", "backward")
+
+    def after_backward(self) -> None:
+        if not self._automatic:
+            self._switch("backward", "forward")
+
+    def before_optimizer_step(self) -> None:
+        if self.current != "optimizer":
+            self._switch(self.current, "optimizer")
+
+    def after_optimizer_step(self) -> None:
+        self._switch("optimizer", "forward")
+
+    def _switch(self, ended: str, following: str) -> None:
+        if self._in_batch and self.current in ("forward", "backward", "optimizer"):
+            self._meter.lap(ended)
+            self.current = following
+
+    def checkpoint_loaded(self, checkpoint: dict[str, Any]) -> None:
+        self.current = CHECKPOINT_RESTORE
+        self._meter.lap(CHECKPOINT_RESTORE, checkpoint)
+
+    def checkpoint_dumped(self, checkpoint: dict[str, Any]) -> None:
+        """The file is written after this hook, and no hook follows it: the phase lasts until the next one."""
+        if not self._in_batch:
+            self._meter.lap(CHECKPOINT_SAVE, checkpoint)
+            self._saving = True
+
+    @property
+    def name(self) -> str:
+        return CHECKPOINT_SAVE if self._saving else self.current
+
+    def settle(self) -> None:
+        """Close what has had no closing hook."""
+        self.end_batch()
+        if self._saving:
+            self._saving = False
+            self._meter.lap(CHECKPOINT_SAVE)

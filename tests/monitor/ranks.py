@@ -1,0 +1,61 @@
+"""Run by test_ranks.py as each rank of a two-process gloo job. Writes what it saw to `rank<N>.json`."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.monitor import window
+from tests.monitor.runs import MIB, Net, Rows, monitor, trainer_with
+from tests.truth import allocator_peak, loader_of
+
+
+class Uneven(Net):
+    def loss(self, batch):
+        if self.global_rank == 1 and (self.global_step == 2 or not self.training):
+            torch.ones(32 * MIB, dtype=torch.uint8)
+        return super().loss(batch)
+
+
+def run(make, callbacks, validation_batches=0, view=False, **options):
+    torch.manual_seed(0)
+    strategy = DDPStrategy(gradient_as_bucket_view=view)
+    trainer = trainer_with(*callbacks, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
+    batch = torch.randn(8, 32) + trainer.global_rank
+    trainer.fit(model := make(), loader_of(batch, 6), loader_of(batch, validation_batches) or None)
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def main():
+    warnings.simplefilter("error", MemSizeWarning)
+    rank = int(os.environ["LOCAL_RANK"])
+    # The machine that runs the tests may be busy.
+    window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 60
+    result = {}
+    for view in (False, True):
+        with allocator_peak() as peak:
+            expected = run(lambda: Net(512, torch.optim.SGD), [], view=view).double().sum().item()
+        callback = monitor()
+        weights = run(lambda: Net(512, torch.optim.SGD), [callback], view=view).double().sum().item()
+        result[f"view={view}"] = [max(callback.measured.values()), peak.bytes, weights == expected]
+
+    logger = Rows()
+    run(Uneven, [monitor()], validation_batches=1 + 2 * rank, logger=logger, log_every_n_steps=2)
+    result["forward"] = list(logger.series("memsize/peak_mib/forward").values())
+    result["validation"] = list(logger.series("memsize/peak_mib/validation").values())
+
+    # Rank 1 has no monitor at all, which would hang any collective.
+    window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 0.05
+    logger = Rows()
+    run(Net, [] if rank else [monitor()], logger=logger, log_every_n_steps=2)
+    result["alone"] = logger.steps("memsize/peak_mib/forward")
+    Path(f"rank{rank}.json").write_text(json.dumps(result))
+    torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    main()
