@@ -1,0 +1,75 @@
+"""Where Lightning keeps a run's loaders, and the parts of a DataLoader that a copy must not share."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from torch.utils.data import DataLoader
+
+
+def loop_of(trainer: Trainer, role: str) -> Any:
+    """The loop whose `setup_data` builds the loaders of a stage, or with "validation" those inside `fit`."""
+    return trainer.fit_loop.epoch_loop.val_loop if role == "validation" else getattr(trainer, _LOOPS[role])
+
+
+_LOOPS = {"fit": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
+
+
+def source_of(loop: Any) -> tuple[Any, str | None]:
+    """The loaders that were passed in, or the object and the name of the hook that builds them.
+
+    `trainer.train_dataloader` and its like stay None until the loaders have been iterated.
+    """
+    source = loop._data_source
+    return source.instance, source.name if source.is_module() else None
+
+
+def is_sequential(combined: Any) -> bool:
+    """A CombinedLoader does not say in public whether it yields its loaders' batches together or in turn."""
+    return bool(combined._mode == "sequential")
+
+
+def count_turns(loop: Any) -> int:
+    """How many loaders take turns in a running evaluation or prediction loop."""
+    combined = loop._combined_loader
+    return len(combined.flattened) if is_sequential(combined) else 1
+
+
+def gets_distributed_sampler(trainer: Trainer, loader: DataLoader) -> bool:
+    """Whether each rank will see only its share. `use_distributed_sampler` is not kept in public."""
+    return bool(trainer._data_connector._requires_distributed_sampler(loader))
+
+
+def copy_loader(loader: DataLoader, **attributes: Any) -> DataLoader:
+    """A shallow copy with other attributes, also those that DataLoader refuses to set once it is built."""
+    clone = copy.copy(loader)
+    # Persistent workers belong to the iterator of the original.
+    vars(clone).update(attributes, _iterator=None)
+    return clone
+
+
+def untracked(batch_sampler: Any) -> Any:
+    """The user's batch sampler, without the wrapper in which `predict` records the indices of each batch."""
+    return batch_sampler._batch_sampler if _is_tracker(batch_sampler) else batch_sampler
+
+
+def tracked_like(original: Any, batch_sampler: Any) -> Any:
+    """`batch_sampler`, wrapped for `predict` if `original` was, so that prediction writers get the right indices."""
+    return type(original)(batch_sampler) if _is_tracker(original) else batch_sampler
+
+
+def _is_tracker(batch_sampler: Any) -> bool:
+    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
+
+
+def batch_progress_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    """The checkpoint's own counters of training batches. Its layout below "loops" is not documented."""
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+
+
+def has_loader_state(checkpoint: dict[str, Any]) -> bool:
+    """Whether a stateful training loader saved its position in the checkpoint."""
+    return bool(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader"))

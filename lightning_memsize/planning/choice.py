@@ -1,0 +1,51 @@
+"""Choice: a batch size in place of the requested one, and the sizes that there are to choose from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+
+# Between two divisors further apart than this, an inexact split beats the loss of speed: 37 becomes 4 x 9, not 37 x 1.
+_WIDEST_GAP = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    requested: int
+    batch_size: int
+    factor: int = 1
+    """How many batches stand for one requested batch. In training, accumulation is multiplied by it."""
+
+    @property
+    def changes(self) -> bool:
+        return self.batch_size != self.requested
+
+    @property
+    def exact(self) -> bool:
+        """The effective batch stays the same."""
+        return self.batch_size * self.factor == self.requested
+
+    @property
+    def ratio(self) -> Fraction:
+        return Fraction(self.batch_size, self.requested)
+
+    def count(self, batches: int) -> int:
+        """What stands for a number of requested batches."""
+        return batches * self.factor if self.factor > 1 else math.ceil(batches / self.ratio)
+
+    def split_to(self, batch_size: int) -> Choice:
+        """The same effective batch, or the nearest, in batches of this smaller size."""
+        return Choice(self.requested, batch_size, self.factor * round(self.batch_size / batch_size))
+
+
+def splits_of(size: int) -> list[int]:
+    """Smaller batch sizes that keep the effective batch, or nearly so, in rising order and ending with `size`."""
+    divisors = [divisor for divisor in range(1, size + 1) if size % divisor == 0]
+    sizes = set(divisors)
+    for lower, upper in pairwise(divisors):
+        if upper > _WIDEST_GAP * lower:
+            nearest = (size // parts for parts in range(2, size))
+            sizes.update(near for near in nearest if 2 * lower < near < upper)
+    return sorted(sizes)

@@ -1,0 +1,62 @@
+"""The choice as a checkpoint holds it, and resuming at another batch size than the checkpoint's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from lightning_memsize._compat.loading import batch_progress_in, has_loader_state
+from lightning_memsize.planning.choice import Choice
+
+FORMAT_VERSION = 1
+
+
+def state_of(choice: Choice) -> dict[str, int]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "requested_batch_size": choice.requested,
+        "batch_size": choice.batch_size,
+        "accumulation_factor": choice.factor,
+    }
+
+
+def choice_in(state: Mapping[str, Any]) -> Choice:
+    if state.get("format_version") != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format_version {state.get('format_version')!r}, and this release reads {FORMAT_VERSION}"
+        )
+    return Choice(state["requested_batch_size"], state["batch_size"], state["accumulation_factor"])
+
+
+@dataclass
+class Resume:
+    """What planning needs of a checkpoint. It holds none of its tensors."""
+
+    saved: Choice | None
+    progress: dict[str, Any] | None
+    """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
+    is_pinned: bool
+    """A loader saved its position, in a form that only it can read, so the batch size must stay."""
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any], saved: Choice | None) -> Resume:
+        return cls(saved, batch_progress_in(checkpoint), has_loader_state(checkpoint))
+
+    def continue_with(self, choice: Choice) -> None:
+        """Count the batches already done in the new size, so that the epoch has as many samples left as it had."""
+        saved = self.saved or Choice(choice.requested, choice.requested)
+        ratio = Fraction(saved.batch_size, choice.batch_size)
+        if saved.requested == choice.requested and saved.factor != choice.factor:
+            # Whole optimizer steps, also when the split is not exact.
+            ratio = Fraction(choice.factor, saved.factor)
+        if self.progress is None or ratio == 1 or not (saved.changes or choice.changes):
+            return
+        rounded = math.ceil if self.progress["is_last_batch"] else math.floor
+        for counters in (self.progress["total"], self.progress["current"]):
+            # The counters differ from each other by how far the last batch had got, and that has to stay.
+            shift = max(rounded(counters["ready"] * ratio), min(counters["ready"], 1)) - counters["ready"]
+            for name in counters:
+                counters[name] += shift

@@ -1,0 +1,57 @@
+"""Bringing a callback's results back to the process that called `fit` under ddp_spawn and ddp_notebook.
+
+Lightning pickles rank zero's extra results and the parent unpickles them. One of ours delivers itself as it is read.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning_memsize.planning.seam import shadow
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_recipients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Address(NamedTuple):
+    """Where an object can be given attributes by a child of its process."""
+
+    process: int
+    key: int
+
+    @classmethod
+    def of(cls, recipient: Any) -> Address:
+        _recipients[id(recipient)] = recipient
+        return cls(os.getpid(), id(recipient))
+
+
+def send_home(trainer: Trainer, address: Address, attributes: Callable[[], dict[str, Any]]) -> None:
+    """In a spawned rank, add `attributes()` to what Lightning returns once the run is over."""
+    launcher = trainer.strategy.launcher
+    collect = getattr(launcher, "get_extra_results", None)
+    parent = multiprocessing.parent_process()
+    if collect is not None and parent is not None and parent.pid == address.process:
+
+        def collect_with_ours(run: Trainer) -> dict[str, Any]:
+            return {**collect(run), "memsize": _Parcel(address.key, attributes())}
+
+        shadow(launcher, "get_extra_results", collect_with_ours)
+
+
+class _Parcel:
+    def __init__(self, key: int, attributes: dict[str, Any]) -> None:
+        self.contents = key, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self.contents
+
+
+def _deliver(key: int, attributes: dict[str, Any]) -> None:
+    if (recipient := _recipients.get(key)) is not None:
+        vars(recipient).update(attributes)
