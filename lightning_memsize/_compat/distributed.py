@@ -111,7 +111,9 @@ def fully_shard_arguments(module: torch.nn.Module) -> tuple[object, dict[str, An
     # Before torch 2.8 the outermost unit stayed gathered whatever was asked, which is what None means since.
     automatic = getattr(state, "_auto_reshard_after_forward", True)
     reshards = group is not None and group.post_forward_mesh_info is not None
+    places = [parameter._module_info for parameter in group.fsdp_params] if group else []
     return state, {
+        "ignored_params": set(module.parameters()) - {getattr(place.module, place.param_name) for place in places},
         "mesh": group.mesh_info.mesh if group else None,
         "mp_policy": state._mp_policy,
         "offload_policy": group.offload_policy if group else OffloadPolicy(),

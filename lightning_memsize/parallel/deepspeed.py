@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.settings import Zero
-from lightning_memsize.parallel.shares import with_local_optimizer
+from lightning_memsize.parallel.shares import is_static, with_local_optimizer
 from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Trace
 
 if TYPE_CHECKING:
@@ -31,15 +31,13 @@ def rewrite(trace: Trace, job: Job, zero: Zero) -> list[Event]:
     local_bytes = {p.name: 0 if zero.offload_optimizer else p.numel * _FP32_BYTES // shards for p in trainable}
     resident = [*_weights(trace.parameters, zero, shards), *_training(trace, trainable, zero, shards)]
 
+    replaced = ["parameters"] * (zero.stage == 3) + ["gradients"] * is_static(trace)
     events: list[Event] = []
     dropped: set[Block] = set()
     for event in with_local_optimizer(trace, local_bytes):
         if isinstance(event, Free) and event.block in dropped:
             continue
-        if isinstance(event, Alloc) and (
-            (event.block.category == "parameters" and zero.stage == 3)
-            or (event.block.category == "gradients" and trace.failure)
-        ):
+        if isinstance(event, Alloc) and event.block.category in replaced:
             dropped.add(event.block)
             continue
         events.append(event)

@@ -21,15 +21,18 @@ _ALIGNMENT_BYTES = 16
 class Fsdp1(Sharding):
     """Each unit is one flat parameter, cut into equal shards. Lightning reduces its gradient after every batch."""
 
+    step_is_forward = True
+
     def __init__(self, trace: Trace, units: list[Unit], job: Job, options: Fsdp) -> None:
         super().__init__(trace, units, job)
         self.options = options
-        self.root = units[-1] if units[-1].modules == ("",) else None
         self._spans = {unit: _spans(unit) for unit in units}
         self._rank = max(range(options.shards), key=self._trainable_numel)
         by_module = {unit.modules[0]: unit for unit in units if unit.shapes}
-        entered = ["", *(event.module for event in trace.events if isinstance(event, Enter))]
-        self._next_forward = dict(pairwise(by_module[name] for name in dict.fromkeys(entered) if name in by_module))
+        entered = (event.module for event in trace.events if isinstance(event, Enter))
+        order = [by_module[name] for name in dict.fromkeys(entered) if name in by_module]
+        self._next_forward = dict(pairwise(order)) if options.forward_prefetch else {}
+        self.prefetched_by = {later: earlier for earlier, later in self._next_forward.items()}
         self._awaiting_backward: dict[Unit, Unit | None] = {}
         self._last_forward: Unit | None = None
 
@@ -50,14 +53,12 @@ class Fsdp1(Sharding):
         return {"FSDP shard": round_up(end, unit.shards) // unit.shards} if end else {}
 
     def wrap(self, unit: Unit) -> None:
-        for shape in unit.shapes.values():
-            self.hold("weights to flatten", unit, prod(shape) * unit.stored_itemsize, category="parameters")
         if unit.shards == 1 and not self.offloads(unit):
             self.keep_shard(unit)
-            self.release("weights to flatten", unit)
+            self.release("weights to wrap", unit)
             return
         self.hold("flat weights", unit, self.whole_numel(unit) * unit.stored_itemsize, category="parameters")
-        self.release("weights to flatten", unit)
+        self.release("weights to wrap", unit)
         self.keep_shard(unit)
         self.release("flat weights", unit)
 
@@ -67,7 +68,7 @@ class Fsdp1(Sharding):
 
     def pre_forward(self, unit: Unit) -> None:
         self._gather(unit)
-        if self.options.forward_prefetch and unit in self._next_forward:
+        if unit in self._next_forward:
             self._gather(self._next_forward[unit])
 
     def post_forward(self, unit: Unit) -> None:
@@ -75,7 +76,7 @@ class Fsdp1(Sharding):
             return
         self._awaiting_backward.setdefault(unit, self._last_forward)
         self._last_forward = unit
-        if unit.shards == 1 or (unit.reshard_after_forward is None and unit is not self.root):
+        if unit.shards == 1 or (unit.reshard_after_forward is None and unit.modules != ("",)):
             self.release("gathered weights", unit)
 
     def recompute(self, unit: Unit) -> None:

@@ -36,10 +36,8 @@ class Fsdp2(Sharding):
         return self._sizes[unit]
 
     def wrap(self, unit: Unit) -> None:
-        for shape in unit.shapes.values():
-            self.hold("weights to shard", unit, prod(shape) * unit.stored_itemsize, category="parameters")
         self.keep_shard(unit)
-        self.release("weights to shard", unit)
+        self.release("weights to wrap", unit)
 
     def start_step(self) -> None:
         self._finished.clear()

@@ -20,11 +20,25 @@ class EndOfBackward(NamedTuple):
     """The units that backward worked on to the very end, innermost first."""
 
 
-def with_hooks(events: list[Event], units: list[Unit], root: Unit | None) -> Iterator[Event | Hook | EndOfBackward]:
-    """`root` is a unit that is entered by the step itself, as Lightning arranges for FSDP1, not by a forward call."""
+def with_hooks(
+    events: list[Event], units: list[Unit], *, step_is_forward: bool, prefetched_by: dict[Unit, Unit]
+) -> Iterator[Event | Hook | EndOfBackward]:
+    """With `step_is_forward`, the root's forward is the whole step, as Lightning arranges for FSDP1.
+
+    A unit in `prefetched_by` entered the autograd graph before that other unit ran, so backward leaves it later.
+    """
     by_module = {module: unit for unit in units for module in unit.modules}
     by_parameter = {name: unit for unit in units for name in unit.shapes}
     rank = {unit: index for index, unit in enumerate(units)}
+    root = by_module.get("")
+    # The trace enters the root for the step, which spans backward too, and again for any call of its forward.
+    root_depth, root_runs = 0, False
+
+    def leave_root() -> Iterator[Hook]:
+        nonlocal root_runs
+        if root and root_runs:
+            root_runs = False
+            yield Hook("post_forward", root)
 
     @cache
     def around(module: str) -> tuple[Unit, ...]:
@@ -32,15 +46,23 @@ def with_hooks(events: list[Event], units: list[Unit], root: Unit | None) -> Ite
         return (*outer, by_module[module]) if module in by_module else outer
 
     def forward(part: list[Event]) -> Iterator[Event | Hook]:
+        nonlocal root_depth, root_runs
         for event in part:
-            unit = by_module.get(event.module) if isinstance(event, Enter | Exit) else None
-            if isinstance(event, Exit) and unit and unit is not root and event.module == unit.modules[-1]:
-                yield Hook("post_forward", unit)
             yield event
-            if isinstance(event, Enter) and unit and unit is not root and event.module == unit.modules[0]:
-                yield Hook("pre_forward", unit)
-            elif isinstance(event, Step) and root:
-                yield Hook("pre_forward", root)
+            if not isinstance(event, Enter | Exit) or (unit := by_module.get(event.module)) is None:
+                continue
+            if unit is not root:
+                if event.module == unit.modules[0 if isinstance(event, Enter) else -1]:
+                    yield Hook("pre_forward" if isinstance(event, Enter) else "post_forward", unit)
+            elif isinstance(event, Enter):
+                root_depth += 1
+                if not root_runs:
+                    root_runs = True
+                    yield Hook("pre_forward", unit)
+            else:
+                root_depth -= 1
+                if not (step_is_forward and root_depth):
+                    yield from leave_root()
 
     def backward(part: list[Event]) -> Iterator[Event | Hook | EndOfBackward]:
         # A unit is done when autograd leaves it for the last time, with all its gradients written.
@@ -54,8 +76,11 @@ def with_hooks(events: list[Event], units: list[Unit], root: Unit | None) -> Ite
             elif isinstance(event, GradientReady) and event.parameter.name in by_parameter:
                 done_before.setdefault(by_parameter[event.parameter.name], upcoming)
         done: dict[int, list[Unit]] = {}
+        if root:
+            done_before[root] = len(part)
         for unit in sorted(done_before, key=rank.__getitem__):
-            done.setdefault(len(part) if unit is root else done_before[unit], []).append(unit)
+            index = max(done_before[unit], done_before.get(prefetched_by.get(unit, unit), 0))
+            done.setdefault(index, []).append(unit)
         started: set[Unit] = set()
         for index, event in enumerate(part):
             yield from (Hook("post_backward", unit) for unit in done.get(index, ()))
@@ -79,8 +104,7 @@ def with_hooks(events: list[Event], units: list[Unit], root: Unit | None) -> Ite
         # A bare `loss.backward()` or `autograd.grad` runs inside another phase.
         end = len(part) if phase == "backward" else marks[-1] + 1
         yield from forward(part[: marks[0]])
-        if root:
-            yield Hook("post_forward", root)
+        yield from leave_root()
         yield from backward(_frees_first(part[marks[0] : end]))
         yield from forward(part[end:])
 

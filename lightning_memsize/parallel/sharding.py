@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from math import prod
 from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.hooks import EndOfBackward, Hook, with_hooks
-from lightning_memsize.parallel.shares import with_local_optimizer
+from lightning_memsize.parallel.shares import is_static, with_local_optimizer
 from lightning_memsize.trace import Alloc, Block, Category, Event, Free, GradientReady, Step, Trace, Unit
 
 if TYPE_CHECKING:
@@ -22,13 +23,15 @@ COPY_STREAM = 3
 class Sharding(ABC):
     """Replays a trace, calling the hooks of a version of FSDP. Its buffers are held by role and owner."""
 
+    step_is_forward = False
+
     def __init__(self, trace: Trace, units: list[Unit], job: Job) -> None:
         self.trace = trace
         self.units = units
         self.job = job
-        self.root: Unit | None = None
         self.parameters = {parameter.name: parameter for parameter in trace.parameters}
         self.events: list[Event] = []
+        self.prefetched_by: dict[Unit, Unit] = {}
         self._unit_of = {name: unit for unit in units for name in unit.shapes}
         self._held: dict[tuple[str, Unit], list[Block]] = {}
         # The single device's `.grad` tensors: when the last of a unit's is dropped, so is the unit's shard.
@@ -46,7 +49,7 @@ class Sharding(ABC):
 
     @abstractmethod
     def wrap(self, unit: Unit) -> None:
-        """Move a unit to the device and leave its shard there."""
+        """Replace a unit's "weights to wrap" by its shard."""
 
     @abstractmethod
     def pre_forward(self, unit: Unit) -> None: ...
@@ -77,7 +80,9 @@ class Sharding(ABC):
         }
         events = list(with_local_optimizer(self.trace, local_bytes))
         wrapped = False
-        for event in events if self.trace.failure else with_hooks(events, self.units, self.root):
+        static = is_static(self.trace)
+        hooked = with_hooks(events, self.units, step_is_forward=self.step_is_forward, prefetched_by=self.prefetched_by)
+        for event in events if static else hooked:
             if isinstance(event, Hook):
                 getattr(self, event.name)(event.unit)
             elif isinstance(event, EndOfBackward):
@@ -85,18 +90,28 @@ class Sharding(ABC):
             elif isinstance(event, Alloc | Free) and self._is_sharded(event.block, "parameters"):
                 if not wrapped:
                     wrapped = True
-                    for unit in self.units:
-                        self.wrap(unit)
-            elif self.trace.failure:
+                    self._wrap_all()
+            elif static:
                 self._static(event, local_bytes)
             else:
                 self._step(event)
-        if self.trace.failure:
+        if static:
             # Whatever the step does, it gathers each unit at some time.
             largest = max(self.units, key=lambda unit: self.shard_numel(unit) * unit.compute_itemsize)
             if largest.shards > 1:
                 self.hold("gathered weights", largest, self.whole_numel(largest) * largest.compute_itemsize)
+                self.release("gathered weights", largest)
         return self.events
+
+    def _wrap_all(self) -> None:
+        """A GPU receives one unit at a time. The host holds them all from the start, unless they are on meta."""
+        at_once = self.job.target.kind == "cpu" and not any(weight.is_meta for weight in self.job.module.parameters())
+        for units in [self.units] if at_once else [[unit] for unit in self.units]:
+            for unit in units:
+                for shape in unit.shapes.values():
+                    self.hold("weights to wrap", unit, prod(shape) * unit.stored_itemsize, category="parameters")
+            for unit in units:
+                self.wrap(unit)
 
     def _is_sharded(self, block: Block, category: Category) -> bool:
         return block.category == category and block.name in self._unit_of

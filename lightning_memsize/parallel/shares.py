@@ -6,7 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from lightning_memsize.trace import Alloc, Block, Event, Free, Phase, Trace
+from lightning_memsize.trace import Alloc, Block, Enter, Event, Free, Phase, Trace
+
+
+def is_static(trace: Trace) -> bool:
+    """It holds no step. A failure alone does not say so, as that may be of validation only."""
+    return not any(isinstance(event, Enter) for event in trace.events)
 
 
 def with_local_optimizer(trace: Trace, local_bytes: Mapping[str, int]) -> Iterator[Event]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,9 @@ def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
     sharding = strategy.sharding_strategy.name
     prefetch = arguments.get("backward_prefetch", BackwardPrefetch.BACKWARD_PRE)
     shards = _shards_of(strategy, world_size)
+    ignored = [arguments.get(key) or () for key in ("ignored_modules", "ignored_states")]
+    # Reading a generator, such as `parameters()`, would leave nothing in it for FSDP.
+    once = [items for items in ignored if isinstance(items, Iterator)]
     fsdp = Fsdp(
         shards=shards,
         sharding_strategy=sharding,
@@ -116,20 +120,13 @@ def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
         cpu_offload=strategy.cpu_offload.offload_params,
         backward_prefetch=prefetch.name if prefetch else None,
         forward_prefetch=bool(arguments.get("forward_prefetch")),
-        ignored=_listed(arguments.get("ignored_modules")) + _listed(arguments.get("ignored_states")),
+        ignored=tuple(item for items in ignored if items not in once for item in items),
     )
     name = "FSDP" if sharding == "FULL_SHARD" else f"FSDP {sharding.lstrip('_')}"
     notes = (f"Hybrid sharding is taken to shard within groups of {shards} devices.",) if "HYBRID" in sharding else ()
-    return Parallelism("fsdp", world_size, name + " with offload" * fsdp.cpu_offload, fsdp=fsdp, notes=notes)
-
-
-def _listed(items: Any) -> tuple[Any, ...]:
-    """Refuses a generator such as `parameters()`, which would be used up before FSDP sees it."""
-    if items is None:
-        return ()
-    if iter(items) is items:
-        raise ValueError("FSDP's ignored modules or states are a generator, which can be read only once. Pass a list.")
-    return tuple(items)
+    gaps = ("What FSDP ignores is given as a generator, which cannot be read twice. Pass a list.",) if once else ()
+    name += " with offload" * fsdp.cpu_offload
+    return Parallelism("fsdp", world_size, name, fsdp=fsdp, notes=notes, gaps=gaps)
 
 
 def _shards_of(strategy: Any, world_size: int) -> int:

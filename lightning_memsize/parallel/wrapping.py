@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.plugins.precision import FSDPPrecision
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -72,6 +73,7 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
         members.setdefault(requests[name], []).append(name)
 
     unclaimed = {parameter: name for name, parameter in root.named_parameters()}
+    converted = _converted_dtype(job)
     units = {}
     for request, names in members.items():
         owned = {
@@ -81,7 +83,7 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
             if parameter in unclaimed and parameter not in request.ignored
         }
         dtypes = [parameter.dtype for parameter in owned.values()]
-        stored = _TRUE_DTYPES.get(job.precision) or max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        stored = converted or max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
         compute = request.param_dtype or stored
         unit = Unit(
             modules=tuple(names),
@@ -95,6 +97,16 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
         )
         units[unit] = request
     return units
+
+
+def _converted_dtype(job: Job) -> torch.dtype | None:
+    """What the precision plugin turns the weights into before they are sharded."""
+    if job.parallelism.fsdp is None:
+        return _TRUE_DTYPES.get(job.precision)
+    # In older releases of Lightning, FSDP's plugin leaves them as they are.
+    if "convert_module" not in vars(FSDPPrecision):
+        return None
+    return torch.float32 if job.precision == "32-true" else _TRUE_DTYPES.get(job.precision)
 
 
 def _lineage(name: str) -> list[str]:

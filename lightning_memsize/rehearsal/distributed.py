@@ -36,8 +36,6 @@ _UNMODELLED_CONTROLS = {
 
 
 class Rank:
-    shared: tuple[object, ...] = ()
-
     """Makes a stand-in behave as one rank's module, and records how it asks to be sharded."""
 
     def __init__(self, job: Job, trace: Trace) -> None:
@@ -46,6 +44,8 @@ class Rank:
         self._stand_in: nn.Module | None = None
         self._mesh: Any = None
         self._sharded: dict[str, Request] = {}
+        self.shared: list[object] = []
+        """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
 
     def prepare(self, stand_in: nn.Module) -> None:
         """Call this on the copy, before its `configure_model`."""
@@ -55,7 +55,11 @@ class Rank:
             vars(stand_in)["all_gather"] = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
             private.set_device_mesh(stand_in, self._mesh)
-        if self._sharded or self._mesh is not None:
+            # The copy no longer knows which of its parameters are which of the original's.
+            originals = self._job.module.named_parameters()
+            copies = {original: stand_in.get_parameter(name) for name, original in originals}
+            for request in set(self._sharded.values()):
+                request.ignored = frozenset(copies[original] for original in request.ignored)
             for name, module in stand_in.named_modules():
                 private.strip_parallelism(module)
                 if name in self._sharded:
@@ -81,6 +85,8 @@ class Rank:
                 names = ("data_parallel", "tensor_parallel")
                 self._mesh = init_device_mesh("cpu", parallelism.mesh_shape, mesh_dim_names=names)
             self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
+            found = map(private.fully_shard_arguments, self._job.module.modules())
+            self.shared = [state for state, _ in filter(None, found)]
             stack.enter_context(private.redirected_fully_shard(self._fully_shard))
             stack.enter_context(private.redirected_parallel_styles(self._parallelize))
         elif parallelism.kind == "fsdp":

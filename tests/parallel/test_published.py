@@ -1,0 +1,85 @@
+"""Against other people's measurements on real GPUs. `pytest -s` prints each error."""
+
+import dataclasses
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.demos import Transformer
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from lightning_memsize.devices import resolve_target
+from lightning_memsize.estimator import summarise
+from lightning_memsize.footprint import measure
+from lightning_memsize.job import Job
+from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
+from lightning_memsize.rehearsal import rehearse
+from lightning_memsize.trace import Step
+from lightning_memsize.units import MIB
+
+LAYERS = {nn.TransformerEncoderLayer, nn.TransformerDecoderLayer}
+
+
+def job_for(module, batch, strategy, **options):
+    target = dataclasses.replace(resolve_target("A100-40GB"), torch_version=(2, 1))
+    return Job(module, (batch,), target, parallelism=parallelism_of(strategy, 2), **options)
+
+
+def error_of(name, estimated, measured):
+    print(
+        f"{name:24} measured {measured / MIB:8,.0f} MiB estimated {estimated / MIB:8,.0f} {estimated / measured - 1:+.2%}"
+    )
+    return estimated / measured - 1
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = Transformer(vocab_size=33278, nlayers=32, nhid=4096, ninp=1024, nhead=64)
+
+    def training_step(self, batch):
+        inputs, target = batch
+        return nn.functional.nll_loss(self.model(inputs, target), target.view(-1))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.1)
+
+
+def test_lightnings_fsdp_guide():
+    """docs/source-pytorch/advanced/model_parallel/fsdp.rst at 7f0c343 of Lightning-AI/pytorch-lightning (Apache-2.0)."""
+    with torch.device("meta"):
+        module = LanguageModel()
+    tokens = torch.zeros(1, 35, dtype=torch.long)
+    rows = {
+        "DDP": ("ddp", 23_125),
+        "NO_SHARD": (FSDPStrategy(auto_wrap_policy=LAYERS, sharding_strategy="NO_SHARD"), 19_296),
+        "FULL_SHARD": (FSDPStrategy(auto_wrap_policy=LAYERS), 9_627),
+    }
+    # In full precision the strategies rehearse the same step.
+    trace = rehearse(job_for(module, (tokens, tokens.clone()), "ddp"))
+    assert trace.failure is None
+    for name, (strategy, measured_mib) in rows.items():
+        peak_bytes = summarise(job_for(module, None, strategy), trace).peak_bytes
+        assert abs(error_of(name, peak_bytes, measured_mib * MIB)) < 0.05
+
+
+@pytest.mark.parametrize(("name", "measured_bytes"), [("Adam", 1_697e6), ("ZeroRedundancyOptimizer", 1_361e6)])
+def test_torchs_zero_recipe(name, measured_bytes):
+    """recipes_source/zero_redundancy_optimizer.rst at 01c6302 of pytorch/tutorials: one step, before foreach."""
+
+    def optimizer(parameters):
+        if name == "Adam":
+            return torch.optim.Adam(parameters, foreach=False)
+        return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, foreach=False)
+
+    def loss(model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    module = nn.Sequential(*(nn.Linear(2000, 2000, device="meta") for _ in range(20)))
+    job = job_for(module, (torch.zeros(20, 2000), torch.zeros(20, 2000)), "ddp", optimizer=optimizer, loss_fn=loss)
+    trace = distribute(rehearse(rehearsal_job(job)), job)
+    second_step = [index for index, event in enumerate(trace.events) if isinstance(event, Step)][1]
+    trace.events = trace.events[:second_step]
+    assert abs(error_of(name, measure(trace, job.target).peak_bytes, measured_bytes)) < 0.05
