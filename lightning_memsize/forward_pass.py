@@ -20,13 +20,14 @@ class ForwardPass:
 
 
 def steady_forward(trace: Trace) -> ForwardPass:
-    """The last steady training batch's forward work, or else the last inference pass. Empty in a partial trace.
+    """The last steady training batch's forward work, or else the first loader's inference pass.
 
     Under manual optimization a batch may go forward and backward several times, and all of them count.
     """
     passes: list[ForwardPass] = []
     alive: set[Block] = set()
     phase, steady = SETUP, False
+    recomputing = 0
     for event in trace.events:
         if isinstance(event, Step):
             steady = event.steady
@@ -39,11 +40,19 @@ def steady_forward(trace: Trace) -> ForwardPass:
                 alive.clear()
         elif isinstance(event, Free):
             alive.discard(event.block)
-        elif steady and isinstance(event, Enter | Exit | Alloc) and (phase == "forward" or phase in _INFERENCE):
+        elif not steady or not isinstance(event, Enter | Exit | Alloc):
+            continue
+        elif phase != "forward" and phase not in _INFERENCE:
+            # The root's outermost call is the whole step, which ends after forward does. Recomputation is left out.
+            if isinstance(event, Exit) and not event.module and not recomputing:
+                passes[-1].events.append(event)
+            elif isinstance(event, Enter | Exit) and not event.module:
+                recomputing += 1 if isinstance(event, Enter) else -1
+        else:
             passes[-1].events.append(event)
             if phase == "forward":
                 passes[-1].trains = True
                 if isinstance(event, Alloc) and event.block.category in _MADE_BY_FORWARD:
                     alive.add(event.block)
-    candidates = [one for one in passes if one.trains] or [one for one in passes if one.events]
-    return candidates[-1] if candidates else ForwardPass()
+    candidates = [one for one in reversed(passes) if one.trains] or [one for one in passes if one.events]
+    return candidates[0] if candidates else ForwardPass()

@@ -6,12 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lightning_memsize.formulas import formulas_of
 from lightning_memsize.forward_pass import ForwardPass, steady_forward
 from lightning_memsize.result import Layer
 from lightning_memsize.trace import Alloc, Enter, Exit, Trace
-
-__all__ = ["formulas_of", "layers_of"]
 
 
 @dataclass
@@ -117,6 +114,9 @@ def _count_calls(forward: ForwardPass, tallies: defaultdict[str, _Tally]) -> Non
                 tally.largest_call = event
     while stack:
         finish()
+    # The step itself is recorded as a call of the root, around any calls of its forward.
+    if tallies[""].calls > 1:
+        tallies[""].calls -= 1
 
 
 def _passed_over(module: str, caller: str, called: set[str]) -> Iterator[str]:

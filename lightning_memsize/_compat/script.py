@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib
+import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,6 +39,36 @@ def hardware_arguments_rewritten(
         yield
     finally:
         connector._AcceleratorConnector.__init__ = original
+
+
+@contextmanager
+def deepspeed_strategy_without_deepspeed(package: ModuleType) -> Iterator[None]:
+    """Let a script build a DeepSpeedStrategy on a laptop. Its constructor needs DeepSpeed only to set a log level."""
+    module: Any = importlib.import_module(f"{package.__name__}.strategies.deepspeed")
+    if module._DEEPSPEED_AVAILABLE:
+        yield
+        return
+    original = module.DeepSpeedStrategy.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        logger = logging.getLogger("DeepSpeed")
+        deepspeed: Any = SimpleNamespace(
+            __version__="0.19.0", utils=SimpleNamespace(logging=SimpleNamespace(logger=logger))
+        )
+        available, module._DEEPSPEED_AVAILABLE = module._DEEPSPEED_AVAILABLE, True
+        sys.modules["deepspeed"] = deepspeed
+        try:
+            original(self, *args, **kwargs)
+        finally:
+            module._DEEPSPEED_AVAILABLE = available
+            del sys.modules["deepspeed"]
+
+    module.DeepSpeedStrategy.__init__ = __init__
+    try:
+        yield
+    finally:
+        module.DeepSpeedStrategy.__init__ = original
 
 
 def own_precision_plugin(strategy: object) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 from rich.text import Text
@@ -66,12 +67,19 @@ def largest_tensors(estimate: Estimate) -> list[Text]:
             tensor.name
             if tensor.name.startswith(tensor.module + ".") or not tensor.module
             else f"{tensor.name} in {tensor.module}",
-            tensor.source or "-",
+            _short_path(tensor.source) or "-",
         )
         for tensor in estimate.largest_tensors
     ]
     titles = header("Size", "Category", "Shape", "Largest tensors at the peak", "Source")
     return table([titles, *rows], "><<<<") if rows else []
+
+
+def _short_path(source: str) -> str:
+    """From the package's name for an installed file, and from the working directory for one below it."""
+    for folder in ("site-packages", "dist-packages"):
+        source = source.rpartition(folder + os.sep)[2]
+    return source.removeprefix(os.path.join(os.path.realpath(os.curdir), "")) if os.path.isabs(source) else source
 
 
 def rules_of_thumb(estimate: Estimate) -> list[Text]:

@@ -35,6 +35,7 @@ _INK, _FAINT = "#24292F", "#6E7781"
 _FARTHEST_BUDGET = 2.5
 # A phase with few allocations still needs room for its name.
 _NARROWEST_PHASE = 0.16
+_MOST_LEVEL_NAMES = 8
 
 
 def draw(estimate: Estimate, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -83,7 +84,7 @@ def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
         first += count
         if start:
             axes.axvline(start, color=_FAINT, linewidth=0.7)
-    axes.set_xticks(middles, names)
+    axes.set_xticks(middles, names, rotation=0 if len(names) <= _MOST_LEVEL_NAMES else 90)
     axes.tick_params(axis="x", length=0)
 
     categories = [name for name in _COLOURS if any(moment.breakdown.get(name) for moment in moments)]

@@ -53,6 +53,12 @@ def test_own_precision_plugin(package):
     assert script.own_precision_plugin(package.strategies.DDPStrategy()) is None
 
 
+def test_deepspeed_strategy_can_be_built(package):
+    with script.deepspeed_strategy_without_deepspeed(package):
+        strategy = package.strategies.DeepSpeedStrategy(stage=3)
+    assert strategy.config["zero_optimization"]["stage"] == 3
+
+
 def test_imaginary_ranks():
     with script.imaginary_ranks(64):
         assert (torch.distributed.get_rank(), torch.distributed.get_world_size()) == (0, 64)

@@ -1,0 +1,107 @@
+"""What a script's Trainer arguments ask for, once the command's overrides are applied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from lightning_memsize._compat.script import own_precision_plugin
+from lightning_memsize.cli.options import CommandError, Options
+from lightning_memsize.options import parse_precision
+from lightning_memsize.parallel import Parallelism, parallelism_of
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str | None
+    """The first device that the script would use here. None when it asks for a GPU and there is none."""
+    devices: int
+    num_nodes: int
+    parallelism: Parallelism
+    precision: Any
+    """As Trainer takes it. None when a plugin sets it."""
+    precision_plugin: Any
+    guesses: tuple[str, ...]
+
+
+def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType) -> Hardware:
+    guesses: list[str] = []
+    strategy = options.strategy or arguments["strategy"]
+    strategy = strategy.lower() if isinstance(strategy, str) else strategy
+    kind = _accelerator(arguments["accelerator"], package)
+    if arguments["accelerator"] == "auto" and _needs_gpus(strategy, package):
+        kind = "cuda"
+    indices = _indices(arguments["devices"])
+    live_gpus = torch.cuda.device_count() if kind == "cuda" and not options.gpus else 0
+
+    if kind not in ("cuda", "cpu", "mps") and not options.gpus:
+        raise CommandError(f"The script asks for the accelerator {kind}, which is not modelled. Name a GPU with --gpu.")
+    device: str | None = kind
+    if kind == "cuda":
+        device = f"cuda:{indices[0] if indices and indices[0] < live_gpus else 0}" if live_gpus else None
+
+    devices = options.devices or len(indices) or live_gpus or 1
+    if not (options.devices or indices or live_gpus) and (kind == "cuda" or strategy != "auto"):
+        guesses.append(f"The script's devices={arguments['devices']!r} is taken as 1. Use --devices.")
+    num_nodes = options.num_nodes or arguments["num_nodes"]
+    if hasattr(strategy, "num_nodes"):
+        # The real Trainer would set this, and hybrid sharding depends on it.
+        strategy.num_nodes = num_nodes
+    precision = parse_precision(options.precision) if options.precision else arguments["precision"]
+    plugin = None if options.precision else _precision_plugin(arguments, package)
+    return Hardware(
+        device=device,
+        devices=devices,
+        num_nodes=num_nodes,
+        parallelism=parallelism_of(strategy, devices * num_nodes),
+        precision=None if plugin else precision,
+        precision_plugin=plugin,
+        guesses=tuple(guesses),
+    )
+
+
+def _needs_gpus(strategy: Any, package: ModuleType) -> bool:
+    if isinstance(strategy, str):
+        return strategy.startswith(("fsdp", "deepspeed"))
+    strategies = package.strategies
+    return isinstance(
+        strategy, (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy)
+    )
+
+
+def plugins_of(arguments: dict[str, Any]) -> list[Any]:
+    plugins = arguments["plugins"] or []
+    return list(plugins) if isinstance(plugins, Iterable) else [plugins]
+
+
+def _precision_plugin(arguments: dict[str, Any], package: ModuleType) -> Any:
+    given = (plugin for plugin in plugins_of(arguments) if isinstance(plugin, package.plugins.Precision))
+    return next(given, own_precision_plugin(arguments["strategy"]))
+
+
+def _accelerator(accelerator: Any, package: ModuleType) -> str:
+    """A Mac's own GPU stands in only for "auto": "gpu" is nearly always written with NVIDIA's in mind."""
+    accelerators = package.accelerators
+    known = {
+        "cuda": accelerators.CUDAAccelerator,
+        "mps": accelerators.MPSAccelerator,
+        "cpu": accelerators.CPUAccelerator,
+    }
+    if accelerator == "auto":
+        return next(name for name, cls in known.items() if cls.is_available())
+    if isinstance(accelerator, str):
+        return "cuda" if accelerator == "gpu" else accelerator
+    return next((name for name, cls in known.items() if isinstance(accelerator, cls)), type(accelerator).__name__)
+
+
+def _indices(devices: Any) -> list[int]:
+    """Empty for "all there are", and for the 0 that `torch.cuda.device_count()` gives on a laptop."""
+    if devices == "auto":
+        return []
+    if isinstance(devices, str) and "," in devices:
+        return [int(index) for index in devices.split(",") if index.strip()]
+    return list(range(int(devices))) if isinstance(devices, int | str) else list(devices)

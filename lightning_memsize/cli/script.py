@@ -1,0 +1,76 @@
+"""Run the user's script as `python` would, and say plainly why it never reached its Trainer."""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightning_memsize.cli.options import CommandError, Options, parser
+
+
+def check_exists(options: Options) -> None:
+    if options.module:
+        return
+    path = Path(options.script).expanduser()
+    if path.suffix == ".ipynb":
+        raise CommandError(f"{path} is a notebook. Export it first: jupyter nbconvert --to script {path}")
+    if path.is_dir() and not (path / "__main__.py").is_file():
+        raise CommandError(f"{path} is a directory. Name the training script in it.")
+    if not path.exists():
+        launcher = path.name.startswith(("python", "torchrun", "srun", "deepspeed")) and not path.suffix
+        hint = f" Leave out {path.name}, and name the script itself." if launcher else ""
+        raise CommandError(f"The script {path} does not exist (working directory: {Path.cwd()}).{hint}")
+
+
+def misplaced_options(options: Options) -> list[str]:
+    """Our options that were typed after the script, which never mentions them and so may well ignore them."""
+    path = Path(options.script).expanduser()
+    source = path.read_text(errors="replace") if not options.module and path.is_file() else ""
+    ours = set(re.findall(r"--[\w-]+", parser().format_help().partition("examples:")[0])) - {"--help"}
+    typed = dict.fromkeys(argument.partition("=")[0] for argument in options.arguments)
+    return [option for option in typed if option in ours and option not in source]
+
+
+def run(options: Options) -> str:
+    """Run the script to its end, and say how it ended. Reaching the Trainer leaves this function by another way."""
+    script = options.script if options.module else os.path.expanduser(options.script)
+    try:
+        with _as_main_program(script, options):
+            if options.module:
+                runpy.run_module(script, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(script), run_name="__main__")
+    except SystemExit as exit_:
+        if isinstance(exit_.code, int | None):
+            return f"exited with status {exit_.code}" if exit_.code else "ended"
+        return f"exited ({exit_.code})"
+    except Exception as error:
+        _print_from_the_script_down(error)
+        first_line = str(error).strip().partition("\n")[0]
+        return f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else "")
+    return "ended"
+
+
+@contextmanager
+def _as_main_program(script: str, options: Options) -> Iterator[None]:
+    argv, path, directory = sys.argv, list(sys.path), os.getcwd()
+    sys.argv = [script, *options.arguments]
+    sys.path.insert(0, directory if options.module else os.path.dirname(os.path.realpath(script)))
+    try:
+        yield
+    finally:
+        sys.argv, sys.path[:] = argv, path
+        os.chdir(directory)
+
+
+def _print_from_the_script_down(error: Exception) -> None:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

@@ -1,0 +1,293 @@
+"""The command in this process. test_process.py has what only a real process shows."""
+
+import json
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+from lightning_memsize.cli import main
+from lightning_memsize.result import Estimate
+from tests.cli.scripts import files_written, write_script
+from tests.truth import fit_peak
+
+FIT = "pl.Trainer(accelerator='cpu').fit(Model(), loader())"
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
+
+@pytest.fixture(autouse=True)
+def forget_the_sibling():
+    yield
+    sys.modules.pop("sibling_model", None)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(body, *options, arguments=(), package="lightning.pytorch"):
+        status = main([*options, write_script(body, package), *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def planned(command):
+    def run(body, *options, **keywords):
+        _, out, err = command(body, "--json", *options, **keywords)
+        assert out, err
+        estimate = Estimate.from_dict(json.loads(out))
+        assert estimate.method == "traced", estimate.notes
+        return estimate
+
+    return run
+
+
+def test_plan_matches_a_real_fit_in_the_same_process_afterwards(planned):
+    estimate = planned("pl.Trainer(accelerator='cpu').fit(Model(2048), loader(256))")
+    real = fit_peak(lambda: sys.modules["sibling_model"].Model(2048), [torch.ones(256, 16)])
+    assert estimate.peak_bytes == pytest.approx(real, rel=0.01)
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_eight_gpus_that_are_not_here(planned, package):
+    body = """
+        class Sharded(Data):
+            def setup(self, stage):
+                self.batch_size = 256 // self.trainer.world_size
+                assert self.trainer.num_devices == 8 and self.trainer.precision == "16-mixed"
+
+            def train_dataloader(self):
+                data = loader().dataset
+                return DataLoader(data, self.batch_size, sampler=torch.utils.data.DistributedSampler(data))
+
+        trainer = pl.Trainer(accelerator="gpu", devices=8, num_nodes=2, precision=16, accumulate_grad_batches=2)
+        trainer.fit(Model(), Sharded(), ckpt_path="on/the/cluster.ckpt")
+        raise SystemExit("trained")
+    """
+    estimate = planned(body, "--gpu", "h100", package=package)
+    assert (estimate.batch_size, estimate.precision, estimate.accumulate_grad_batches) == (16, "16-mixed", 2)
+    assert estimate.strategy == "DDP x 16"
+    assert "H100" in estimate.device
+    assert estimate.breakdown["communication"] > 0
+    assert files_written() == set()
+    assert not torch.distributed.is_initialized()
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("arguments", "strategy", "guessed"),
+    [
+        ("accelerator='cuda', devices=[1, 3]", "DDP x 2", False),
+        ("accelerator='gpu', devices='0,1,2,', strategy='ddp_spawn'", "DDP x 3", False),
+        ("accelerator='gpu', devices=-1", "single device", True),
+        ("accelerator='gpu', devices=torch.cuda.device_count()", "single device", True),
+        ("devices='4', strategy=pl.strategies.FSDPStrategy()", "FSDP", False),
+        ("devices=4, strategy=pl.strategies.DeepSpeedStrategy(stage=3)", "DeepSpeed ZeRO-3 x 4", False),
+    ],
+)
+def test_says_what_it_assumed(planned, arguments, strategy, guessed):
+    estimate = planned(f"pl.Trainer({arguments}).fit(Model(), loader())")
+    assert estimate.strategy.startswith(strategy)
+    assert "L4 is assumed" in estimate.notes[0]
+    assert any("--devices" in note for note in estimate.notes) == guessed
+
+
+def test_overrides(planned):
+    body = "pl.Trainer(plugins=pl.plugins.HalfPrecision('16-true')).fit(Model(), loader())"
+    assert planned(body, "--gpu", "L4").precision == "16-true"
+    options = "--gpu L4 --devices 2 --num-nodes 2 --strategy FSDP --precision bf16-mixed --batch-size 48 --budget 9GiB"
+    estimate = planned(body, *options.split())
+    assert (estimate.precision, estimate.batch_size, estimate.budget_bytes) == ("bf16-mixed", 48, 9 * 2**30)
+    assert estimate.accumulate_grad_batches == 1
+    assert estimate.strategy.startswith("FSDP")
+    assert estimate.strategy.endswith("x 4")
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_lightning_cli(planned, package):
+    Path("run.yaml").write_text(
+        "trainer:\n  accelerator: gpu\n  devices: 4\n  logger:\n    class_path: CSVLogger\n"
+        "    init_args: {save_dir: logs}\ndata:\n  batch_size: 24\n"
+    )
+    body = f"from {package}.cli import LightningCLI\nLightningCLI(Model, Data, seed_everything_default=False)"
+    arguments = ["fit", "--config", "run.yaml", "--model.width", "10"]
+    estimate = planned(body, "--gpu", "T4", arguments=arguments, package=package)
+    assert (estimate.batch_size, estimate.strategy, estimate.layers[0].parameters) == (24, "DDP x 4", 181)
+    assert files_written() == {"run.yaml"}
+
+
+def test_scripts_own_arguments_may_share_our_names(command):
+    body = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--batch-size", type=int)
+        if __name__ == "__main__":
+            print("chatter")
+            pl.Trainer(accelerator="cpu").fit(Model(), loader(parser.parse_args().batch_size))
+    """
+    status, out, err = command(body, arguments=["--batch-size", "5"])
+    assert (status, out[:5], "batch size 5," in out) == (0, "Fits:", True)
+    assert "chatter" in err
+    assert "go before" not in err
+
+
+def test_our_option_after_the_script_gets_a_hint(command):
+    assert "passing --gpu to the script" in command("", arguments=["--gpu=H100"])[2]
+
+
+def test_module(capsys, monkeypatch):
+    write_script(FIT)
+    monkeypatch.chdir("project")
+    assert main(["-m", "train"]) == 0
+
+
+def test_scripts_own_callback_gives_the_defaults_and_does_not_act(command, planned):
+    body = """
+        from lightning_memsize import MemSizeCallback
+        callback = MemSizeCallback(action="raise", device="T4", budget="1MiB", example_batch=[torch.ones(40, 16)])
+        pl.Trainer(accelerator="gpu", devices=1, callbacks=[callback]).fit(Model(), loader())
+    """
+    status, out, _ = command(body)
+    assert (status, out.count("Does not fit"), "1.00 MiB on T4" in out, "batch size 40" in out) == (1, 1, True, True)
+    assert "assumed" not in out
+    estimate = planned(body, "--gpu", "L4", "--budget", "20GiB")
+    assert (estimate.device, estimate.fits) == ("L4", True)
+
+
+@pytest.mark.parametrize("caught", ["Exception", "BaseException"])
+def test_script_that_catches_and_retries(command, caught):
+    status, out, _ = command(f"for _ in range(2):\n  try:\n    {FIT}\n  except {caught}:\n    pass")
+    assert (status, out.count("Fits")) == (0, 1)
+
+
+def test_weights_from_configure_model_are_never_allocated(planned):
+    body = """
+        class Huge(Model):
+            def configure_model(self):
+                self.net = torch.nn.Sequential(torch.nn.Linear(16, 2**20), torch.nn.Linear(2**20, 2**20))
+
+        pl.Trainer(accelerator="gpu", devices=1).fit(Huge(), loader())
+    """
+    assert planned(body, "--gpu", "H100,", "--budget", "1000TiB").breakdown["parameters"] > 4 * 2**40
+
+
+def test_fsdp2_in_configure_model(planned):
+    body = """
+        from torch.distributed.fsdp import fully_shard
+
+        class Sharded(Model):
+            def configure_model(self):
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+        strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=8, tensor_parallel_size=1)
+        pl.Trainer(accelerator="gpu", devices=8, strategy=strategy).fit(Sharded(2**16), loader())
+    """
+    estimate = planned(body, "--gpu", "H100")
+    assert estimate.strategy == "FSDP2 x 8"
+    assert estimate.breakdown["parameters"] < estimate.layers[0].parameter_bytes / 7
+
+
+def test_stream_is_read(planned):
+    body = "pl.Trainer(accelerator='cpu').fit(Model(), ([torch.ones(6, 16)] for _ in range(9)))"
+    assert planned(body).batch_size == 6
+
+
+def test_baseline_validation_is_skipped_on_the_way_to_fit(planned):
+    body = (
+        "trainer = pl.Trainer(accelerator='cpu')\ntrainer.validate(Model(), loader(3))\ntrainer.fit(Model(), loader())"
+    )
+    assert planned(body).stage == "fit"
+    assert planned(body, "--stage", "validate").batch_size == 3
+    assert planned(body + "\ntrainer.test(Model(), loader(5))", "--stage", "test").batch_size == 5
+
+
+def test_script_that_only_predicts(planned):
+    assert list(planned("pl.Trainer(accelerator='cpu').predict(Model(), loader())").phases) == ["predict"]
+
+
+def test_several_gpus(command, planned):
+    body = "pl.Trainer().fit(Model(2**16), loader(512))"
+    status, out, _ = command(body, "--gpu", "T4", "--gpu", "A100-80GB", "--budget", "5%", "--json")
+    small, large = json.loads(out)
+    assert (status, small["fits"], large["fits"], large["largest_batch_size"]) == (1, False, True, 1024)
+    size = small["largest_batch_size"]
+    verdicts = [planned(body, "--gpu", "T4", "--budget", "5%", "--batch-size", str(n)).fits for n in (size, size + 1)]
+    assert verdicts == [True, False]
+
+
+def test_comparison_with_details_and_pictures(command):
+    status, out, _ = command(FIT, "--gpu", "T4, RTX 4090", "--layers", "2", "--formulas", "--plot", "out/step.png")
+    assert status == 0
+    assert all(part in out for part in ("Largest batch", "net.0", "Rule of thumb"))
+    assert files_written() == {"out", "out/step-T4.png", "out/step-RTX-4090.png"}
+
+
+def test_advice_is_free_unless_needed_or_asked_for(planned):
+    body = "pl.Trainer().fit(Model(4096), loader(1024))"
+    assert not planned(body, "--gpu", "L4").advice
+    assert planned(body, "--gpu", "L4", "--advice").advice
+
+
+def test_step_that_cannot_be_traced_is_unknown(command):
+    status, out, _ = command(f"Model.training_step = lambda *_: 1 / 0\n{FIT}")
+    assert (status, out[:11], "ZeroDivisionError" in out) == (2, "Cannot tell", True)
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "message"),
+    [
+        ("pass", [], "ended without calling Trainer.fit()"),
+        ("raise SystemExit(0)", [], "ended without calling Trainer.fit()"),
+        ("raise SystemExit(1)", [], "exited with status 1"),
+        ("raise SystemExit('no data')", [], "exited (no data)"),
+        ("{}['key']", [], "raised KeyError ('key')"),
+        ("def (", [], "raised SyntaxError"),
+        (f"Model.setup = lambda *_, **__: 1 / 0\n{FIT}", [], "raised ZeroDivisionError"),
+        (f"pl.Trainer().validate(Model(), loader())[0]['loss']\n{FIT}", [], "--stage validate"),
+        (f"Model.setup = lambda *_, **__: 1 / 0\ntry: {FIT}\nexcept Exception: pass", [], "caught an error"),
+        ("pl.Trainer(accelerator='tpu')", [], "tpu, which is not modelled"),
+        ("1 / 0", ["--gpu", "H1000"], "H100"),
+        ("1 / 0", ["--strategy", "fdsp"], "fsdp"),
+        ("1 / 0", ["--precision", "fp61"], "bf16-mixed"),
+    ],
+)
+def test_errors(command, body, options, message):
+    connector = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
+    before = (list(sys.argv), list(sys.path), pl.Trainer.fit, connector.__init__)
+    status, out, err = command(body, *options)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert "runpy" not in err
+    assert (sys.argv, sys.path, pl.Trainer.fit, connector.__init__) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nope.py", "nope.py does not exist"),
+        (".", "directory"),
+        ("python", "Leave out python"),
+        ("a.ipynb", "notebook"),
+    ],
+)
+def test_no_script(capsys, name, message):
+    assert main([name]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "name the training script"),
+        (["--budget", "24", "a.py"], '"24GiB"'),
+        (["--devices", "0", "a.py"], "1 or more"),
+        (["--layers", "a.py"], "whole number"),
+    ],
+)
+def test_wrong_usage(capsys, argv, message):
+    with pytest.raises(SystemExit) as exit_:
+        main(argv)
+    assert exit_.value.code == 2
+    assert message in capsys.readouterr().err
