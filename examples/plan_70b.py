@@ -43,7 +43,8 @@ def main():
     tokens = torch.randint(LLAMA_3_70B.vocab_size, (1, 4096))
     strategy = FSDPStrategy(auto_wrap_policy={LlamaDecoderLayer}, activation_checkpointing_policy={LlamaDecoderLayer})
     for gpu, devices in CLUSTERS:
-        print(estimate(module, tokens, device=gpu, devices=devices, strategy=strategy, precision="bf16-mixed"), "\n")
+        plan = estimate(module, tokens, device=gpu, devices=devices, strategy=strategy, precision="bf16-mixed")
+        print(plan, end="\n\n")
 
 
 if __name__ == "__main__":

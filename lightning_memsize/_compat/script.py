@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import functools
 import importlib
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -34,11 +34,8 @@ def hardware_arguments_rewritten(
     def __init__(self: Any, **arguments: Any) -> None:
         original(self, **rewrite(arguments))
 
-    connector._AcceleratorConnector.__init__ = __init__
-    try:
+    with mock.patch.object(connector._AcceleratorConnector, "__init__", __init__):
         yield
-    finally:
-        connector._AcceleratorConnector.__init__ = original
 
 
 @contextmanager
@@ -52,23 +49,17 @@ def deepspeed_strategy_without_deepspeed(package: ModuleType) -> Iterator[None]:
 
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        logger = logging.getLogger("DeepSpeed")
-        deepspeed: Any = SimpleNamespace(
-            __version__="0.19.0", utils=SimpleNamespace(logging=SimpleNamespace(logger=logger))
-        )
-        available, module._DEEPSPEED_AVAILABLE = module._DEEPSPEED_AVAILABLE, True
-        sys.modules["deepspeed"] = deepspeed
+        # Lightning 2.6 checks the version too, under a second name with this prefix.
+        checks = {name: True for name in vars(module) if name.startswith("_DEEPSPEED_")}
+        sys.modules["deepspeed"] = mock.Mock()
         try:
-            original(self, *args, **kwargs)
+            with mock.patch.multiple(module, **checks):  # type: ignore[call-overload]
+                original(self, *args, **kwargs)
         finally:
-            module._DEEPSPEED_AVAILABLE = available
             del sys.modules["deepspeed"]
 
-    module.DeepSpeedStrategy.__init__ = __init__
-    try:
+    with mock.patch.object(module.DeepSpeedStrategy, "__init__", __init__):
         yield
-    finally:
-        module.DeepSpeedStrategy.__init__ = original
 
 
 def own_precision_plugin(strategy: object) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import itertools
 import json
+import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any, TextIO
@@ -60,7 +61,9 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
         targets = [resolve_target(device, _host_bytes(module), hardware.devices) for device in devices]
     except ValueError as error:
         raise CommandError(str(error)) from None
-    with progress("Reading the data"):
+    with progress("Reading the data"), warnings.catch_warnings():
+        # Lightning's loaders use torch calls that are deprecated, which is no news about this plan.
+        warnings.simplefilter("ignore", FutureWarning)
         workload = workload_of(
             trainer,
             module,

@@ -31,33 +31,38 @@ _COLOURS = {
 }
 _VERDICT_COLOURS = {True: "#1A7F37", False: "#B42318", None: "#9A6700"}
 _INK, _FAINT = "#24292F", "#6E7781"
-# A budget further than this above the requirement would flatten the step, so it is named instead of drawn.
-_FARTHEST_BUDGET = 2.5
+# A limit at more than this many times the peak would flatten the step, so it is named instead of drawn.
+_FARTHEST_LIMIT = 4
 # A phase with few allocations still needs room for its name.
 _NARROWEST_PHASE = 0.16
 _MOST_LEVEL_NAMES = 8
+# About a pixel. A band that cannot be seen gets no entry in the legend.
+_THINNEST_BAND = 0.002
 
 
 def draw(estimate: Estimate, path: str | os.PathLike[str] | None = None) -> Figure:
     """Draw the estimate, and save it in the format that the suffix of `path` names. pyplot is never involved."""
     try:
         from matplotlib.figure import Figure
+        from matplotlib.layout_engine import ConstrainedLayoutEngine
     except ImportError as error:
         raise ImportError(
             "The picture needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'"
         ) from error
 
-    figure = Figure(figsize=(10, 5.2), dpi=120, facecolor="white", layout="constrained")
+    figure = Figure(
+        figsize=(10, 5.2), dpi=120, facecolor="white", layout=ConstrainedLayoutEngine(h_pad=0.12, w_pad=0.12)
+    )
     axes = figure.add_subplot(facecolor="white")
-    budget_in_view = estimate.budget_bytes <= _FARTHEST_BUDGET * estimate.required_bytes
-    top_bytes = 1.1 * max(estimate.required_bytes, estimate.budget_bytes if budget_in_view else 0, 1)
+    levels = (estimate.peak_bytes, estimate.required_bytes, estimate.budget_bytes)
+    top_bytes = 1.1 * max(1, *(level for level in levels if level <= _FARTHEST_LIMIT * estimate.peak_bytes))
     unit, scale = next(item for item in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB), ("B", 1)) if top_bytes >= item[1])
     axes.set(xlim=(0, 1), ylim=(0, top_bytes / scale))
     axes.set_ylabel(f"{unit} per device", color=_INK)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(colors=_INK)
     _draw_step(axes, estimate, scale)
-    _draw_limits(axes, estimate, scale, budget_in_view)
+    _draw_limits(axes, estimate, scale)
     _draw_titles(axes, estimate)
     handles, labels = axes.get_legend_handles_labels()
     figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False, labelcolor=_INK)
@@ -86,13 +91,16 @@ def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
             axes.axvline(start, color=_FAINT, linewidth=0.7)
     axes.set_xticks(middles, names, rotation=0 if len(names) <= _MOST_LEVEL_NAMES else 90)
     axes.tick_params(axis="x", length=0)
+    axes.set_xlabel("allocations and frees, in order", color=_FAINT)
 
-    categories = [name for name in _COLOURS if any(moment.breakdown.get(name) for moment in moments)]
+    highest_of = {name: max(moment.breakdown.get(name, 0) for moment in moments) for name in _COLOURS}
+    categories = [name for name, size_bytes in highest_of.items() if size_bytes]
+    thinnest_bytes = _THINNEST_BAND * axes.get_ylim()[1] * scale
     if categories:
         axes.stackplot(
             edges,
             [[moment.breakdown.get(name, 0) / scale for moment in (*moments, moments[-1])] for name in categories],
-            labels=[label(name) for name in categories],
+            labels=[label(name) if highest_of[name] >= thinnest_bytes else "" for name in categories],
             colors=[_COLOURS[name] for name in categories],
             step="post",
             linewidth=0,
@@ -105,12 +113,15 @@ def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
         axes.plot(middle, totals[at] / scale, "o", color=_INK, markersize=5, label=f"peak {format_bytes(totals[at])}")
 
 
-def _draw_limits(axes: Axes, estimate: Estimate, scale: int, budget_in_view: bool) -> None:
-    required = f"required {format_bytes(estimate.required_bytes)}"
-    axes.axhline(estimate.required_bytes / scale, color=_INK, linestyle=":", linewidth=1.2, label=required)
-    budget = f"budget {format_bytes(estimate.budget_bytes)}" + ("" if budget_in_view else "\n(off the scale)")
-    colour = _VERDICT_COLOURS[verdict_of(estimate)]
-    axes.axhline(estimate.budget_bytes / scale, color=colour, linestyle="--", linewidth=1.6, label=budget)
+def _draw_limits(axes: Axes, estimate: Estimate, scale: int) -> None:
+    for name, size_bytes, colour, style in (
+        ("required", estimate.required_bytes, _INK, ":"),
+        ("budget", estimate.budget_bytes, _VERDICT_COLOURS[verdict_of(estimate)], "--"),
+    ):
+        remark = "\n(off the scale)" if size_bytes / scale > axes.get_ylim()[1] else ""
+        axes.axhline(
+            size_bytes / scale, color=colour, linestyle=style, label=f"{name} {format_bytes(size_bytes)}{remark}"
+        )
 
 
 def _draw_titles(axes: Axes, estimate: Estimate) -> None:

@@ -186,7 +186,8 @@ def test_fsdp2_in_configure_model(planned):
     """
     estimate = planned(body, "--gpu", "H100")
     assert estimate.strategy == "FSDP2 x 8"
-    assert estimate.breakdown["parameters"] < estimate.layers[0].parameter_bytes / 7
+    # The last layer has one row, which cannot be split.
+    assert estimate.breakdown["parameters"] == pytest.approx(4 * (17 * 2**16 / 8 + 2**16), abs=512)
 
 
 def test_stream_is_read(planned):

@@ -1,5 +1,6 @@
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import matplotlib
 import pytest
@@ -35,6 +36,12 @@ def test_distant_budget_does_not_flatten_the_step():
 def test_saves_exactly_where_asked(tmp_path, name, start):
     draw(FITS, name)
     assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_names_of_many_phases_do_not_overlap():
+    figure = draw(replace(FITS, timeline=FITS.timeline * 6), "a.png")
+    boxes = [tick.get_window_extent() for tick in figure.axes[0].get_xticklabels()]
+    assert not any(left.overlaps(right) for left, right in pairwise(boxes))
 
 
 def test_partial_estimate_draws_what_is_known():

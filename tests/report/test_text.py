@@ -120,6 +120,17 @@ def test_stream_with_only_write_and_flush():
     assert shown(FITS, Tee()).text == as_text(FITS) + "\n"
 
 
+def test_sources_are_short_but_can_be_found(tmp_path):
+    sources = (tmp_path / "src" / "a.py:1", Path("/venv/site-packages/timm/b.py:2"), Path("/elsewhere/c.py:3"))
+    tensors = tuple(replace(FITS.largest_tensors[0], source=str(source)) for source in sources)
+    lines = as_text(replace(FITS, largest_tensors=tensors), layers=1).splitlines()
+    assert [line.split()[-1] for line in lines if "softmax" in line] == [
+        "src/a.py:1",
+        "timm/b.py:2",
+        "/elsewhere/c.py:3",
+    ]
+
+
 def test_users_text_stays_text():
     name = "[bold]a[/red]:smile:"
     layer = replace(FITS.layers[1], name=name, kind="two\nlines\x1b[2J")
