@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.tensors import compiled_from
 from lightning_memsize.devices import Device, resolve_target
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.job import Job
 from lightning_memsize.options import count_devices, parse_choice, parse_precision, positive_integer
 from lightning_memsize.parallel import parallelism_of
-from lightning_memsize.rehearsal.copying import is_a
+from lightning_memsize.rehearsal.copying import COMPILED, is_a
 from lightning_memsize.result import Estimate
 from lightning_memsize.trace import STAGES, Stage
 from lightning_memsize.units import parse_budget
@@ -54,6 +55,9 @@ def estimate(
         raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
     if isinstance(batch, torch.utils.data.DataLoader):
         raise TypeError("batch must be one batch, not a DataLoader. Pass next(iter(loader)).")
+    notes: tuple[str, ...] = ()
+    if (eager := compiled_from(module)) is not None:
+        module, notes = eager, (COMPILED,)
     is_lightning = is_a(module, "LightningModule")
     if is_lightning and (optimizer or loss_fn):
         raise ValueError(
@@ -65,9 +69,8 @@ def estimate(
     stage, world_size = parse_choice(stage, "stage", STAGES), count_devices(devices)
     target = resolve_target(device, resident_bytes=_bytes_on_host(module), local_ranks=world_size)
     precision = parse_precision(precision)
-    notes: tuple[str, ...] = ()
     if precision == "16-mixed" and target.kind == "cpu":
-        precision, notes = "bf16-mixed", ("On a CPU, Lightning runs 16-mixed as bf16-mixed.",)
+        precision, notes = "bf16-mixed", (*notes, "On a CPU, Lightning runs 16-mixed as bf16-mixed.")
     batches = (batch if is_lightning else _from_shapes(batch, module),)
     job = Job(
         module,

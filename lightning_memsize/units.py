@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import re
 from dataclasses import dataclass
+from typing import cast
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -22,7 +22,7 @@ _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+(\.\d*)?")
 _FORMS = 'Give a size such as "20GiB", "20 GB" or 2e10 (bytes), or a share of the device such as "90%".'
 # No card's size in GB or MiB reaches this, so a bare number from here up can only mean bytes.
 _SMALLEST_BARE_BYTES = 1_000_000
-# A Python int is a computed byte count more often than not, so only those that look like gigabytes are refused.
+# A Python number is documented to mean bytes, so only the ones that look like gigabytes or a share are refused.
 _SMALLEST_INT_BYTES = 1024
 
 
@@ -40,8 +40,8 @@ def parse_budget(value: object, name: str = "budget") -> Budget:
     """Read a size or a percentage, refusing anything that could mean two things."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise TypeError(f"{name}={value!r} is not a size. {_FORMS}")
-    number, unit = _split(value, name) if isinstance(value, str) else (float(value), "")
-    if not math.isfinite(number) or number <= 0:
+    number, unit = _split(value, name) if isinstance(value, str) else (cast(float, value), "")
+    if not 0 < number < 2**80:
         raise ValueError(f"{name}={value!r} must be a finite size above zero. {_FORMS}")
     if unit == "%":
         if number > 100:
@@ -84,7 +84,7 @@ def _meanings(number: float) -> str:
 def format_bytes(size_bytes: float) -> str:
     """Three significant digits in binary units: ``27.1 GiB``."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-        if abs(size_bytes) >= scale:
+        if abs(size_bytes) >= scale - scale // 2048:  # Just below it, the next smaller unit would read 1024.
             value = size_bytes / scale
             decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
             return f"{value:.{decimals}f} {unit}"

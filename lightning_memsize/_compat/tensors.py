@@ -83,6 +83,11 @@ def is_device_parser(function: object) -> bool:
     return function is torch._C._nn._parse_to
 
 
+def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside the wrapper that `torch.compile(module)` returns."""
+    return module._modules.get("_orig_mod")
+
+
 def strip_compile(module: torch.nn.Module) -> bool:
     """Make a copied module run eagerly. Compiled entry points would call the module that it was copied from."""
     state = vars(module)
@@ -90,8 +95,8 @@ def strip_compile(module: torch.nn.Module) -> bool:
     if state.get("_compiler_ctx") is not None:  # Lightning's record of torch.compile(lightning_module).
         state["_compiler_ctx"] = None
         compiled = True
-    if "_orig_mod" in module._modules:  # torch.compile(module) returns a wrapper that holds it under this name.
-        state["forward"] = module._modules["_orig_mod"].__call__
+    if (eager := compiled_from(module)) is not None:
+        state["forward"] = eager.__call__
         compiled = True
     steps = ("forward", "training_step")
     return compiled or any(uncompiled(getattr(type(module), name, None)) is not None for name in steps)

@@ -21,6 +21,7 @@ import torch
 from lightning_memsize._compat.tensors import uncompiled
 from lightning_memsize.units import MIB
 
+COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 # Containers longer than this hold data, not state. Their items are shared.

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 GUESSED_SHAPES = (
-    "Some shapes depend on the weights. Every score is assumed to pass its threshold, and tokens to reach every "
-    "expert, unevenly."
+    "Some shapes depend on the weights: every score is assumed to pass its threshold and every expert to get "
+    "tokens, with 5% added."
 )
 _MASKS = (torch.bool, torch.uint8)
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -64,9 +64,12 @@ def run(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs: dict[st
     return run_for_real(recorder, info, args, kwargs)
 
 
-def _new(recorder: Recorder, like: torch.Tensor, value: Value | None, beside: torch.Tensor, name: str) -> torch.Tensor:
+def _new(
+    recorder: Recorder, like: torch.Tensor, value: Value | None, beside: torch.Tensor, name: str, guessed_rows: int = 0
+) -> torch.Tensor:
     layout = Layout.of(like)
     tensor, slot = recorder.ledger.hollow(layout, value)
+    slot.guessed_rows = guessed_rows
     if recorder.lands_on_target([recorder.slot(beside)]):
         recorder.ledger.allocate(slot, layout, name, current_line())
     return tensor
@@ -84,7 +87,7 @@ def _nonzero(recorder: Recorder, mask: torch.Tensor) -> torch.Tensor:
     count = mask.numel() if unknown else int(real.count_nonzero())
     like = torch.empty((mask.dim(), count), dtype=torch.int64, device="meta").t()
     call = Call(aten.nonzero.default, (real if unknown else ref,), {}, inputs, (Layout.of(like),), [])
-    return _new(recorder, like, Result(call, 0), mask, "nonzero")
+    return _new(recorder, like, Result(call, 0), mask, "nonzero", count if contents.guessed else 0)
 
 
 def _index(recorder: Recorder, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from lightning_memsize.rehearsal.values import Value
 
 _SLOT = "lightning_memsize_slot"
+# Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
+_GUESS_ALLOWANCE = 20
 
 
 class Layout(NamedTuple):
@@ -39,7 +41,7 @@ class Layout(NamedTuple):
 class Slot:
     """What is known about one storage. It hangs on the storage, and so dies with it."""
 
-    __slots__ = ("block", "events", "node", "on_target", "pages", "value")
+    __slots__ = ("block", "events", "guessed_rows", "node", "on_target", "pages", "value")
 
     def __init__(self, events: list[Event], value: Value | None, pages: mmap.mmap | None = None) -> None:
         self.events = events
@@ -51,6 +53,8 @@ class Slot:
         self.on_target = False
         self.node: int | None = None
         """The autograd node that made it, if backward did."""
+        self.guessed_rows = 0
+        """The length of a dimension that was worked out from made-up values."""
 
     def __del__(self) -> None:
         if self.block is not None:
@@ -111,7 +115,8 @@ class Ledger:
         slot.on_target = True
         if layout.size_bytes:
             dtype = dtype_name(layout.dtype)
-            slot.block = Block(layout.size_bytes, self.category, self.module, name, layout.shape, dtype, source)
+            size_bytes = layout.size_bytes + (layout.size_bytes // _GUESS_ALLOWANCE if slot.guessed_rows else 0)
+            slot.block = Block(size_bytes, self.category, self.module, name, layout.shape, dtype, source)
             self.events.append(Alloc(slot.block))
 
     def place(self, tensor: torch.Tensor) -> None:

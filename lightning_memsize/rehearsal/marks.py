@@ -40,6 +40,7 @@ class Marks:
         self._node_numbers: list[int] = []
         self._node_modules: list[str] = []
         self._backward_module: str | None = None
+        self._cleanup = contextlib.ExitStack()
         self.phase = ""
         self.backward_passes = 0
         self.optimizer_steps: Counter[int] = Counter()
@@ -87,7 +88,7 @@ class Marks:
         if known is None:
             self._trace.parameters.append(parameter)
         if weight.requires_grad and weight.is_leaf:
-            weight.register_post_accumulate_grad_hook(self.gradient_ready)
+            self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(self.gradient_ready))
 
     def gradient_ready(self, weight: torch.Tensor) -> None:
         self._recorder.settle()
@@ -192,5 +193,8 @@ class Marks:
             register_optimizer_step_post_hook(self._after_update),
             patched(*backward_entry(), self._backward),
             patched(torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
+            self._cleanup,
         ):
+            # Autograd holds our hooks from C++, where the garbage collector cannot see a cycle through them.
+            self._cleanup.callback(vars(self).update, _root=torch.nn.Module(), _parameters={})
             yield

@@ -1,4 +1,4 @@
-"""Tensors that cross the edge of a rehearsal: real ones that the step reaches, and hollow ones that it leaves behind."""
+"""Tensors that cross the edge of a rehearsal: real ones that the step reaches, and hollow ones that it leaves."""
 
 from __future__ import annotations
 

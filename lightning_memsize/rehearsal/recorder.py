@@ -49,7 +49,8 @@ class Recorder(DispatchMode):
         self.on_node: Callable[[int], None] = lambda number: None
         self.flops = 0
         self.guessed = False
-        self.failed_op = ""
+        self.failed_ops: dict[str, str] = {}
+        """The op that raised, by the message of its error."""
         self._counting = True
         self._watchdog = watchdog
         self._infos: dict[Op, OpInfo] = {}
@@ -66,7 +67,6 @@ class Recorder(DispatchMode):
             with self:
                 return run_kernel(op, "CompositeImplicitAutograd", args, kwargs)
         self._watchdog.count_op()
-        self.failed_op = ""
         self.settle()
         if self.in_backward and (node := running_node_number()) != self._node:
             self._node = node
@@ -75,8 +75,8 @@ class Recorder(DispatchMode):
         try:
             with no_torch_function():
                 return self._dispatch(info, args, kwargs)
-        except Exception:
-            self.failed_op = op.name()
+        except Exception as error:
+            self.failed_ops[str(error)] = op.name()
             raise
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,6 +125,11 @@ class Recorder(DispatchMode):
         slots = [self.slot(tensor) for tensor in tensors]
         made = [self.ledger.hollow(layout) for layout in plan.layouts]
         self._remember(info, plan, tensors, slots, [slot for _, slot in made], args, kwargs)
+        if self.guessed:
+            for layout, (_, slot) in zip(plan.layouts, made, strict=True):
+                slot.guessed_rows = max(
+                    (item.guessed_rows for item in slots if item.guessed_rows in layout.shape), default=0
+                )
         if self.lands_on_target(slots):
             self.flops += 0 if self.in_backward else plan.flops
             since = len(self.ledger.events)

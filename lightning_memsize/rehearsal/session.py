@@ -46,7 +46,7 @@ class Session:
             try:
                 self._record(recorder, watchdog)
             except (Exception, SystemExit, CutOff) as error:
-                self.trace.failure = self._explain(error, recorder.failed_op)
+                self.trace.failure = self._explain(error, recorder.failed_ops.get(str(error), ""))
                 self.misled = recorder.guessed and not isinstance(error, CutOff)
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the stand-in, for as long as a notebook does.

@@ -61,7 +61,9 @@ def current_line() -> str:
 def failing_line(error: BaseException) -> str:
     """The innermost line of the user's own code in a traceback, or failing that of a library that they call."""
     lines = list(_lines(error))[::-1]
-    return _innermost(lines, (_USER,)) or _innermost(lines, (_LIBRARY,))
+    line = _innermost(lines, (_USER,)) or _innermost(lines, (_LIBRARY,))
+    # Cleaning up after the first error may have raised another, far from the user's code.
+    return line or (failing_line(error.__context__) if error.__context__ else "")
 
 
 def _lines(error: BaseException) -> Iterator[tuple[str, int]]:

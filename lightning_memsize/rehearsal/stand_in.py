@@ -24,12 +24,11 @@ from lightning_memsize._compat.tensors import (
     strip_compile,
     uncompiled,
 )
-from lightning_memsize.rehearsal.copying import Copier, is_a, package_name
+from lightning_memsize.rehearsal.copying import COMPILED, Copier, is_a, package_name
 from lightning_memsize.rehearsal.isolation import Untraceable, ignore
 from lightning_memsize.rehearsal.ledger import slot_of
 from lightning_memsize.rehearsal.recorder import Recorder
 
-COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
 _COPYABLE_ITERATORS = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
 
@@ -116,7 +115,7 @@ class StandInCopier(Copier):
         return self._views[key].detach()
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:
-        data = self._hollow(tensor)
+        data = self._hollow(tensor.data if isinstance(tensor, UninitializedTensorMixin) else tensor)
         is_weight = isinstance(tensor, torch.nn.Parameter)
         if is_dtensor(tensor) or data.layout is not torch.strided or type(data) is not torch.Tensor:
             return torch.nn.Parameter(data, tensor.requires_grad) if is_weight else data
@@ -141,6 +140,7 @@ def copy_scripted(module: torch.nn.Module, copier: StandInCopier, recorder: Reco
         for child in module.children():
             copy_scripted(child, copier, recorder)
         return
+    recorder.note("TorchScript modules are counted as if they ran eagerly. Their optimized graphs can keep more.")
     with torch.no_grad(), recorder.uncounted():
         duplicate = copy.deepcopy(module)
     for weight, original in zip(duplicate.parameters(), module.parameters(), strict=True):

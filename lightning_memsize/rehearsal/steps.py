@@ -126,8 +126,9 @@ class Loop:
         if job.stage == "fit" and job.validation_batches:
             # In the middle of an epoch, it can interrupt accumulation, and then the gradients stay.
             interval = job.trainer.val_check_interval if job.trainer else 1.0
-            accumulate = job.accumulate_grad_batches
-            if accumulate == 1 or (interval % accumulate == 0 if isinstance(interval, int) else interval == 1.0):
+            requested = job.trainer.accumulate_grad_batches if job.trainer else 1  # Scaling multiplies both alike.
+            between_steps = interval % requested == 0 if isinstance(interval, int) else interval == 1.0
+            if between_steps or job.accumulate_grad_batches == 1:
                 self._module.on_validation_model_zero_grad()
             self._infer("validation", job.validation_batches)
 

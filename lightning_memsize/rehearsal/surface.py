@@ -143,6 +143,10 @@ class Surface(TorchFunctionMode):
 
     def _move(self, tensor: Tensor, device: torch.device, options: dict[str, Any]) -> Tensor:
         recorder, wanted = self._recorder, self._is_target(device)
+        if torch.nn.parameter.is_lazy(tensor):  # It has no shape to ask for, but its placeholder does.
+            with no_torch_function():
+                tensor.data = self._move(tensor.data, device, options)
+            return tensor
         if wanted and self._device.type == "cpu":
             if self.counts_what_moves:
                 recorder.ledger.place(tensor)
