@@ -107,7 +107,7 @@ class MemSizeCallback(MeasuringCallback):
         self.estimate = None
         preflight = self._preflight = Preflight(trainer, pl_module, trainer.state.fn.value, self._options)
         self._undo_seam = before_strategy_setup(trainer, partial(self._plan, trainer), preflight.after_setup)
-        spawn.send_home(trainer, self._home, lambda: {"estimate": self.estimate, "measured": self.measured})
+        spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
     def _plan(self, trainer: Any) -> None:
         preflight, self._undo_seam = self._preflight, None

@@ -38,6 +38,13 @@ def count_turns(loop: Any) -> int:
     return len(combined.flattened) if is_sequential(combined) else 1
 
 
+def detach_combined_loader(loop: Any) -> Any:
+    """The loop's CombinedLoader, which may be the user's own. The loop goes on with a copy, to save checkpoints from."""
+    combined = loop._combined_loader
+    loop._combined_loader = copy.copy(combined)
+    return combined
+
+
 def gets_distributed_sampler(trainer: Trainer, loader: DataLoader) -> bool:
     """Whether each rank will see only its share. `use_distributed_sampler` is not kept in public."""
     return bool(trainer._data_connector._requires_distributed_sampler(loader))

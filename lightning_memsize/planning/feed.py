@@ -15,7 +15,6 @@ from lightning_memsize._compat.loading import gets_distributed_sampler, is_seque
 from lightning_memsize._compat.shell import package_of
 from lightning_memsize.job import Deferred
 from lightning_memsize.planning.private import private
-from lightning_memsize.planning.resizing import original_of
 from lightning_memsize.planning.sampling import Scan, Supply, is_map_style, supply_of, supply_of_batch
 from lightning_memsize.rehearsal.batches import batch_size_of
 
@@ -91,7 +90,7 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
     if not isinstance(source, combined_type):
         source = combined_type(source, "max_size_cycle" if role == "fit" else "sequential")
-    each = [original_of(loader) for loader in source.flattened]
+    each = list(source.flattened)
     shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
     ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
     return Loaders(each, None if is_sequential(source) else partial(_assemble, source), ranks)

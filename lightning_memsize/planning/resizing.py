@@ -17,7 +17,7 @@ from lightning_memsize.planning.choice import Choice
 from lightning_memsize.planning.private import private
 from lightning_memsize.planning.sampling import declared_size, draw, index_batches, iterates_itself
 
-# Lightning stores what it is given back in a user's CombinedLoader, so a later run can meet one of our copies.
+# Lightning stores what it is given back in a user's CombinedLoader, so a reload can meet one of our copies.
 _ORIGINAL = "_memsize_original"
 
 

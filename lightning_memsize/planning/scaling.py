@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning_memsize._compat.loading import loop_of, untracked
+from lightning_memsize._compat.loading import detach_combined_loader, loop_of, untracked
 from lightning_memsize.planning.choice import Choice
 from lightning_memsize.planning.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.planning.seam import shadow, shadowed
@@ -87,6 +87,11 @@ class Scaling:
         """The Trainer's own settings stay until its next run, since they describe the counters that it holds."""
         while self._undo:
             self._undo.pop()()
+        for role in self._choices:
+            combined = detach_combined_loader(loop_of(self._trainer, role))
+            # Lightning has stored our copies in it, and a user's own CombinedLoader outlives the run.
+            if combined is not None and combined.iterables is not combined.flattened[0]:
+                combined.flattened = [original_of(loader) for loader in combined.flattened]
         if self._applied and self._main:
             self._set_holders(self._main.requested)
         if self._validates_every is not None:

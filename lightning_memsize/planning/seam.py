@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -12,17 +13,18 @@ if TYPE_CHECKING:
 
 def shadow(owner: Any, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
     """Hide a method of one object behind `replacement`, and return what takes that back."""
-    attributes = vars(owner)
-    hidden = attributes.get(name)
-    attributes[name] = replacement
-
-    def undo() -> None:
-        if attributes.get(name) is replacement:
-            del attributes[name]
-            if hidden is not None:
-                attributes[name] = hidden
-
+    # Not a closure, because spawned loader workers may be sent a pickle of the Trainer.
+    undo = partial(_reveal, owner, name, replacement, vars(owner).get(name))
+    vars(owner)[name] = replacement
     return undo
+
+
+def _reveal(owner: Any, name: str, replacement: Callable[..., Any], hidden: Any) -> None:
+    attributes = vars(owner)
+    if attributes.get(name) is replacement:
+        del attributes[name]
+        if hidden is not None:
+            attributes[name] = hidden
 
 
 @contextmanager

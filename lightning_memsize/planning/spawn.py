@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_memsize.planning.seam import shadow
@@ -31,17 +32,17 @@ class Address(NamedTuple):
         return cls(os.getpid(), id(recipient))
 
 
-def send_home(trainer: Trainer, address: Address, attributes: Callable[[], dict[str, Any]]) -> None:
-    """In a spawned rank, add `attributes()` to what Lightning returns once the run is over."""
+def send_home(trainer: Trainer, address: Address, sender: Any, *names: str) -> None:
+    """In a spawned rank, add these attributes of `sender` to what Lightning returns once the run is over."""
     launcher = trainer.strategy.launcher
     collect = getattr(launcher, "get_extra_results", None)
     parent = multiprocessing.parent_process()
     if collect is not None and parent is not None and parent.pid == address.process:
+        shadow(launcher, "get_extra_results", partial(_collect, collect, address.key, sender, names))
 
-        def collect_with_ours(run: Trainer) -> dict[str, Any]:
-            return {**collect(run), "memsize": _Parcel(address.key, attributes())}
 
-        shadow(launcher, "get_extra_results", collect_with_ours)
+def _collect(collect: Callable[[Trainer], Any], key: int, sender: Any, names: tuple[str, ...], trainer: Trainer) -> Any:
+    return {**collect(trainer), "memsize": _Parcel(key, {name: getattr(sender, name) for name in names})}
 
 
 class _Parcel:

@@ -1,0 +1,114 @@
+"""Small modules, data and Trainers for the planning tests."""
+
+import contextlib
+import warnings
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset, TensorDataset
+
+from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
+from tests.truth import QUIET
+
+LENGTH, WIDTH = 16, 4
+
+
+class Steps:
+    """Activations outweigh the weights, so memory follows the batch size."""
+
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            self.net = nn.Sequential(nn.Linear(WIDTH, 128), nn.Tanh(), nn.Linear(128, 1))
+        self.sizes, self.order, self.eval_sizes, self.validated_at = [], [], [], []
+
+    def loss(self, batch):
+        return (self.net(batch[0]).mean((1, 2)) - batch[1]).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        self.sizes.append(len(batch[0]))
+        self.order.extend(batch[1].tolist())
+        return self.loss(batch)
+
+    def evaluate(self, batch):
+        self.eval_sizes.append(len(batch[0]))
+        return self.loss(batch)
+
+    def on_validation_start(self):
+        self.validated_at.append(self.global_step)
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.evaluate(batch)
+
+    def predict_step(self, batch, batch_idx):
+        self.evaluate(batch)
+        return batch[1]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+class Net(Steps, pl.LightningModule):
+    pass
+
+
+class Validated(Net):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.evaluate(batch)
+
+
+def dataset(samples=64, length=LENGTH):
+    """Each target is different, so the targets tell the order of the data."""
+    inputs = torch.randn(samples, length, WIDTH, generator=torch.Generator().manual_seed(1))
+    return TensorDataset(inputs, torch.arange(samples) / samples)
+
+
+class Ragged(Dataset):
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        return torch.ones(self.lengths[index], WIDTH), index / len(self.lengths)
+
+
+def pad(samples):
+    inputs, targets = zip(*samples, strict=True)
+    return pad_sequence(inputs, batch_first=True), torch.tensor(targets)
+
+
+def batch_of(size, length=LENGTH):
+    return [torch.ones(size, length, WIDTH), torch.ones(size)]
+
+
+def budget_for(size, module=None, length=LENGTH, **options):
+    """A budget that a batch of this size fits, and one a fifth larger does not."""
+    options = {"accumulate_grad_batches": 2, **options}
+    return int(estimate(module or Net(), batch_of(size, length), **options).required_bytes * 1.03)
+
+
+def scaler(size, action="scale", **options):
+    return MemSizeCallback(action=action, budget=budget_for(size), verbose=False, **options)
+
+
+def trainer_with(*callbacks, package=pl, **options):
+    return package.Trainer(**{**QUIET, "max_epochs": 1, **options}, callbacks=list(callbacks))
+
+
+def weights(module):
+    return nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+@contextlib.contextmanager
+def memsize_warnings():
+    """Yields a list that afterwards holds the text of each MemSizeWarning."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    texts += [str(warning.message) for warning in caught if warning.category is MemSizeWarning]
