@@ -32,10 +32,11 @@ def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType
     guesses: list[str] = []
     strategy = options.strategy or arguments["strategy"]
     strategy = strategy.lower() if isinstance(strategy, str) else strategy
-    kind = _accelerator(arguments["accelerator"], package)
-    if arguments["accelerator"] == "auto" and _needs_gpus(strategy, package):
-        kind = "cuda"
+    accelerator = getattr(arguments["strategy"], "accelerator", None) or arguments["accelerator"]
+    kind = "cuda" if accelerator == "auto" and _needs_gpus(strategy, package) else _accelerator(accelerator, package)
     indices = _indices(arguments["devices"])
+    if placed := _own_devices(arguments["strategy"], package):
+        kind, indices = placed[0].type, [device.index or 0 for device in placed]
     live_gpus = torch.cuda.device_count() if kind == "cuda" and not options.gpus else 0
 
     if kind not in ("cuda", "cpu", "mps") and not options.gpus:
@@ -62,6 +63,13 @@ def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType
         precision_plugin=plugin,
         guesses=tuple(guesses),
     )
+
+
+def _own_devices(strategy: Any, package: ModuleType) -> list[torch.device]:
+    """Those given to a strategy object, which win over the Trainer's arguments."""
+    if isinstance(strategy, package.strategies.SingleDeviceStrategy):
+        return [strategy.root_device]
+    return getattr(strategy, "parallel_devices", None) or []
 
 
 def _needs_gpus(strategy: Any, package: ModuleType) -> bool:

@@ -11,6 +11,7 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import ModuleType
@@ -47,7 +48,9 @@ class Interception:
         self._skipped: list[Stage] = []
 
     def run_script(self) -> int:
-        with ExitStack() as patches, suppress(_Stop):
+        with ExitStack() as patches, suppress(_Stop), warnings.catch_warnings():
+            # True of the stand-in only.
+            warnings.filterwarnings("ignore", ".PU available but not used")
             for package in self._packages:
                 self._patch(package, patches)
             ending = script.run(self._options)

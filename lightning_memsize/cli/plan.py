@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 import torch
 
+from lightning_memsize._compat.shell import package_of
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options
@@ -57,6 +58,8 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
         notes.insert(0, f"The script asks for a GPU and there is none here, so {_ASSUMED_GPU} is assumed. Use --gpu.")
     if own.resizes:
         notes.append(f'This is for the batch size as requested, before the callback\'s action="{own.action}".')
+    if any(isinstance(each, package_of(trainer).callbacks.BatchSizeFinder) for each in trainer.callbacks):
+        notes.append("This is for the batch size as requested. Lightning's batch size finder was not run.")
     try:
         targets = [resolve_target(device, _host_bytes(module), hardware.devices) for device in devices]
     except ValueError as error:

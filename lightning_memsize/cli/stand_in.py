@@ -27,7 +27,6 @@ def stand_in_arguments(
     """Trainer's hardware arguments, changed so that any machine accepts them and no process is launched."""
     # Naming the environment also keeps Lightning from detecting SLURM or MPI and checking their task counts.
     environment = importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
-    environment.set_world_size(hardware.devices * hardware.num_nodes)
     plugins = [plugin for plugin in plugins_of(arguments) if isinstance(plugin, package.plugins.LayerSync)]
     precision, plugin = hardware.precision, hardware.precision_plugin
     if str(precision) in ("16", "16-mixed"):
@@ -47,19 +46,17 @@ def stand_in_arguments(
 def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any:
     """Rank 0 of the planned run, so that a script which divides its batch by `trainer.world_size` gets it right."""
 
-    class PlanningStrategy(package.strategies.ParallelStrategy):  # type: ignore[name-defined]
-        root_device = torch.device("cpu")
-        is_distributed = hardware.parallelism.kind != "single"
-        num_nodes = hardware.num_nodes
+    distributed = hardware.parallelism.kind != "single"
+    # Lightning goes by the class when it adds a DistributedSampler, and when it accepts a compiled module.
+    base: Any = package.strategies.DDPStrategy if distributed else package.strategies.SingleDeviceStrategy
+
+    class PlanningStrategy(base):
+        launcher = None
 
         def __init__(self) -> None:
             super().__init__()
             self.cleanup = ExitStack()
             self.own_callback: MemSizeCallback | None = None
-
-        @property
-        def distributed_sampler_kwargs(self) -> dict[str, int]:
-            return {"num_replicas": self.world_size, "rank": 0}
 
         @contextmanager
         def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -71,7 +68,7 @@ def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any
             trainer = self.lightning_module.trainer
             self.own_callback = next((each for each in trainer.callbacks if isinstance(each, MemSizeCallback)), None)
             _disarm(trainer, package, self.cleanup)
-            if self.is_distributed:
+            if distributed:
                 self.cleanup.enter_context(imaginary_ranks(self.world_size))
 
         def barrier(self, name: str | None = None) -> None:
@@ -81,11 +78,12 @@ def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any
         def setup(self, trainer: Any) -> None:
             on_ready(trainer, self.own_callback)
 
+        def set_world_ranks(self) -> None:
+            if distributed:
+                self.cluster_environment.set_world_size(hardware.parallelism.world_size)
+
         def teardown(self) -> None:
             self.cleanup.close()
-
-        def model_to_device(self) -> None:
-            pass
 
         def broadcast(self, obj: Any, src: int = 0) -> Any:
             return obj

@@ -84,6 +84,8 @@ def test_eight_gpus_that_are_not_here(planned, package):
         ("accelerator='gpu', devices=-1", "single device", True),
         ("accelerator='gpu', devices=torch.cuda.device_count()", "single device", True),
         ("devices='4', strategy=pl.strategies.FSDPStrategy()", "FSDP", False),
+        ("strategy=pl.strategies.SingleDeviceStrategy('cuda:1')", "single device", False),
+        ("strategy=pl.strategies.DDPStrategy(parallel_devices=[torch.device('cuda')] * 5)", "DDP x 5", False),
         ("devices=4, strategy=pl.strategies.DeepSpeedStrategy(stage=3)", "DeepSpeed ZeRO-3 x 4", False),
     ],
 )
@@ -188,6 +190,43 @@ def test_fsdp2_in_configure_model(planned):
     assert estimate.strategy == "FSDP2 x 8"
     # The last layer has one row, which cannot be split.
     assert estimate.breakdown["parameters"] == pytest.approx(4 * (17 * 2**16 / 8 + 2**16), abs=512)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_compiled_module(planned, devices):
+    estimate = planned(f"pl.Trainer(accelerator='cpu', devices={devices}).fit(torch.compile(Model()), loader())")
+    assert any("compile" in note for note in estimate.notes)
+
+
+def test_tuner_is_not_run(planned):
+    body = "pl.tuner.Tuner(pl.Trainer(accelerator='cpu')).scale_batch_size(Model(), datamodule=Data())"
+    assert "finder was not run" in planned(body).notes[0]
+    assert files_written() == set()
+
+
+def test_setup_sees_the_ranks_and_a_logger_that_writes_nothing(planned):
+    body = """
+        class Curious(Model):
+            def setup(self, stage):
+                assert self.trainer.estimated_stepping_batches == 1024 // 8 // 4
+                self.logger.experiment.add_text("config", "text")
+                open(f"{self.trainer.log_dir}/vocabulary.txt", "w").close()
+
+        logger = pl.loggers.TensorBoardLogger("logs")
+        pl.Trainer(accelerator="gpu", devices=4, logger=logger, max_epochs=1).fit(Curious(), loader())
+    """
+    planned(body, "--gpu", "L4")
+    assert files_written() == set()
+
+
+def test_init_module_under_fsdp_allocates_nothing(planned):
+    body = """
+        trainer = pl.Trainer(accelerator="gpu", devices=8, strategy="fsdp")
+        with trainer.init_module(empty_init=True):
+            model = Model(2**36)
+        trainer.fit(model, loader())
+    """
+    assert planned(body, "--gpu", "H100", "--budget", "1000TiB").layers[0].parameter_bytes > 4 * 2**40
 
 
 def test_stream_is_read(planned):
