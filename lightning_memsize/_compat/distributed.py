@@ -90,7 +90,7 @@ def redirected_parallel_styles(replacement: Callable[[Any], None]) -> Iterator[N
         replacement(device_mesh)
         return module
 
-    styles: list[type] = [ParallelStyle]
+    styles: list[Any] = [ParallelStyle]
     for style in styles:
         styles.extend(subclass for subclass in style.__subclasses__() if subclass not in styles)
     with ExitStack() as stack:
@@ -146,7 +146,7 @@ def fullest_zero_rank(world_size: int, on_overlap: Callable[[], None]) -> Iterat
         warnings.simplefilter("ignore")
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    construct, build = ZeroRedundancyOptimizer.__init__, ZeroRedundancyOptimizer._init_local_optimizer
+    construct, build = ZeroRedundancyOptimizer.__init__, vars(ZeroRedundancyOptimizer)["_init_local_optimizer"]
     signature = inspect.signature(construct)
 
     def initialise(*args: Any, **kwargs: Any) -> None:

@@ -78,9 +78,10 @@ def _train(
             if rebuilds and reduced:
                 rebuilds = False
                 order = [*reduced.values(), *(parameter for parameter in parameters if parameter.name not in reduced)]
-                release, allocate = list(map(Free, buckets)), list(map(Alloc, _buckets(order, limits, stream=0)))
+                release: list[Event] = list(map(Free, buckets))
+                allocate: list[Event] = list(map(Alloc, _buckets(order, limits, stream=0)))
                 # Gradients that are views keep the old buckets alive until they have been copied to the new ones.
-                yield from [*allocate, *release] if in_bucket else [*release, *allocate]
+                yield from allocate + release if in_bucket else release + allocate
             yield from _broadcast(buffers, stream=0)
         elif isinstance(event, GradientReady) and syncs and event.parameter.name in names:
             reduced[event.parameter.name] = event.parameter

@@ -91,7 +91,7 @@ class Fsdp1(Sharding):
         numel = self.whole_numel(unit)
         written = self.take_written(unit)
         is_shard = unit.shards == 1 and unit.compute_itemsize == unit.reduce_itemsize == unit.stored_itemsize
-        keep = is_shard and not self.offloads(unit) and not self.holds("gradient shard", unit)
+        keep = is_shard and not self.holds("gradient shard", unit)
         if written:
             # The backward of the split into views fills in zeros for the frozen and the unused, and concatenates.
             for name in unit.shapes.keys() - written:
@@ -114,6 +114,9 @@ class Fsdp1(Sharding):
             self.post_backward(unit)
         for unit in self.units:
             self.release("gathered weights", unit)
+            # Although copied to the host at once, it stays in `_saved_grad_shard` until the final callback.
+            if self.offloads(unit):
+                self.release("gradient shard", unit)
 
     def _prefetch(self, unit: Unit) -> None:
         previous = self._awaiting_backward.get(unit)

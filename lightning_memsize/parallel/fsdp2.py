@@ -86,6 +86,8 @@ class Fsdp2(Sharding):
             self._reducing[root] = unit
             self.release("whole gradients", unit)
             self.keep_gradient_shard(unit, numel)
+            if self.offloads(unit):
+                self.release("gradient shard", unit)
 
     def end_backward(self, unfinished: list[Unit]) -> None:
         # No input of these needs a gradient, so they wait for the final callback, which starts from the outside.

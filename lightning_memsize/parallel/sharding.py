@@ -187,8 +187,8 @@ class Sharding(ABC):
             self.release("copy in gloo", unit)
 
     def keep_gradient_shard(self, unit: Unit, numel: int) -> None:
-        """The end of a reduction: cast its output to the stored dtype, then keep it, add it or send it to the host."""
-        keep = not self.offloads(unit) and not self.holds("gradient shard", unit)
+        """The end of a reduction: cast its output to the stored dtype, then keep it or add it to the last one."""
+        keep = not self.holds("gradient shard", unit)
         role = "gradient shard" if keep else "new gradient shard"
         if unit.reduce_itemsize != unit.stored_itemsize:
             self.hold("reduced gradient", unit, numel * unit.reduce_itemsize, stream=REDUCE_STREAM)

@@ -34,15 +34,8 @@ def wrap_stand_in(stand_in: nn.Module, job: Job) -> None:
     units = _units(stand_in, job)
     vars(stand_in)[UNITS] = list(units)
     parameters = dict(stand_in.named_parameters())
-    cast: dict[nn.Parameter, nn.Parameter] = {}
-    for unit, request in units.items():
-        for parameter in (parameters[name] for name in unit.shapes):
-            if request.param_dtype not in (None, parameter.dtype) and parameter.is_floating_point():
-                cast[parameter] = nn.Parameter(parameter.detach().to(request.param_dtype), parameter.requires_grad)
-    for module in stand_in.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if parameter in cast:
-                setattr(module, name, cast[parameter])
+    dtypes = {parameters[name]: request.param_dtype for unit, request in units.items() for name in unit.shapes}
+    _materialise(stand_in, dtypes)
 
     options = job.parallelism.fsdp
     if options and options.checkpointing_policy is not None:
@@ -112,6 +105,24 @@ def _converted_dtype(job: Job) -> torch.dtype | None:
 def _lineage(name: str) -> list[str]:
     parts = name.split(".") if name else []
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def _materialise(root: nn.Module, dtypes: dict[nn.Parameter, torch.dtype | None]) -> None:
+    """Give parameters these dtypes, keeping ties. Both strategies also bring over what was built on the meta device."""
+    new: dict[nn.Parameter, nn.Parameter] = {}
+    for parameter in root.parameters():
+        dtype = (dtypes.get(parameter) if parameter.is_floating_point() else None) or parameter.dtype
+        if parameter.is_meta or dtype != parameter.dtype:
+            new[parameter] = nn.Parameter(
+                torch.empty_like(parameter, dtype=dtype, device="cpu"), parameter.requires_grad
+            )
+    for module in root.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in new:
+                setattr(module, name, new[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if buffer.is_meta:
+                setattr(module, name, torch.empty_like(buffer, device="cpu"))
 
 
 def _cast_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:

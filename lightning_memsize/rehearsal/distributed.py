@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 
 from lightning_memsize._compat import distributed as private
 from lightning_memsize.parallel.collectives import silent_collectives
 from lightning_memsize.parallel.requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
 from lightning_memsize.parallel.wrapping import UNITS
+from lightning_memsize.rehearsal.copying import is_a
 
 if TYPE_CHECKING:
     from lightning_memsize.job import Job
@@ -51,8 +51,10 @@ class Rank:
         """Call this on the copy, before its `configure_model`."""
         self._stand_in = stand_in
         parallelism = self._job.parallelism
-        if parallelism.world_size > 1 and hasattr(stand_in, "all_gather"):
-            vars(stand_in)["all_gather"] = partial(_all_gather, parallelism.world_size)
+        if parallelism.world_size > 1 and is_a(stand_in, "LightningModule"):
+            # The stand-in's own all_gather ends here too.
+            shell: Any = stand_in.trainer
+            shell.strategy.all_gather = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
             private.set_device_mesh(stand_in, self._mesh)
             # The copy no longer knows which of its parameters are which of the original's.
@@ -74,6 +76,8 @@ class Rank:
                 return
             stack.enter_context(private.fake_process_group(parallelism.world_size))
         stack.enter_context(silent_collectives(partial(self._gap, _POINT_TO_POINT)))
+        # Its own kernels need a real GPU. It saves what a plain batch norm does, apart from a count for each rank.
+        stack.enter_context(private.redirected(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
         overlap = partial(self._gap, "ZeroRedundancyOptimizer's overlap_with_ddp is not modelled.")
         stack.enter_context(private.fullest_zero_rank(parallelism.world_size, overlap))
         stack.callback(self._finish)
@@ -177,12 +181,7 @@ def _refuse_new_group(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError("A rehearsal cannot create a process group, as the other ranks would have to join it")
 
 
-def _all_gather(world_size: int, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-    """`LightningModule.all_gather`, which stacks a new tensor for each rank."""
-
-    def gather(value: Any) -> torch.Tensor:
-        tensor = torch.as_tensor(value)
-        with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
-            return torch.stack([tensor.clone() for _ in range(world_size if group is None else group.size())])
-
-    return apply_to_collection(data, (torch.Tensor, bool, int, float), gather)
+def _all_gather(world_size: int, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+    """`ParallelStrategy.all_gather`, which stacks a new tensor for each rank."""
+    with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+        return torch.stack([tensor.clone() for _ in range(world_size if group is None else group.size())])

@@ -1,5 +1,6 @@
 """One of two real ranks: `python -m tests.parallel.ranks FOLDER RANK` writes what it measured to FOLDER/RANK.json."""
 
+import gc
 import json
 import os
 import sys
@@ -103,6 +104,8 @@ def rehearse_alone(rank):
 
 def main(folder, rank):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    # Spares each measurement a collection over everything that was imported.
+    gc.freeze()
     join(folder / "store", rank)
     scenarios = {name: scenario for name, scenario in SCENARIOS.items() if scenario.can_run}
     results = {

@@ -18,7 +18,7 @@ from lightning_memsize.job import Job
 from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
 from lightning_memsize.rehearsal import rehearse, static_trace
 from lightning_memsize.trace import Alloc, Free
-from tests.parallel.scenarios import WIDTH, Layer, Model, Talkative
+from tests.parallel.scenarios import WIDTH, Layer, Model, Net, Talkative
 
 BATCH = torch.randn(8, 64)
 NUMEL = sum(parameter.numel() for parameter in Model().parameters())
@@ -142,6 +142,18 @@ def test_ways_to_ask_for_the_same_units_agree():
     assert on_gpus(Model(), "fsdp").peak_bytes > expected
 
 
+@pytest.mark.parametrize(("strategy", "shard"), [(FSDPStrategy(auto_wrap_policy={Layer}), None), (fsdp2(), {})])
+def test_a_model_built_on_meta_in_configure_model_is_brought_over(strategy, shard):
+    class Late(Model):
+        def configure_model(self):
+            with torch.device("meta"):
+                self.net = Net()
+            super().configure_model()
+
+    late, early = (on_gpus(cls(shard=shard), strategy, precision="bf16-mixed") for cls in (Late, Model))
+    assert (late.method, late.breakdown) == ("traced", early.breakdown)
+
+
 def test_ignored_modules_stay_whole():
     module = Model()
     job = job_of(module, FSDPStrategy(ignored_modules=[module.net.head]))
@@ -203,6 +215,12 @@ def test_what_is_not_modelled_never_fits(module, strategy, gap):
 
 def test_a_tensor_parallel_size_of_one_splits_nothing():
     assert on_gpus(TensorParallel(), fsdp2()).fits
+
+
+def test_synchronised_batch_norm_costs_what_a_plain_one_does():
+    plain, synced = (nn.Sequential(nn.Linear(64, 64), norm(64)) for norm in (nn.BatchNorm1d, nn.SyncBatchNorm))
+    result = on_gpus(synced, "ddp")
+    assert (result.method, result.peak_bytes) == ("traced", on_gpus(plain, "ddp").peak_bytes)
 
 
 def test_collectives_have_the_planned_size_and_leave_no_group_behind():
