@@ -17,6 +17,8 @@ def logger_step(trainer: Trainer) -> int:
 
 def is_accumulating(trainer: Trainer) -> bool:
     """The running training batch does not end in an optimizer step, so Lightning logs nothing after it."""
+    if trainer.accumulate_grad_batches == 1:
+        return False
     return trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
 
 

@@ -18,7 +18,7 @@ from lightning_memsize.result import Estimate
 _MONITORING = "Monitoring memory"
 
 
-class MeasuringCallback(pl.Callback, pytorch_lightning.Callback):
+class MeasuringCallback(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Measures, logs and diagnoses. A subclass supplies `estimate`.
 
     Trainers and modules are typed Any because they come from either of Lightning's two packages.

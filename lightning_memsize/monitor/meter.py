@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Record = Callable[[str, int], None]
 """Takes a phase and its peak. A meter may call it late, but by the end of the batch."""
 
-CHECKPOINT_SAVE = "checkpoint_save"
-CHECKPOINT_RESTORE = "checkpoint_restore"
 
-
-@dataclass(frozen=True, slots=True)
-class Batch:
+class Batch(NamedTuple):
     """Which batch is starting."""
 
     kind: str

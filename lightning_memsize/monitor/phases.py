@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_memsize._compat.live_run import is_accumulating
 from lightning_memsize.monitor.census import tensors_in
-from lightning_memsize.monitor.meter import CHECKPOINT_RESTORE, CHECKPOINT_SAVE, Batch, Meter
+from lightning_memsize.monitor.meter import Batch, Meter
 from lightning_memsize.trace import SETUP
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 SANITY_CHECK = "sanity_check"
+CHECKPOINT_SAVE = "checkpoint_save"
+CHECKPOINT_RESTORE = "checkpoint_restore"
+SETTLED_STEPS = 20
+"""Optimizer steps are counted up to here."""
 _SHAPES_KEPT = 4
 
 
@@ -23,7 +27,7 @@ class Phases:
         self.current = SETUP
         self.batch: Batch | None = None
         """The latest, whether or not it is still running."""
-        self.shapes: tuple[tuple[int, ...], ...] = ()
+        self.shapes: list[tuple[int, ...]] = []
         self.optimizer_steps = 0
         self._trainer = trainer
         self._meter = meter
@@ -42,18 +46,22 @@ class Phases:
             self._meter.lap(CHECKPOINT_RESTORE if self._trainer.ckpt_path else None)
         else:
             self._meter.lap(None)
-        self.current, self.shapes = phase, ()
+        self.current, self.shapes = phase, []
 
     def end_loop(self, phase: str) -> None:
         """Epoch-end hooks often concatenate every batch's results."""
         self.settle()
         self._meter.lap(phase)
-        self.current, self.shapes = "forward", ()
+        self.current, self.shapes = "forward", []
 
     def begin_batch(self, kind: str, data: Any, loader: int) -> None:
-        self.settle()
-        tensors = list(tensors_in(data))
-        self.shapes = tuple(tuple(tensor.shape) for tensor in tensors[:_SHAPES_KEPT] if not tensor.is_nested)
+        if self._in_batch or self._saving:
+            self.settle()
+        size_bytes, self.shapes = 0, []
+        for tensor in tensors_in(data):
+            size_bytes += tensor.numel() * tensor.element_size()
+            if len(self.shapes) < _SHAPES_KEPT and not tensor.is_nested:
+                self.shapes.append(tensor.shape)
         if kind == "train" and self._epoch != self._trainer.current_epoch:
             self._notice_unfreezing()
         # Optimizer state and DDP's final buckets exist from the third step on.
@@ -64,7 +72,7 @@ class Phases:
             self._micro_batches = 0 if steps else self._micro_batches + 1
         else:
             variant = (self._trainable, stage, self._micro_batches == 0, loader)
-        self.batch = Batch(kind, sum(tensor.numel() * tensor.element_size() for tensor in tensors), variant)
+        self.batch = Batch(kind, size_bytes, variant)
         self.current, self._in_batch = "forward" if kind == "train" else kind, True
         self._meter.begin_batch(self.batch, data)
 
@@ -82,7 +90,8 @@ class Phases:
         self._meter.end_batch(self.current, *passing)
         if self.batch.kind == "train":
             self.current = "forward"
-            self.optimizer_steps = self._trainer.global_step - self._first_global_step
+            if self.optimizer_steps < SETTLED_STEPS:
+                self.optimizer_steps = self._trainer.global_step - self._first_global_step
 
     def before_backward(self) -> None:
         # Whatever was open, a forward pass came last: LBFGS runs one after each of its updates.

@@ -18,7 +18,7 @@ _QUIET_FACTOR = 1000
 _SURPRISE = 1.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Known:
     """The peaks of a recorded batch, and the level before it, less what attributes held at the time."""
 
@@ -33,15 +33,19 @@ class Sampling:
         self._routine_at = 0.0
         self._again = False
         self._repeating = False
+        self._found: tuple[Batch | None, Known | None] = (None, None)
 
     def stand_in(self, batch: Batch) -> Known | None:
         """The sample that stands for this batch, or None if the batch should be recorded itself."""
-        first = _FIRST_TRAINING_BATCHES if batch.kind == "train" else _FIRST_OTHER_BATCHES
-        if self._again or self._counts[batch.kind] < first or time.perf_counter() > self._routine_at:
+        if self._again or time.perf_counter() > self._routine_at:
             return None
-        return self._nearest(batch)
+        if batch != self._found[0]:
+            first = _FIRST_TRAINING_BATCHES if batch.kind == "train" else _FIRST_OTHER_BATCHES
+            self._found = (batch, self._nearest(batch) if self._counts[batch.kind] >= first else None)
+        return self._found[1]
 
     def add(self, batch: Batch, known: Known, cost_seconds: float) -> None:
+        self._found = (None, None)
         earlier = self._nearest(batch)
         # A spike that happened to be recorded must not stand for the batches after it.
         surprise = earlier is not None and any(

@@ -18,7 +18,7 @@ from lightning_memsize.monitor.leaks import LeakWatch
 from lightning_memsize.monitor.leftovers import leftovers
 from lightning_memsize.monitor.logs import Logs
 from lightning_memsize.monitor.meter import Meter
-from lightning_memsize.monitor.phases import SANITY_CHECK, Phases
+from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.process import ProcessMemory
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
 from lightning_memsize.report.lines import write
@@ -33,7 +33,7 @@ _LEAKS = "Watching for memory leaks"
 # Memory is steady from the second optimizer step, and the third leaves DDP's rebuilding behind.
 _STEADY_STEPS = 3
 # GradScaler skips a step, and so delays the optimizer's state, each time it halves its first scale of 2**16.
-_SCALER_STEPS = 16
+_SCALER_STEPS = SETTLED_STEPS - _STEADY_STEPS
 
 
 class Plan(NamedTuple):
@@ -64,14 +64,14 @@ class Session:
         self._autotuning = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark
         self._finished = False
         self._step = 0
-        self._process = ProcessMemory(reset_peaks=reset_peaks)
+        self._process = ProcessMemory(reset_peaks=reset_peaks and trainer.strategy.root_device.type == "cpu")
         self._resources.callback(self._process.close)
         self._meter = self._meter_for(trainer.strategy.root_device, reset_peaks)
         self._resources.callback(self._meter.close)
         self._phases = Phases(trainer, self._meter)
         self._logs = Logs(trainer, guard)
         self._leaks = LeakWatch(trainer, self._meter.resident_bytes, self._room_now_bytes)
-        self._uncompiled: Callable[..., None] = self.measure
+        self.measure_within_step: Callable[..., None] = self.measure
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the callback belongs to no run, so this pickles and deep-copies as None."""
@@ -98,9 +98,6 @@ class Session:
             if _MEASURING in self._guard.failed:
                 self._meter.close()
 
-    def measure_within_step(self, event: Callable[..., None]) -> None:
-        self._uncompiled(event)
-
     def _record(self, phase: str, peak_bytes: int) -> None:
         # The sanity check runs before there is optimizer state, so it says little about validation.
         if phase == SANITY_CHECK:
@@ -114,9 +111,9 @@ class Session:
         self.measure(Phases.begin_loop, "forward")
         for finding in self._guard.run("Looking for unexplained memory", lambda: list(leftovers(self._trainer))) or ():
             self._warn(finding)
-        # manual_backward calls the hooks from inside training_step, where torch.compile would trace into them.
-        self._uncompiled = torch.compiler.disable(self.measure)
         if not self._trainer.lightning_module.automatic_optimization:
+            # manual_backward calls the hooks from inside training_step, where torch.compile would trace into them.
+            self.measure_within_step = torch.compiler.disable(self.measure)
             self._guard.run("Watching the optimizers' steps", self._watch_optimizers)
 
     def _watch_optimizers(self) -> None:
@@ -131,7 +128,7 @@ class Session:
                     self._resources.enter_context(register(lambda *_, event=event: self.measure_within_step(event)))
 
     def begin_batch(self, kind: str, batch: Any, loader: int = 0) -> None:
-        if self._trainer.is_global_zero:
+        if self._phases.batch is None and self._trainer.is_global_zero:
             self._logs.write_report(self._plan().estimate, logger_step(self._trainer))
         self.measure(Phases.begin_batch, kind, batch, loader)
 
@@ -216,6 +213,8 @@ class Session:
             if not self._autotuning:
                 raise_to(self._compared, phase, peak_bytes)
         if window.peaks:
+            # The plan for a stream arrives with its first batch, which may be later than the run's first.
+            self._logs.write_report(self._plan().estimate, self._step)
             pair = self._pair()
             self._logs.write(window, self._step, self._plan().estimate, pair and comparison.error_pct(*pair))
         if last:
@@ -224,6 +223,7 @@ class Session:
     def _fill(self, window: Window) -> None:
         window.reserved_bytes = max([self._meter.take_reserved_bytes(), *window.peaks.values()])
         self._highest_reserved_bytes = window.reserved_bytes
+        self._process.new_high_bytes()
         window.host_rss_bytes = self._process.highest_bytes()
         window.headroom_bytes = self._room_bytes(window.reserved_bytes)
         self._process.forget()

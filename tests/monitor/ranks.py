@@ -6,11 +6,13 @@ import warnings
 from pathlib import Path
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.monitor import window
 from tests.monitor.runs import MIB, Net, Rows, monitor, trainer_with
+from tests.parallel.gloo import join
 from tests.truth import allocator_peak, loader_of
 
 
@@ -21,27 +23,40 @@ class Uneven(Net):
         return super().loss(batch)
 
 
-def run(make, callbacks, validation_batches=0, view=False, **options):
+class Sharded(Net):
+    def configure_model(self):
+        for layer in self.layers[::2]:
+            fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+
+
+STRATEGIES = {
+    "ddp": (lambda: Net(512, torch.optim.SGD), DDPStrategy),
+    "bucket views": (lambda: Net(512, torch.optim.SGD), lambda: DDPStrategy(gradient_as_bucket_view=True)),
+    "fsdp2": (lambda: Sharded(512), lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)),
+}
+
+
+def run(make, callbacks, validation_batches=0, strategy="ddp", **options):
     torch.manual_seed(0)
-    strategy = DDPStrategy(gradient_as_bucket_view=view)
     trainer = trainer_with(*callbacks, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
     batch = torch.randn(8, 32) + trainer.global_rank
     trainer.fit(model := make(), loader_of(batch, 6), loader_of(batch, validation_batches) or None)
-    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    return [getattr(weight, "_local_tensor", weight).detach().numpy().sum(dtype=float) for weight in model.parameters()]
 
 
 def main():
     warnings.simplefilter("error", MemSizeWarning)
     rank = int(os.environ["LOCAL_RANK"])
+    join(Path("store").resolve(), rank)
     # The machine that runs the tests may be busy.
     window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 60
     result = {}
-    for view in (False, True):
+    for name, (make, strategy) in STRATEGIES.items():
         with allocator_peak() as peak:
-            expected = run(lambda: Net(512, torch.optim.SGD), [], view=view).double().sum().item()
+            expected = run(make, [], strategy=strategy())
         callback = monitor()
-        weights = run(lambda: Net(512, torch.optim.SGD), [callback], view=view).double().sum().item()
-        result[f"view={view}"] = [max(callback.measured.values()), peak.bytes, weights == expected]
+        weights = run(make, [callback], strategy=strategy())
+        result[name] = [max(callback.measured.values()), peak.bytes, weights == expected]
 
     logger = Rows()
     run(Uneven, [monitor()], validation_batches=1 + 2 * rank, logger=logger, log_every_n_steps=2)

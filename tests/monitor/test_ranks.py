@@ -29,10 +29,10 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("view", [False, True])
-def test_buckets_are_measured_and_weights_are_identical(ranks, view):
+@pytest.mark.parametrize("strategy", ["ddp", "bucket views", "fsdp2"])
+def test_the_peak_is_the_allocators_and_weights_are_identical(ranks, strategy):
     for result in ranks:
-        measured, truth, identical = result[f"view={view}"]
+        measured, truth, identical = result[strategy]
         assert measured == pytest.approx(truth, rel=0.03)
         assert identical
 
