@@ -11,6 +11,9 @@ from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, balance, 
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
+# Shorter than the verdicts, to leave the line to the setting.
+_OUTCOMES = {True: "fits", False: "too big", None: "unknown"}
+
 
 def heading(estimate: Estimate) -> list[Text]:
     verdict = verdict_of(estimate)
@@ -57,7 +60,7 @@ def advice(estimate: Estimate) -> list[Text]:
     verdicts = [None if fix.fits and estimate.method == "partial" else fix.fits for fix in estimate.advice]
     rows: list[list[Cell]] = [[*header("New peak", "Then", "")]]
     for fix, verdict in zip(estimate.advice, verdicts, strict=True):
-        rows.append([format_bytes(fix.peak_bytes), literal(VERDICTS[verdict], VERDICT_STYLES[verdict]), ""])
+        rows.append([format_bytes(fix.peak_bytes), literal(_OUTCOMES[verdict], VERDICT_STYLES[verdict]), ""])
     title, *starts = table(rows, "><<")
     indent = " " * len(title)
     lines = [title + literal("Change", "bold")]

@@ -219,10 +219,11 @@ def test_setup_sees_the_ranks_and_a_logger_that_writes_nothing(planned):
     assert files_written() == set()
 
 
-def test_init_module_under_fsdp_allocates_nothing(planned):
-    body = """
+@pytest.mark.parametrize("context", ["trainer.init_module(empty_init=True)", "torch.device('meta')"])
+def test_weights_on_the_meta_device(planned, context):
+    body = f"""
         trainer = pl.Trainer(accelerator="gpu", devices=8, strategy="fsdp")
-        with trainer.init_module(empty_init=True):
+        with {context}:
             model = Model(2**36)
         trainer.fit(model, loader())
     """
@@ -268,6 +269,14 @@ def test_advice_is_free_unless_needed_or_asked_for(planned):
     body = "pl.Trainer().fit(Model(4096), loader(1024))"
     assert not planned(body, "--gpu", "L4").advice
     assert planned(body, "--gpu", "L4", "--advice").advice
+
+
+def test_real_report_with_advice_fits_one_screen(command):
+    body = "pl.Trainer(accelerator='gpu', devices=2).fit(Model(2**20), loader(1024), loader())"
+    status, out, _ = command(body, "--gpu", "RTX 4060")
+    assert (status, "accumulate_grad_batches=" in out) == (1, True)
+    assert len(out.splitlines()) < 24
+    assert max(map(len, out.splitlines())) <= 80
 
 
 def test_step_that_cannot_be_traced_is_unknown(command):
