@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Step, Trace
+from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Phase, Step, Trace
 from lightning_memsize.units import MIB
 
 if TYPE_CHECKING:
@@ -68,7 +68,12 @@ def _train(
     syncs = True
     reduced: dict[str, Parameter] = {}
     in_bucket: set[Block] = set()
+    # What DDP does as a batch starts belongs to that batch's phase, whose mark follows the Step.
+    at_start: list[Event] = []
     for event in events:
+        if not isinstance(event, Phase):
+            yield from at_start
+            at_start = []
         if isinstance(event, Free) and event.block in in_bucket:
             in_bucket.remove(event.block)
             continue
@@ -81,8 +86,8 @@ def _train(
                 release: list[Event] = list(map(Free, buckets))
                 allocate: list[Event] = list(map(Alloc, _buckets(order, limits, stream=0)))
                 # Gradients that are views keep the old buckets alive until they have been copied to the new ones.
-                yield from allocate + release if in_bucket else release + allocate
-            yield from _broadcast(buffers, stream=0)
+                at_start += allocate + release if in_bucket else release + allocate
+            at_start += _broadcast(buffers, stream=0)
         elif isinstance(event, GradientReady) and syncs and event.parameter.name in names:
             reduced[event.parameter.name] = event.parameter
             block = event.block

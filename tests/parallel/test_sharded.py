@@ -223,6 +223,10 @@ def test_synchronised_batch_norm_costs_what_a_plain_one_does():
     assert (result.method, result.peak_bytes) == ("traced", on_gpus(plain, "ddp").peak_bytes)
 
 
+def test_ddp_rebuilds_its_buckets_in_forward():
+    assert on_gpus(Model(), "ddp").timeline[0].phase == "forward"
+
+
 def test_collectives_have_the_planned_size_and_leave_no_group_behind():
     excepthook, all_reduce = sys.excepthook, vars(dist.ProcessGroup)["allreduce"]
     few, many = (on_gpus(Talkative(), "ddp", devices, torch.randn(256, 64)) for devices in (2, 16))
