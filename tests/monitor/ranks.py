@@ -52,6 +52,8 @@ def main():
     window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 60
     result = {}
     for name, (make, strategy) in STRATEGIES.items():
+        if name == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+            continue
         with allocator_peak() as peak:
             expected = run(make, [], strategy=strategy())
         callback = monitor()
