@@ -99,14 +99,15 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
         library = torch.library.Library("_", "IMPL")
         library.fallback(torch.library.fallthrough_kernel, _RULE_KEY)
         _PASS_THROUGH.append(library)
-    rules = torch.library.Library("aten", "IMPL")
+    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in {op.namespace for op in kernels}}
     try:
         for op, kernel in kernels.items():
-            rules.impl(op, bind(op, kernel), _RULE_KEY, with_keyset=True)
+            libraries[op.namespace].impl(op, bind(op, kernel), _RULE_KEY, with_keyset=True)
         with torch._C._IncludeDispatchKeyGuard(key):
             yield
     finally:
-        rules._destroy()  # Otherwise the kernels stay until the library is garbage collected.
+        for library in libraries.values():
+            library._destroy()  # Otherwise the kernels stay until the library is garbage collected.
 
 
 _PASS_THROUGH: list[torch.library.Library] = []
@@ -133,9 +134,10 @@ def running_node_number() -> int | None:
 
 
 def aten_op(name: str) -> Op | None:
-    """The op called "mm" or "sum.dim_IntList", or None if this release has none. Many start with an underscore."""
+    """The op called "mm", "sum.dim_IntList" or "torchvision::nms", or None if this process has none."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
 
 
 def call_aten(name: str, *args: Any, **kwargs: Any) -> Any:

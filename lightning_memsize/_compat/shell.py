@@ -34,7 +34,7 @@ def attach(shell: Any, module: Any, datamodule: Any, device: torch.device, batch
     connector = importlib.import_module(type(shell._data_connector).__module__)
     shell._data_connector._datahook_selector = connector._DataHookSelector(module, datamodule)
     shell.fit_loop.max_batches = batches
-    shell.fit_loop.epoch_progress.current.processed = epoch
+    shell.fit_loop.epoch_progress.current.completed = epoch
 
 
 def transfer(shell: Any, batch: Any, loader_index: int) -> Any:

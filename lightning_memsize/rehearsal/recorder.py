@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 
-from lightning_memsize._compat.dispatch import DispatchMode, Op, real_kernels, run_kernel, running_node_number
+from lightning_memsize._compat.dispatch import (
+    DispatchMode,
+    Op,
+    next_node_number,
+    real_kernels,
+    run_kernel,
+    running_node_number,
+)
 from lightning_memsize._compat.tensors import inner_tensors, intercepts_dispatch, is_view, no_torch_function
 from lightning_memsize.kernels.rules import Output, Temporary
 from lightning_memsize.rehearsal import dynamic, sparse
@@ -55,6 +62,7 @@ class Recorder(DispatchMode):
         self._watchdog = watchdog
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
+        self._node_sources: dict[int | None, str] = {}
         self._workspaces: set[tuple[str, bool]] = set()
         self._maybe_in_place: tuple[Block, Slot, int] | None = None
 
@@ -85,6 +93,8 @@ class Recorder(DispatchMode):
             return self.adopt(args[0], self._counting and (self.target.kind != "cuda" or bool(self.placement)))
         if name in ("resize_", "resize_as_"):
             return self._resize(args[0], torch.empty(args[1].shape if name == "resize_as_" else args[1], device="meta"))
+        if info.is_view and args[0].is_sparse:  # Some of these copy.
+            return sparse.run(self, info, args, kwargs)
         if info.is_view or name.startswith("profiler::") or kwargs.get("device") == torch.device("meta"):
             return info.op(*args, **kwargs)
         if name.startswith(_COLLECTIVES):
@@ -96,7 +106,7 @@ class Recorder(DispatchMode):
     def run(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors: list[torch.Tensor] = []
         key = (signature(args, tensors), signature(kwargs, tensors) if kwargs else None)
-        if info.name.startswith("_sparse_coo") or any(tensor.layout is not torch.strided for tensor in tensors):
+        if sparse.applies(info, args, kwargs, tensors):
             return sparse.run(self, info, args, kwargs)
         if info.is_foreach:
             # One by one, so that tensors of one shape share a plan and each keeps its own value.
@@ -131,7 +141,8 @@ class Recorder(DispatchMode):
                     (item.guessed_rows for item in slots if item.guessed_rows in layout.shape), default=0
                 )
         if self.lands_on_target(slots):
-            self.flops += 0 if self.in_backward else plan.flops
+            if not self.in_backward and self.ledger.category == "activations":
+                self.flops += plan.flops
             since = len(self.ledger.events)
             self._allocate(info, plan, [slot for _, slot in made])
             if self.in_backward and made:
@@ -153,7 +164,11 @@ class Recorder(DispatchMode):
         if not plan.steps:
             return
         ledger = self.ledger
-        source = "" if self.in_backward and not torch.is_grad_enabled() else current_line()
+        if self.in_backward and not torch.is_grad_enabled():
+            source = self._node_sources.get(self._node, "")
+        else:  # Autograd has just made this op's node, if it needs one.
+            source = current_line()
+            self._node_sources.setdefault(next_node_number() - 1, source)
         category = ledger.category
         if self.in_backward and torch.is_grad_enabled():  # Recomputation, or a graph for a second backward.
             ledger.category = "activations"
