@@ -52,7 +52,9 @@ def summary(measured: Mapping[str, int], estimate: Estimate | None, *, same_devi
         predicted_bytes, measured_bytes = predictions.get(phase), measured[phase]
         cells = [phase, "-" if predicted_bytes is None else format_bytes(predicted_bytes), format_bytes(measured_bytes)]
         has_error = comparable and predicted_bytes is not None and measured_bytes
-        cells.append(f"{error_pct(predicted_bytes or 0, measured_bytes):+.1f}%" if has_error else "")
+        cells.append(
+            f"{error_pct(predicted_bytes or 0, measured_bytes):+.1f}%".replace("-0.0", "+0.0") if has_error else ""
+        )
         rows.append([literal(cell) for cell in cells])
     lines = [literal("Peak memory, predicted against measured", "bold"), *table(rows, "<>>>")]
     if estimate is not None and not same_device:
