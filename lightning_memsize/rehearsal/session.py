@@ -71,7 +71,7 @@ class Session:
             if target.card and autocast:
                 stack.enter_context(pretend_gpu(target.card, device.index, recorder.ledger, autocast))
             stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(recorder)))
-            for context in (marks.installed(), recorder, surface, watchdog):
+            for context in (marks.installed(), recorder, surface, surface.unnoticed(), watchdog):
                 stack.enter_context(context)
             loop.set_up(rank)
             if self._static:

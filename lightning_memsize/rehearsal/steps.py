@@ -9,6 +9,7 @@ import torch
 
 from lightning_memsize._compat import shell as private
 from lightning_memsize.job import Deferred, Job
+from lightning_memsize.rehearsal import sparse
 from lightning_memsize.rehearsal.batches import batch_size_of, tensors_in
 from lightning_memsize.rehearsal.companions import add_companions
 from lightning_memsize.rehearsal.copying import is_a
@@ -38,6 +39,7 @@ class Loop:
         self._package = private.package_of(job.module)
         self._shell: Any = None
         self._module: Any = None
+        self._loaded: Any = None
         self._steps: list[int] = []
 
     def set_up(self, rank: Rank) -> None:
@@ -176,6 +178,8 @@ class Loop:
         if transferred or self._job.target.kind != "cuda":
             for tensor in tensors_in(batch, objects=True):
                 ledger.place(tensor)
+        # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
+        self._loaded = None if self._shell.training else batch
         if not transferred:
             batch = private.transfer(self._shell, batch, loader_index)
         ledger.category = category
@@ -203,6 +207,8 @@ class Loop:
         accumulate, clear = self._job.accumulate_grad_batches, self._job.clear_gradients_first
         for cycle in range(2):
             for offset in sorted({0, accumulate - 1}):
+                if offset:
+                    sparse.accumulate(self._recorder, self._module.parameters(), offset)
                 step = Step(steady=cycle == 1, syncs=offset == accumulate - 1)
                 self._train_on(batch, cycle * accumulate + offset, step, clear and offset == 0)
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memsize._compat.dispatch import function_mode_is_active
 from lightning_memsize._compat.tensors import as_class_of, is_device_parser, no_torch_function
+from lightning_memsize.rehearsal.isolation import patched
 from lightning_memsize.rehearsal.ledger import slot_of
 from lightning_memsize.rehearsal.recorder import Recorder
 from lightning_memsize.rehearsal.values import map_args
@@ -88,6 +89,18 @@ class Surface(TorchFunctionMode):
         """For the user's code that torch calls back while this mode is busy with the outer call."""
         with contextlib.nullcontext() if function_mode_is_active(self) else self:
             yield
+
+    def unnoticed(self) -> contextlib.AbstractContextManager[None]:
+        """Transformer layers leave their fused inference path if they see any mode, so show them only subclasses."""
+
+        def has_override(original: Function, arguments: Any) -> bool:
+            others = [item for item in arguments if type(item) not in (Tensor, torch.nn.Parameter)]
+            return any(hasattr(item, "__torch_function__") for item in others) and bool(original(others))
+
+        # MPS has no such path, which the layers cannot tell from the CPU that it is rehearsed as.
+        if self._recorder.target.kind == "mps":
+            return contextlib.nullcontext()
+        return patched(torch.overrides, "has_torch_function", has_override)
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         with no_torch_function():
