@@ -72,7 +72,7 @@ class MemSizeCallback(MeasuringCallback):
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
             raise TypeError("example_batch takes one batch, such as next(iter(loader)), and not a loader or dataset.")
         super().__init__(verbose=verbose, reset_peaks=reset_peaks)
-        self._options = Options(
+        self._options: Options = Options(
             parse_choice(action, "action", get_args(Action)),
             None if budget is None else parse_budget(budget),
             device,
@@ -80,7 +80,8 @@ class MemSizeCallback(MeasuringCallback):
             advice,
             Scan(int(scan_items), float(scan_seconds)),
         )
-        self._layers, self._formulas = int(layers), formulas
+        self._layers: int = int(layers)
+        self._formulas: bool = formulas
         self._choice: Choice | None = None
         """Of the latest fit. It goes into checkpoints."""
         self._home = spawn.Address.of(self)

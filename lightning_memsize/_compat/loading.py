@@ -39,7 +39,7 @@ def count_turns(loop: Any) -> int:
 
 
 def detach_combined_loader(loop: Any) -> Any:
-    """The loop's CombinedLoader, which may be the user's own. The loop goes on with a copy, to save checkpoints from."""
+    """The loop's CombinedLoader, which may be the user's own. The loop keeps a copy, to save checkpoints from."""
     combined = loop._combined_loader
     loop._combined_loader = copy.copy(combined)
     return combined

@@ -41,7 +41,11 @@ def advise(job: Job, estimate: Estimate, workload: Workload | None = None) -> tu
     ]
     fixes = [
         Fix(title, setting, new.peak_bytes, new.required_bytes, new.fits)
-        for title, setting, new in (*_smaller_batch(workload, estimate), *tried)
+        for title, setting, new in (
+            *_smaller_batch(workload, estimate),
+            *_smaller_validation(workload, estimate),
+            *tried,
+        )
         if new.method == "traced" and new.required_bytes < estimate.required_bytes * (1 - _LEAST_SAVING)
     ]
     return tuple(sorted(fixes, key=lambda fix: fix.required_bytes))
@@ -72,6 +76,20 @@ def _smaller_batch(workload: Workload, estimate: Estimate) -> Iterator[tuple[str
     if new.accumulate_grad_batches != job.accumulate_grad_batches:
         setting += f", accumulate_grad_batches={new.accumulate_grad_batches}"
     yield "Smaller batch", setting, new
+
+
+def _smaller_validation(workload: Workload, estimate: Estimate) -> Iterator[tuple[str, str, Estimate]]:
+    feed = workload.validation
+    if feed is None or not feed.size or feed.size == 1 or estimate.phases.get("validation") != estimate.peak_bytes:
+        return
+
+    def estimate_at(smaller: int) -> Estimate:
+        return evaluate(replace(workload.job, validation_batches=feed.batches(smaller)))
+
+    sizes = splits_of(feed.size)
+    found = None if estimate.fits else search(sizes, estimate_at, {feed.size: estimate}, ["validation"])
+    size = (found.size or 1) if found else sizes[-2]
+    yield "Validation batch", f"a validation batch_size={size}", (found and found.estimate) or estimate_at(size)
 
 
 def _precisions(job: Job, estimate: Estimate) -> Iterator[_Change]:

@@ -93,13 +93,20 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
     each = list(source.flattened)
     shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
     ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
-    return Loaders(each, None if is_sequential(source) else partial(_assemble, source), ranks)
+    return Loaders(
+        each, None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each))), ranks
+    )
 
 
-def _assemble(combined: Any, batches: list[Any]) -> Any:
+def _filled(combined: Any, parts: list[Any]) -> Any:
+    """A CombinedLoader of the same structure, with something else in the place of each loader."""
     structure = copy.copy(combined)
-    structure.flattened = batches
-    return structure.iterables
+    structure.flattened = parts
+    return structure
+
+
+def _assemble(structure: Any, batches: list[Any]) -> Any:
+    return _filled(structure, batches).iterables
 
 
 def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> Feed:

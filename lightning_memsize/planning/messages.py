@@ -80,10 +80,10 @@ def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None)
     return f"The batch size was left as it is, because {obstacle}.{advice}"
 
 
-def way_out(estimate: Estimate) -> str:
+def way_out(estimate: Estimate, *, can_scale: bool) -> str:
     """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
     fitting = [fix for fix in estimate.advice if fix.fits]
     for fix in fitting:
-        if fix.setting.startswith("batch_size="):
-            return f'Use {fix.setting}, or pass action="scale".'
+        if "batch_size=" in fix.setting:
+            return f'Use {fix.setting}, or pass action="scale".' if can_scale else f"Use {fix.setting}."
     return f"It would fit with {fitting[0].setting}." if fitting else ""

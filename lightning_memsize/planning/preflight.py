@@ -18,7 +18,7 @@ from lightning_memsize.planning.fallback import estimate_after
 from lightning_memsize.planning.resume import Resume
 from lightning_memsize.planning.sampling import Scan
 from lightning_memsize.planning.scaling import Scaling
-from lightning_memsize.planning.sizing import VALIDATION, Choices, Proposal, Rehearsed, Sizer, rehearsed
+from lightning_memsize.planning.sizing import VALIDATION, Choices, Proposal, Rehearsed, Sizer, has_callback, rehearsed
 from lightning_memsize.planning.watch import Watch
 from lightning_memsize.planning.workload import (
     UNSEEN_VALIDATION,
@@ -82,6 +82,7 @@ class Preflight:
         self._notes: list[str] = []
         self._speaks = True
         self._has_warned = False
+        self._is_late = False
 
     def at_seam(self, resume: Resume | None) -> Outcome:
         options = self._options
@@ -93,16 +94,13 @@ class Preflight:
         except Exception as error:
             sizer, estimate, failed = None, self._after(error), True
 
-        votes = gather(self._trainer, self._vote(estimate, failed, proposal, sizer))
-        mine = votes[self._trainer.global_rank] if len(votes) > 1 else votes[0]
-        # Of ranks that have the same thing to say, the first says it.
-        alike = [rank for rank, vote in enumerate(votes) if (vote.short, vote.failed) == (mine.short, mine.failed)]
-        self._speaks = len(votes) == 1 or alike[0] == self._trainer.global_rank
-        remarks, proposal = self._settle(votes, proposal, sizer)
-        if resume is not None and self._stage in self.choices:
-            resume.continue_with(self.choices[self._stage])
-
+        votes: list[Vote] = []
+        remarks: list[str] = []
         try:
+            votes = self._exchange(self._vote(estimate, failed, proposal, sizer))
+            remarks, proposal = self._settle(votes, proposal, sizer)
+            if resume is not None and self.choice is not None:
+                resume.continue_with(self.choice)
             if sizer is not None:
                 estimate = self._adopt(sizer)
         except Exception as error:
@@ -117,6 +115,7 @@ class Preflight:
 
     def at_batch(self, role: str, batch: Any) -> Outcome | None:
         """Call before each batch runs."""
+        self._is_late = True
         try:
             if role == self._stage and self._retry is not None:
                 workload, self._retry = self._retry, None
@@ -174,6 +173,13 @@ class Preflight:
         flags = estimate.fits is False, failed, proposal.smallest is not None, proposal.obstacle is not None
         return Vote(estimate.required_bytes, estimate.budget_bytes, *flags, main, validation)
 
+    def _exchange(self, mine: Vote) -> list[Vote]:
+        votes = gather(self._trainer, mine)
+        # Of ranks that have the same thing to say, the first says it.
+        alike = [rank for rank, vote in enumerate(votes) if (vote.short, vote.failed) == (mine.short, mine.failed)]
+        self._speaks = len(votes) == 1 or alike[0] == self._trainer.global_rank
+        return votes
+
     def _settle(self, votes: list[Vote], proposal: Proposal, sizer: Sizer | None) -> tuple[list[str], Proposal]:
         """Apply what all ranks can agree on. Returns the warnings about it, and the proposal as it now stands."""
         self.choices = sizer.start if sizer else {}
@@ -209,10 +215,10 @@ class Preflight:
         if result.failure:
             # The real module has its new batch size by the first batch, so the stand-in needs no edit.
             if not takes_iterator(self._module, self._stage) and _is_whole(result.job):
-                self._retry = replace(workload, job=result.job)
+                self._retry = replace(workload, job=result.job, main=None, loaders={})
             return result.estimate
+        self.for_worst_case |= any(feed and feed.varies for feed in (workload.main, workload.validation))
         if workload.main and workload.main.varies:
-            self.for_worst_case = True
             first = rehearsed(replace(result.job, batches=workload.main.batches(result.job.batch_size, first=True)))
             if not first.failure:
                 self._notes.append(messages.worst_batch(workload.main, result.estimate, first.estimate))
@@ -251,7 +257,7 @@ class Preflight:
         if self._options.example_batch is None:
             self._notes.append(messages.ONE_BATCH)
         self._watch(result, workload)
-        sliced = workload_of_job(result.job, result.estimate.batch_size)
+        sliced = replace(workload_of_job(result.job, result.estimate.batch_size), validation=workload.validation)
         proposal = Proposal()
         if self._options.resizes and (result.estimate.fits is False or self._options.action == "maximize"):
             proposal = Sizer(sliced).propose(grow=self._options.action == "maximize")
@@ -283,6 +289,8 @@ class Preflight:
         waits = self._retry is not None and estimate.fits is not False
         outcome = Outcome(estimate, report=not waits and not self._has_warned)
 
+        can_scale = not (options.resizes or self._is_late) and (self._stage != "fit" or bool(self._accumulation()))
+        way_out = messages.way_out(estimate, can_scale=can_scale)
         problem = [shortfall(estimate)] if estimate.fits is False else []
         if proposal.smallest is not None:
             outcome.error = messages.hopeless(proposal.smallest)
@@ -290,20 +298,23 @@ class Preflight:
             rank = [vote.hopeless for vote in votes].index(True)
             outcome.error = f"No batch size helps: not even the smallest fits on rank {rank}."
         elif options.action == "raise" and (problem or short):
-            outcome.error = " ".join(filter(None, [*problem, *short, messages.way_out(estimate)]))
-        elif self._speaks and not waits and not self._has_warned:
+            outcome.error = " ".join(filter(None, [*problem, *short, way_out]))
+        # Once the run has started there is no exchange, so each rank speaks for its own shortfall.
+        elif (self._speaks or (self._is_late and problem)) and not waits and not self._has_warned:
             if proposal.obstacle and (problem or any(choice.changes for choice in proposal.choices.values())):
                 problem.append(messages.by_hand(proposal.obstacle, proposal.choices, self._accumulation()))
             elif problem:
-                problem.append(messages.way_out(estimate))
+                problem.append(way_out)
             problem += [f"The memory estimate is partial. {cause}" for cause in causes]
             self._has_warned = bool(problem)
             outcome.warnings = [" ".join(filter(None, problem))] if problem else []
         return outcome
 
     def _accumulation(self) -> int | None:
-        scheduled = any("GradientAccumulationScheduler" in repr(type(each).__mro__) for each in self._trainer.callbacks)  # type: ignore[attr-defined]
-        return self._trainer.accumulate_grad_batches if self._module.automatic_optimization and not scheduled else None
+        """The Trainer's setting, or None where it has no say."""
+        trainer = self._trainer
+        has_say = self._module.automatic_optimization and not has_callback(trainer, "GradientAccumulationScheduler")
+        return trainer.accumulate_grad_batches if has_say else None
 
     @property
     def choice(self) -> Choice | None:

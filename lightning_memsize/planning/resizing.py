@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Sized
+from itertools import chain, islice, pairwise
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
@@ -60,19 +60,20 @@ class SplitBatches(_Wrapper):
     def __iter__(self) -> Iterator[list[Any]]:
         self.weights.clear()
         for batch in map(list, self.batches):
-            count = self._pieces(len(batch))
-            edges = [math.ceil(len(batch) * piece / count) for piece in range(count + 1)]
-            for piece in range(count):
-                self.weights.append((edges[piece + 1] - edges[piece]) * self.parts / max(len(batch), 1))
-                yield batch[edges[piece] : edges[piece + 1]]
+            for start, end in pairwise(self._edges(len(batch))):
+                self.weights.append((end - start) * self.parts / max(len(batch), 1))
+                yield batch[start:end]
 
     def __len__(self) -> int:
-        return sum(self._pieces(size) * times for size, times in self._lengths())
+        return sum((len(self._edges(size)) - 1) * times for size, times in self._lengths())
 
-    def _pieces(self, size: int) -> int:
-        needed = math.ceil(size / self.batch_size)
-        # Pieces of one sample are avoided where the size allows, because BatchNorm refuses them.
-        return max(needed, min(self.parts, size // 2) if self.in_step else 1, 1)
+    def _edges(self, size: int) -> list[int]:
+        """Pieces of one sample are avoided where the size allows, because BatchNorm refuses them."""
+        if not self.in_step and size % self.batch_size != 1:
+            return [*range(0, size, self.batch_size), size]
+        count = max(math.ceil(size / self.batch_size), size // 2 if self.in_step else 1, 1)
+        count = min(count, self.parts)
+        return [math.ceil(size * piece / count) for piece in range(count + 1)]
 
 
 class RegroupedBatches(_Wrapper):
@@ -98,11 +99,12 @@ def is_stateful(loader: object) -> bool:
 def resized(loader: DataLoader, choice: Choice, *, alone: bool) -> DataLoader:
     """The loader with its batch size changed in the proportion of `choice`. `alone`: it is its loop's only one."""
     batches = untracked(loader.batch_sampler)
-    size = choice.batch_size if alone else math.ceil(_size_of(batches) * choice.ratio)
+    is_plain = type(batches) is BatchSampler
+    # A loader that is built anew each epoch may come with another size, and keeps the proportion.
+    size = choice.batch_size if alone and not is_plain else math.ceil(_size_of(batches) * choice.ratio)
     # A stateful loader may reach into its batch sampler to save its position, so it keeps that class.
     if choice.exact and not is_stateful(loader):
-        in_step = not alone or type(batches) is not BatchSampler
-        batches = SplitBatches(batches, size, choice.factor, in_step=in_step)
+        batches = SplitBatches(batches, size, choice.factor, in_step=not (alone and is_plain))
     else:
         batches = _with_size(batches, size) or RegroupedBatches(batches, size)
     attributes = {"batch_sampler": tracked_like(loader.batch_sampler, batches), _ORIGINAL: loader}
@@ -111,7 +113,8 @@ def resized(loader: DataLoader, choice: Choice, *, alone: bool) -> DataLoader:
 
 def _size_of(batches: Any) -> int:
     if isinstance(size := getattr(batches, "batch_size", None), int):
-        return size
+        sampler = getattr(batches, "sampler", None)
+        return min(size, len(sampler)) if type(batches) is BatchSampler and isinstance(sampler, Sized) else size
     with private(batches) as own:
         return max(map(len, islice(own, 1000)))
 

@@ -185,14 +185,14 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     extremes = [max(batches, key=len), min(batches[:-1], key=len)] if batched else []
     items: list[_Item] = []
     seen = 0
-    for indices in _until(deadline, [batches[0], *extremes, *_spread(batches, scan.items)]):
+    for indices in _until(deadline, [batches[0], *extremes, *_spread(batches, max(scan.items - 1, 1))]):
         batch = draw(loader, **{"batch_sampler" if batched else "sampler": [indices]})
         count = len(indices) if batched else batch_size_of(batch)
         item = _Item(count, batch, _tensor_shapes(batch), tensor_bytes(batch))
         # Only the first and the largest stay in memory.
         items = [*items[:1], max([*items, item], key=lambda kept: kept.size_bytes)] if items else [item]
         seen += count or 1
-        if seen >= scan.items and len(items) > 1 and not (extremes and indices is extremes[0]):
+        if batched and seen >= scan.items and indices is not batches[0] and indices is not extremes[0]:
             break
     first, largest = items[0], items[-1]
     size = max(map(len, batches)) if batched else largest.key

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_memsize._compat.loading import detach_combined_loader, loop_of, untracked
+from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.planning.choice import Choice
 from lightning_memsize.planning.resizing import SplitBatches, is_stateful, original_of, resized
+from lightning_memsize.planning.sampling import is_map_style
 from lightning_memsize.planning.seam import shadow, shadowed
 
 if TYPE_CHECKING:
@@ -26,6 +28,10 @@ _LIMITS = {
 }
 # Kept on the Trainer, as plain data: {setting: (the user's value, ours)}.
 _ORIGINALS = "_memsize_originals"
+
+
+class _ResizeError(Exception):
+    pass
 
 
 def restore_settings(trainer: Trainer) -> None:
@@ -92,8 +98,7 @@ class Scaling:
             # Lightning has stored our copies in it, and a user's own CombinedLoader outlives the run.
             if combined is not None and combined.iterables is not combined.flattened[0]:
                 combined.flattened = [original_of(loader) for loader in combined.flattened]
-        if self._applied and self._main:
-            self._set_holders(self._main.requested)
+        self._set_holders(scaled=False)
         if self._validates_every is not None:
             self._trainer.val_check_batch = self._validates_every * self._factor
 
@@ -119,8 +124,7 @@ class Scaling:
             return
         self._applied = True
         trainer = self._trainer
-        if self._main:
-            self._set_holders(self._main.batch_size)
+        self._set_holders(scaled=True)
         if self._factor > 1:
             self._set("accumulate_grad_batches", trainer.accumulate_grad_batches * self._factor)
         for role, choice in self._choices.items():
@@ -136,40 +140,60 @@ class Scaling:
     def _requested(self, name: str) -> Any:
         return vars(self._trainer).get(_ORIGINALS, {}).get(name, [getattr(self._trainer, name, None)])[0]
 
-    def _set_holders(self, size: int) -> None:
-        for holder in self._holders:
-            holder["batch_size"] = size
-
-    @contextmanager
-    def _holding_requested(self) -> Iterator[None]:
-        if self._main is None:
-            yield
-            return
-        self._set_holders(self._main.requested)
-        try:
-            yield
-        finally:
-            self._set_holders(self._main.batch_size)
+    def _set_holders(self, *, scaled: bool) -> None:
+        """A size that the user's code has set since is left alone."""
+        if main := self._main:
+            old, new = (main.requested, main.batch_size) if scaled else (main.batch_size, main.requested)
+            for holder in filter(partial(_holds, size=old), self._holders):
+                holder["batch_size"] = new
 
     def _setup_data(self, role: str, alone: bool) -> None:
         self._apply()
         trainer, loop = self._trainer, loop_of(self._trainer, role)
         taken: list[Any] = []
         take = partial(self._take, role, alone, taken, trainer.strategy.process_dataloader)
-        with self._holding_requested(), shadowed(trainer.strategy, "process_dataloader", take):
+        self._set_holders(scaled=False)
+        try:
+            with shadowed(trainer.strategy, "process_dataloader", take):
+                type(loop).setup_data(loop)
+        except _ResizeError as error:
+            self._give_up(role, error)
             type(loop).setup_data(loop)
+            return
+        finally:
+            self._set_holders(scaled=True)
         if role == "fit" and taken:
             samplers = [untracked(loader.batch_sampler) for loader in taken]
             self._splits = [sampler for sampler in samplers if isinstance(sampler, SplitBatches)]
             self._align_validation()
 
+    def _give_up(self, role: str, error: Exception) -> None:
+        """The real loader is not like the one that was tried. Accumulation must not rise while its batch stays."""
+        for name in (_LIMITS[role], *(["val_check_interval", "accumulate_grad_batches"] if role == "fit" else [])):
+            if hasattr(self._trainer, name):
+                setattr(self._trainer, name, self._requested(name))
+        choice = self._choices.pop(role)
+        if role == self._stage:
+            self._main, self._splits, self._validates_every = None, [], None
+        warnings.warn(
+            f"The batch size goes back to {choice.requested}, which may not fit, because the loader could not be "
+            f"resized after all ({error}). Set batch_size={choice.batch_size} by hand.",
+            MemSizeWarning,
+            stacklevel=2,
+        )
+
     def _take(self, role: str, alone: bool, taken: list[Any], process: Callable[[Any], Any], loader: Any) -> Any:
         if role not in self._choices:
             return process(loader)
         original = original_of(loader)
-        taken.append(resized(original, self._choices[role], alone=alone))
-        if role == "fit":
-            self._fit_counts_to(original, taken[-1], alone)
+        if not is_map_style(original) or original.batch_sampler is None:
+            raise _ResizeError("it has no batch sampler over a map-style dataset")
+        try:
+            taken.append(resized(original, self._choices[role], alone=alone))
+            if role == "fit":
+                self._fit_counts_to(original, taken[-1], alone)
+        except Exception as error:
+            raise _ResizeError(f"{type(error).__name__}: {error}") from error
         return process(taken[-1])
 
     def _fit_counts_to(self, original: Any, loader: Any, alone: bool) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from lightning_memsize._compat.shell import package_of
 from lightning_memsize.estimator import summarise
 from lightning_memsize.job import Job
 from lightning_memsize.parallel import rehearsal_job
@@ -19,6 +19,7 @@ from lightning_memsize.planning.scaling import holders_of
 from lightning_memsize.planning.search import MAIN_PHASES, MOST_SAMPLES, Found, required_at, search
 from lightning_memsize.planning.workload import Workload, describe
 from lightning_memsize.rehearsal import rehearse, static_trace
+from lightning_memsize.rehearsal.copying import is_a
 from lightning_memsize.result import Estimate
 
 VALIDATION = "validation"
@@ -107,6 +108,8 @@ class Sizer:
             choices, found = self._size_validation(choices)
         if found.failure:
             return Proposal(self.start, obstacle=f"the step fails at other sizes. {found.failure.rstrip('.')}")
+        if found.size is None and VALIDATION not in self.start and _peaks_in_validation(found.estimate):
+            return Proposal(self.start, obstacle="it is the validation batches that do not fit")
         if found.size is None:
             inputs = {result.input_bytes for result in self._rehearsed.values()}
             if len(inputs) == 1 and self.start[self._stage].batch_size > 1:
@@ -168,7 +171,7 @@ class Sizer:
             if grow or requested % size:
                 return samples % size
             rest = samples % requested
-            return rest and rest // math.ceil(rest / size)
+            return rest // math.ceil(rest / size) if rest > 1 else 0
 
         return [size for size in sizes if size in (1, requested) or last_piece(size) != 1]
 
@@ -196,23 +199,22 @@ class Sizer:
         job = self.workload.job
         trainer = job.trainer
         assert trainer is not None
-        callbacks = package_of(trainer).callbacks
-
-        def has(kind: type) -> bool:
-            return any(isinstance(callback, kind) for callback in getattr(trainer, "callbacks", ()))
-
         obstacles = {
             "manual optimization ignores accumulate_grad_batches": (
                 choice.factor > 1 and not getattr(job.module, "automatic_optimization", True)
             ),
             "a GradientAccumulationScheduler sets the accumulation": (
-                choice.factor > 1 and has(callbacks.GradientAccumulationScheduler)
+                choice.factor > 1 and has_callback(trainer, "GradientAccumulationScheduler")
             ),
-            "a BatchSizeFinder sets the batch size": has(callbacks.BatchSizeFinder),
+            "a BatchSizeFinder sets the batch size": has_callback(trainer, "BatchSizeFinder"),
             "setup() has already counted the steps of this run": trainer.train_dataloader is not None,
             "the checkpoint holds the loader's position at this batch size": self._resume and self._resume.is_pinned,
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def has_callback(trainer: Any, class_name: str) -> bool:
+    return any(is_a(callback, class_name) for callback in trainer.callbacks)
 
 
 def _validation_overflows(estimate: Estimate) -> bool:

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
-from tests.planning.runs import Net, budget_for, dataset, memsize_warnings, trainer_with, weights
+from tests.planning.runs import Net, batch_of, budget_for, dataset, memsize_warnings, trainer_with, weights
+from tests.truth import fit_peak, loader_of
 
 
 def rank():
@@ -61,6 +63,24 @@ def scenario(action=None, fitting=(), failing_rank=None, **options):
     }
 
 
+class Wide(Net):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 1))
+
+
+def bucket_view_saving():
+    """As advised, and as the allocator saw it."""
+    callback, batch = MemSizeCallback(advice=True, verbose=False), batch_of(16)
+    trainer_with(callback, strategy="ddp", devices=2, max_steps=0).fit(Wide(), loader_of(batch, 2))
+    savings = {fix.title: callback.estimate.peak_bytes - fix.peak_bytes for fix in callback.estimate.advice}
+    peaks = [
+        fit_peak(Wide, batch, steps=6, strategy=DDPStrategy(gradient_as_bucket_view=view), devices=2)
+        for view in (False, True)
+    ]
+    return savings.get("Bucket views"), peaks[0] - peaks[1]
+
+
 SCENARIOS = {
     "plain": {},
     "budgets differ": {"action": "scale", "fitting": (16, 8)},
@@ -80,6 +100,8 @@ if __name__ == "__main__":
         shape = {"devices": 2} if launch == "ddp" else {"devices": 1, "num_nodes": 2}
         names = list(SCENARIOS)[: None if launch == "ddp" else 3]
         results = {name: scenario(**SCENARIOS[name], strategy="ddp", **shape) for name in names}
+    if launch == "ddp":
+        results["bucket views"] = bucket_view_saving()
     Path(f"rank-{rank()}.json").write_text(json.dumps(results))
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

@@ -1,6 +1,7 @@
 """Small modules, data and Trainers for the planning tests."""
 
 import contextlib
+import functools
 import warnings
 
 import lightning.pytorch as pl
@@ -86,10 +87,11 @@ def batch_of(size, length=LENGTH):
     return [torch.ones(size, length, WIDTH), torch.ones(size)]
 
 
-def budget_for(size, module=None, length=LENGTH, **options):
+@functools.cache
+def budget_for(size, length=LENGTH, **options):
     """A budget that a batch of this size fits, and one a fifth larger does not."""
     options = {"accumulate_grad_batches": 2, **options}
-    return int(estimate(module or Net(), batch_of(size, length), **options).required_bytes * 1.03)
+    return int(estimate(Net(), batch_of(size, length), **options).required_bytes * 1.03)
 
 
 def scaler(size, action="scale", **options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, estimate
 from lightning_memsize.devices import resolve_target
@@ -14,7 +15,7 @@ from lightning_memsize.estimator import evaluate
 from lightning_memsize.job import Job
 from lightning_memsize.parallel import parallelism_of
 from lightning_memsize.planning import advise
-from tests.planning.runs import trainer_with
+from tests.planning.runs import Validated, dataset, scaler, trainer_with
 from tests.truth import fit_peak
 
 
@@ -48,7 +49,7 @@ class Stack(pl.LightningModule):
 
 def advice_for(module, batch, **options):
     callback = MemSizeCallback(verbose=False, **options)
-    trainer_with(callback, max_steps=0).fit(module, torch.utils.data.DataLoader(batch, len(batch)))
+    trainer_with(callback, max_steps=0).fit(module, DataLoader(batch, len(batch)))
     return callback.estimate, {fix.title: fix for fix in callback.estimate.advice}
 
 
@@ -99,7 +100,15 @@ def test_clearing_gradients_saves_them_during_forward():
     batch = torch.ones(256, 128)
     plan, fixes = advice_for(Stack(128), batch, advice=True)
     saving = fit_peak(lambda: Stack(128), batch) - fit_peak(lambda: Stack(128, clears=True), batch)
-    assert plan.peak_bytes - fixes["Clear gradients"].peak_bytes == pytest.approx(saving, rel=0.02)
+    # The new peak is in the first backward op, whose contiguous copy of an expanded gradient is about 1% of it.
+    assert plan.peak_bytes - fixes["Clear gradients"].peak_bytes == pytest.approx(saving, abs=0.02 * plan.peak_bytes)
+
+
+def test_a_validation_batch_that_is_too_large_is_named():
+    callback = scaler(8, "warn")
+    with pytest.warns(match="Use a validation batch_size=8"):
+        trainer_with(callback, max_steps=0).fit(Validated(), DataLoader(dataset(), 8), DataLoader(dataset(), 64))
+    assert callback.estimate.advice[0].fits
 
 
 def test_a_job_without_loaders_on_several_gpus():

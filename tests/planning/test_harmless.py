@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import weakref
 
 import lightning.pytorch as pl
 import numpy as np
@@ -203,3 +204,21 @@ def test_scan_items_zero_touches_no_loader():
     callback = MemSizeCallback(scan_items=0, verbose=False)
     trainer_with(callback, limit_val_batches=0).fit(Noisy(), Watched())
     assert calls == ["hook"] and callback.estimate.method == "traced"
+
+
+def test_no_sample_outlives_the_plan():
+    class Tracked(Drawn):
+        alive = weakref.WeakValueDictionary()
+
+        def __getitem__(self, index):
+            sample = super().__getitem__(index)
+            self.alive[id(sample[0])] = sample[0]
+            return sample
+
+    class Checking(Noisy):
+        def on_fit_start(self):
+            self.left = len(Tracked.alive)
+
+    module = Checking()
+    trainer_with(MemSizeCallback(verbose=False)).fit(module, DataLoader(Tracked(), 4), DataLoader(Tracked(), 4))
+    assert module.left == 0

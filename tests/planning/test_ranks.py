@@ -12,7 +12,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = Path(__file__).with_name("ranks.py")
-SCALED = [8] * 8 + [6, 5]
+SCALED = [8] * 8 + [8, 3]
 
 
 def free_port():
@@ -55,6 +55,8 @@ def test_ddp(tmp_path):
         assert "short by" in rank["raise"]["error"] and not rank["raise"]["sizes"]
         assert "No batch size helps" in rank["hopeless"]["error"]
     assert [len(rank["warn"]["warned"]) for rank in ranks] == [0, 1]
+    predicted, real = ranks[0]["bucket views"]
+    assert predicted == pytest.approx(real, rel=0.05)
     assert "Rank 1" in ranks[0]["raise"]["error"]
 
 

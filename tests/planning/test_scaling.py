@@ -8,6 +8,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
@@ -166,6 +167,7 @@ def test_maximize_takes_the_largest_batch_down(kind):
         (65, {}, {"accumulate_grad_batches": 2}),
         (90, {"drop_last": True}, {}),
         (72, {"generator": True}, {}),
+        (75, {"num_workers": 1, "persistent_workers": True}, {}),
         (160, {}, {"limit_train_batches": 3, "val_check_interval": 2}),
         (160, {}, {"limit_train_batches": 0.5}),
         (160, {}, {"val_check_interval": 0.3}),
@@ -347,6 +349,33 @@ def test_when_no_size_fits_the_run_stops(action, loader, budget):
     with pytest.raises(MemoryBudgetError, match="No batch size helps"):
         trainer_with(MemSizeCallback(action=action, budget=budget, verbose=False)).fit(module, loader)
     assert not module.sizes
+
+
+def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
+    class TwoFaced(Data):
+        def train_dataloader(self):
+            return DataLoader(Stream(), 32) if self is self.trainer.datamodule else super().train_dataloader()
+
+    with memsize_warnings() as warned:
+        module, trainer = run(lambda: (Net(), TwoFaced()), scaler(8), limit_train_batches=1)
+    assert (module.sizes, trainer.accumulate_grad_batches, trainer.datamodule.batch_size) == ([32], 1, 32)
+    assert any("goes back to 32" in text for text in warned)
+
+
+def test_a_loader_that_is_reloaded_at_another_size_keeps_the_proportion():
+    class Shrinking(Data):
+        def train_dataloader(self):
+            return DataLoader(self.data, self.batch_size // (self.trainer.current_epoch + 1), shuffle=True)
+
+    module, _ = assert_same_experiment(lambda: (Net(), Shrinking()), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert module.sizes == [8] * 8 + [4] * 16
+
+
+def test_a_learning_rate_search_before_fit_does_not_compound():
+    module, data, trainer = Net(), Data(), trainer_with(scaler(8))
+    Tuner(trainer).lr_find(module, data, num_training=2, update_attr=False)
+    trainer.fit(module, data)
+    assert (set(module.sizes), trainer.accumulate_grad_batches, trainer.global_step) == ({8}, 4, 2)
 
 
 def test_a_step_that_needs_its_size_is_not_scaled():
