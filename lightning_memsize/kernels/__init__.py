@@ -8,7 +8,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_memsize._compat.dispatch import Op, argument_defaults, argument_names, aten_op, intercept
-from lightning_memsize.kernels import attention, cuda_composites, cuda_scratch, shapes  # noqa: F401
+from lightning_memsize.kernels import (  # noqa: F401
+    attention,
+    cpu_convolution,
+    cpu_matmul,
+    cpu_rnn,
+    cpu_scratch,
+    cuda_attention,
+    cuda_composites,
+    cuda_convolution,
+    cuda_matmul,
+    cuda_reductions,
+    cuda_rnn,
+    cuda_scratch,
+    fast_path,
+    portable,
+    shapes,
+    vision,
+)
 from lightning_memsize.kernels.autocast import CudaAutocast
 from lightning_memsize.kernels.rules import COMPOSITES, OpCall
 from lightning_memsize.target import Target

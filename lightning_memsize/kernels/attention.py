@@ -5,6 +5,7 @@ Follows aten/src/ATen/native/transformers/cuda/sdp_utils.cpp and transformers/at
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -73,14 +74,17 @@ def _why_not_efficient(call: OpCall) -> str | None:
 
 def _cudnn_serves(call: OpCall) -> bool:
     query, mask = call["query"], call["attn_mask"]
+    widths = query.size(-1), call["value"].size(-1)
+    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     return bool(
         torch.backends.cuda.cudnn_sdp_enabled()
         and call.card.capability >= (8, 0)
         and query.dtype in _HALVES
-        and all(tensor.size(-1) % 8 == 0 and tensor.size(-1) <= 128 for tensor in (query, call["value"]))
+        and all(width % 8 == 0 for width in widths)
+        and (max(widths) <= 128 or (widths == (192, 128) and call.target.torch_version >= (2, 11)))
         and call["key"].size(2) > 1
         and not (mask is not None and mask.requires_grad)
-        and not torch.are_deterministic_algorithms_enabled()
+        and not strict
         and (call.target.torch_version < (2, 14) or (call["dropout_p"] * 16).is_integer())
     )
 
@@ -92,13 +96,14 @@ def choose_backend(call: OpCall) -> tuple[str, str | None]:
     version = call.target.torch_version
     # The wheels of 2.10 bundle a cuDNN that torch considers too old to put first.
     cudnn_first = call.card.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
-    if cudnn_first and _cudnn_serves(call):
+    if cudnn_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1" and _cudnn_serves(call):
         return "cudnn", None
     if _flash_serves(call):
         return "flash", None
     reason = _why_not_efficient(call)
     if reason is None:
         return "efficient", None
+    # Elsewhere cuDNN comes after the math kernel.
     if not torch.backends.cuda.math_sdp_enabled() and _cudnn_serves(call):
         return "cudnn", None
     return "math", reason

@@ -5,8 +5,9 @@ The lists and the cache follow aten/src/ATen/autocast_mode.h and autocast_mode.c
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ FLOAT32 = """
     multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits
     dist pdist cdist renorm logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
     _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa
+    _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa linalg_matrix_sqrth
 """
 FLOAT32_RESULT = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
@@ -111,12 +112,19 @@ class CudaAutocast:
         return op.overloadpacket(*args, *(() if len(args) > 1 else (2,)), **kwargs, dtype=torch.float32)
 
 
+@contextlib.contextmanager
+def autocast_off() -> Iterator[None]:
+    """Unlike `torch.autocast(enabled=False)`, this never empties the cache."""
+    enabled = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", enabled)
+
+
 def _when_enabled(policy: Kernel, proceed: Kernel, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_autocast_enabled("cuda"):
         return proceed(*args, **kwargs)
-    # As in torch, ops called by an autocast op are not cast again.
-    torch.set_autocast_enabled("cuda", False)
-    try:
+    with autocast_off():  # As in torch, ops called by an autocast op are not cast again.
         return policy(proceed, args, kwargs)
-    finally:
-        torch.set_autocast_enabled("cuda", True)

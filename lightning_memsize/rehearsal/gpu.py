@@ -48,6 +48,8 @@ def pretend_gpu(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) 
         (torch.autocast, "__init__"): build_autocast,
         (torch, "clear_autocast_cache"): clear_casts,
         (torch.cuda, "current_device"): _answer(index),
+        (torch.cuda.device, "__enter__"): ignore,
+        (torch.cuda.device, "__exit__"): ignore,
         (torch.cuda.nvtx, "range_push"): ignore,
         (torch.cuda.nvtx, "range_pop"): ignore,
         (torch.cuda, "is_current_stream_capturing"): _answer(False),

@@ -108,9 +108,10 @@ class Planner:
             kwargs["generator"] = None
         shapes = [tensor.shape for tensor in given]
         arguments = bind(info.op, args, kwargs)
+        rule = OUTPUTS.get((kind, info.name))
         if info.in_place:
             result = args[0] if info.schema.returns else None
-        elif rule := OUTPUTS.get((kind, info.name)):
+        elif rule:
             result = rule(OpCall(info.name, arguments, self._target, self._note))
         else:
             result = info.op(*args, **kwargs)
@@ -122,7 +123,9 @@ class Planner:
             # A meta kernel may hand back its input where the real one copies, so only trust the schema.
             if any(tensor is item for item in written):
                 return Given(next(index for index, item in enumerate(given) if item is tensor))
-            layouts.append(Layout.of(tensor))
+            layout = Layout.of(tensor)
+            # A rule may shrink a result as the kernel does, and then its storage stays large.
+            layouts.append(layout._replace(size_bytes=tensor.untyped_storage().nbytes()) if rule else layout)
             return Fresh(len(layouts) - 1)
 
         template = map_args(tuple(result) if isinstance(result, tuple) else result, torch.Tensor, describe)

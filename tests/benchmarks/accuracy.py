@@ -1,0 +1,159 @@
+"""Estimates against other people's measurements on real GPUs. It prints the tables of docs/accuracy.md.
+
+    python -m tests.benchmarks.accuracy [PATTERN ...]
+
+A pattern such as "xmem/*" picks rows by id. Some need transformers, torchvision or timm, and none a GPU or a download.
+"""
+
+import argparse
+import fnmatch
+import json
+import statistics
+import sys
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from lightning_memsize import Estimate
+from lightning_memsize.estimator import evaluate
+from tests.benchmarks.sources import build
+
+MIB = 2**20
+ROWS = json.loads(Path(__file__).with_name("published.json").read_text())
+PHASES = ("forward", "backward", "optimizer")
+
+
+@dataclass(frozen=True)
+class Result:
+    row: dict
+    estimate: Estimate
+
+    @property
+    def source(self):
+        return self.row["id"].partition("/")[0]
+
+    @property
+    def allocated(self):
+        return "allocated" in self.row["metric"]
+
+    @property
+    def compared(self):
+        """Compiled runs and runs that ran out of memory measure something else than what is estimated."""
+        return not self.row["compile"] and not self.row.get("oom")
+
+    @property
+    def estimated_bytes(self):
+        if self.row["metric"] == "memory_allocated":
+            return sum(self.estimate.timeline[-1].breakdown.values())
+        if self.allocated:
+            return self.estimate.peak_bytes
+        context_bytes = self.row["also"]["cuda_context"] if self.row["metric"] == "nvml_used" else 0
+        return self.estimate.reserved_bytes + context_bytes
+
+    def error_of(self, size_bytes):
+        return size_bytes / self.row["measured_bytes"] - 1
+
+    @property
+    def error(self):
+        return self.error_of(self.estimated_bytes)
+
+    @property
+    def phase_errors(self):
+        peaks = dict(self.row["also"])
+        if "loss_peak" in peaks:  # Our forward phase includes the loss.
+            peaks["forward_peak"] = max(peaks["forward_peak"], peaks["loss_peak"])
+        return {
+            name: self.estimate.phases[name] / peaks[f"{name}_peak"] - 1 for name in PHASES if f"{name}_peak" in peaks
+        }
+
+
+def rows_matching(*patterns):
+    return [row for row in ROWS if any(fnmatch.fnmatchcase(row["id"], pattern) for pattern in patterns)]
+
+
+def run(row):
+    estimate = evaluate(build(row))
+    if estimate.method != "traced":
+        raise RuntimeError(f"{row['id']}: {estimate.notes[0]}")
+    return Result(row, estimate)
+
+
+def table(header, lines):
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
+
+
+def spread(label, errors):
+    worst = max(errors, key=abs)
+    return [label, str(len(errors)), f"{statistics.median(map(abs, errors)):.2%}", f"{worst:+.2%}"]
+
+
+def summary(results):
+    eager = [result for result in results if result.compared]
+    allocated = {grade: [r for r in eager if r.allocated and r.row["grade"] == grade] for grade in "AB"}
+    xmem = [result for result in eager if result.source == "xmem"]
+    steps = [r for grade in "AB" for r in allocated[grade] if r.row["optimizer"] and r.row["strategy"] == "single"]
+    groups = {
+        "Grade A, allocated": [r.error for r in allocated["A"]],
+        "Grade A, allocated, whole training steps": [r.error for r in allocated["A"] if r.row["optimizer"]],
+        "Grade A, each phase": [error for r in allocated["A"] for error in r.phase_errors.values()],
+        "Grade B, allocated": [r.error for r in allocated["B"]],
+        "Grade B, each phase": [error for r in allocated["B"] for error in r.phase_errors.values()],
+        "xMem's runs, reserved": [r.error for r in xmem],
+        "The same runs, by xMem": [r.error_of(r.row["also"]["xmem_estimate"]) for r in xmem],
+        "The same runs, by DNNMem": [r.error_of(r.row["also"]["dnnmem_estimate"]) for r in xmem],
+        "Other reserved and nvidia-smi figures": [r.error for r in eager if not r.allocated and r.source != "xmem"],
+        "Compiled runs, against the eager estimate": [r.error for r in results if r.row["compile"]],
+        "Training steps on one GPU, allocated": [r.error for r in steps],
+    }
+    for name in steps[0].estimate.formulas if steps else ():
+        groups[f"The same steps, by the rule `{name}`"] = [r.error_of(r.estimate.formulas[name]) for r in steps]
+    lines = [spread(label, errors) for label, errors in groups.items() if errors]
+    return table(["rows", "count", "median error", "worst error"], lines)
+
+
+def remarks(result):
+    row = result.row
+    if row.get("oom"):
+        return f"out of memory, so a lower bound; our verdict: fits={result.estimate.fits}"
+    if row["compile"]:
+        return "compiled"
+    if result.source == "xmem":
+        return f"xMem {result.error_of(row['also']['xmem_estimate']):+.2%}"
+    return ", ".join(f"{name} {error:+.2%}" for name, error in result.phase_errors.items())
+
+
+def details(source, results):
+    lines = [
+        [
+            f"[{result.row['id'].partition('/')[2]}]({result.row['source_url']})"
+            if not index
+            else result.row["id"].partition("/")[2],
+            result.row["grade"],
+            "allocated" if result.allocated else "reserved",
+            f"{result.row['measured_bytes'] / MIB:,.1f}",
+            f"{result.estimated_bytes / MIB:,.1f}",
+            f"{result.error:+.2%}",
+            remarks(result),
+        ]
+        for index, result in enumerate(results)
+    ]
+    return f"### {source}\n\n" + table(["run", "grade", "metric", "measured MiB", "estimated MiB", "error", ""], lines)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
+    patterns = parser.parse_args(arguments).patterns
+    if not (rows := rows_matching(*patterns)):
+        parser.error(f"no row's id matches {' '.join(patterns)}. Ids look like {ROWS[0]['id']}.")
+    results = []
+    for row in rows:
+        results.append(run(row))
+        print(f"{row['id']:52} {results[-1].error:+7.2%}  {remarks(results[-1])}", file=sys.stderr)
+    print(summary(results))
+    for source, group in groupby(results, key=lambda result: result.source):
+        print("\n" + details(source, list(group)))
+
+
+if __name__ == "__main__":
+    main()
