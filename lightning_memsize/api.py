@@ -88,6 +88,12 @@ def estimate(
         notes=notes,
     )
     result = evaluate(job)
+    if result.method == "partial" and job.validation_batches:
+        # Validation only borrowed the training batch, and may need one of another form.
+        note = 'Validation could not be traced on this batch, and is not counted. Estimate it with stage="validate".'
+        job = dataclasses.replace(job, validation_batches=(), notes=(*notes, note))
+        if (training := evaluate(job)).method == "traced":
+            result = training
     if result.method == "partial":
         warnings.warn(f"The memory estimate is partial. {result.notes[0]}", MemSizeWarning, stacklevel=2)
     if advice:

@@ -85,6 +85,16 @@ def test_validation_sits_on_top_of_the_training_state():
     assert result.breakdown["optimizer_state"] == pytest.approx(2 * WEIGHTS, 0.001)
 
 
+def test_validation_that_needs_another_batch_is_left_out_with_a_note():
+    class Paired(Lit):
+        def validation_step(self, batch):
+            self.net(batch["inputs"])
+
+    result = estimate(Paired(mlp(), squared), rows(8))
+    assert (result.method, "validation" in result.phases) == ("traced", False)
+    assert 'stage="validate"' in result.notes[0]
+
+
 @pytest.mark.parametrize("stage", ["test", "predict"])
 def test_inference_holds_no_training_state(stage):
     with allocator_peak() as truth, torch.inference_mode():

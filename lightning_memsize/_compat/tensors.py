@@ -37,6 +37,14 @@ def as_class_of(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return torch.Tensor._make_subclass(type(original), data, original.requires_grad)
 
 
+def as_parameter(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`Parameter(data)`, for when dispatch is off: a wrapper tensor cannot be detached then, and is only flagged."""
+    if type(data) is torch.Tensor:
+        return torch.nn.Parameter(data, requires_grad)
+    data._is_param = True  # type: ignore[attr-defined]
+    return data.requires_grad_(requires_grad)
+
+
 def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     """Hooks from `register_hook` and `register_post_accumulate_grad_hook`, which have no public getter."""
     return list((tensor._backward_hooks or {}).values()), list((tensor._post_accumulate_grad_hooks or {}).values())

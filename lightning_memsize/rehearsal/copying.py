@@ -24,8 +24,8 @@ from lightning_memsize.units import MIB
 COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-# Containers longer than this hold data, not state. Their items are shared.
-_LONGEST = 10_000
+# A container longer than this holds data, not state, unless it holds parts of a model.
+_LONGEST = 500
 # How far to follow plain objects from the nearest module.
 _DEEPEST = 12
 # Their objects stand for something outside the process's memory, and a copy would not work.
@@ -95,10 +95,11 @@ class Copier:
             if isinstance(value, cls)  # Through the base class, since subclasses often forbid or redirect writes.
         )
         duplicate = self.remember(value, base.__new__(type(value)))
-        inner = (lambda item: item) if len(value) > _LONGEST else (lambda item: self.copy(item, depth))
+        items = base.values(value) if isinstance(value, dict) else value  # type: ignore[attr-defined]
+        inner = (lambda item: item) if _holds_data(items) else (lambda item: self.copy(item, depth))
         if isinstance(value, dict):
             for key, item in list(base.items(value)):  # type: ignore[attr-defined]
-                base.__setitem__(duplicate, inner(key), inner(item))  # type: ignore[attr-defined]
+                base.__setitem__(duplicate, self.copy(key, depth), inner(item))  # type: ignore[attr-defined]
             if isinstance(value, collections.defaultdict):
                 duplicate.default_factory = value.default_factory
         else:
@@ -108,7 +109,7 @@ class Copier:
         return duplicate
 
     def _tuple(self, value: tuple[Any, ...], depth: int) -> tuple[Any, ...]:
-        items = value if len(value) > _LONGEST else [self.copy(item, depth) for item in value]
+        items = value if _holds_data(value) else [self.copy(item, depth) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         if hasattr(value, "n_fields"):  # A tuple type written in C, such as the result of torch.max.
@@ -173,6 +174,13 @@ class Copier:
         for slot, item in _slots(value):
             slot.__set__(duplicate, self.copy(item, depth))
         return duplicate
+
+
+def _holds_data(items: Any) -> bool:
+    if len(items) <= _LONGEST:
+        return False
+    parts = (torch.nn.Module, torch.nn.Parameter)
+    return not any(issubclass(kind, parts) for kind in set(map(type, items)))
 
 
 def _attributes(value: object) -> dict[str, Any]:

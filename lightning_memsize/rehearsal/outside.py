@@ -24,11 +24,11 @@ class Outside:
     def __init__(self, ledger: Ledger, target: Target) -> None:
         self._ledger, self._target = ledger, target
         self._slots: dict[int, tuple[torch.UntypedStorage, Slot]] = {}
-        self._leaves: dict[int, tuple[torch.Tensor, bool, torch.Tensor | None]] = {}
+        self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = {}
 
     def slot(self, tensor: torch.Tensor) -> Slot:
         if tensor.is_leaf and id(tensor) not in self._leaves:
-            self._leaves[id(tensor)] = (tensor, tensor.requires_grad, tensor.grad)
+            self._leaves[id(tensor)] = (tensor, tensor.data, tensor.requires_grad, tensor.grad)
         base = view_base(tensor)
         if base is not None:
             self.slot(base)
@@ -41,13 +41,15 @@ class Outside:
         return self._slots[id(storage)][1]
 
     def restore(self) -> None:
-        """Undo what autograd did to them, above the level at which ops are stopped."""
-        for tensor, requires_grad, grad in self._leaves.values():
+        """Undo what autograd, `Module.to` and assignments did to them, above the level at which ops are stopped."""
+        for tensor, data, requires_grad, grad in self._leaves.values():
             if not tensor.is_leaf and not is_view(tensor):
                 tensor.detach_()
             if tensor.is_leaf:
-                tensor.requires_grad_(requires_grad)
-                tensor.grad = grad
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = data
+                    tensor.requires_grad_(requires_grad)
+                    tensor.grad = grad
         self._leaves.clear()
         self._slots.clear()
 

@@ -16,7 +16,13 @@ from lightning_memsize._compat.dispatch import (
     run_kernel,
     running_node_number,
 )
-from lightning_memsize._compat.tensors import inner_tensors, intercepts_dispatch, is_view, no_torch_function
+from lightning_memsize._compat.tensors import (
+    has_storage,
+    inner_tensors,
+    intercepts_dispatch,
+    is_view,
+    no_torch_function,
+)
 from lightning_memsize.kernels.rules import Output, Temporary
 from lightning_memsize.rehearsal import dynamic, sparse
 from lightning_memsize.rehearsal.isolation import Untraceable, Watchdog
@@ -297,7 +303,8 @@ class Recorder(DispatchMode):
 
     def on_target(self, tensor: torch.Tensor) -> bool:
         with no_torch_function():
-            return any(self.slot(part).on_target for part in inner_tensors(tensor))
+            # What `torch.func` wraps has no storage to ask.
+            return any(not has_storage(part) or self.slot(part).on_target for part in inner_tensors(tensor))
 
     @contextlib.contextmanager
     def placing(self, on_target: bool) -> Iterator[None]:

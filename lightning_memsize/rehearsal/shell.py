@@ -12,7 +12,7 @@ import torch
 
 from lightning_memsize._compat.shell import entry_point_loader
 from lightning_memsize.job import Job
-from lightning_memsize.rehearsal.copying import is_a
+from lightning_memsize.rehearsal.copying import is_a, sharing_copy
 from lightning_memsize.rehearsal.isolation import ignore, patched
 
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
@@ -26,6 +26,9 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
         estimated_stepping_batches = real.max_steps if real and real.max_steps > 0 else BATCHES_PER_EPOCH
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
+        # The real ones exist only from the first batch on.
+        train_dataloader = property(lambda self: sharing_copy(real and real.train_dataloader))
+        val_dataloaders = property(lambda self: sharing_copy(real and real.val_dataloaders))
 
     class Listener(package.Callback):  # type: ignore[name-defined, misc]
         def on_before_optimizer_step(self, *args: Any) -> None:
@@ -51,6 +54,7 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
             default_root_dir=real.default_root_dir if real else None,
         )
     shell.callbacks = [Listener()]
+    shell.fit_loop.setup_data = ignore
     return shell
 
 

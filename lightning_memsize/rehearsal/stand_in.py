@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_memsize._compat.shell import stop_syncing
 from lightning_memsize._compat.tensors import (
     as_class_of,
+    as_parameter,
     gradient_hooks,
     is_dtensor,
     rebuild,
@@ -118,7 +119,7 @@ class StandInCopier(Copier):
         data = self._hollow(tensor.data if isinstance(tensor, UninitializedTensorMixin) else tensor)
         is_weight = isinstance(tensor, torch.nn.Parameter)
         if is_dtensor(tensor) or data.layout is not torch.strided or type(data) is not torch.Tensor:
-            return torch.nn.Parameter(data, tensor.requires_grad) if is_weight else data
+            return as_parameter(data, tensor.requires_grad) if is_weight else data
         if is_weight and data.is_floating_point() and (slot := slot_of(data)):
             slot.value = None
         stand_in = self.remember(tensor, as_class_of(tensor, data))

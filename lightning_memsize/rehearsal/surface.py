@@ -36,7 +36,10 @@ class Address:
     """In place of a data pointer: good for comparing tensors, and refused by any kernel that wants to follow it."""
 
     storage: int
-    offset: int
+    offset_bytes: int
+
+    def __mod__(self, alignment: int) -> int:
+        return self.offset_bytes % alignment
 
 
 def _getter(name: str) -> Function:
@@ -64,6 +67,8 @@ class Surface(TorchFunctionMode):
         for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__"):
             self._handlers[getattr(Tensor, name)] = self._read
         self._handlers.update(dict.fromkeys(_FROM_DATA, self._from_data))
+        setters = [getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")]
+        self._handlers.update(dict.fromkeys([*setters, Tensor.requires_grad_], self._change))
         if device.type != "cpu":
             answers: dict[Function, Function] = {
                 _getter("device"): lambda place: place,
@@ -175,10 +180,18 @@ class Surface(TorchFunctionMode):
             # A copy, so that writing to an array cannot reach the user's real batch.
             return function(real if contents.storage is None else real.clone(), *args, **kwargs)
 
+    def _change(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.on_target(tensor)  # Looking at a real tensor has it restored afterwards.
+        return function(tensor, *args, **kwargs)
+
     def _address(self, function: Function, tensor: Tensor) -> Address | int:
         with no_torch_function():
             slot = slot_of(tensor)
-            return function(tensor) if slot is None else Address(id(slot), int(tensor.storage_offset()))
+            return (
+                function(tensor)
+                if slot is None
+                else Address(id(slot), int(tensor.storage_offset()) * tensor.element_size())
+            )
 
     def _deepcopy(self, function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
         """torch's own copies the storage, and an error halfway through that can crash the process later."""

@@ -205,4 +205,6 @@ def _made_up(ref: Ref) -> torch.UntypedStorage:
         rows = values.view(-1, width)
         rows.mul_(0.5).add_(torch.linspace(0.45, 0, width))
         rows.diagonal().fill_(1)
+        # As logits, they favour the middle of the vocabulary, away from the tokens that would end a generation.
+        values = rows.roll(width // 2, dims=1)
     return values.mul_(0.5).add_(0.25).to(ref.dtype).untyped_storage()

@@ -62,6 +62,7 @@ def test_tensors_made_of_tensors():
     assert [part.tolist() for part in tensors.inner_tensors(tensors.rebuild(pair, torch.neg))] == [[-1, -1]] * 2
     assert torch.equal(tensors.rebuild(sparse, torch.clone).to_dense(), torch.eye(3))
     assert not tensors.is_dtensor(pair)
+    assert isinstance(tensors.as_parameter(pair, False), nn.Parameter)
 
 
 def test_what_compile_wraps():

@@ -156,6 +156,29 @@ def test_global_tensors_keep_their_values_and_gradients():
     assert (COUNTER.item(), TOTAL.item(), TOTAL.requires_grad, SCALE.grad) == (0, 0, False, None)
 
 
+TEACHER = mlp()
+
+
+@DEVICES
+def test_a_global_model_keeps_its_weights(device):
+    class Student(Lit):
+        def training_step(self, batch, batch_idx):
+            TEACHER.to(self.device, torch.float64).requires_grad_(False)
+            TEACHER[0].bias.data = self.net[0].bias.data.double()
+            return (self.net(batch) - TEACHER(batch.double())).square().mean()
+
+    before = copy.deepcopy(TEACHER.state_dict())
+    assert estimate(Student(mlp(), None), rows(16), device=device).method == "traced"
+    torch.testing.assert_close(TEACHER.state_dict(), before, rtol=0, atol=0)
+    assert all(weight.requires_grad for weight in TEACHER.parameters())
+
+
+def test_every_layer_of_a_long_list_is_copied():
+    module = traced(lambda module, batch: module.net[-1](batch).sum(), nn.ModuleList(nn.PReLU() for _ in range(600)))
+    assert estimate(module, rows(16), precision="64-true").breakdown["parameters"] == 600 * 8
+    assert module.net[-1].weight.dtype == torch.float32
+
+
 @DEVICES
 def test_what_the_step_leaves_in_a_global_is_a_real_tensor(device):
     def step(module, batch):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torchmetrics
 import transformers
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize import estimate
@@ -174,7 +175,22 @@ def gathers(module, batch):
     return module.net(batch).log_softmax(1).gather(1, batch[:, :1].abs().long()).mean()
 
 
+def per_sample_gradients(module, batch):
+    def score(row):
+        return module.net(row + torch.zeros(128, device=row.device)).sum()
+
+    return torch.func.vmap(torch.func.grad(score))(batch).square().mean()
+
+
+def under_inference_mode(module, batch):
+    with torch.inference_mode():
+        target = module.net(batch.repeat(8, 1).view(8, -1, 128).transpose(0, 1)).mean(1)
+    return F.mse_loss(module.net(batch), target.clone())
+
+
 CASES = {
+    "torch.func": (lambda: Lit(mlp(), per_sample_gradients), rows()),
+    "inference mode": (lambda: Lit(mlp(), under_inference_mode), rows()),
     "lora": (lora, tokens()),
     "frozen backbone": (frozen_backbone, rows()),
     "checkpointing": (checkpointed(False), rows()),
@@ -337,3 +353,26 @@ def test_torchscript_gets_the_eager_figure():
     result = estimate(Lit(torch.jit.script(mlp()), squared), rows())
     assert (result.method, result.peak_bytes) == ("traced", estimate(Lit(mlp(), squared), rows()).peak_bytes)
     assert any("TorchScript" in note for note in result.notes)
+
+
+def test_generation_runs_to_its_full_length():
+    lengths = []
+
+    class Writer(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA, eos_token_id=0, pad_token_id=1))
+
+        def predict_step(self, batch):
+            lengths.append(self.net.generate(batch, max_new_tokens=12).size(1))
+
+    assert estimate(Writer(), tokens(1, 4), stage="predict", device="L4").method == "traced"
+    assert lengths == [16]
+
+
+@pytest.mark.parametrize("device", ["cpu", "L4"])
+def test_weights_that_wrap_other_tensors(device):
+    layer = nn.Linear(128, 128, bias=False)
+    layer.weight = nn.Parameter(TwoTensor(torch.ones(128, 128), torch.ones(128, 128)), requires_grad=False)
+    result = estimate(layer, rows(8), stage="predict", device=device)
+    assert (result.method, result.breakdown["parameters"]) == ("traced", 2 * 128 * 128 * 4)
