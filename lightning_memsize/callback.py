@@ -84,7 +84,7 @@ class MemSizeCallback(MeasuringCallback):
         self._formulas: bool = formulas
         self._choice: Choice | None = None
         """Of the latest fit. It goes into checkpoints."""
-        self._home = spawn.Address.of(self)
+        self._home: spawn.Address = spawn.Address.of(self)
         self._forget_run()
 
     def _forget_run(self) -> None:
@@ -117,7 +117,7 @@ class MemSizeCallback(MeasuringCallback):
         self._resume = None
         if trainer.state.fn == "fit":
             self._choice = preflight.choice if self._options.resizes else None
-            self._choice_log = self._choice and ChoiceLog(trainer, self._choice)
+            self._choice_log = ChoiceLog(trainer, self._choice) if self._choice else None
         self._act(trainer, outcome)
 
     def _act(self, trainer: Any, outcome: Outcome) -> None:
@@ -196,12 +196,12 @@ class MemSizeCallback(MeasuringCallback):
         except (KeyError, ValueError) as error:
             saved = None
             warnings.warn(f"The batch size saved in this checkpoint is ignored: {error}.", MemSizeWarning, stacklevel=2)
-        resume = Resume.of(checkpoint, saved)
+        resume, choice = Resume.of(trainer, checkpoint, saved), self._preflight.choice
         if self._undo_seam is not None:
             self._resume = resume
-        elif self._preflight.choice is not None:
-            # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
-            resume.continue_with(self._preflight.choice)
+        # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
+        elif choice is not None and (doubt := resume.continue_with(choice)):
+            warnings.warn(doubt, MemSizeWarning, stacklevel=2)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run()

@@ -34,5 +34,5 @@ def convolution_backend(
     `geometry` is stride, padding, dilation, transposed, output padding and groups.
     """
     image, weight = (torch.empty((), dtype=each.dtype, device="cpu").expand(each.shape) for each in (image, weight))
-    name = torch._C._select_conv_backend(image, weight, None, *geometry).name  # type: ignore[attr-defined]
+    name = torch._C._select_conv_backend(image, weight, None, *geometry).name
     return "MkldnnTranspose" if name == "???" else name  # The only one that the Python enum leaves out.

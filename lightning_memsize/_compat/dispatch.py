@@ -72,10 +72,15 @@ def run_kernel(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
 
 
+def _rule_key() -> Any:
+    """The Python enum of dispatch keys leaves this one out."""
+    return torch._C._parse_dispatch_key(_RULE_KEY)
+
+
 @contextlib.contextmanager
 def real_kernels() -> Iterator[None]:
     """Let ops reach their real kernels, past dispatch modes, `intercept` and autocast."""
-    rules = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_RULE_KEY))  # type: ignore[attr-defined]
+    rules = torch._C.DispatchKeySet(_rule_key())
     with torch._C._DisableTorchDispatch(), torch._C._ExcludeDispatchKeyGuard(rules), torch._C._DisableAutocast():
         yield
 
@@ -86,7 +91,7 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
 
     A dispatch mode comes too late for this: autograd has split composite ops up by then.
     """
-    key = torch._C._parse_dispatch_key(_RULE_KEY)  # type: ignore[attr-defined]
+    key = _rule_key()
 
     def bind(op: Op, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +130,7 @@ def backward_entry() -> tuple[object, str]:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes in order of creation, which ties each to the module that was running."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:

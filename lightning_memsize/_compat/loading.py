@@ -77,6 +77,11 @@ def batch_progress_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
 
 
+def repeats_last_batch(trainer: Trainer) -> bool:
+    """Before 2.5, resuming from a checkpoint written in `on_train_batch_end` runs that batch again."""
+    return not hasattr(type(trainer.fit_loop.epoch_loop), "restarted_on_train_batch_end")
+
+
 def has_loader_state(checkpoint: dict[str, Any]) -> bool:
     """Whether a stateful training loader saved its position in the checkpoint."""
     return bool(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader"))

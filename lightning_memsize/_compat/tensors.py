@@ -24,7 +24,7 @@ def forbid_writes(tensor: torch.Tensor) -> None:
 
 def no_torch_function() -> AbstractContextManager[Any]:
     """Switch off `__torch_function__` of modes and subclasses, so that our own bookkeeping sees plain tensors."""
-    return torch._C.DisableTorchFunction()  # type: ignore[return-value]
+    return torch._C.DisableTorchFunction()
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -41,7 +41,7 @@ def as_parameter(data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """`Parameter(data)`, for when dispatch is off: a wrapper tensor cannot be detached then, and is only flagged."""
     if type(data) is torch.Tensor:
         return torch.nn.Parameter(data, requires_grad)
-    data._is_param = True  # type: ignore[attr-defined]
+    data._is_param = True
     return data.requires_grad_(requires_grad)
 
 

@@ -17,7 +17,7 @@ from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS, progress
-from lightning_memsize.devices import check_device, resolve_target
+from lightning_memsize.devices import Device, check_device, resolve_target
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.options import parse_precision
 from lightning_memsize.parallel import parallelism_of
@@ -53,7 +53,7 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     module = trainer.lightning_module
     own = (callback or MemSizeCallback())._options  # noqa: SLF001
     notes = list(hardware.guesses)
-    devices = options.gpus or [own.device or hardware.device or _ASSUMED_GPU]
+    devices: list[Device] = [*options.gpus] or [own.device or hardware.device or _ASSUMED_GPU]
     if not (options.gpus or own.device or hardware.device):
         notes.insert(0, f"The script asks for a GPU and there is none here, so {_ASSUMED_GPU} is assumed. Use --gpu.")
     if own.resizes:

@@ -185,7 +185,7 @@ def _batch_shares(problem: Problem, block: int) -> int:
     """
     threads = torch.get_num_threads() // problem.groups
     input_blocks, output_blocks = -(-problem.inputs // block), -(-problem.outputs // block)
-    source, result = problem.source_bytes(block) / math.prod(problem.stride), problem.result_bytes(block)
+    source, result = problem.source_bytes(block) / math.prod(problem.stride), float(problem.result_bytes(block))
     weight = problem.weight_bytes(block, block)
     if problem.itemsize == 2:  # jit_avx512_core_bf16_conv_kernel.cpp weighs them differently.
         balance, ratio = (problem.source_bytes(block) + result) / (4 * weight), output_blocks / input_blocks

@@ -105,7 +105,9 @@ def sequence_outputs(call: OpCall) -> tuple[torch.Tensor, ...]:
 @scratch("cuda", "_cudnn_rnn")
 def sequence(call: OpCall) -> Iterator[ScratchStep]:
     yield contiguous(_by_step(call, call["input"]))
-    yield from (*map(Output, (0, 1, 2, 4)), _workspace(call), Output(3))
+    yield from map(Output, (0, 1, 2, 4))
+    yield _workspace(call)
+    yield Output(3)
 
 
 @outputs("cuda", "_cudnn_rnn_backward")

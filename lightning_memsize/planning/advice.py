@@ -17,10 +17,12 @@ from lightning_memsize.parallel import parallelism_of
 from lightning_memsize.planning.choice import Choice, splits_of
 from lightning_memsize.planning.search import MAIN_PHASES, search
 from lightning_memsize.planning.workload import Workload, workload_of_job
+from lightning_memsize.rehearsal import static_trace
 from lightning_memsize.result import Estimate, Fix
 
 # A change that saves less than this share is not worth a line.
 _LEAST_SAVING = 0.005
+_HAS_SWITCH = "supports_gradient_checkpointing"
 
 
 class _Change(NamedTuple):
@@ -110,17 +112,40 @@ def _precisions(job: Job, estimate: Estimate) -> Iterator[_Change]:
         yield _Change(title, f'precision="{precision}"', replace(job, precision=precision))
 
 
+class _Structure(NamedTuple):
+    blocks: dict[str, type]
+    """The repeated blocks, by name."""
+    switch: str | None
+    """The name of a transformers model, which has its own switch for checkpointing."""
+    switched_on: bool
+
+
+def _structure_of(job: Job) -> _Structure:
+    """Read from the stand-in, since `configure_model` may not have run on the user's module."""
+    found: list[_Structure] = []
+
+    def read(module: torch.nn.Module) -> None:
+        parts = module.named_modules()
+        name, model = next((item for item in parts if getattr(item[1], _HAS_SWITCH, False)), (None, None))
+        blocks = {name: type(block) for name, block in _repeated_blocks(module).items()}
+        found.append(_Structure(blocks, name, getattr(model, "is_gradient_checkpointing", False)))
+
+    if job.trainer is None or job.run_start_hooks:
+        static_trace(_edited(job, read), "Only its modules are wanted.")
+    if not found:
+        read(job.module)
+    return found[0]
+
+
 def _checkpointing(job: Job, estimate: Estimate) -> Iterator[_Change]:
     if job.stage != "fit":
         return
-    for name, part in job.module.named_modules():
-        if getattr(part, "supports_gradient_checkpointing", False) and hasattr(part, "gradient_checkpointing_enable"):
-            if not getattr(part, "is_gradient_checkpointing", False):
-                edited = _edited(job, partial(_enable_checkpointing, name))
-                yield _Change("Checkpointing", f"{name or 'model'}.gradient_checkpointing_enable()", edited)
-            return
-    if blocks := _repeated_blocks(job.module):
-        kinds = " and ".join(dict.fromkeys(type(block).__name__ for block in blocks.values()))
+    blocks, switch, switched_on = _structure_of(job)
+    if switch is not None and not switched_on:
+        edited = _edited(job, partial(_enable_checkpointing, switch))
+        yield _Change("Checkpointing", f"{switch or 'model'}.gradient_checkpointing_enable()", edited)
+    elif switch is None and blocks:
+        kinds = " and ".join(dict.fromkeys(kind.__name__ for kind in blocks.values()))
         setting = f"call each {kinds} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
         yield _Change("Checkpointing", setting, _edited(job, partial(_checkpoint_blocks, list(blocks))))
 
@@ -193,7 +218,7 @@ def _strategies(job: Job, estimate: Estimate) -> Iterator[_Change]:
     if parallelism.world_size > 1 and job.target.kind == "cuda":
         from lightning.pytorch.strategies import FSDPStrategy
 
-        kinds = {type(block) for block in _repeated_blocks(job.module).values()}
+        kinds = set(_structure_of(job).blocks.values())
         names = ", ".join(sorted(kind.__name__ for kind in kinds))
         strategy = FSDPStrategy(auto_wrap_policy=kinds or None)
         sharded = replace(job, parallelism=parallelism_of(strategy, parallelism.world_size))

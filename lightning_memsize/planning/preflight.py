@@ -99,8 +99,8 @@ class Preflight:
         try:
             votes = self._exchange(self._vote(estimate, failed, proposal, sizer))
             remarks, proposal = self._settle(votes, proposal, sizer)
-            if resume is not None and self.choice is not None:
-                resume.continue_with(self.choice)
+            if resume is not None and self.choice is not None and (doubt := resume.continue_with(self.choice)):
+                remarks.append(doubt)
             if sizer is not None:
                 estimate = self._adopt(sizer)
         except Exception as error:

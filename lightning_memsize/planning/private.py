@@ -73,7 +73,7 @@ def _rewound(parts: Iterable[Any]) -> Iterator[None]:
             elif isinstance(part, np.random.Generator):
                 undo.callback(setattr, part.bit_generator, "state", part.bit_generator.state)
             elif isinstance(part, np.random.RandomState | torch.Generator):
-                undo.callback(part.set_state, part.get_state())
+                undo.callback(partial(part.set_state, part.get_state()))  # type: ignore[arg-type]
             elif isinstance(part, io.IOBase) and (offset := _offset(part)) is not None and not part.writable():
                 undo.callback(_seek, part, offset)
         yield

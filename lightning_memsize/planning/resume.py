@@ -6,10 +6,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_memsize._compat.loading import batch_progress_in, has_loader_state
+from lightning_memsize._compat.loading import batch_progress_in, has_loader_state, repeats_last_batch
 from lightning_memsize.planning.choice import Choice
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 FORMAT_VERSION = 1
 
@@ -40,23 +43,38 @@ class Resume:
     """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
     is_pinned: bool
     """A loader saved its position, in a form that only it can read, so the batch size must stay."""
+    repeats: bool
+    """This release of Lightning runs a batch again that had not quite ended when the checkpoint was written."""
 
     @classmethod
-    def of(cls, checkpoint: dict[str, Any], saved: Choice | None) -> Resume:
-        return cls(saved, batch_progress_in(checkpoint), has_loader_state(checkpoint))
+    def of(cls, trainer: Trainer, checkpoint: dict[str, Any], saved: Choice | None) -> Resume:
+        return cls(saved, batch_progress_in(checkpoint), has_loader_state(checkpoint), repeats_last_batch(trainer))
 
-    def continue_with(self, choice: Choice) -> None:
-        """Count the batches already done in the new size, so that the epoch has as many samples left as it had."""
+    def continue_with(self, choice: Choice) -> str | None:
+        """Count the batches already done in the new size, so that the epoch has as many samples left as it had.
+
+        Returns a warning if a loader's own position is in the old size.
+        """
         saved = self.saved or Choice(choice.requested, choice.requested)
+        if self.progress is None or not (saved.changes or choice.changes):
+            return None
         ratio = Fraction(saved.batch_size, choice.batch_size)
         if saved.requested == choice.requested and saved.factor != choice.factor:
             # Whole optimizer steps, also when the split is not exact.
             ratio = Fraction(choice.factor, saved.factor)
-        if self.progress is None or ratio == 1 or not (saved.changes or choice.changes):
-            return
         rounded = math.ceil if self.progress["is_last_batch"] else math.floor
-        for counters in (self.progress["total"], self.progress["current"]):
+        current = self.progress["current"]
+        for counters in (self.progress["total"], current):
             # The counters differ from each other by how far the last batch had got, and that has to stay.
             shift = max(rounded(counters["ready"] * ratio), min(counters["ready"], 1)) - counters["ready"]
             for name in counters:
                 counters[name] += shift
+        if self.repeats and current["completed"] < current["ready"]:
+            # Repeating one piece alone would make an optimizer step from a fraction of a batch.
+            current["completed"] -= current["completed"] % choice.factor
+        if ratio == 1 or not self.is_pinned or self.progress["is_last_batch"]:
+            return None
+        return (
+            f"The loader saved its position at batch size {saved.batch_size} and resumes at {choice.batch_size}, so "
+            "this epoch may lose or repeat data. Resume with the action and budget that wrote the checkpoint."
+        )

@@ -64,7 +64,8 @@ class Scaling:
         self._stage = stage
         self._choices = {role: choice for role, choice in choices.items() if choice.changes}
         self._main = choices.get(stage)
-        self._holders = holders_of(self._main and self._main.requested, module, trainer.datamodule)
+        requested = self._main.requested if self._main else None
+        self._holders = holders_of(requested, module, getattr(trainer, "datamodule", None))
         self._applied = False
         self._splits: list[SplitBatches] = []
         self._validates_every: int | None = None

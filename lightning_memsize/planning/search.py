@@ -86,7 +86,7 @@ def _next_size(
     else:
         predict = _predictor(traced, phases)
         budget_bytes = next(iter(traced.values())).budget_bytes
-        place = max(bisect_right(sizes, budget_bytes, key=predict) - 1, 0)
+        place = max(bisect_right(sizes, float(budget_bytes), key=predict) - 1, 0)
     around = (place + step for step in (0, 1, -1, 2, -2))
     return next((sizes[at] for at in around if 0 <= at < len(sizes) and sizes[at] not in failed), None)
 

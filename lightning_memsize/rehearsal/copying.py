@@ -89,22 +89,22 @@ class Copier:
         return self._instance(value, depth)
 
     def _container(self, value: Any, depth: int) -> Any:
-        base = next(
+        base: Any = next(
             cls
             for cls in (collections.OrderedDict, dict, list, set, collections.deque)
             if isinstance(value, cls)  # Through the base class, since subclasses often forbid or redirect writes.
         )
         duplicate = self.remember(value, base.__new__(type(value)))
-        items = base.values(value) if isinstance(value, dict) else value  # type: ignore[attr-defined]
+        items = base.values(value) if isinstance(value, dict) else value
         inner = (lambda item: item) if _holds_data(items) else (lambda item: self.copy(item, depth))
         if isinstance(value, dict):
-            for key, item in list(base.items(value)):  # type: ignore[attr-defined]
-                base.__setitem__(duplicate, self.copy(key, depth), inner(item))  # type: ignore[attr-defined]
+            for key, item in list(base.items(value)):
+                base.__setitem__(duplicate, self.copy(key, depth), inner(item))
             if isinstance(value, collections.defaultdict):
                 duplicate.default_factory = value.default_factory
         else:
             limit = (value.maxlen,) if base is collections.deque else ()
-            base.__init__(duplicate, [inner(item) for item in list(value)], *limit)  # type: ignore[misc]
+            base.__init__(duplicate, [inner(item) for item in list(value)], *limit)
         self._fill(duplicate, value, depth)
         return duplicate
 

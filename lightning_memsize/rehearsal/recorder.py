@@ -29,20 +29,14 @@ from lightning_memsize.rehearsal.isolation import Untraceable, Watchdog
 from lightning_memsize.rehearsal.ledger import Layout, Ledger, Slot, slot_of
 from lightning_memsize.rehearsal.outside import Outside
 from lightning_memsize.rehearsal.plans import Fresh, Given, OpInfo, Plan, Planner, signature
+from lightning_memsize.rehearsal.remembering import remember
 from lightning_memsize.rehearsal.source import current_line
-from lightning_memsize.rehearsal.values import Call, Contents, Evaluator, Ref, Result, Source, Value, map_args
+from lightning_memsize.rehearsal.values import Call, Contents, Evaluator, Ref, Result, Source, Value
 from lightning_memsize.target import Target
 from lightning_memsize.trace import Alloc, Block, Free
 
 # Backward formulas run these in place on a fresh tensor of zeros, except under a dispatch mode.
 _REALLY_IN_PLACE = {"index_put", "scatter", "scatter_add", "index_add", "masked_scatter"}
-# They take only the shape of their tensor argument, so their result is known even if it is not.
-_SHAPE_ONLY = {
-    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
-    *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
-}
-# GradScaler skips the optimizer step if this op raises its flag. Left alone, the flag says "no overflow".
-_KEEP_VALUES = {"_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_"}
 _COLLECTIVES = ("c10d::", "_c10d_functional")
 
 
@@ -140,7 +134,7 @@ class Recorder(DispatchMode):
             self._resize(tensors[index], torch.empty_strided(layout.shape, layout.stride, device="meta"))
         slots = [self.slot(tensor) for tensor in tensors]
         made = [self.ledger.hollow(layout) for layout in plan.layouts]
-        self._remember(info, plan, tensors, slots, [slot for _, slot in made], args, kwargs)
+        remember(info, plan, tensors, slots, [slot for _, slot in made], args, kwargs)
         if self.guessed:
             for layout, (_, slot) in zip(plan.layouts, made, strict=True):
                 slot.guessed_rows = max(
@@ -199,44 +193,6 @@ class Recorder(DispatchMode):
                 ledger.events.append(Alloc(Block(step.size_bytes, "workspace", name=step.library)))
         ledger.category = category
 
-    def _remember(
-        self,
-        info: OpInfo,
-        plan: Plan,
-        tensors: list[torch.Tensor],
-        slots: list[Slot],
-        outputs: list[Slot],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        """Keep the op for later, if its results could be computed."""
-        if info.base_name in _KEEP_VALUES:
-            return
-        written: list[torch.Tensor] = []
-        for position, name in info.schema.written:
-            map_args(args[position] if position < len(args) else kwargs.get(name), torch.Tensor, written.append)
-        if info.base_name in _SHAPE_ONLY:
-            self._remember_by_shape(info, plan, outputs, args, kwargs)
-            return
-        known = all(slot.value is not None for slot in slots)
-        # Of a result that depends on the weights, only the integers are worth deriving from made-up floats.
-        wanted = [known or not item.dtype.is_floating_point for item in (*plan.layouts, *written)]
-        targets = [*outputs, *map(self.slot, written)]
-        call = None
-        if any(wanted):
-            refs = {id(tensor): Ref(tensor, slot.value) for tensor, slot in zip(tensors, slots, strict=True)}
-            stored = map_args((args, kwargs), torch.Tensor, lambda tensor: refs[id(tensor)])
-            call = Call(info.op, *stored, list(refs.values()), plan.layouts, [refs[id(item)] for item in written])
-        for position, slot in enumerate(targets):
-            slot.value = Result(call, position) if call and wanted[position] else None
-
-    def _remember_by_shape(
-        self, info: OpInfo, plan: Plan, outputs: list[Slot], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        blank = torch.zeros((), dtype=args[0].dtype).expand(args[0].shape)
-        if not any(isinstance(arg, torch.Tensor) for arg in args[1:]):
-            outputs[0].value = Result(Call(info.op, (blank, *args[1:]), kwargs, [], plan.layouts, []), 0)
-
     def _watch_for_reuse(
         self, info: OpInfo, tensors: list[torch.Tensor], slots: list[Slot], made: tuple[torch.Tensor, Slot], since: int
     ) -> None:
@@ -265,7 +221,7 @@ class Recorder(DispatchMode):
         larger, slot = self.ledger.hollow(layout, Result(blank, 0))
         if self.lands_on_target([old] if old else []):
             self.ledger.allocate(slot, layout, "resize_", current_line())
-        return tensor.set_(larger)
+        return tensor.set_(larger)  # type: ignore[call-overload]
 
     def close(self) -> None:
         """Let go of the stand-in, and hand real tensors back as they were."""

@@ -20,9 +20,9 @@ BATCHES_PER_EPOCH = 100_000
 
 
 def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
-    real = job.trainer
+    real: Any = job.trainer
 
-    class Shell(package.Trainer):  # type: ignore[name-defined, misc]
+    class Shell(package.Trainer):  # type: ignore[name-defined]
         estimated_stepping_batches = real.max_steps if real and real.max_steps > 0 else BATCHES_PER_EPOCH
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
@@ -30,7 +30,7 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
         train_dataloader = property(lambda self: sharing_copy(real and real.train_dataloader))
         val_dataloaders = property(lambda self: sharing_copy(real and real.val_dataloaders))
 
-    class Listener(package.Callback):  # type: ignore[name-defined, misc]
+    class Listener(package.Callback):  # type: ignore[name-defined]
         def on_before_optimizer_step(self, *args: Any) -> None:
             before_update()
 

@@ -68,7 +68,8 @@ def run(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs: dict[st
 def _compute(recorder: Recorder, name: str, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     first, operands = args[0], [arg for arg in args if isinstance(arg, Tensor) and arg.dim()]
     if name == "clone" and _is_being_stored(first):
-        return sparse_tensor(*inner_tensors(first), first.shape, first.is_coalesced())
+        indices, values = inner_tensors(first)
+        return sparse_tensor(indices, values, first.shape, first.is_coalesced())
     if name in _ON_VALUES and len(operands) == 1 and first.is_sparse:
         indices, values = inner_tensors(first)
         options = {key: value for key, value in kwargs.items() if key != "layout"}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.shell import stop_syncing
@@ -31,7 +31,7 @@ from lightning_memsize.rehearsal.ledger import slot_of
 from lightning_memsize.rehearsal.recorder import Recorder
 
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
-_COPYABLE_ITERATORS = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
+_COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
 
 
 class Silent:

@@ -27,8 +27,8 @@ _FACTORIES = {
         *("rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
     )
 }
-_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 Function = Callable[..., Any]
+_FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import json
 import statistics
 import sys
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 
@@ -78,13 +79,17 @@ def run(row):
     return Result(row, estimate)
 
 
+def percent(error):
+    return f"{round(error, 4) + 0.0:+.2%}"  # Adding zero turns -0.0 into 0.0.
+
+
 def table(header, lines):
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
 
 
 def spread(label, errors):
     worst = max(errors, key=abs)
-    return [label, str(len(errors)), f"{statistics.median(map(abs, errors)):.2%}", f"{worst:+.2%}"]
+    return [label, str(len(errors)), f"{statistics.median(map(abs, errors)):.2%}", percent(worst)]
 
 
 def summary(results):
@@ -114,12 +119,12 @@ def summary(results):
 def remarks(result):
     row = result.row
     if row.get("oom"):
-        return f"out of memory, so a lower bound; our verdict: fits={result.estimate.fits}"
+        return f"ran out of memory, so a lower bound; estimated `fits={result.estimate.fits}`"
     if row["compile"]:
         return "compiled"
     if result.source == "xmem":
         return f"xMem {result.error_of(row['also']['xmem_estimate']):+.2%}"
-    return ", ".join(f"{name} {error:+.2%}" for name, error in result.phase_errors.items())
+    return ", ".join(f"{name} {percent(error)}" for name, error in result.phase_errors.items())
 
 
 def details(source, results):
@@ -129,10 +134,10 @@ def details(source, results):
             if not index
             else result.row["id"].partition("/")[2],
             result.row["grade"],
-            "allocated" if result.allocated else "reserved",
+            "allocated" if result.allocated else "nvidia-smi" if "nvml" in result.row["metric"] else "reserved",
             f"{result.row['measured_bytes'] / MIB:,.1f}",
             f"{result.estimated_bytes / MIB:,.1f}",
-            f"{result.error:+.2%}",
+            percent(result.error),
             remarks(result),
         ]
         for index, result in enumerate(results)
@@ -150,6 +155,7 @@ def main(arguments=None):
     for row in rows:
         results.append(run(row))
         print(f"{row['id']:52} {results[-1].error:+7.2%}  {remarks(results[-1])}", file=sys.stderr)
+    print(f"Rehearsed with torch {version('torch')} and transformers {version('transformers')}.\n")
     print(summary(results))
     for source, group in groupby(results, key=lambda result: result.source):
         print("\n" + details(source, list(group)))

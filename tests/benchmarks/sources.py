@@ -94,7 +94,8 @@ def xmem(row):
         batch = {name: tokens(row["batch"], 128) for name in ("input_ids", "attention_mask", "labels")}
         batch["attention_mask"][1:, 64:] = 0
         module = Training(_hub_model(row["model"]), _with_outputs, optimizer)
-    return job(module, batch, row["gpu"], (2, 6))
+    # The results leave the place of zero_grad null, which the source's loop reads as "before forward".
+    return job(module, batch, row["gpu"], (2, 6), clear_gradients_first=True)
 
 
 def rasbt_vit(row):

@@ -41,6 +41,13 @@ class Case:
     batch: tuple[torch.Tensor, ...]
     optimizer: Callable[[Any], torch.optim.Optimizer] = torch.optim.AdamW
 
+    def takes(self, options):
+        """torch cannot clip sparse gradients, and has no sparse products under autocast."""
+        parts = list(self.network().modules())
+        if "gradient_clip_val" in options:
+            return not any(getattr(part, "sparse", False) for part in parts)
+        return "precision" not in options or not any(each.is_sparse for each in parts[0].buffers())
+
     def module(self):
         return Classifier(self.network(), self.optimizer)
 

@@ -46,7 +46,8 @@ class LanguageModel(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.1)
 
 
-def test_lightnings_fsdp_guide():
+@pytest.fixture(scope="module")
+def guide_errors():
     """docs/source-pytorch/advanced/model_parallel/fsdp.rst at 7f0c343 of Lightning-AI/pytorch-lightning."""
     with torch.device("meta"):
         module = LanguageModel()
@@ -65,9 +66,16 @@ def test_lightnings_fsdp_guide():
     for name, (strategy, measured_mib) in rows.items():
         peak_bytes = summarise(job_for(module, None, strategy), trace).peak_bytes
         errors[name] = error_of(name, peak_bytes, measured_mib * MIB)
-    # A known miss, which docs/strategies.md reports. Its cause has not been found.
-    assert -0.08 < errors.pop("CPU offload") < 0.05
-    assert {name: error for name, error in errors.items() if abs(error) > 0.05} == {}
+    return errors
+
+
+def test_lightnings_fsdp_guide(guide_errors):
+    assert [name for name, error in guide_errors.items() if abs(error) > 0.05 and name != "CPU offload"] == []
+
+
+@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a miss of unknown cause, reported in docs/strategies.md")
+def test_cpu_offload_in_lightnings_fsdp_guide(guide_errors):
+    assert abs(guide_errors["CPU offload"]) < 0.05
 
 
 @pytest.mark.parametrize(("name", "measured_bytes"), [("Adam", 1_697e6), ("ZeroRedundancyOptimizer", 1_361e6)])

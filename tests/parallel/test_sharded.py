@@ -96,8 +96,8 @@ def test_a_failed_validation_step_keeps_the_training_figures():
             raise KeyError("label")
 
     strategy = FSDPStrategy(auto_wrap_policy={Layer})
-    with pytest.warns(MemSizeWarning, match="validation step"):
-        broken = on_gpus(Broken(), strategy)
+    broken = on_gpus(Broken(), strategy)
+    assert any("Validation could not be traced" in note for note in broken.notes)
     assert broken.phases["backward"] == on_gpus(Model(), strategy).phases["backward"]
 
 

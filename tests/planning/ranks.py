@@ -68,6 +68,10 @@ class Wide(Net):
         super().__init__()
         self.net = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 1))
 
+    def configure_optimizers(self):
+        """With the peak in the update. Under SGD it is in the buckets' rebuild, where views save nothing."""
+        return torch.optim.Adam(self.parameters(), foreach=True)
+
 
 def bucket_view_saving():
     """As advised, and as the allocator saw it."""

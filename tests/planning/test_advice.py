@@ -123,6 +123,19 @@ def test_a_job_without_loaders_on_several_gpus():
     assert not any("bf16" in fix.setting for fix in fixes.values())
 
 
+def test_blocks_that_configure_model_builds_are_found():
+    class Late(Stack):
+        def __init__(self):
+            super().__init__()
+            self.blocks = None
+
+        def configure_model(self):
+            self.blocks = nn.ModuleList(Block(32) for _ in range(4))
+
+    job = Job(Late(), (BATCH,), resolve_target("cpu"))
+    assert "Checkpointing" in [fix.title for fix in advise(job, evaluate(job))]
+
+
 def test_a_transformers_model_is_told_its_own_switch():
     transformers = pytest.importorskip("transformers")
 
