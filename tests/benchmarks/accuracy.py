@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.accuracy [PATTERN ...]
 
-A pattern such as "xmem/*" picks rows by id. Some need transformers, torchvision or timm, and none a GPU or a download.
+A pattern such as "xmem/*" picks rows by id. Some need the `accuracy` extra, and none a GPU or a download.
 """
 
 import argparse
@@ -104,6 +104,7 @@ def summary(results):
         "Grade B, allocated": [r.error for r in allocated["B"]],
         "Grade B, each phase": [error for r in allocated["B"] for error in r.phase_errors.values()],
         "xMem's runs, reserved": [r.error for r in xmem],
+        "The same runs, if zero_grad came after forward": [run({**r.row, "clears_late": True}).error for r in xmem],
         "The same runs, by xMem": [r.error_of(r.row["also"]["xmem_estimate"]) for r in xmem],
         "The same runs, by DNNMem": [r.error_of(r.row["also"]["dnnmem_estimate"]) for r in xmem],
         "Other reserved and nvidia-smi figures": [r.error for r in eager if not r.allocated and r.source != "xmem"],

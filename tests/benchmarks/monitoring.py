@@ -1,7 +1,4 @@
-"""What monitoring costs: python -m tests.benchmarks.monitoring
-
-Each function takes a factory for the callback, so the whole MemSizeCallback can be measured too.
-"""
+"""What monitoring costs: python -m tests.benchmarks.monitoring"""
 
 import gc
 import logging
@@ -17,7 +14,8 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from tests.monitor.runs import Net, batches, monitor, trainer_with
+from lightning_memsize import MemSizeCallback
+from tests.monitor.runs import Net, batches, trainer_with
 from tests.truth import loader_of
 
 WARM_UP_STEPS = 10
@@ -75,7 +73,7 @@ def timed_fit(callback, rows, steps):
     return clock
 
 
-def step_overhead(make_callback=monitor, *, step_ms=20, steps=300, pairs=7):
+def step_overhead(*, step_ms=20, steps=300, pairs=7):
     """Fits of a small transformer whose batch is sized so that a step takes about `step_ms`."""
     rows = 8
     for _ in range(3):
@@ -84,7 +82,7 @@ def step_overhead(make_callback=monitor, *, step_ms=20, steps=300, pairs=7):
     for index in range(2 * pairs):
         # ABBA order, so that a drift in the machine's speed falls on both alike.
         if index % 4 in (1, 2):
-            watched.append(timed_fit(make_callback(), rows, steps))
+            watched.append(timed_fit(MemSizeCallback(verbose=False), rows, steps))
         else:
             plain.append(timed_fit(None, rows, steps))
     slower = [100 * (one.seconds / other.seconds - 1) for one, other in zip(watched, plain, strict=True)]
@@ -96,7 +94,7 @@ def step_overhead(make_callback=monitor, *, step_ms=20, steps=300, pairs=7):
     )
 
 
-def own_memory(make_callback=monitor, *, steps=10_000, points=5):
+def own_memory(*, steps=10_000, points=5):
     """Bytes held by objects that the package's code allocated, by step."""
     held = {}
 
@@ -108,7 +106,7 @@ def own_memory(make_callback=monitor, *, steps=10_000, points=5):
                 held[trainer.global_step] = sum(trace.size for trace in ours.traces)
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trainer_with(make_callback(), Weighing(), logger=CSVLogger(folder))
+        trainer = trainer_with(MemSizeCallback(verbose=False), Weighing(), logger=CSVLogger(folder))
         tracemalloc.start()
         try:
             trainer.fit(Net(), batches(steps))

@@ -95,7 +95,7 @@ def xmem(row):
         batch["attention_mask"][1:, 64:] = 0
         module = Training(_hub_model(row["model"]), _with_outputs, optimizer)
     # The results leave the place of zero_grad null, which the source's loop reads as "before forward".
-    return job(module, batch, row["gpu"], (2, 6), clear_gradients_first=True)
+    return job(module, batch, row["gpu"], (2, 6), clear_gradients_first=not row.get("clears_late"))
 
 
 def rasbt_vit(row):

@@ -69,13 +69,13 @@ class Wide(Net):
         self.net = torch.nn.Sequential(torch.nn.Linear(4, 512), torch.nn.Linear(512, 512), torch.nn.Linear(512, 1))
 
     def configure_optimizers(self):
-        """With the peak in the update. Under SGD it is in the buckets' rebuild, where views save nothing."""
+        """Its peak is in the update. In backward, this model's one large gradient exists with or without views."""
         return torch.optim.Adam(self.parameters(), foreach=True)
 
 
 def bucket_view_saving():
     """As advised, and as the allocator saw it."""
-    callback, batch = MemSizeCallback(advice=True, verbose=False), batch_of(16)
+    callback, batch = MemSizeCallback(advice=True, verbose=False), batch_of(1)
     trainer_with(callback, strategy="ddp", devices=2, max_steps=0).fit(Wide(), loader_of(batch, 2))
     savings = {fix.title: callback.estimate.peak_bytes - fix.peak_bytes for fix in callback.estimate.advice}
     peaks = [
