@@ -26,11 +26,11 @@ class Overhead:
     step_ms: float
     """Without the callback."""
     slower_pct: float
-    """Median over pairs of whole fits, with and without."""
-    spread_pct: float
-    """Standard deviation of the pairs: the machine's noise."""
-    in_hooks_pct: float
-    """Time inside the callback's hooks, as a share of the fit's. Noise hardly moves it."""
+    """Mean over pairs of whole fits, with and without."""
+    error_pct: float
+    """Its standard error, which is the machine's noise."""
+    in_hooks_us: float
+    """Time inside the callback's hooks in each step. Noise hardly moves it."""
 
 
 class Transformer(Net):
@@ -66,6 +66,7 @@ class Clock(Callback):
 
 
 def timed_fit(callback, rows, steps):
+    torch.manual_seed(0)
     clock = Clock(callback)
     with tempfile.TemporaryDirectory() as folder:
         trainer = trainer_with(clock, *filter(None, [callback]), logger=CSVLogger(folder))
@@ -73,7 +74,7 @@ def timed_fit(callback, rows, steps):
     return clock
 
 
-def step_overhead(*, step_ms=20, steps=300, pairs=7):
+def step_overhead(*, step_ms=20, steps=100, pairs=40):
     """Fits of a small transformer whose batch is sized so that a step takes about `step_ms`."""
     rows = 8
     for _ in range(3):
@@ -88,9 +89,9 @@ def step_overhead(*, step_ms=20, steps=300, pairs=7):
     slower = [100 * (one.seconds / other.seconds - 1) for one, other in zip(watched, plain, strict=True)]
     return Overhead(
         step_ms=1000 * statistics.median(clock.seconds for clock in plain) / steps,
-        slower_pct=statistics.median(slower),
-        spread_pct=statistics.stdev(slower),
-        in_hooks_pct=100 * statistics.median(clock.in_hooks / clock.seconds for clock in watched),
+        slower_pct=statistics.mean(slower),
+        error_pct=statistics.stdev(slower) / pairs**0.5,
+        in_hooks_us=1e6 * statistics.median(clock.in_hooks for clock in watched) / steps,
     )
 
 

@@ -169,8 +169,8 @@ def searching():
 
 def measuring():
     cost = alone(monitoring.step_overhead)
-    ours = f"{cost.in_hooks_pct:.2f}% of the time in hooks"
-    yield "monitoring", ours, f"{cost.step_ms:.0f} ms steps", f"{cost.slower_pct:+.1f}% (sd {cost.spread_pct:.1f})"
+    ours = f"{cost.in_hooks_us:.0f} µs in hooks, {cost.in_hooks_us / cost.step_ms / 10:.2f}% of a step"
+    yield "monitoring", ours, f"{cost.step_ms:.0f} ms steps", f"{cost.slower_pct:+.1f}% ± {cost.error_pct:.1f}"
     held = alone(monitoring.own_memory)
     first, last = min(held), max(held)
     baseline = f"{held[first] / 1024:.1f} KiB at step {first:,}"
