@@ -75,10 +75,11 @@ def timed_fit(callback, rows, steps):
 
 
 def step_overhead(*, step_ms=20, steps=100, pairs=40):
-    """Fits of a small transformer whose batch is sized so that a step takes about `step_ms`."""
+    """Fits of a small transformer whose batch is sized so that a step takes `step_ms` or a little more."""
     rows = 8
     for _ in range(3):
-        rows = max(1, round(rows * step_ms / (1000 * timed_fit(None, rows, 20).seconds / 20)))
+        seconds = min(timed_fit(None, rows, 20).seconds for _ in range(3)) / 20
+        rows = max(1, round(rows * step_ms / (1000 * seconds)))
     plain, watched = [], []
     for index in range(2 * pairs):
         # ABBA order, so that a drift in the machine's speed falls on both alike.

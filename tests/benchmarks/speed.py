@@ -17,7 +17,7 @@ from unittest import mock
 import lightning.pytorch as pl
 import torch
 import transformers
-from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.tuner import Tuner, batch_size_scaling
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils.data import DataLoader
@@ -144,8 +144,9 @@ def our_search(name):
             trainer.fit(module)
         except Chosen:
             seconds = time.perf_counter() - start
-    assert module.batch_size in [call.args[0].batch_size for call in rehearse.call_args_list]
-    return seconds, module.batch_size, rehearse.call_count
+    size = callback.estimate.batch_size
+    assert callback.estimate.fits and size in [call.args[0].batch_size for call in rehearse.call_args_list]
+    return seconds, size, rehearse.call_count
 
 
 def tuner_search(name):
@@ -153,6 +154,9 @@ def tuner_search(name):
         in_use = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmData"))
     resource.setrlimit(resource.RLIMIT_DATA, (in_use + CAP_BYTES, resource.RLIM_INFINITY))
     module = Sized(name)
+    known = batch_size_scaling.is_oom_error
+    # oneDNN reports a failed allocation in words that Lightning does not know.
+    batch_size_scaling.is_oom_error = lambda error: known(error) or "could not create a primitive" in str(error)
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         size = Tuner(pl.Trainer(default_root_dir=folder, **QUIET)).scale_batch_size(module, mode="binsearch")
