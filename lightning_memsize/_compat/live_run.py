@@ -22,6 +22,17 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
 
 
+def may_have_asked_for_fp16(trainer: Trainer) -> bool:
+    """On a CPU, Lightning overwrites precision="16-mixed" with "bf16-mixed". A plugin is taken as it is."""
+    by_name = trainer._accelerator_connector._precision_plugin_flag is None
+    return by_name and trainer.strategy.root_device.type == "cpu" and trainer.precision == "bf16-mixed"
+
+
+def logged_metrics(trainer: Trainer) -> list[Any]:
+    """The metric objects that training has passed to `self.log`, which Lightning resets after each epoch."""
+    return [result.value for result in trainer.fit_loop.epoch_loop._results.values() if not result.is_tensor]
+
+
 def default_store() -> Any:
     """The key-value store that the ranks met through. Using it is not a collective and touches no device."""
     return torch.distributed.distributed_c10d._get_default_store()

@@ -46,11 +46,13 @@ def elements_in(shapes: Mapping[Any, tuple[int, ...]]) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def own_containers(sample: Any) -> Any:
-    """A copy that a collate function may pop from and pad in place. Tensors and arrays are shared."""
+def own_containers(sample: Any, own_array: Callable[[Any], Any] | None = None) -> Any:
+    """A copy that may be popped from and padded in place. Without `own_array`, tensors and arrays are shared."""
+    if own_array is not None and isinstance(sample, torch.Tensor | np.ndarray):
+        return own_array(sample)
     if _is_flat(sample):
         return copy.copy(sample)
-    return _rebuilt(sample, own_containers)
+    return _rebuilt(sample, lambda part: own_containers(part, own_array))
 
 
 def rebatch(batch: Any, size: int, new_size: int) -> Any:

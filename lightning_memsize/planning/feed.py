@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from importlib import import_module
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from lightning_memsize._compat.loading import gets_distributed_sampler, is_sequential, loop_of, source_of
@@ -16,7 +18,9 @@ from lightning_memsize._compat.shell import package_of
 from lightning_memsize.job import Deferred
 from lightning_memsize.planning.private import private
 from lightning_memsize.planning.sampling import Scan, Supply, is_map_style, supply_of, supply_of_batch
+from lightning_memsize.planning.seam import shadowed
 from lightning_memsize.rehearsal.batches import batch_size_of
+from lightning_memsize.rehearsal.isolation import ignore
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -84,8 +88,7 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
     """A `*_dataloader` hook runs on a private copy of its owner, so the real one runs as often as it would have."""
     source, hook = source_of(loop_of(trainer, role))
     if hook is not None:
-        with private(source) as owner:
-            owner.trainer = trainer
+        with _private_owner(source, trainer) as owner:
             source = getattr(owner, hook)()
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
     if not isinstance(source, combined_type):
@@ -96,6 +99,36 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
     return Loaders(
         each, None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each))), ranks
     )
+
+
+@contextmanager
+def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
+    """A copy of a hook's owner. Its Trainer leads to copies of the module and the DataModule, and logs nothing."""
+    copies: dict[int, Any] = {}
+
+    def own(original: Any) -> Any:
+        if original is not None and id(original) not in copies:
+            # Only for the copy: a dataset may ask long after the hook has returned.
+            with private(original) as clone:
+                copies[id(original)], clone.trainer = clone, view
+        return copies.get(id(original))
+
+    class View(type(trainer)):  # type: ignore[misc]
+        datamodule = property(lambda _: own(trainer.datamodule))
+        lightning_module = model = property(lambda _: own(trainer.lightning_module))
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            """It pickles as the Trainer itself."""
+            return itemgetter(0), ((trainer,),)
+
+    view: Any = object.__new__(View)
+    vars(view).update(vars(trainer))
+    with private(source) as owner, ExitStack() as stack:
+        copies[id(source)], owner.trainer = owner, view
+        for logger in trainer.loggers:
+            for name in ("log_metrics", "log_hyperparams"):
+                stack.enter_context(shadowed(logger, name, ignore))
+        yield owner
 
 
 def _filled(combined: Any, parts: list[Any]) -> Any:

@@ -56,6 +56,13 @@ def worst_batch(feed: Feed, worst: Estimate, first: Estimate) -> str:
     )
 
 
+def fp16_assumed(card: str) -> str:
+    return (
+        f"This plan is for 16-mixed, since {card} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "
+        "bf16-mixed and does not say which was asked for."
+    )
+
+
 def short_on(rank: int, required_bytes: int, budget_bytes: int) -> str:
     needs, has, gap = map(format_bytes, (required_bytes, budget_bytes, required_bytes - budget_bytes))
     return f"Rank {rank} needs {needs} and has {has}, short by {gap}."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_memsize._compat.live_run import may_have_asked_for_fp16
 from lightning_memsize._compat.loading import count_turns, loop_of
 from lightning_memsize.devices import Device, resolve_target
 from lightning_memsize.planning import messages
@@ -151,7 +152,7 @@ class Preflight:
         )
         device = trainer.strategy.root_device if options.device is None else options.device
         self.target = resolve_target(device, resident_bytes, local_ranks=trainer.num_devices)
-        return workload_of(
+        workload = workload_of(
             trainer,
             module,
             self.target,
@@ -160,6 +161,11 @@ class Preflight:
             scan=options.scan,
             resizing=options.resizes,
         )
+        card = self.target.card
+        if card is not None and card.capability < (8, 0) and may_have_asked_for_fp16(trainer):
+            self._notes.append(messages.fp16_assumed(self.target.name))
+            return workload.replace(precision="16-mixed")
+        return workload
 
     def _after(self, error: Exception) -> Estimate:
         return estimate_after(error, self._trainer, self._module, self.target, self._options.budget)

@@ -7,7 +7,7 @@ import random
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn, TypeVar
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_memsize.planning.lending import LendingTensors, lent
 from lightning_memsize.rehearsal.copying import sharing_copy
 from lightning_memsize.rehearsal.isolation import isolated_rng
 from lightning_memsize.units import MIB
@@ -54,7 +55,9 @@ def private(original: T) -> Iterator[T]:
         warnings.simplefilter("ignore")
         clone = sharing_copy(original)
         _separate(clone, {id(part) for part in parts})
-        yield clone
+        tensors = {id(part) for part in parts if isinstance(part, torch.Tensor)}
+        with LendingTensors(tensors) if tensors else nullcontext():
+            yield clone
 
 
 @contextmanager
@@ -103,6 +106,13 @@ def _separate(clone: Any, originals: set[int]) -> None:
                 if id(value) not in replacements:
                     replacements[id(value)] = _own(value, orders=_is_sampler(owner))
                 attributes[name] = replacements[id(value)]
+            if hasattr(type(owner), "__getitem__") and _is_shared(attributes[name], originals):
+                attributes[name] = lent(attributes[name])
+
+
+def _is_shared(value: Any, originals: set[int]) -> bool:
+    """The copy of a long container holds the original's items."""
+    return id(value) in originals or (isinstance(value, list | dict) and len(value) > _LONGEST_CONTAINER)
 
 
 def _is_sampler(owner: Any) -> bool:

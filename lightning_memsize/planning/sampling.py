@@ -6,6 +6,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -117,7 +118,8 @@ def index_batches(loader: DataLoader) -> list[Sequence[Any]]:
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     batches: list[Sequence[Any]] = []
     indices, most = 0, 1 if _covers_dataset(loader) else _MOST_INDICES
-    for batch in loader.batch_sampler or ():
+    # The truth of a sampler is its length, which an endless one does not have.
+    for batch in () if loader.batch_sampler is None else loader.batch_sampler:
         batches.append(list(batch))
         indices += len(batches[-1])
         if indices >= most:
@@ -145,8 +147,9 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
     samples = len(keys)
     if _covers_dataset(loader):
         keys, samples = range(len(loader.dataset)), len(loader.batch_sampler.sampler)  # type: ignore[arg-type,union-attr]
-    elif samples >= _MOST_INDICES and hasattr(loader.batch_sampler, "__len__"):
-        samples = len(loader) * size
+    elif samples >= _MOST_INDICES:
+        with suppress(TypeError, NotImplementedError):  # An endless sampler has no length.
+            samples = len(loader) * size
 
     # The first batch gets at most half of the allowance, since a large sample may come anywhere.
     halfway = (time.monotonic() + deadline) / 2

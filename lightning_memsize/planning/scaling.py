@@ -19,7 +19,7 @@ from lightning_memsize.planning.seam import shadow, shadowed
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_LIMITS = {
+LIMITS = {
     "fit": "limit_train_batches",
     "validation": "limit_val_batches",
     "validate": "limit_val_batches",
@@ -129,7 +129,7 @@ class Scaling:
         if self._factor > 1:
             self._set("accumulate_grad_batches", trainer.accumulate_grad_batches * self._factor)
         for role, choice in self._choices.items():
-            for name in (_LIMITS[role], *(["val_check_interval"] if role == "fit" else [])):
+            for name in (LIMITS[role], *(["val_check_interval"] if role == "fit" else [])):
                 # With a time-based interval the Trainer has no such attribute.
                 if isinstance(batches := getattr(trainer, name, None), int):
                     self._set(name, choice.count(batches))
@@ -170,7 +170,7 @@ class Scaling:
 
     def _give_up(self, role: str, error: Exception) -> None:
         """The real loader is not like the one that was tried. Accumulation must not rise while its batch stays."""
-        for name in (_LIMITS[role], *(["val_check_interval", "accumulate_grad_batches"] if role == "fit" else [])):
+        for name in (LIMITS[role], *(["val_check_interval", "accumulate_grad_batches"] if role == "fit" else [])):
             if hasattr(self._trainer, name):
                 setattr(self._trainer, name, self._requested(name))
         choice = self._choices.pop(role)

@@ -15,7 +15,7 @@ from lightning_memsize.parallel import rehearsal_job
 from lightning_memsize.planning.choice import Choice, splits_of
 from lightning_memsize.planning.resizing import obstacle_in
 from lightning_memsize.planning.resume import Resume
-from lightning_memsize.planning.scaling import holders_of
+from lightning_memsize.planning.scaling import LIMITS, holders_of
 from lightning_memsize.planning.search import MAIN_PHASES, MOST_SAMPLES, Found, required_at, search
 from lightning_memsize.planning.workload import Workload, describe
 from lightning_memsize.rehearsal import rehearse, static_trace
@@ -135,12 +135,23 @@ class Sizer:
         def estimate_at(size: int) -> Estimate:
             return self.at(choices_at(size), validating=validating).estimate
 
-        assert self.workload.main is not None
-        most = max(min(self.workload.main.most or start.requested, MOST_SAMPLES), start.requested)
+        most = max(min(self._most() or start.requested, MOST_SAMPLES), start.requested)
         sizes = self._safe_for_batch_norm(range(1, most + 1) if grow else splits_of(start.batch_size), grow)
         phases = [*MAIN_PHASES[self._stage], *([VALIDATION] if self._follows else [])]
         found = search(sizes, estimate_at, {start.batch_size: estimate_at(start.batch_size)}, phases)
         return choices_at(found.size or start.batch_size), found
+
+    def _most(self) -> int | None:
+        """The largest size that the data fills, and of which a limit such as 0.1 still leaves a whole batch."""
+        workload = self.workload
+        assert workload.main is not None
+        sizes = [workload.main.most]
+        for role, feed in {self._stage: workload.main, VALIDATION: self._follows and workload.validation}.items():
+            share = getattr(workload.job.trainer, LIMITS[role], None)
+            if feed and feed.most and isinstance(share, float) and 0 < share < 1:
+                batches = math.ceil(1 / share)
+                sizes.append(max(feed.most // (batches if batches * share >= 1 else batches + 1), 1))
+        return min(filter(None, sizes), default=None)
 
     def _size_validation(self, choices: Choices) -> tuple[Choices, Found]:
         start = choices[VALIDATION]

@@ -22,6 +22,7 @@ from torch.utils.data import (
 )
 
 from lightning_memsize import MemSizeCallback
+from tests.monitor.runs import Rows
 from tests.planning.runs import Validated, batch_of, dataset, memsize_warnings, trainer_with, weights
 
 GLOBAL_GENERATOR = np.random.default_rng(0)
@@ -67,6 +68,22 @@ class Counting(Lines):
 
     def __getitem__(self, index):
         return torch.ones(16, 4), torch.tensor(next(self.numbers))
+
+
+class Changing(Dataset):
+    """Changes each sample in place, where it is stored."""
+
+    def __init__(self, rows):
+        self.rows, self.nested = rows, (torch.ones(12, 16, 4),)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        row, inputs = self.rows[index], self.nested[0][index]
+        row[0] += 0.25
+        inputs /= 2
+        return inputs, torch.tensor(float(row[0]))
 
 
 class Shuffling(Sampler):
@@ -139,6 +156,10 @@ LOADERS = {
         4,
         collate_fn=popping_collate(random.Random(8)),
     ),
+    "changes a large tensor": lambda: DataLoader(Changing(torch.zeros(12, 50_000)), 4),
+    "changes a large array": lambda: DataLoader(Changing(np.zeros((12, 50_000))), 4),
+    "changes a long list": lambda: DataLoader(Changing([{0: 0.0} for _ in range(20_000)]), 4),
+    "changes a long dict": lambda: DataLoader(Changing({index: torch.zeros(1) for index in range(999)}), 4),
     "whole batches": lambda: DataLoader([batch_of(4)] * 3, batch_size=None, shuffle=True),
     "CombinedLoader": lambda: CombinedLoader({"a": DataLoader(Drawn(), 4), "b": DataLoader(Drawn(), 3, shuffle=True)}),
     "hook with state": Splitting,
@@ -222,3 +243,17 @@ def test_no_sample_outlives_the_plan():
     module = Checking()
     trainer_with(MemSizeCallback(verbose=False)).fit(module, DataLoader(Tracked(), 4), DataLoader(Tracked(), 4))
     assert module.left == 0
+
+
+def test_a_hook_changes_nothing_through_its_trainer():
+    class Reaching(pl.LightningDataModule):
+        def train_dataloader(self):
+            self.trainer.lightning_module.order.append("built")
+            self.trainer.datamodule.calls = getattr(self, "calls", 0) + 1
+            self.trainer.logger.log_metrics({"samples": 8}, 0)
+            return DataLoader(dataset(8), 4)
+
+    module, data, logger = Noisy(), Reaching(), Rows()
+    trainer_with(MemSizeCallback(verbose=False), logger=logger, limit_val_batches=0).fit(module, data)
+    assert module.early.method == "traced"
+    assert (module.order.count("built"), data.calls, logger.steps("samples")) == (1, 1, [0])

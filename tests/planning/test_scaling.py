@@ -354,7 +354,11 @@ def test_when_no_size_fits_the_run_stops(action, loader, budget):
 def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
     class TwoFaced(Data):
         def train_dataloader(self):
-            return DataLoader(Stream(), 32) if self is self.trainer.datamodule else super().train_dataloader()
+            return DataLoader(Stream(), 32) if id(self) == self.real_id else super().train_dataloader()
+
+        def setup(self, stage):
+            super().setup(stage)
+            self.real_id = id(self)
 
     with memsize_warnings() as warned:
         module, trainer = run(lambda: (Net(), TwoFaced()), scaler(8), limit_train_batches=1)
