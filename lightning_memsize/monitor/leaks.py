@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_memsize._compat.live_run import logged_metrics
 from lightning_memsize.monitor.census import Census, Holder
 from lightning_memsize.units import MIB, format_bytes
 
@@ -20,6 +22,7 @@ _RISES, _FEW_RISES = 6, 2
 _CONFIRMATIONS = 8
 # Growth counts from 1 MiB if it is also 1% of the level, and from 32 MiB whatever the level.
 _SMALL_BYTES, _SHARE, _LARGE_BYTES = MIB, 0.01, 32 * MIB
+_EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
 
 
 class _Floor(NamedTuple):
@@ -43,6 +46,7 @@ class LeakWatch:
         self._epoch = -1
         self._looked_after_epoch = True
         self._to_confirm = 0
+        self._awaits_clearing = False
         self._done = False
 
     def after_batch(self, batch_bytes: int) -> str | None:
@@ -51,14 +55,21 @@ class LeakWatch:
         new_epoch, self._epoch = self._trainer.current_epoch != self._epoch, self._trainer.current_epoch
         if self._done:
             return None
-        if self._to_confirm:
+        if self._awaits_clearing:
+            if new_epoch and self._level_bytes() < self._floors[-1].level_bytes:
+                self._start_over()
+            elif new_epoch:
+                return self._describe()
+        elif self._to_confirm:
             # A level that only follows the length of the batches falls back within a few steps.
             if self._level_bytes() < self._floors[-2].level_bytes:
                 self._start_over()
-            elif self._to_confirm == 1:
-                return self._describe()
-            else:
+            elif self._to_confirm > 1:
                 self._to_confirm -= 1
+            elif self._may_be_cleared_in_time():
+                self._awaits_clearing = True
+            else:
+                return self._describe()
         elif self._step >= self._window_end:
             self._close_window(_Floor(self._step, self._level_bytes(), batch_bytes))
         elif new_epoch and not self._looked_after_epoch:
@@ -80,6 +91,14 @@ class LeakWatch:
     def _start_over(self) -> None:
         self._floors.clear()
         self._streak_start, self._earlier_holders, self._to_confirm = None, None, 0
+        self._awaits_clearing = False
+
+    def _may_be_cleared_in_time(self) -> bool:
+        """Outputs that are collected for the end of the epoch are no leak, if memory lasts until then."""
+        trainer, holder = self._trainer, self._suspect()
+        if holder is None or not trainer.num_training_batches < self._steps_left():
+            return False
+        return _is_handled_each_epoch(trainer, holder)
 
     def _close_window(self, floor: _Floor) -> None:
         self._window_end = floor.step + (_EARLY_WINDOW if floor.step < _EARLY_STEPS else _LATE_WINDOW)
@@ -116,8 +135,7 @@ class LeakWatch:
         census.add_training_state(self._trainer)
         return census.add_attributes(self._trainer) + census.add_globals(self._trainer)
 
-    def _describe(self) -> str:
-        self._done = True
+    def _suspect(self) -> Holder | None:
         earlier = self._earlier_holders or {}
 
         def growth_bytes(holder: Holder) -> int:
@@ -130,18 +148,43 @@ class LeakWatch:
             for holder in self._holders()
             if growth_bytes(holder) >= rate_bytes or (growth_bytes(holder) > 0 and holder.graphs > 1)
         ]
+        return max(suspects, key=growth_bytes, default=None)
+
+    def _describe(self) -> str:
+        self._done = True
+        holder = self._suspect()
         return (
-            f"Memory leak: tensor memory grows by {format_bytes(rate_bytes)} per step, and at this rate runs out in "
-            f"about {self._steps_left():,} steps. {_blame(max(suspects, key=growth_bytes, default=None))}"
+            f"Memory leak: tensor memory grows by {format_bytes(self._rate_bytes())} per step, and at this rate runs "
+            f"out in about {self._steps_left():,} steps. {_blame(holder) if holder else _guess(self._holders())}"
         )
 
 
-def _blame(holder: Holder | None) -> str:
-    if holder is None:
+def _is_handled_each_epoch(trainer: Any, holder: Holder) -> bool:
+    """A hook between epochs names the attribute, or it belongs to a metric that Lightning resets."""
+    module = trainer.lightning_module
+    logged = set(map(id, logged_metrics(trainer)))
+    if any(
+        id(part) in logged and holder.name.startswith(f"{name}.") for name, part in module.named_modules(prefix="self")
+    ):
+        return True
+    hooks = [getattr(owner, name) for owner in (module, *trainer.callbacks) for name in _EPOCH_HOOKS]
+    codes = [getattr(inspect.unwrap(hook), "__code__", None) for hook in hooks]
+    attribute = holder.name.partition(".")[2].partition(".")[0] or holder.name
+    return any(attribute in code.co_names for code in codes if code)
+
+
+def _guess(holders: list[Holder]) -> str:
+    """For growth that no attribute's own tensors explain."""
+    elsewhere = "look for a global, a closure or a hook that keeps tensors from every step."
+    if names := [holder.name for holder in holders if holder.graphs][:3]:
         return (
-            "No attribute of the module or of a callback holds it: look for a global, a closure or a hook that "
-            "keeps tensors from every step."
+            f"An autograd graph is kept by {', '.join(names)}. A running total keeps that of every step, so add "
+            f".detach() or .item() to it instead. Otherwise, {elsewhere}"
         )
+    return f"No attribute of the module or of a callback holds it: {elsewhere}"
+
+
+def _blame(holder: Holder) -> str:
     graph = "keep their autograd graph" if holder.graphs else "keep no autograd graph"
     if holder.in_metric:
         fix = f"Call {holder.name.rpartition('.')[0]}.reset() after each epoch, or pass the metric to self.log."

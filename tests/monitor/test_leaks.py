@@ -83,3 +83,44 @@ def test_variable_lengths_are_no_leak(order):
 
     rows = order(random.Random(0).choices(range(1, 400), k=200))
     fit(Keeping(keep), DataLoader(rows, batch_size=None, collate_fn=lambda count: torch.ones(count, 32)))
+
+
+def test_a_running_total_is_named():
+    def keep(self, output):
+        self.total = getattr(self, "total", 0) + output.repeat(16, 1).exp().mean()
+
+    assert "graph is kept by self.total" in leak_warning(keep)[0]
+
+
+class Collecting(Keeping):
+    def __init__(self, clears):
+        super().__init__(lambda self, output: self.outputs.append(output.detach()))
+        self.clears = clears
+
+    def on_train_epoch_end(self):
+        if self.clears:
+            self.outputs.clear()
+
+
+def test_a_list_that_a_long_epoch_clears_is_no_leak():
+    fit(Collecting(clears=True), batches(200, rows=512), max_epochs=2)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_list_that_an_epoch_hook_names_and_keeps_is_a_leak(epochs):
+    with pytest.warns(MemSizeWarning, match="self.outputs holds"):
+        fit(Collecting(clears=False), batches(200, rows=512), max_epochs=epochs)
+
+
+def test_a_metric_that_lightning_resets_is_no_leak():
+    class Mean(CatMetric):
+        def compute(self):
+            return super().compute().mean()
+
+    def keep(self, output):
+        self.metric.update(output.detach().flatten())
+        self.log("mean", self.metric, on_step=False, on_epoch=True)
+
+    module = Keeping(keep)
+    module.metric = Mean()
+    fit(module, batches(200, rows=512), max_epochs=2)
