@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_memsize._compat.tensors import compiled_from
@@ -17,10 +18,20 @@ from lightning_memsize.estimator import evaluate
 from lightning_memsize.job import Job
 from lightning_memsize.options import count_devices, parse_choice, parse_precision, positive_integer
 from lightning_memsize.parallel import parallelism_of
-from lightning_memsize.rehearsal.copying import COMPILED, is_a
+from lightning_memsize.rehearsal.copying import COMPILED, is_a, overrides
 from lightning_memsize.result import Estimate
 from lightning_memsize.trace import STAGES, Stage
 from lightning_memsize.units import parse_budget
+
+# Their functions and classes take an output and a target.
+_CRITERIA = ("torch.nn.modules.loss", "torch.nn.functional")
+# Trainer refuses a module without these. Lightning's placeholders do nothing, which would always fit.
+_NEEDED_HOOKS = {
+    "fit": ("training_step", "configure_optimizers"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+    "predict": (),
+}
 
 
 def estimate(
@@ -66,7 +77,15 @@ def estimate(
         )
     if optimizer is not None and not callable(optimizer):
         raise TypeError("optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`.")
+    if loss_fn is not None and (not callable(loss_fn) or getattr(loss_fn, "__module__", "") in _CRITERIA):
+        raise TypeError(
+            "loss_fn takes the module and the batch, as in "
+            "`lambda module, batch: criterion(module(batch[0]), batch[1])`."
+        )
     stage, world_size = parse_choice(stage, "stage", STAGES), count_devices(devices)
+    for hook in _NEEDED_HOOKS[stage] if is_lightning else ():
+        if not overrides(module, hook):
+            raise ValueError(f"stage={stage!r} needs {hook}(), which {type(module).__name__} does not define.")
     target = resolve_target(device, resident_bytes=_bytes_on_host(module), local_ranks=world_size)
     precision = parse_precision(precision)
     if precision == "16-mixed" and target.kind == "cpu":
@@ -78,7 +97,7 @@ def estimate(
         target,
         budget=None if budget is None else parse_budget(budget),
         stage=stage,
-        validation_batches=batches if is_lightning and _validates(module) else (),
+        validation_batches=batches if is_lightning and overrides(module, "validation_step") else (),
         precision=precision,
         parallelism=parallelism_of(strategy, world_size),
         accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
@@ -103,11 +122,6 @@ def estimate(
     return result
 
 
-def _validates(module: torch.nn.Module) -> bool:
-    owner = next(cls for cls in type(module).__mro__ if "validation_step" in vars(cls))
-    return owner.__name__ != "LightningModule"
-
-
 def _bytes_on_host(module: torch.nn.Module) -> int:
     tensors = itertools.chain(module.parameters(), module.buffers())
     return sum(
@@ -119,17 +133,23 @@ def _dense_on_host(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided
 
 
+def _is_shape(value: Any) -> bool:
+    if not (isinstance(value, tuple | list) and value):
+        return False
+    return all(type(size) is int or isinstance(size, np.integer) for size in value)
+
+
 def _from_shapes(batch: Any, module: torch.nn.Module) -> Any:
     """Turn an input shape, or a list of them, into tensors of the kind that the module's first layer takes."""
-    if not (isinstance(batch, tuple | list) and batch):
-        return batch
-    if all(isinstance(item, tuple | list) and item and all(type(size) is int for size in item) for item in batch):
+    if isinstance(batch, tuple | list) and batch and all(map(_is_shape, batch)):
         return tuple(_from_shapes(item, module) for item in batch)
-    if not all(type(size) is int for size in batch):
+    if not _is_shape(batch):
         return batch
     if min(batch) < 1:
         raise ValueError(f"The input shape {tuple(batch)} must hold positive sizes, starting with the batch size.")
-    first = next((item for item in module.modules() if next(item.parameters(recurse=False), None) is not None), None)
+    # A container's own parameters, such as a table of positions, say nothing about its input.
+    layers = (item for item in module.modules() if next(item.children(), None) is None)
+    first = next((item for item in layers if next(item.parameters(), None) is not None), None)
     if isinstance(first, torch.nn.Embedding | torch.nn.EmbeddingBag):
         dtype = torch.int64
     else:

@@ -11,6 +11,7 @@ from lightning_memsize.parallel import distribute, rehearsal_job
 from lightning_memsize.rehearsal import rehearse
 from lightning_memsize.result import Estimate
 from lightning_memsize.trace import Trace
+from lightning_memsize.units import format_bytes
 
 
 def evaluate(job: Job) -> Estimate:
@@ -29,6 +30,11 @@ def summarise(job: Job, single: Trace) -> Estimate:
     # (tensor parallelism, say) may also lower them.
     if trace.gaps or (trace.failure and fits):
         fits = None
+    notes = [*unknowns, *job.notes, *trace.notes, *footprint.notes, *job.target.notes]
+    if fits and job.target.card and footprint.required_bytes > job.target.total_bytes:
+        notes.insert(
+            0, f"It fits the budget, but not {job.target.name}, which has {format_bytes(job.target.total_bytes)}."
+        )
     return Estimate(
         peak_bytes=footprint.peak_bytes,
         reserved_bytes=footprint.reserved_bytes,
@@ -38,7 +44,7 @@ def summarise(job: Job, single: Trace) -> Estimate:
         phases=footprint.phases,
         breakdown=footprint.breakdown,
         method="partial" if unknowns else "traced",
-        notes=tuple(dict.fromkeys([*unknowns, *job.notes, *trace.notes, *footprint.notes, *job.target.notes])),
+        notes=tuple(dict.fromkeys(notes)),
         batch_size=job.batch_size or trace.batch_size,
         device=job.target.name,
         stage=job.stage,

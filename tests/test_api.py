@@ -208,3 +208,79 @@ def test_every_public_name_imports():
     assert [
         getattr(lightning_memsize, name).__name__ for name in lightning_memsize.__all__
     ] == lightning_memsize.__all__
+
+
+def test_functions_that_name_the_module_reach_its_copy():
+    model = mlp()
+    named = estimate(
+        model,
+        rows(64),
+        optimizer=lambda _: torch.optim.AdamW(model.parameters()),
+        loss_fn=lambda _, batch: loss_fn(model, batch),
+    )
+    assert named.breakdown == estimate(model, rows(64), loss_fn=loss_fn).breakdown
+
+
+def test_an_optimizer_over_other_weights_does_not_fit():
+    weights = list(mlp().parameters())
+    with pytest.warns(lightning_memsize.MemSizeWarning, match="parameters that it is given"):
+        assert estimate(mlp(), rows(64), optimizer=lambda _: torch.optim.AdamW(weights)).fits is None
+
+
+@pytest.mark.parametrize("device", ["cpu", "L4"])
+def test_counts_a_teacher_that_the_loss_holds(device):
+    teacher = mlp().requires_grad_(False)
+    result = estimate(mlp(), rows(64), device=device, loss_fn=lambda model, x: (model(x) - teacher(x)).sum())
+    assert result.breakdown["buffers"] == WEIGHTS
+
+
+@pytest.mark.parametrize("criterion", [nn.MSELoss(), nn.functional.cross_entropy, "mse"], ids=str)
+def test_refuses_a_criterion_as_loss_fn(criterion):
+    with pytest.raises(TypeError, match="the module and the batch"):
+        estimate(mlp(), rows(8), loss_fn=criterion)
+
+
+@pytest.mark.parametrize(("stage", "hook"), [("validate", "validation_step"), ("test", "test_step")])
+def test_refuses_a_stage_without_its_step(stage, hook):
+    with pytest.raises(ValueError, match=hook):
+        estimate(Lit(mlp(), squared), rows(8), stage=stage)
+
+
+def test_a_torchscript_module_as_the_root():
+    assert estimate(torch.jit.trace(mlp(), rows(8)), rows(8)).method == "traced"
+
+
+def test_a_capturable_optimizer():
+    result = estimate(mlp(), rows(8), device="L4", optimizer=lambda weights: torch.optim.Adam(weights, capturable=True))
+    assert result.method == "traced"
+
+
+def test_says_why_a_frozen_module_has_no_training_step():
+    with pytest.warns(lightning_memsize.MemSizeWarning, match="no output needs a gradient"):
+        estimate(mlp().requires_grad_(False), rows(8))
+
+
+def test_a_shape_becomes_tokens_past_a_table_of_positions():
+    model = nn.Sequential(nn.Embedding(10, 8))
+    model.positions = nn.Parameter(torch.zeros(8))
+    assert estimate(model, tuple(torch.tensor([4, 5]).numpy())).method == "traced"
+
+
+def test_notes_what_it_leaves_out():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x)
+
+    class WithSetup(Lit):
+        def setup(self, stage):
+            self.head = nn.Linear(128, 10)
+
+    assert "required arguments" in " ".join(estimate(Masked(128, 4), (rows(8), rows(8))).notes)
+    assert "setup()" in " ".join(estimate(WithSetup(mlp(), squared), rows(8)).notes)
+    assert "setup()" not in " ".join(estimate(Lit(mlp(), squared), rows(8)).notes)
+    assert "but not T4" in estimate(mlp(), (4_000_000, 128), device="T4", budget="80GiB").notes[0]
+
+
+def test_batch_size_of_unstacked_samples():
+    batch = ([torch.ones(3, 128)] * 2, [{"boxes": torch.ones(5, 4)}] * 2)
+    assert estimate(Lit(mlp(), lambda module, batch: squared(module, batch[0][0])), batch).batch_size == 2

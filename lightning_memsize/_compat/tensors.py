@@ -93,7 +93,7 @@ def is_device_parser(function: object) -> bool:
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside the wrapper that `torch.compile(module)` returns."""
-    return module._modules.get("_orig_mod")
+    return dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's has no `get`.
 
 
 def strip_compile(module: torch.nn.Module) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 
 from lightning_memsize.job import Job
 from lightning_memsize.rehearsal.isolation import is_rehearsing
-from lightning_memsize.trace import SETUP, Alloc, Block, GradientReady, Parameter, Phase, Step, Trace
+from lightning_memsize.trace import SETUP, Alloc, Block, Free, GradientReady, Parameter, Phase, Step, Trace
 
 __all__ = ["is_rehearsing", "rehearse", "static_trace"]
 
@@ -23,8 +25,10 @@ def rehearse(job: Job) -> Trace:
 
         first = Session(job)
         first.run()
-        if first.misled and not (second := Session(job, generous=False).run()).failure:
-            return second
+        if first.misled or (first.branched and not first.trace.failure):
+            second = Session(job, generous=False).run()
+            if not second.failure and (first.misled or _peak(second) > _peak(first.trace)):
+                return second
     except Exception as error:
         reason = f"The step could not be traced with torch {torch.__version__}: {type(error).__name__}: {error}."
         return static_trace(job, reason)
@@ -33,6 +37,15 @@ def rehearse(job: Job) -> Trace:
     trace = static_trace(job, first.trace.failure)
     trace.batch_size = first.trace.batch_size
     return trace
+
+
+def _peak(trace: Trace) -> int:
+    changes = (
+        event.block.size_bytes * (1 if isinstance(event, Alloc) else -1)
+        for event in trace.events
+        if isinstance(event, Alloc | Free)
+    )
+    return max(itertools.accumulate(changes), default=0)
 
 
 def static_trace(job: Job, reason: str) -> Trace:

@@ -35,5 +35,17 @@ def batch_size_of(batch: Any) -> int | None:
         return graphs
     if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
         return None if batch.sorted_indices is None else len(batch.sorted_indices)
+    if (count := _listed_samples(batch)) is not None:
+        return count
     sizes = Counter(tensor.shape[0] for tensor in tensors_in(batch, objects=True) if tensor.dim())
     return sizes.most_common(1)[0][0] if sizes else None
+
+
+def _listed_samples(batch: Any) -> int | None:
+    """The length of a batch that is not stacked, as a detector's list of images and list of target dicts is."""
+    fields = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if not (isinstance(fields, list | tuple) and all(isinstance(field, list | tuple) and field for field in fields)):
+        return None
+    with_dicts = sum(all(isinstance(item, Mapping) for item in field) for field in fields)
+    with_tensors = sum(all(isinstance(item, torch.Tensor) for item in field) for field in fields)
+    return len(fields[0]) if with_dicts and with_tensors and len(set(map(len, fields))) == 1 else None

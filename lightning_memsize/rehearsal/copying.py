@@ -44,6 +44,12 @@ def is_a(value: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
 
 
+def overrides(module: object, hook: str) -> bool:
+    """Whether a LightningModule of either package has a hook of its own."""
+    owner = next(cls for cls in type(module).__mro__ if hook in vars(cls))
+    return hook in vars(module) or owner.__name__ not in ("LightningModule", "DataHooks")
+
+
 class Copier:
     """Copies small mutable state. Tensors, large arrays and whatever has no Python-level state are shared."""
 

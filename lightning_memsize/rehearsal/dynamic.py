@@ -11,7 +11,7 @@ import torch
 from lightning_memsize._compat.dispatch import Op, aten_op
 from lightning_memsize.kernels import bind
 from lightning_memsize.rehearsal.isolation import Untraceable
-from lightning_memsize.rehearsal.ledger import Layout, slot_of
+from lightning_memsize.rehearsal.ledger import Layout, Slot, slot_of
 from lightning_memsize.rehearsal.plans import OpInfo
 from lightning_memsize.rehearsal.source import current_line
 from lightning_memsize.rehearsal.values import LARGEST_BYTES, Call, Ref, Result, Source, Value, map_args
@@ -57,6 +57,9 @@ def run(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs: dict[st
     if info.name == "masked_select":
         tensor, mask = torch.broadcast_tensors(*args) if args[0].shape != args[1].shape else args
         return _index(recorder, tensor, [mask])
+    if info.name == "allclose":
+        with recorder, torch.no_grad():  # For the temporaries that it makes.
+            torch.isclose(*args, **kwargs)
     if info.name == "_pack_padded_sequence":
         return _pack(recorder, *args)
     if info.base_name in _UNIQUE and recorder.slot(args[0]).value is None:
@@ -87,7 +90,38 @@ def _nonzero(recorder: Recorder, mask: torch.Tensor) -> torch.Tensor:
     count = mask.numel() if unknown else int(real.count_nonzero())
     like = torch.empty((mask.dim(), count), dtype=torch.int64, device="meta").t()
     call = Call(aten.nonzero.default, (real if unknown else ref,), {}, inputs, (Layout.of(like),), [])
+    if unknown and contents.guessed:
+        call.guessed = True
+        recorder.full_selections.setdefault(count, 0)
     return _new(recorder, like, Result(call, 0), mask, "nonzero", count if contents.guessed else 0)
+
+
+def guessed_rows(info: OpInfo, tensors: list[torch.Tensor], slots: list[Slot], shape: tuple[int, ...]) -> int:
+    """The length in an output's `shape` that comes from a guessed length among the inputs, or 0."""
+    lengths = [0]
+    for tensor, slot in zip(tensors, slots, strict=True):
+        rows = slot.guessed_rows
+        if rows and rows not in tensor.shape:  # A view that merges it with other dimensions.
+            rows = next((size for size in tensor.shape if size % slot.guessed_rows == 0), 0)
+        if rows and info.base_name == "cat" and tensor.dim() == len(shape):
+            rows = shape[tensor.shape.index(rows)]
+        if rows in shape:
+            lengths.append(rows)
+    return max(lengths)
+
+
+def keep_samples_apart(recorder: Recorder, permutation: torch.Tensor) -> None:
+    """Have successive shuffles of a selection in which everything passed start at opposite ends.
+
+    Selections that really exclude each other, as positives and negatives do, are the same here. Random samples of
+    them would overlap, and their union would be too small.
+    """
+    count = len(permutation)
+    if count in recorder.full_selections:
+        order = torch.arange(count, dtype=permutation.dtype)
+        order = order.flip(0) if recorder.full_selections[count] % 2 else order
+        recorder.full_selections[count] += 1
+        recorder.slot(permutation).value = Source(order, Layout.of(order))
 
 
 def _index(recorder: Recorder, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
@@ -145,9 +179,14 @@ def run_for_real(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs
             data = data.flatten()[:1] if data.is_contiguous() else data[(0,) * data.dim()]
         tensors.append(tensor)
         guessed |= contents.guessed
+        recorder.branched |= contents.thresholded and recorder.evaluator.overruled and tensor.numel() == 1
         return data
 
     args, kwargs = map_args((args, kwargs), torch.Tensor, real)
+    if guessed and info.base_name in ("allclose", "equal") and args[0].is_floating_point():
+        # Made-up values cannot tell an assertion that holds from a loop that has yet to converge.
+        recorder.branched = True
+        return recorder.evaluator.generous and (info.base_name == "allclose" or args[0].shape == args[1].shape)
     if guessed and info.name == "torchvision::nms":
         args = (*args[:2], 1.0)  # No box suppresses another.
     result = info.op(*args, **kwargs)

@@ -56,6 +56,10 @@ class Recorder(DispatchMode):
         self.on_node: Callable[[int], None] = lambda number: None
         self.flops = 0
         self.guessed = False
+        self.branched = False
+        """The step was given a single answer, as a branch asks for, that only holds for generous stand-ins."""
+        self.full_selections: dict[int, int] = {}
+        """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
         self.failed_ops: dict[str, str] = {}
         """The op that raised, by the message of its error."""
         self._counting = True
@@ -111,9 +115,10 @@ class Recorder(DispatchMode):
         if info.is_foreach:
             # One by one, so that tensors of one shape share a plan and each keeps its own value.
             columns = [arg if isinstance(arg, list | tuple) else None for arg in args]
+            count = next(len(column) for column in columns if column is not None)
             rows = [
                 tuple(arg if column is None else [column[index]] for arg, column in zip(args, columns, strict=True))
-                for index in range(len(args[0]))
+                for index in range(count)
             ]
             if len(rows) > 1 and not any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
                 return [self.run(info, row, kwargs)[0] for row in rows]
@@ -137,9 +142,9 @@ class Recorder(DispatchMode):
         remember(info, plan, tensors, slots, [slot for _, slot in made], args, kwargs)
         if self.guessed:
             for layout, (_, slot) in zip(plan.layouts, made, strict=True):
-                slot.guessed_rows = max(
-                    (item.guessed_rows for item in slots if item.guessed_rows in layout.shape), default=0
-                )
+                slot.guessed_rows = dynamic.guessed_rows(info, tensors, slots, layout.shape)
+            if info.base_name == "randperm" and made:
+                dynamic.keep_samples_apart(self, made[0][0])
         if self.lands_on_target(slots):
             if not self.in_backward and self.ledger.category == "activations":
                 self.flops += plan.flops

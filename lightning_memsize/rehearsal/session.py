@@ -35,6 +35,8 @@ class Session:
         self.trace = Trace()
         self.misled = False
         """It failed after reading a made-up value, so other made-up values might get it through."""
+        self.branched = False
+        """It took a branch that other made-up values would not, and the other one might need more memory."""
         self.trained = False
         """The main stage was traced, whatever became of validation."""
 
@@ -55,6 +57,7 @@ class Session:
                 recorder.close()
                 live_gpu = self._job.target.live and self._job.target.kind == "cuda"
                 fill_survivors(recorder.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
+        self.branched = recorder.branched
         if recorder.guessed and GUESSED_SHAPES not in self.trace.notes:
             self.trace.note("The step reads values that depend on the weights, and was given stand-ins for them.")
         return self.trace

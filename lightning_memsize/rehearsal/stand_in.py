@@ -61,8 +61,19 @@ class StandInCopier(Copier):
         super().__init__()
         self._recorder, self._shell = recorder, shell
         self._views: dict[Any, torch.Tensor] = {}
+        self._met_weights = False
         self.resident: list[torch.Tensor] = []
         """Stand-ins of tensors that are on the accelerator already."""
+
+    def redirect(self, *functions: Any) -> Any:
+        """Functions that reach stand-ins in place of the models that they hold. If they hold none, the same ones."""
+        self._met_weights = False
+        duplicates = self.copy(functions)
+        return duplicates if self._met_weights else functions
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        self._met_weights |= isinstance(value, torch.nn.Module | torch.nn.Parameter)
+        return super().copy(value, depth)
 
     def duplicate(self, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor):

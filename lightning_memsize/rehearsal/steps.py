@@ -12,7 +12,7 @@ from lightning_memsize.job import Deferred, Job
 from lightning_memsize.rehearsal import sparse
 from lightning_memsize.rehearsal.batches import batch_size_of, tensors_in
 from lightning_memsize.rehearsal.companions import add_companions
-from lightning_memsize.rehearsal.copying import is_a
+from lightning_memsize.rehearsal.copying import is_a, overrides
 from lightning_memsize.rehearsal.distributed import Rank
 from lightning_memsize.rehearsal.isolation import Untraceable, Watchdog
 from lightning_memsize.rehearsal.ledger import blocks_of, slot_of
@@ -55,9 +55,17 @@ class Loop:
         with recorder.paused():
             root = copier.copy(job.module)
             datamodule = copier.copy(getattr(job.trainer, "datamodule", None))
+            # They may name the module outright, in place of their argument, and may hold other models.
+            known = set(copier.memo)
+            make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
+            held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
         resident = [weakref.ref(tensor) for tensor in copier.resident]
         del copier
-        module = self._module = root if is_a(root, "LightningModule") else PlainModule(root, job, self._trace.note)
+        module = self._module = (
+            root
+            if is_a(root, "LightningModule")
+            else PlainModule(root, job.stage, make_optimizer, loss_fn, self._trace.note)
+        )
         epoch = job.trainer.current_epoch if job.trainer else 0
         private.attach(shell, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
 
@@ -65,6 +73,8 @@ class Loop:
             rank.prepare(root)
             if job.trainer is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
+            elif job.trainer is None and overrides(module, "setup"):
+                self._trace.note("The module's setup() was not run. If it builds layers, call it before estimate().")
             if job.trainer is None or job.run_start_hooks:
                 with shell.precision_plugin.module_init_context():
                     module.configure_model()
@@ -74,6 +84,7 @@ class Loop:
         self._move(module)
         for tensor in filter(lambda tensor: tensor is not None, (ref() for ref in resident)):
             recorder.ledger.place(tensor)  # type: ignore[arg-type]
+        self._place_held(held)
         marks.watch(root)
         if job.stage == "fit":
             self._build_optimizers()
@@ -87,6 +98,15 @@ class Loop:
             for weight in module.parameters():  # Those made by `configure_model` look like constants so far.
                 if type(weight) is torch.nn.Parameter and weight.is_floating_point() and (slot := slot_of(weight)):
                     slot.value = None
+
+    def _place_held(self, models: list[torch.nn.Module]) -> None:
+        """Count the models that a plain module's `loss_fn` holds, such as a teacher."""
+        for tensor in (tensor for model in models for tensor in (*model.parameters(False), *model.buffers(False))):
+            if not blocks_of(tensor):
+                self._recorder.ledger.place(tensor)
+                for block in blocks_of(tensor):
+                    block.category = "buffers"
+                    self._trace.note("The model that loss_fn holds is counted under buffers.")
 
     def _build_optimizers(self) -> None:
         shell = self._shell

@@ -21,8 +21,10 @@ from lightning_memsize.units import MIB
 LARGEST_BYTES = 64 * MIB
 _KEPT_BYTES = MIB
 _THRESHOLDS = {"gt", "ge", "lt", "le"}
+# torch's own checks, such as a distribution's of its parameters, end in this op. Made-up values must not fail them.
+_ASSERTION = "_is_all_true"
 # Ops whose usual answer, on healthy tensors too large to compute, is True.
-_USUALLY_TRUE = {"all", "_is_all_true", "isfinite", *_THRESHOLDS}
+_USUALLY_TRUE = {"all", _ASSERTION, "isfinite", *_THRESHOLDS}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
 
 
@@ -47,7 +49,7 @@ class Source:
 class Call:
     """A remembered op. Its results are its fresh outputs, then the storages that it wrote to."""
 
-    __slots__ = ("args", "inputs", "kept", "kwargs", "layouts", "op", "written")
+    __slots__ = ("args", "guessed", "inputs", "kept", "kwargs", "layouts", "op", "written")
 
     def __init__(
         self, op: Op, args: Any, kwargs: Any, inputs: list[Ref], layouts: tuple[Layout, ...], written: list[Ref]
@@ -55,6 +57,8 @@ class Call:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.inputs, self.layouts, self.written = inputs, layouts, written
         self.kept: list[Contents] | None = None
+        self.guessed = False
+        """Its arguments are made up, though they are real tensors."""
 
 
 class Result(NamedTuple):
@@ -97,7 +101,9 @@ class Evaluator:
 
     def __init__(self, *, generous: bool, largest_bytes: int = LARGEST_BYTES) -> None:
         self.generous = generous
-        """Let every made-up score pass its threshold, which takes the branch that needs more memory."""
+        """Let every made-up score pass its threshold, which mostly takes the branch that needs more memory."""
+        self.overruled = False
+        """Being generous has changed the result of a comparison."""
         self.largest_bytes = largest_bytes
 
     def contents(self, ref: Ref) -> Contents:
@@ -130,7 +136,7 @@ class Evaluator:
 
     def _run(self, call: Call, inputs: list[Contents]) -> list[Contents]:
         name = call.op.overloadpacket.__name__
-        guessed = any(item.guessed for item in inputs)
+        guessed = call.guessed or any(item.guessed for item in inputs)
         compares_guess = name in _THRESHOLDS and any(
             item.guessed and ref.dtype.is_floating_point for ref, item in zip(call.inputs, inputs, strict=True)
         )
@@ -151,6 +157,8 @@ class Evaluator:
         args, kwargs = map_args((call.args, call.kwargs), Ref, lambda ref: ref.over(contents[ref]))
         kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
         outputs: list[torch.Tensor] = []
+        if guessed and name == _ASSERTION:
+            return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
         map_args(call.op(*args, **kwargs), torch.Tensor, outputs.append)
         if name in _UNINITIALISED:
             outputs[0].zero_()
@@ -159,6 +167,7 @@ class Evaluator:
             outputs[0].fill_(0.99)
             guessed = True
         elif compares_guess and self.generous and outputs[0].numel() > 1:
+            self.overruled |= not outputs[0].all()
             outputs[0].fill_(True)
         storages = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=False)]
         results = [*storages, *(contents[ref].storage for ref in call.written)]

@@ -376,3 +376,64 @@ def test_weights_that_wrap_other_tensors(device):
     layer.weight = nn.Parameter(TwoTensor(torch.ones(128, 128), torch.ones(128, 128)), requires_grad=False)
     result = estimate(layer, rows(8), stage="predict", device=device)
     assert (result.method, result.breakdown["parameters"]) == ("traced", 2 * 128 * 128 * 4)
+
+
+def skips_what_exploded(module, batch):
+    hidden = module.net(batch)
+    return hidden.sum() * 0 if (hidden.abs() > 1e4).any() else module.net(module.net(hidden)).square().mean()
+
+
+def until(stop):
+    def step(module, batch):
+        hidden = module.net(batch)
+        for _ in range(4):
+            previous, hidden = hidden, module.net(hidden + batch.roll(_, 0))
+            if stop(previous, hidden):
+                break
+        return hidden.square().mean()
+
+    return step
+
+
+def validates_a_covariance(module, batch):
+    hidden = module.net(batch)
+    normal = torch.distributions.MultivariateNormal(hidden[:, :8], torch.diag_embed(hidden[:, 8:16].exp()))
+    return -normal.log_prob(batch[:, :8]).mean()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        skips_what_exploded,
+        until(lambda previous, hidden: (hidden.sigmoid() > 0.99).all()),
+        until(torch.allclose),
+        until(torch.equal),
+        pytest.param(
+            validates_a_covariance,
+            marks=pytest.mark.skipif(
+                "_is_all_true" not in torch.distributions.Distribution.__init__.__code__.co_names,
+                reason="this torch's checks look like any other branch, and the estimate is partial",
+            ),
+        ),
+    ],
+    ids=["exploded", "confident", "converged", "unchanged", "covariance"],
+)
+def test_stand_ins_do_not_cut_the_step_short(step):
+    assert abs(error_of(lambda: Lit(mlp(), step), rows())[1]) < 0.02
+
+
+def test_samples_of_positives_and_negatives_err_high():
+    def sample(features):
+        chosen = torch.zeros(len(features), dtype=torch.bool)
+        middle = features[:, 0].median()
+        for passes in (features[:, 0] > middle, features[:, 0] <= middle):
+            (found,) = torch.where(passes)
+            chosen[found[torch.randperm(len(found))[:250]]] = True
+        return features[chosen]
+
+    def step(module, batch):
+        features = torch.cat([sample(half) for half in module.net[0](batch).chunk(2)])
+        return module.net[1](features.view(-1, 16)).square().mean()
+
+    _, error = error_of(lambda: Lit(nn.ModuleList([nn.Linear(128, 128), mlp(16, 256, 16)]), step), rows())
+    assert 0 <= error < 0.10
