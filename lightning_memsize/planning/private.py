@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lightning_memsize.planning.batches import own_containers
 from lightning_memsize.planning.lending import LendingTensors, lent
 from lightning_memsize.rehearsal.copying import sharing_copy
 from lightning_memsize.rehearsal.isolation import isolated_rng
@@ -106,8 +107,14 @@ def _separate(clone: Any, originals: set[int]) -> None:
                 if id(value) not in replacements:
                     replacements[id(value)] = _own(value, orders=_is_sampler(owner))
                 attributes[name] = replacements[id(value)]
-            if hasattr(type(owner), "__getitem__") and _is_shared(attributes[name], originals):
+            if not hasattr(type(owner), "__getitem__"):
+                continue
+            if _is_shared(attributes[name], originals):
                 attributes[name] = lent(attributes[name])
+            elif type(value) in (list, dict):  # It is a copy, but its tensors and arrays are not.
+                for key in range(len(value)) if type(value) is list else value:
+                    if isinstance(value[key], torch.Tensor | np.ndarray | list | tuple | dict):
+                        value[key] = own_containers(value[key], partial(_own, orders=False))
 
 
 def _is_shared(value: Any, originals: set[int]) -> bool:

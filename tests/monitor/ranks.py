@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.monitor import window
 from tests.monitor.runs import MIB, Net, Rows, monitor, trainer_with
-from tests.parallel.gloo import join
+from tests.parallel.gloo import Settle, join, without_broadcast
 from tests.truth import allocator_peak, loader_of
 
 
@@ -54,8 +54,8 @@ def main():
     for name, (make, strategy) in STRATEGIES.items():
         if name == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
             continue
-        with allocator_peak() as peak:
-            expected = run(make, [], strategy=strategy())
+        with allocator_peak() as peak, without_broadcast():
+            expected = run(make, [Settle()], strategy=strategy())
         callback = monitor()
         weights = run(make, [callback], strategy=strategy())
         result[name] = [max(callback.measured.values()), peak.bytes, weights == expected]

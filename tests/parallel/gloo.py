@@ -5,7 +5,9 @@ race. With one worker thread, a small reduction after each collective proves tha
 """
 
 from datetime import timedelta
+from unittest import mock
 
+import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 
@@ -39,8 +41,24 @@ def settled(collective):
     return call
 
 
-def join(path, rank):
+class Settle(pl.Callback):
+    """For DDP's reductions, which start in C++."""
+
+    def on_train_batch_end(self, *args):
+        settle(dist.group.WORLD)
+
+
+def without_broadcast():
+    """DDP's start-up broadcast cannot be settled from Python, so a fit that is measured leaves it out."""
+    return mock.patch.object(dist, "_broadcast_coalesced", lambda *args: None)
+
+
+def use_one_worker():
     dist.distributed_c10d.ProcessGroupGloo = OneWorker
+
+
+def join(path, rank):
+    use_one_worker()
     for name in COLLECTIVES:
         if hasattr(dist.ProcessGroup, name):
             setattr(dist.ProcessGroup, name, settled(getattr(dist.ProcessGroup, name)))

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -15,18 +14,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_memsize import MemSizeCallback, estimate
-from tests.parallel.gloo import join, settle
+from tests.parallel.gloo import Settle, join, without_broadcast
 from tests.parallel.scenarios import IN_CALLBACK, SCENARIOS, Model, Talkative
 from tests.truth import QUIET, allocator_peak, loader_of
 
 STEPS = 3
-
-
-class Settle(pl.Callback):
-    """For DDP's reductions, which start in C++."""
-
-    def on_train_batch_end(self, *args):
-        settle(dist.group.WORLD)
 
 
 def trainer_for(scenario, **options):
@@ -74,8 +66,7 @@ def peak_of(scenario):
     loader = loader_of(scenario.batch(), STEPS * scenario.accumulate)
     with allocator_peak() as peak:
         if scenario.stage == "fit":
-            # The start-up broadcast cannot be settled from Python. It is the peak of the validate scenario.
-            with mock.patch.object(dist, "_broadcast_coalesced", lambda *args: None):
+            with without_broadcast():  # It is the peak of the validate scenario.
                 trainer.fit(Model(**scenario.model), loader)
         else:
             trainer.validate(Model(**scenario.model), loader, verbose=False)

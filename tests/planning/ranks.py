@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
+from tests.parallel.gloo import Settle, use_one_worker, without_broadcast
 from tests.planning.runs import Net, batch_of, budget_for, dataset, memsize_warnings, trainer_with, weights
 from tests.truth import fit_peak, loader_of
 
@@ -78,10 +79,11 @@ def bucket_view_saving():
     callback, batch = MemSizeCallback(advice=True, verbose=False), batch_of(1)
     trainer_with(callback, strategy="ddp", devices=2, max_steps=0).fit(Wide(), loader_of(batch, 2))
     savings = {fix.title: callback.estimate.peak_bytes - fix.peak_bytes for fix in callback.estimate.advice}
-    peaks = [
-        fit_peak(Wide, batch, steps=6, strategy=DDPStrategy(gradient_as_bucket_view=view), devices=2)
-        for view in (False, True)
-    ]
+    with without_broadcast():
+        peaks = [
+            fit_peak(Wide, batch, strategy=DDPStrategy(gradient_as_bucket_view=view), devices=2, callbacks=[Settle()])
+            for view in (False, True)
+        ]
     return savings.get("Bucket views"), peaks[0] - peaks[1]
 
 
@@ -98,6 +100,8 @@ SCENARIOS = {
 
 if __name__ == "__main__":
     launch = sys.argv[1]
+    if launch == "ddp":
+        use_one_worker()
     if launch == "ddp_spawn":
         results = {"spawn": scenario("scale", (8,), failing_rank=1, strategy=launch, devices=2)}
     else:

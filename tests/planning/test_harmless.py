@@ -159,6 +159,7 @@ LOADERS = {
     "changes a large tensor": lambda: DataLoader(Changing(torch.zeros(12, 50_000)), 4),
     "changes a large array": lambda: DataLoader(Changing(np.zeros((12, 50_000))), 4),
     "changes a long list": lambda: DataLoader(Changing([{0: 0.0} for _ in range(20_000)]), 4),
+    "changes a short list": lambda: DataLoader(Changing([torch.zeros(1) for _ in range(12)]), 4),
     "changes a long dict": lambda: DataLoader(Changing({index: torch.zeros(1) for index in range(999)}), 4),
     "whole batches": lambda: DataLoader([batch_of(4)] * 3, batch_size=None, shuffle=True),
     "CombinedLoader": lambda: CombinedLoader({"a": DataLoader(Drawn(), 4), "b": DataLoader(Drawn(), 3, shuffle=True)}),
