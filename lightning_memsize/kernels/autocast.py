@@ -34,7 +34,8 @@ FLOAT32 = """
 """
 FLOAT32_RESULT = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
-    linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar norm.ScalarOpt_dim
+    linalg_matrix_norm.str_ord sum sum.dim_IntList norm.Scalar norm.ScalarOpt_dim prod.dim_Dimname softmax.Dimname
+    log_softmax.Dimname cumprod.dimname cumsum.dimname sum.dim_DimnameList norm.names_ScalarOpt_dim
 """
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
@@ -82,10 +83,12 @@ class CudaAutocast:
         if not self._eligible(value) or value.dtype is dtype:
             return value
         is_weight = value.dtype is torch.float32 and value.requires_grad and value.is_leaf and not is_view(value)
-        if not (is_weight and dtype is torch.get_autocast_dtype("cuda") and torch.is_autocast_cache_enabled()):
+        caches = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        if not (is_weight and caches and dtype is torch.get_autocast_dtype("cuda")):
             return value.to(dtype)
         if id(value) not in self._cache:
-            self._cache[id(value)] = (value, value.to(dtype))
+            with torch.enable_grad():  # A cast made under no_grad also serves the pass that trains.
+                self._cache[id(value)] = (value, value.to(dtype))
         return self._cache[id(value)][1]
 
     def _call_as(self, dtype: torch.dtype, proceed: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ _FLOAT_BYTES = 4
 _PAGE_BYTES = 4096
 # From this batch size on, forward computes the gates one time step at a time.
 _LARGE_BATCH = 128
-# It brought oneDNN 3.10. Before 3.9, the hidden states were kept twice and the gates' scratch was booked twice.
+# It brought oneDNN 3.10. Before 3.9, the hidden states were kept three times and the gates' scratch was booked twice.
 _LEAN_SINCE = (2, 11)
 
 
@@ -57,7 +57,7 @@ class _Layer(NamedTuple):
         # States are kept for the layer's input as well as its output, and for one step more than there are.
         slots, widest = 2 * (self.steps + 1), max(self.inputs, self.hidden)
         cells = slots * self.batch * self.hidden
-        sizes = [self.rows_bytes(slots, widest, self.itemsize)] * (1 if self.lean else 2) + [cells * self.itemsize]
+        sizes = [self.rows_bytes(slots, widest, self.itemsize)] * (1 if self.lean else 3) + [cells * self.itemsize]
         if training:
             sizes += [self.rows_bytes(self.steps, each * self.hidden, self.itemsize) for each in (_GATES, 1)]
             sizes += [self.rows_bytes(slots, widest, _FLOAT_BYTES)] * 2 + [cells * _FLOAT_BYTES]

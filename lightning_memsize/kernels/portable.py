@@ -29,9 +29,15 @@ def _elementwise_loss(call: OpCall) -> torch.Tensor:
 
 @outputs("any", "mse_loss", "smooth_l1_loss", "binary_cross_entropy")
 def shrunk_loss(call: OpCall) -> torch.Tensor:
-    """The result is made at full size and then resized to a scalar, which keeps its storage (Loss.cpp)."""
+    """The result is made at full size and then resized to a scalar, which keeps its storage (Loss.cpp).
+
+    In torch 2.16, only binary cross entropy still does that.
+    """
     loss = _elementwise_loss(call)
-    return loss.resize_(()) if call["reduction"] else loss
+    if not call["reduction"]:
+        return loss
+    shrinks = call.name == "binary_cross_entropy" or call.target.torch_version < (2, 16)
+    return loss.resize_(()) if shrinks else loss.new_empty(())
 
 
 @scratch("any", "mse_loss", "smooth_l1_loss", "huber_loss")

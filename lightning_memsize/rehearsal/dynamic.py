@@ -177,6 +177,8 @@ def run_for_real(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs
             if info.schema.returns != 1 or torch.Tag.data_dependent_output not in info.op.tags:
                 raise Untraceable("the shape of its result depends on a tensor too large to compute")
             data = data.flatten()[:1] if data.is_contiguous() else data[(0,) * data.dim()]
+        if contents.rounded and info.base_name == "repeat_interleave":
+            raise Untraceable("its length is predicted by the model, and has no upper bound")
         tensors.append(tensor)
         guessed |= contents.guessed
         recorder.branched |= contents.thresholded and recorder.evaluator.overruled and tensor.numel() == 1

@@ -79,6 +79,11 @@ def _print(original: Callable[..., None], *args: Any, file: Any = None, **kwargs
         original(*args, file=file, **kwargs)
 
 
+def _set_determinism(mode: int) -> None:
+    if mode != torch.get_deterministic_debug_mode():  # Setting it also overwrites a setting of the compiler's.
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Mark this thread as rehearsing, silence it, and restore the global state that a step commonly changes."""
@@ -97,6 +102,8 @@ def isolated() -> Iterator[None]:
         ):
             stack.enter_context(patched(owner, name, ignore))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+        stack.callback(_set_determinism, torch.get_deterministic_debug_mode())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -19,6 +19,17 @@ from lightning_memsize.rehearsal.isolation import ignore, patched
 BATCHES_PER_EPOCH = 100_000
 
 
+class _Length:
+    """In place of a loader that is not built yet, for a schedule that is worked out from its length."""
+
+    def __len__(self) -> int:
+        return BATCHES_PER_EPOCH
+
+
+def _or_length(loader: Any) -> Any:
+    return _Length() if loader is None else loader
+
+
 def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
     real: Any = job.trainer
 
@@ -27,7 +38,7 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
         # The real ones exist only from the first batch on.
-        train_dataloader = property(lambda self: sharing_copy(real and real.train_dataloader))
+        train_dataloader = property(lambda self: _or_length(sharing_copy(real and real.train_dataloader)))
         val_dataloaders = property(lambda self: sharing_copy(real and real.val_dataloaders))
 
     class Listener(package.Callback):  # type: ignore[name-defined]

@@ -147,7 +147,8 @@ class Loop:
         job = self._job
         if job.stage == "fit" and job.validation_batches:
             # In the middle of an epoch, it can interrupt accumulation, and then the gradients stay.
-            interval = job.trainer.val_check_interval if job.trainer else 1.0
+            # With a time-based interval the Trainer has no such attribute.
+            interval = getattr(job.trainer, "val_check_interval", None) if job.trainer else 1.0
             requested = job.trainer.accumulate_grad_batches if job.trainer else 1  # Scaling multiplies both alike.
             between_steps = interval % requested == 0 if isinstance(interval, int) else interval == 1.0
             if between_steps or job.accumulate_grad_batches == 1:

@@ -35,6 +35,8 @@ class Contents(NamedTuple):
     guessed: bool = False
     thresholded: bool = False
     """Derived from comparing made-up floats, so that any number of elements may really pass."""
+    rounded: bool = False
+    """Derived from made-up floats that became integers, so that its magnitude means nothing."""
 
 
 class Source:
@@ -137,9 +139,10 @@ class Evaluator:
     def _run(self, call: Call, inputs: list[Contents]) -> list[Contents]:
         name = call.op.overloadpacket.__name__
         guessed = call.guessed or any(item.guessed for item in inputs)
-        compares_guess = name in _THRESHOLDS and any(
+        from_guess = any(
             item.guessed and ref.dtype.is_floating_point for ref, item in zip(call.inputs, inputs, strict=True)
         )
+        compares_guess = name in _THRESHOLDS and from_guess
         thresholded = compares_guess or any(item.thresholded for item in inputs)
         sizes = [layout.size_bytes for layout in call.layouts] + [ref.storage_bytes for ref in call.written]
         if max(sizes, default=0) > self.largest_bytes or any(item.storage is None for item in inputs):
@@ -171,7 +174,9 @@ class Evaluator:
             outputs[0].fill_(True)
         storages = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=False)]
         results = [*storages, *(contents[ref].storage for ref in call.written)]
-        return [Contents(storage, guessed=guessed, thresholded=thresholded) for storage in results]
+        rounds_guess = name == "_to_copy" and from_guess and outputs[0].dtype in (torch.int32, torch.int64)
+        rounded = rounds_guess or any(item.rounded for item in inputs)
+        return [Contents(storage, guessed=guessed, thresholded=thresholded, rounded=rounded) for storage in results]
 
 
 def _parents(call: Call) -> list[Call]:

@@ -47,14 +47,14 @@ def test_every_op_with_a_cuda_autocast_kernel_is_covered():
 
 def results(x, w):
     """Ops from every list and from none, on a 16-bit `x` and an fp32 `w`."""
-    image, labels = x[None, None], x.new_zeros(8, dtype=torch.long)
+    image, labels = x.view(1, 1, 8, 8), x.new_zeros(8, dtype=torch.long)
     return [
-        *(x @ w, F.linear(w, w, w[0]), torch.einsum("ij,jk->ik", w, w), F.conv2d(image, w[None, None])),
+        *(x @ w, F.linear(w, w, w.select(0, 0)), torch.einsum("ij,jk->ik", w, w), F.conv2d(image, w.view(1, 1, 8, 8))),
         *(x.exp(), x**2, x.rsqrt(), F.softplus(x), F.layer_norm(x, (8,)), F.group_norm(image, 1), F.mse_loss(x, x)),
         *(x.softmax(-1), x.log_softmax(-1), x.sum(), x.sum(0), x.cumsum(0), x.norm(), x.prod(), x.sum(dtype=x.dtype)),
         *(torch.addcmul(x, x, x), torch.addcmul(x, x, w), torch.atan2(w, x), F.interpolate(image, scale_factor=2)),
         *(x.mean(), x.tanh(), F.gelu(x), x + w, torch.cat([x, x]), x.double() @ w.double(), labels.sum()),
-        *(F.cross_entropy(x, labels), F.avg_pool3d(image[None], 1), F.pad(image, (1, 1, 1, 1), "reflect")),
+        *(F.cross_entropy(x, labels), F.avg_pool3d(image.unsqueeze(0), 1), F.pad(image, (1, 1, 1, 1), "reflect")),
     ]
 
 
@@ -62,7 +62,8 @@ def results(x, w):
 @pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", torch.float16), ("bf16-mixed", torch.bfloat16)])
 def test_result_dtypes_are_those_of_torchs_own_cuda_autocast(precision, dtype):
     before = torch.get_autocast_dtype("cuda")
-    with FakeTensorMode():
+    # To choose a convolution, older releases ask cuDNN, which asks the driver.
+    with FakeTensorMode(), torch.backends.cudnn.flags(enabled=False):
         x, w = torch.empty(8, 8, dtype=dtype, device="cuda"), torch.empty(8, 8, device="cuda")
         # Not `torch.autocast`, which turns itself off without a GPU.
         torch.set_autocast_dtype("cuda", dtype)
@@ -91,6 +92,17 @@ def test_only_trainable_weights_are_cast_once(cache, frozen, casts):
     model = weights((2, 32), (32, 32))
     model[1].requires_grad_(not frozen)
     assert [block.shape for block in saved(trace_of(model, loss))].count((32, 32)) == casts
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_pass_without_gradients_does_not_spoil_the_cache(context):
+    def loss(model):
+        with torch.autocast("cuda"):
+            with context():
+                model[0] @ model[1]
+            return model[0] @ model[1]
+
+    assert (32, 32) in [block.shape for block in saved(trace_of(weights((2, 32), (32, 32)), loss))]
 
 
 def test_the_cache_ends_with_the_outermost_context():

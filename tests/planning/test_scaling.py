@@ -431,3 +431,22 @@ def test_scaling_under_the_other_namespace():
             return DataLoader(dataset(), 32, shuffle=True)
 
     assert_same_experiment(lambda: (Other(),), package=pytorch_lightning)
+
+
+def test_a_schedule_from_the_length_of_the_trainers_loader():
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            self.trainer.fit_loop.setup_data()
+            self.steps = len(self.trainer.train_dataloader) // self.trainer.accumulate_grad_batches
+            return super().configure_optimizers()
+
+    module = Scheduled()
+    trainer_with(scaler(8)).fit(module, DataLoader(dataset(64), 32))
+    assert (module.sizes, module.steps) == ([8] * 8, 2)
+
+
+@pytest.mark.skipif(pl.__version__ < "2.6", reason="this Lightning has no time-based validation")
+def test_validation_by_the_clock():
+    module, loader = Validated(), DataLoader(dataset(64), 32)
+    trainer_with(callback := scaler(8), val_check_interval="00:00:10:00").fit(module, loader, loader)
+    assert callback.estimate.method == "traced" and module.sizes == [8] * 8

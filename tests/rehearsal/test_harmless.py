@@ -265,6 +265,24 @@ def test_lbfgs_is_partial():
     assert "cases.py:" in note
 
 
+def test_a_length_that_the_model_predicts_is_partial():
+    def step(module, batch):
+        output = module.net(batch)
+        return output.repeat_interleave(output[:, 0].exp().round().long().clamp(min=1), dim=0).square().mean()
+
+    assert "predicted by the model" in partial(Lit(mlp(), step)).notes[0]
+
+
+def test_flags_that_the_step_sets_are_put_back():
+    def step(module, batch):
+        torch.autograd.set_detect_anomaly(True, check_nan=False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        return squared(module, batch)
+
+    assert estimate(Lit(mlp(), step), rows()).method == "traced"
+    assert not torch.is_anomaly_enabled() and not torch.are_deterministic_algorithms_enabled()
+
+
 def test_an_extension_without_shapes_is_partial():
     with torch.library._scoped_library("extension", "FRAGMENT") as library:
         library.define("fused(Tensor x) -> Tensor")

@@ -349,6 +349,7 @@ def test_layers_that_are_dropped_at_random_are_kept():
     assert estimate(step(0.5), rows()).peak_bytes == estimate(step(0), rows()).peak_bytes
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript compiler")
 def test_torchscript_gets_the_eager_figure():
     result = estimate(Lit(torch.jit.script(mlp()), squared), rows())
     assert (result.method, result.peak_bytes) == ("traced", estimate(Lit(mlp(), squared), rows()).peak_bytes)
