@@ -20,8 +20,9 @@ NCCL_BYTES = GIB
 # glibc maps requests from this size up on their own and gives them straight back (DEFAULT_MMAP_THRESHOLD_MAX in
 # malloc/malloc.c). Smaller ones leave holes in the heap when they are freed.
 HEAP_REQUEST_BYTES = 32 * MIB
-# Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it.
-HEAP_SLACK = 0.9
+# Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
+# the worst run, since the same run grows by very different amounts from one time to the next.
+HEAP_SLACK = 1.3
 
 
 @dataclass(frozen=True)

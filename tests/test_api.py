@@ -246,6 +246,7 @@ def test_refuses_a_stage_without_its_step(stage, hook):
         estimate(Lit(mlp(), squared), rows(8), stage=stage)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript compiler")
 def test_a_torchscript_module_as_the_root():
     assert estimate(torch.jit.trace(mlp(), rows(8)), rows(8)).method == "traced"
 

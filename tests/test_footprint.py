@@ -180,4 +180,4 @@ def test_required_covers_the_growth_of_a_real_process():
     rows = [[int(figure) for figure in line.split()[1:]] for line in output.splitlines()[1:]]
     assert len(rows) == 2
     for peak, grown, required in rows:
-        assert peak < grown <= required < 1.5 * grown
+        assert peak < grown <= required < 2 * grown
