@@ -64,7 +64,7 @@ def search(
         best = max((size for size, estimate in traced.items() if estimate.fits), default=0)
         beyond = min((size for size in traced if size > best), default=sizes[-1] + 1)
         open_sizes = sizes[bisect_right(sizes, best) : bisect_left(sizes, beyond)]
-        size = _next_size(open_sizes, traced, phases, failures)
+        size = _next_size(open_sizes, traced, (best, beyond), phases, failures)
         if size is None:
             break
         estimate = estimate_at(size)
@@ -79,21 +79,29 @@ def search(
 
 
 def _next_size(
-    sizes: Sequence[int], traced: dict[int, Estimate], phases: Collection[str], failed: Collection[int]
+    sizes: Sequence[int],
+    traced: dict[int, Estimate],
+    ends: tuple[int, int],
+    phases: Collection[str],
+    failed: Collection[int],
 ) -> int | None:
+    """One of the `sizes` between the `ends`: the largest known to fit, and the next that is known not to."""
     if len(traced) > _PREDICTIONS and len(traced) % 2:
-        place = len(sizes) // 2
+        # Until a size has failed to fit, the far end is only the dataset's, so the size doubles instead.
+        place = len(sizes) // 2 if ends[1] in traced else min(bisect_left(sizes, 2 * ends[0]), len(sizes) - 1)
     else:
-        predict = _predictor(traced, phases)
+        predict = _predictor(traced, ends, phases)
         budget_bytes = next(iter(traced.values())).budget_bytes
         place = max(bisect_right(sizes, float(budget_bytes), key=predict) - 1, 0)
     around = (place + step for step in (0, 1, -1, 2, -2))
     return next((sizes[at] for at in around if 0 <= at < len(sizes) and sizes[at] not in failed), None)
 
 
-def _predictor(traced: dict[int, Estimate], phases: Collection[str]) -> Callable[[int], float]:
+def _predictor(traced: dict[int, Estimate], ends: tuple[int, int], phases: Collection[str]) -> Callable[[int], float]:
     """Required bytes by size: a line per phase through the two estimates nearest the budget, or else from one."""
-    near, *others = sorted(traced, key=lambda size: abs(traced[size].required_bytes - traced[size].budget_bytes))
+    others = sorted(traced, key=lambda size: abs(traced[size].required_bytes - traced[size].budget_bytes))
+    # Fragmentation can fall as the batch grows, so a size that has been passed says little about the next.
+    others.remove(near := next(size for size in others if size in ends))
     base = traced[near]
     # Accumulation keeps gradients through forward and backward, so only like is compared with like.
     alike = [size for size in others if _accumulates(traced[size]) == _accumulates(base)]

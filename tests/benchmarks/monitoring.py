@@ -74,8 +74,8 @@ def timed_fit(callback, rows, steps):
     return clock
 
 
-def step_overhead(*, step_ms=20, steps=100, pairs=40):
-    """Fits of a small transformer whose batch is sized so that a step takes `step_ms` or a little more."""
+def step_overhead(*, step_ms=24, steps=100, pairs=40):
+    """Fits of a small transformer whose batch is sized so that a step takes about `step_ms`."""
     rows = 8
     for _ in range(3):
         seconds = min(timed_fit(None, rows, 20).seconds for _ in range(3)) / 20

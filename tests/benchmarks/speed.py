@@ -53,22 +53,31 @@ def language_loss(model, tokens):
     return model(input_ids=tokens, labels=tokens).loss
 
 
-def our_estimate(layers=32, batch_size=1, accumulate=1):
-    """Seconds for the first call in a process, the median of three more, and the growth of the process in MiB."""
+def timer(layers=32, batch_size=1, accumulate=1):
+    """A function that estimates such a Llama, and returns the seconds that it took."""
     with torch.device("meta"):
         model = llama(layers)
-    tokens, seconds = torch.randint(128256, (batch_size, 2048)), []
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for _ in range(4):
+    tokens = torch.randint(128256, (batch_size, 2048))
+    options = {"optimizer": torch.optim.AdamW, "loss_fn": language_loss, "accumulate_grad_batches": accumulate}
+
+    def seconds():
         start = time.perf_counter()
-        options = {"optimizer": torch.optim.AdamW, "loss_fn": language_loss, "accumulate_grad_batches": accumulate}
         assert estimate(model, tokens, device="H100", **options).method == "traced"
-        seconds.append(time.perf_counter() - start)
-    return (
-        seconds[0],
-        statistics.median(seconds[1:]),
-        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024,
-    )
+        return time.perf_counter() - start
+
+    return seconds
+
+
+def first_estimate():
+    """Seconds for the first call in a process, and the growth of the process in MiB."""
+    seconds, before = timer(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds(), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def against_the_plain_one(*args):
+    """Median seconds of each. They take turns, so that a drift in the machine's speed falls on both."""
+    varied, plain = timer(*args), timer()
+    return [statistics.median(column) for column in zip(*((varied(), plain()) for _ in range(5)), strict=True)]
 
 
 def mem_tracker():
@@ -88,7 +97,7 @@ def mem_tracker():
 
 
 def estimating():
-    first, base, mib = alone(our_estimate)
+    first, mib = alone(first_estimate)
     peer = alone(mem_tracker)
     yield (
         "8B Llama, first call",
@@ -101,7 +110,7 @@ def estimating():
         ("ten times the batch", (32, 10)),
         ("accumulating 64", (32, 1, 64)),
     ):
-        seconds = alone(our_estimate, *args)[1]
+        seconds, base = alone(against_the_plain_one, *args)
         yield name, f"{seconds:.2f} s", f"ours {base:.2f} s", f"{seconds / base:.2f} x as long"
 
 

@@ -1,7 +1,7 @@
 """The search against trying every size, and the pieces that it is built from."""
 
 from collections import UserDict, namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -35,6 +35,20 @@ def test_memory_that_grows_with_the_square_of_the_batch():
     workload = workload_of_job(Job(Contrastive(), (batch_of(2),), resolve_target("cpu"), 2**30))
     found = largest_batch(workload)
     assert found.fits and not evaluate(workload.at(found.batch_size + 1)).fits
+
+
+def test_the_search_does_not_creep_where_fragmentation_falls():
+    base = evaluate(Job(Net(), (batch_of(1),), resolve_target("cpu"), 6000))
+    traced = []
+
+    def estimate_at(size):
+        traced.append(size)
+        required_bytes = size * (150 if size < 39 else 110)
+        sizes = {"peak_bytes": 100 * size, "phases": {"forward": 100 * size}, "required_bytes": required_bytes}
+        return replace(base, **sizes, overhead={}, timeline=(), breakdown={}, fits=required_bytes <= 6000)
+
+    assert search.search(range(1, 10_000), estimate_at, {38: estimate_at(38)}, ["forward"]).size == 54
+    assert len(traced) <= 5
 
 
 def test_no_size_fits():
