@@ -234,7 +234,9 @@ def test_counts_a_teacher_that_the_loss_holds(device):
     assert result.breakdown["buffers"] == WEIGHTS
 
 
-@pytest.mark.parametrize("criterion", [nn.MSELoss(), nn.functional.cross_entropy, "mse"], ids=str)
+@pytest.mark.parametrize(
+    "criterion", [nn.MSELoss(), nn.functional.cross_entropy, "mse"], ids=["module", "function", "name"]
+)
 def test_refuses_a_criterion_as_loss_fn(criterion):
     with pytest.raises(TypeError, match="the module and the batch"):
         estimate(mlp(), rows(8), loss_fn=criterion)

@@ -1,6 +1,6 @@
 """How fast the package is, each row beside its peer in the same run: python -m tests.benchmarks.speed
 
-Takes about 15 minutes on two cores, most of it the peers'. Name rows to run only those. Linux only.
+Takes about 12 minutes on two cores, most of it the peers'. Name rows to run only those. Linux only.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -172,10 +174,18 @@ def tuner_search(name):
         return time.perf_counter() - start, size
 
 
+def tuner_in_a_process(name, tries=3):
+    """Running out of memory in native code sometimes kills the Tuner's process."""
+    for _ in range(tries - 1):
+        with suppress(BrokenProcessPool):
+            return alone(tuner_search, name)
+    return alone(tuner_search, name)
+
+
 def searching():
     for name in ("ResNet-50", "GPT-2 small"):
         seconds, size, traces = alone(our_search, name)
-        peer, peer_size = alone(tuner_search, name)
+        peer, peer_size = tuner_in_a_process(name)
         ours = f"{seconds:.1f} s, {traces} traces, size {size}"
         yield f"batch size for {name}", ours, f"Tuner {peer:.0f} s, size {peer_size}", f"{peer / seconds:.0f} x faster"
 
