@@ -1,5 +1,3 @@
-import ctypes
-import platform
 import random
 import re
 
@@ -54,10 +52,7 @@ def test_a_scalar_whose_graph_holds_the_memory_is_named():
     assert re.search(r"grows by 64.0 KiB per step.*self.outputs holds .* keep their autograd graph", message)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="trims glibc's heap")
 def test_a_global_is_named():
-    # Such a leak is believed as far as the process grows, which the holes left by earlier tests would hide.
-    ctypes.CDLL(None).malloc_trim(0)
     try:
         message, _ = leak_warning(lambda self, output: KEPT.append(output.detach().repeat(16, 1)))
     finally:
