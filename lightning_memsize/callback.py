@@ -20,13 +20,21 @@ from lightning_memsize.planning import spawn
 from lightning_memsize.planning.choice import Choice
 from lightning_memsize.planning.choice_log import ChoiceLog
 from lightning_memsize.planning.preflight import Options, Outcome, Preflight
-from lightning_memsize.planning.resume import Resume, choice_in, state_of
+from lightning_memsize.planning.resume import Resume
 from lightning_memsize.planning.sampling import Scan
 from lightning_memsize.planning.scaling import restore_settings
 from lightning_memsize.planning.seam import before_strategy_setup
+from lightning_memsize.result import Estimate
+from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
+# Attributes that a pickle holds in another form or not at all. Lightning adds the last two, bound to the module.
+_NOT_STORED = {
+    *("estimate", "_arguments", "_options", "_layers", "_formulas", "_choice", "_home", "_guard", "_session"),
+    *("_preflight", "_resume", "_plan_is_live", "_planned_for_worst_case", "_undo_seam", "_choice_log"),
+    *("_loss_weight", "log", "log_dict"),
+}
 
 
 class MemSizeCallback(MeasuringCallback):
@@ -63,6 +71,7 @@ class MemSizeCallback(MeasuringCallback):
         scan_seconds: float = Scan.seconds,
         reset_peaks: bool = True,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         _check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
         _check_counts(layers=layers, scan_items=scan_items)
         if isinstance(scan_seconds, bool) or not isinstance(scan_seconds, numbers.Real) or not scan_seconds > 0:
@@ -72,6 +81,7 @@ class MemSizeCallback(MeasuringCallback):
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
             raise TypeError("example_batch takes one batch, such as next(iter(loader)), and not a loader or dataset.")
         super().__init__(verbose=verbose, reset_peaks=reset_peaks)
+        self._arguments = arguments
         self._options: Options = Options(
             parse_choice(action, "action", get_args(Action)),
             None if budget is None else parse_budget(budget),
@@ -95,9 +105,23 @@ class MemSizeCallback(MeasuringCallback):
         self._loss_weight = 1.0
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy belongs to no run."""
-        run = dict.fromkeys(("_preflight", "_resume", "_undo_seam", "_choice_log"))
-        return {**vars(self), **run, "_home": spawn.Address.of(self)}
+        """Its arguments and results, as plain data. A copy belongs to no run, and holds no model."""
+        own = {
+            "format_version": PICKLE_VERSION,
+            "arguments": self._arguments,
+            "estimate": self.estimate and self.estimate.to_dict(),
+            "choice": state_of(self._choice),
+            **({"home": tuple(spawn.Address.of(self))} if spawn.is_starting_a_process() else {}),
+        }
+        return {**_stored_as_they_are(vars(self)), PICKLE_KEY: own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own, attributes = read_pickle(state)
+        MemSizeCallback.__init__(self, **own["arguments"])
+        vars(self).update(_stored_as_they_are(attributes))
+        self.estimate = own["estimate"] and Estimate.from_dict(own["estimate"])
+        self._choice = choice_in(own["choice"])
+        self._home = spawn.Address(*own.get("home", self._home))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, MemSizeCallback) for callback in trainer.callbacks) > 1:
@@ -178,7 +202,7 @@ class MemSizeCallback(MeasuringCallback):
         super().on_predict_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._choice is None else state_of(self._choice)
+        return state_of(self._choice)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
@@ -191,11 +215,10 @@ class MemSizeCallback(MeasuringCallback):
         if trainer.state.fn != "fit" or self._preflight is None:
             return
         try:
-            state = checkpoint["callbacks"].get(self.state_key)
-            saved = choice_in(state) if state else None
-        except (KeyError, ValueError) as error:
+            saved = choice_in(checkpoint.get("callbacks", {}).get(self.state_key))
+        except ValueError as error:
             saved = None
-            warnings.warn(f"The batch size saved in this checkpoint is ignored: {error}.", MemSizeWarning, stacklevel=2)
+            warnings.warn(f"The batch size saved in this checkpoint is ignored. {error}", MemSizeWarning, stacklevel=2)
         resume, choice = Resume.of(trainer, checkpoint, saved), self._preflight.choice
         if self._undo_seam is not None:
             self._resume = resume
@@ -229,3 +252,8 @@ def _check_counts(**counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, numbers.Integral) or int(value) < 0:
             raise ValueError(f"{name}={value!r} must be a whole number, 0 or more.")
+
+
+def _stored_as_they_are(attributes: dict[str, Any]) -> dict[str, Any]:
+    """`measured`, the public flags, and whatever a subclass keeps."""
+    return {name: value for name, value in attributes.items() if name not in _NOT_STORED}

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
+
+from lightning_memsize.stored.plain_data import check_version, from_plain, to_plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+# These have defaults, yet every stored estimate holds them. A field that is added later needs only a default.
+_ALWAYS_STORED = {
+    *("device", "stage", "precision", "strategy", "accumulate_grad_batches", "overhead"),
+    *("layers", "largest_tensors", "timeline", "formulas", "advice"),
+}
 
 
 @dataclass(frozen=True)
@@ -105,26 +112,24 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, which `from_dict` reads in this and every later release."""
-        return {"format_version": FORMAT_VERSION, **_convert(asdict(self), list)}
+        return {"format_version": FORMAT_VERSION, **to_plain(self)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Estimate:
-        version = data.get("format_version")
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"This estimate has format_version {version!r}, and this release reads {FORMAT_VERSION}. "
-                "Pass the output of Estimate.to_dict(), or upgrade lightning-memsize."
-            )
-        values = {item.name: _convert(data[item.name], tuple) for item in fields(cls)}
-        for name, record in (("layers", Layer), ("largest_tensors", LiveTensor), ("timeline", Moment), ("advice", Fix)):
-            values[name] = tuple(record(**item) for item in values[name])
-        return cls(**values)
+        """Open what `to_dict` gave, in this or an earlier release. A damaged or newer one raises ValueError."""
+        check_version(data, FORMAT_VERSION, "This estimate")
+        try:
+            return from_plain(cls, data, _ALWAYS_STORED, "")
+        except ValueError as error:
+            raise ValueError(f"This estimate is damaged: {error}. Pass all of what Estimate.to_dict() gave.") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled its attributes, which are those of format 1, with no version.
+        vars(self).update(vars(self.from_dict(state if "format_version" in state else _as_format_1(state))))
 
 
-def _convert(value: Any, sequence: type) -> Any:
-    """Copy nested data with every sequence as a `sequence`."""
-    if isinstance(value, Mapping):
-        return {key: _convert(item, sequence) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return sequence(_convert(item, sequence) for item in value)
-    return value
+def _as_format_1(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {"format_version": 1, **to_plain(attributes)}

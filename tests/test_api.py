@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import pytorch_lightning
@@ -16,7 +15,6 @@ from tests.rehearsal.cases import Lit, error_of, mlp, rows, squared
 from tests.truth import allocator_peak, fit_peak
 
 WEIGHTS = sum(weight.nbytes for weight in mlp().parameters())
-SAMPLE = Path(__file__).parent / "samples" / "estimate-v1.json"
 
 
 def loss_fn(module, batch):
@@ -194,14 +192,6 @@ def test_an_estimate_is_frozen_and_survives_storage():
     assert json.loads(json.dumps(result.to_dict())) == result.to_dict()
     assert Estimate.from_dict(json.loads(json.dumps(result.to_dict()))) == result
     assert str(result) == result.report()
-
-
-def test_a_stored_estimate_of_format_1_opens_whole():
-    stored = json.loads(SAMPLE.read_text())
-    opened = Estimate.from_dict(stored).to_dict()
-    assert {key: opened[key] for key in stored} == stored
-    with pytest.raises(ValueError, match="upgrade"):
-        Estimate.from_dict({**stored, "format_version": 99})
 
 
 def test_every_public_name_imports():

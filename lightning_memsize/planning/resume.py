@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
@@ -13,25 +12,6 @@ from lightning_memsize.planning.choice import Choice
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-
-FORMAT_VERSION = 1
-
-
-def state_of(choice: Choice) -> dict[str, int]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "requested_batch_size": choice.requested,
-        "batch_size": choice.batch_size,
-        "accumulation_factor": choice.factor,
-    }
-
-
-def choice_in(state: Mapping[str, Any]) -> Choice:
-    if state.get("format_version") != FORMAT_VERSION:
-        raise ValueError(
-            f"it has format_version {state.get('format_version')!r}, and this release reads {FORMAT_VERSION}"
-        )
-    return Choice(state["requested_batch_size"], state["batch_size"], state["accumulation_factor"])
 
 
 @dataclass

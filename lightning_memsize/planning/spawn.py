@@ -5,7 +5,7 @@ Lightning pickles rank zero's extra results and the parent unpickles them. One o
 
 from __future__ import annotations
 
-import multiprocessing
+import multiprocessing.context
 import os
 import weakref
 from collections.abc import Callable
@@ -30,6 +30,11 @@ class Address(NamedTuple):
     def of(cls, recipient: Any) -> Address:
         _recipients[id(recipient)] = recipient
         return cls(os.getpid(), id(recipient))
+
+
+def is_starting_a_process() -> bool:
+    """Whether this thread is pickling the arguments of a process that it spawns."""
+    return multiprocessing.context.get_spawning_popen() is not None
 
 
 def send_home(trainer: Trainer, address: Address, sender: Any, *names: str) -> None:

@@ -12,7 +12,7 @@ from lightning_memsize import MemSizeCallback
 from lightning_memsize._compat.loading import repeats_last_batch
 from tests.planning.runs import Net, dataset, memsize_warnings, scaler, trainer_with, weights
 
-SAVED_STATE = json.loads((Path(__file__).parent / "callback_state_v1.json").read_text())
+SAVED_STATE = json.loads((Path(__file__).parents[1] / "samples" / "callback-state-v1.json").read_text())
 
 
 class Resumable(DataLoader):
