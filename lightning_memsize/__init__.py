@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memsize.api import estimate
     from lightning_memsize.callback import MemSizeCallback
-    from lightning_memsize.devices import GPU
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
-    from lightning_memsize.rehearsal.isolation import is_rehearsing
+    from lightning_memsize.gpus import GPU
+    from lightning_memsize.isolation.sandbox import is_rehearsing
     from lightning_memsize.result import Estimate
 
 __all__ = ["GPU", "Estimate", "MemSizeCallback", "MemSizeWarning", "MemoryBudgetError", "estimate", "is_rehearsing"]
 
 # Imported on first use, so that `lightning-memsize --help` does not wait for torch.
 _HOMES = {
-    "GPU": "devices",
+    "GPU": "gpus",
     "Estimate": "result",
     "MemSizeCallback": "callback",
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
     "estimate": "api",
-    "is_rehearsing": "rehearsal.isolation",
+    "is_rehearsing": "isolation.sandbox",
 }
 
 

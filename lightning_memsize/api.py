@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_memsize._compat.tensors import compiled_from
-from lightning_memsize.devices import Device, resolve_target
+from lightning_memsize._compat.torch_tensors import compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
-from lightning_memsize.job import Job
-from lightning_memsize.options import count_devices, parse_choice, parse_precision, positive_integer
+from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
+from lightning_memsize.inputs.devices import Device, resolve_target
+from lightning_memsize.isolation.copying import COMPILED, is_a, overrides
 from lightning_memsize.parallel import parallelism_of
-from lightning_memsize.rehearsal.copying import COMPILED, is_a, overrides
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import STAGES, Stage
 from lightning_memsize.result import Estimate
-from lightning_memsize.trace import STAGES, Stage
 from lightning_memsize.units import parse_budget
 
 # Their functions and classes take an output and a target.
@@ -116,7 +116,7 @@ def estimate(
     if result.method == "partial":
         warnings.warn(f"The memory estimate is partial. {result.notes[0]}", MemSizeWarning, stacklevel=2)
     if advice:
-        from lightning_memsize.planning import advise
+        from lightning_memsize.search.fixes import advise
 
         result = dataclasses.replace(result, advice=advise(job, result))
     return result

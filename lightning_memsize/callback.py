@@ -12,20 +12,20 @@ from typing import Any, Literal, get_args
 import torch
 
 from lightning_memsize import report
-from lightning_memsize.devices import GPU, check_device
+from lightning_memsize.data.scan import Scan
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
+from lightning_memsize.inputs.arguments import parse_choice
+from lightning_memsize.inputs.devices import GPU, check_device
+from lightning_memsize.monitor.choice_log import ChoiceLog
 from lightning_memsize.monitor.hooks import MeasuringCallback
-from lightning_memsize.options import parse_choice
-from lightning_memsize.planning import spawn
-from lightning_memsize.planning.choice import Choice
-from lightning_memsize.planning.choice_log import ChoiceLog
-from lightning_memsize.planning.preflight import Options, Outcome, Preflight
-from lightning_memsize.planning.resume import Resume
-from lightning_memsize.planning.sampling import Scan
-from lightning_memsize.planning.scaling import restore_settings
-from lightning_memsize.planning.seam import before_strategy_setup
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.result import Estimate
 from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
+from lightning_memsize.trainer import spawn
+from lightning_memsize.trainer.preflight import Options, Outcome, Preflight
+from lightning_memsize.trainer.resume import Resume
+from lightning_memsize.trainer.scaling import restore_settings
+from lightning_memsize.trainer.setup_hook import before_strategy_setup
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
@@ -81,7 +81,7 @@ class MemSizeCallback(MeasuringCallback):
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
             raise TypeError("example_batch takes one batch, such as next(iter(loader)), and not a loader or dataset.")
         super().__init__(verbose=verbose, reset_peaks=reset_peaks)
-        self._arguments = arguments
+        self._arguments: dict[str, Any] = arguments
         self._options: Options = Options(
             parse_choice(action, "action", get_args(Action)),
             None if budget is None else parse_budget(budget),

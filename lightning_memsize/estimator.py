@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from lightning_memsize.devices import resolve_budget
-from lightning_memsize.footprint import measure
-from lightning_memsize.formulas import formulas_of
-from lightning_memsize.job import Job
-from lightning_memsize.layers import layers_of
+from lightning_memsize.analysis.footprint import measure
+from lightning_memsize.analysis.formulas import formulas_of
+from lightning_memsize.analysis.layers import layers_of
+from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.parallel import distribute, rehearsal_job
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal import rehearse
 from lightning_memsize.result import Estimate
-from lightning_memsize.trace import Trace
 from lightning_memsize.units import format_bytes
 
 

@@ -6,7 +6,7 @@ import numbers
 import re
 from dataclasses import dataclass
 
-from lightning_memsize.target import Card
+from lightning_memsize.records.target import Card
 from lightning_memsize.units import MIB, parse_size
 
 _EXAMPLE = 'GPU("RTX 4080", memory="15.6GiB", capability="8.9")'

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lightning_memsize.devices import resolve_target
-from lightning_memsize.footprint import measure
-from lightning_memsize.trace import Alloc, Block, Free, Trace
+from lightning_memsize.analysis.footprint import measure
+from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.records.trace import Alloc, Block, Free, Trace
 
 
 def stack(count, make):

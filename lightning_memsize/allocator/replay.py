@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from lightning_memsize.allocator.caching import CachingAllocator, Chunk, simulated_driver
 from lightning_memsize.allocator.expandable import ExpandableAllocator
+from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import Settings
-from lightning_memsize.schedule import Schedule
 
 # The search stops once it is this close, or has replayed this many changes and made its fewest probes.
 _RESOLUTION = 0.005

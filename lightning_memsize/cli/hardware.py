@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from lightning_memsize._compat.script import own_precision_plugin
+from lightning_memsize._compat.lightning_script import own_precision_plugin
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.options import parse_precision
+from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.parallel import Parallelism, parallelism_of
 
 

@@ -17,18 +17,18 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
-from lightning_memsize._compat.script import (
+from lightning_memsize._compat.lightning_script import (
     deepspeed_strategy_without_deepspeed,
     hardware_arguments_rewritten,
     run_exit_handlers,
 )
 from lightning_memsize.cli import script
+from lightning_memsize.cli.fake_hardware import stand_in_arguments
 from lightning_memsize.cli.hardware import Hardware, hardware_of
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.plan import plan
-from lightning_memsize.cli.stand_in import stand_in_arguments
 from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain
-from lightning_memsize.trace import STAGES, Stage
+from lightning_memsize.records.trace import STAGES, Stage
 
 
 class _Stop(BaseException):

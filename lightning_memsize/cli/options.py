@@ -6,7 +6,7 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_memsize.trace import STAGES, Stage
+from lightning_memsize.records.trace import STAGES, Stage
 from lightning_memsize.units import Budget, parse_budget
 
 _EPILOG = """\

@@ -12,21 +12,23 @@ from typing import Any, TextIO
 
 import torch
 
-from lightning_memsize._compat.shell import package_of
+from lightning_memsize._compat.lightning_steps import package_of
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS, progress
-from lightning_memsize.devices import Device, check_device, resolve_target
+from lightning_memsize.data.scan import Scan
+from lightning_memsize.data.workload import Workload, workload_of
 from lightning_memsize.estimator import evaluate
-from lightning_memsize.options import parse_precision
+from lightning_memsize.inputs.arguments import parse_precision
+from lightning_memsize.inputs.devices import Device, check_device, resolve_target
 from lightning_memsize.parallel import parallelism_of
-from lightning_memsize.planning import Workload, advise, largest_batch, workload_of
-from lightning_memsize.planning.messages import worst_batch
-from lightning_memsize.planning.sampling import Scan
 from lightning_memsize.report import show
-from lightning_memsize.report.comparison import show_comparison
+from lightning_memsize.report.gpu_table import show_comparison
+from lightning_memsize.report.messages import worst_batch
 from lightning_memsize.result import Estimate
+from lightning_memsize.search.batch_size import largest_batch
+from lightning_memsize.search.fixes import advise
 
 # A modest card, so that a forgotten --gpu errs towards "does not fit". It has bf16 and flash attention, as larger
 # cards do, so the tensor figures hold for those too.

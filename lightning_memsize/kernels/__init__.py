@@ -4,33 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_memsize._compat.dispatch import Op, argument_defaults, argument_names, aten_op, intercept
-from lightning_memsize.kernels import (  # noqa: F401
-    attention,
-    cpu_convolution,
-    cpu_matmul,
-    cpu_rnn,
-    cpu_scratch,
-    cuda_attention,
-    cuda_composites,
-    cuda_convolution,
-    cuda_matmul,
-    cuda_reductions,
-    cuda_rnn,
-    cuda_scratch,
-    fast_path,
-    portable,
-    shapes,
-    vision,
-)
-from lightning_memsize.kernels.autocast import CudaAutocast
-from lightning_memsize.kernels.rules import COMPOSITES, OpCall
-from lightning_memsize.target import Target
+from lightning_memsize._compat.torch_dispatch import Op, argument_defaults, argument_names, aten_op, intercept
+from lightning_memsize.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.kernels.registry import COMPOSITES, OpCall
+from lightning_memsize.records.target import Target
 
 Kernel = Callable[..., Any]
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 
 def short_name(op: Op) -> str:

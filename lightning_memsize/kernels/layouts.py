@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lightning_memsize.kernels.rules import Temporary
+from lightning_memsize.kernels.registry import Temporary
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

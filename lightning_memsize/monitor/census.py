@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_memsize._compat.live_run import inner_tensors
+from lightning_memsize._compat.lightning_run import inner_tensors
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

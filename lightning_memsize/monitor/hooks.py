@@ -12,7 +12,7 @@ import pytorch_lightning
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.phases import SANITY_CHECK, Phases
-from lightning_memsize.monitor.session import Plan, Session
+from lightning_memsize.monitor.run import Plan, Session
 from lightning_memsize.result import Estimate
 
 _MONITORING = "Monitoring memory"

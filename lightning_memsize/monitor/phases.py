@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_memsize._compat.live_run import is_accumulating
+from lightning_memsize._compat.lightning_run import is_accumulating
 from lightning_memsize.monitor.census import tensors_in
-from lightning_memsize.monitor.meter import Batch, Meter
-from lightning_memsize.trace import SETUP
+from lightning_memsize.monitor.meters.protocol import Batch, Meter
+from lightning_memsize.records.trace import SETUP
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -7,7 +7,7 @@ import json
 import time
 from dataclasses import asdict, dataclass, field
 
-from lightning_memsize._compat.live_run import default_store
+from lightning_memsize._compat.lightning_run import default_store
 
 # A rank that is later than this goes into the next write, and is not waited for again until it has caught up.
 _WAIT_SECONDS, _LAST_WAIT_SECONDS = 2.0, 10.0

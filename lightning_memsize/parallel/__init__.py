@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.parallel import ddp, deepspeed
-from lightning_memsize.parallel.fsdp1 import Fsdp1
-from lightning_memsize.parallel.fsdp2 import Fsdp2
-from lightning_memsize.parallel.settings import Parallelism
-from lightning_memsize.parallel.strategies import parallelism_of
+from lightning_memsize.parallel.fsdp.v1 import Fsdp1
+from lightning_memsize.parallel.fsdp.v2 import Fsdp2
+from lightning_memsize.records.parallelism import Parallelism
 
 if TYPE_CHECKING:
     import torch
 
-    from lightning_memsize.job import Job
-    from lightning_memsize.trace import Event, Trace
+    from lightning_memsize.records.job import Job
+    from lightning_memsize.records.trace import Event, Trace
 
 __all__ = ["Parallelism", "distribute", "parallelism_of", "rehearsal_job"]
 
@@ -29,7 +29,7 @@ def rehearsal_job(job: Job) -> Job:
         return job
 
     def edit(stand_in: torch.nn.Module) -> None:
-        from lightning_memsize.parallel.wrapping import wrap_stand_in
+        from lightning_memsize.rehearsal.ranks.fsdp_units import wrap_stand_in
 
         if job.edit_module:
             job.edit_module(stand_in)
@@ -52,7 +52,7 @@ def distribute(trace: Trace, job: Job) -> Trace:
 
 
 def _shard(trace: Trace, job: Job) -> list[Event]:
-    from lightning_memsize.parallel.wrapping import units_of
+    from lightning_memsize.rehearsal.ranks.fsdp_units import units_of
 
     units = trace.units
     if units is None:

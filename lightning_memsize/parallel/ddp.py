@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Phase, Step, Trace
+from lightning_memsize.records.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Phase, Step, Trace
 from lightning_memsize.units import MIB
 
 if TYPE_CHECKING:
-    from lightning_memsize.job import Job
+    from lightning_memsize.records.job import Job
 
 # torch/csrc/distributed/c10d/reducer.hpp and torch/nn/parallel/distributed.py, 2.6 to 2.14.
 _FIRST_BUCKET_BYTES = 1 * MIB

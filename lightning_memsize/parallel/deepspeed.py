@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lightning_memsize.parallel.settings import Zero
-from lightning_memsize.parallel.shares import is_static, with_local_optimizer
-from lightning_memsize.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Trace
+from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
+from lightning_memsize.records.parallelism import Zero
+from lightning_memsize.records.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Trace
 
 if TYPE_CHECKING:
-    from lightning_memsize.job import Job
+    from lightning_memsize.records.job import Job
 
 _FP32_BYTES = 4
 _ADAM_MOMENTS = 2

@@ -6,9 +6,9 @@ import itertools
 
 import torch
 
-from lightning_memsize.job import Job
-from lightning_memsize.rehearsal.isolation import is_rehearsing
-from lightning_memsize.trace import SETUP, Alloc, Block, Free, GradientReady, Parameter, Phase, Step, Trace
+from lightning_memsize.isolation.sandbox import is_rehearsing
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import SETUP, Alloc, Block, Free, GradientReady, Parameter, Phase, Step, Trace
 
 __all__ = ["is_rehearsing", "rehearse", "static_trace"]
 
@@ -21,7 +21,7 @@ def rehearse(job: Job) -> Trace:
         return static_trace(job, "No batch was available, so only weights, gradients and optimizer state are counted.")
     try:
         # Imported here, so that a torch without some private name costs the estimate and not the import.
-        from lightning_memsize.rehearsal.session import Session
+        from lightning_memsize.rehearsal.attempt import Session
 
         first = Session(job)
         first.run()
@@ -51,7 +51,7 @@ def _peak(trace: Trace) -> int:
 def static_trace(job: Job, reason: str) -> Trace:
     """Weights, gradients and optimizer state: a lower bound for any step that trains every unfrozen weight."""
     try:
-        from lightning_memsize.rehearsal.session import Session
+        from lightning_memsize.rehearsal.attempt import Session
 
         trace = Session(job, static=True).run()
     except Exception as error:

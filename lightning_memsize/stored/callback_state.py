@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_memsize.planning.choice import Choice
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.stored.plain_data import check_version
 from lightning_memsize.units import Share
 
@@ -14,11 +15,26 @@ PICKLE_VERSION = 1
 PICKLE_KEY = "_memsize"
 # In the order of Choice's fields.
 _CHOICE_KEYS = ("requested_batch_size", "batch_size", "accumulation_factor")
+_MOVED_MODULES = ("choice", "preflight", "sampling", "spawn")
 # What the first release pickled besides its public attributes and those of a subclass.
 _UNVERSIONED_PRIVATE = {
     *("_options", "_layers", "_formulas", "_choice", "_home", "_guard", "_session", "_preflight", "_resume"),
     *("_plan_is_live", "_planned_for_worst_case", "_undo_seam", "_choice_log", "_loss_weight"),
 }
+
+
+class _Fields:
+    """Takes the attributes of any pickled object."""
+
+
+class Address(NamedTuple):
+    process: int
+    key: int
+
+
+# The first release's pickles name these classes in modules that have since moved. pickle looks in sys.modules.
+Options = Scan = _Fields
+sys.modules.update({f"lightning_memsize.planning.{name}": sys.modules[__name__] for name in _MOVED_MODULES})
 
 
 def state_of(choice: Choice | None) -> dict[str, int]:

@@ -3,9 +3,9 @@
 import pytest
 
 from lightning_memsize.allocator.replay import Replayer
+from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import Settings
-from lightning_memsize.schedule import Schedule
-from lightning_memsize.trace import Alloc, Block, Free, Trace
+from lightning_memsize.records.trace import Alloc, Block, Free, Trace
 from lightning_memsize.units import MIB
 from tests.allocator.recordings import load, names
 

@@ -15,9 +15,9 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_memsize import GPU
-from lightning_memsize.devices import resolve_target
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.records.job import Job
 from tests.benchmarks import course_model
 from tests.benchmarks import language_models as lm
 from tests.benchmarks.loops import Passes, Training

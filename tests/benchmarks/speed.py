@@ -25,7 +25,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, estimate
-from lightning_memsize.rehearsal import session
+from lightning_memsize.rehearsal import attempt as session
 from tests.benchmarks import monitoring
 from tests.truth import QUIET
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from lightning_memsize import GPU
-from lightning_memsize.devices import resolve_target
 from lightning_memsize.estimator import evaluate
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.records.job import Job
 from tests.benchmarks import gpu_truth, record
 from tests.benchmarks.gpu_cases import CASES
 

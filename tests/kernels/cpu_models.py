@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lightning_memsize.devices import resolve_target
 from lightning_memsize.estimator import evaluate
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.records.job import Job
 from tests.truth import QUIET, fit_peak
 
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
-from lightning_memsize.devices import resolve_target
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import Alloc, Free, Phase, Step
 from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.trace import Alloc, Free, Phase, Step
 
 
 def weights(*shapes, dtype=torch.float32):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_memsize.trace import Alloc
+from lightning_memsize.records.trace import Alloc
 from tests.kernels.cuda_traces import saved, temporaries, trace_of, weights
 
 BATCH, HEADS, LENGTH = 2, 4, 200

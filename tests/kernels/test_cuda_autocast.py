@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
-from lightning_memsize.kernels import autocast
+from lightning_memsize.kernels.cuda import autocast
 from tests.kernels.cuda_traces import made_by, saved, trace_of, weights
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lightning_memsize import estimate
-from lightning_memsize.trace import Alloc
+from lightning_memsize.records.trace import Alloc
 from tests.kernels.cuda_traces import last_step, made_by, saved, saved_bytes, temporaries, trace_of, weights
 
 MIB = 2**20

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from lightning_memsize.monitor.accelerators import CudaMeter, MpsMeter
-from lightning_memsize.monitor.meter import Batch
-from lightning_memsize.monitor.session import Session
+from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
+from lightning_memsize.monitor.meters.protocol import Batch
+from lightning_memsize.monitor.run import Session
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, trainer_with
 
 

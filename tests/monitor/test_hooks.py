@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.monitor.cpu import CpuMeter
+from lightning_memsize.monitor.meters.cpu import CpuMeter
 from tests.monitor.runs import Net, batches, fit, monitor, trainer_with
 from tests.truth import QUIET
 

@@ -10,13 +10,13 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from lightning_memsize.devices import resolve_target
+from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.estimator import evaluate, summarise
-from lightning_memsize.footprint import measure
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import Step
 from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.trace import Step
 from lightning_memsize.units import MIB
 
 LAYERS = {nn.TransformerEncoderLayer, nn.TransformerDecoderLayer}

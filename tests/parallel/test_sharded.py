@@ -13,11 +13,11 @@ from torch.distributed.fsdp.wrap import CustomPolicy, wrap
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_memsize import MemSizeWarning, estimate
-from lightning_memsize.devices import resolve_target
-from lightning_memsize.job import Job
+from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import Alloc, Free
 from lightning_memsize.rehearsal import rehearse, static_trace
-from lightning_memsize.trace import Alloc, Free
 from tests.parallel.scenarios import WIDTH, Layer, Model, Net, Talkative
 
 BATCH = torch.randn(8, 64)

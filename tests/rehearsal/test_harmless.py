@@ -21,7 +21,7 @@ from torch.utils.data import TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_memsize import MemSizeWarning, estimate, is_rehearsing
-from lightning_memsize.rehearsal import isolation
+from lightning_memsize.isolation import sandbox as isolation
 from tests.rehearsal.cases import Lit, mlp, rows, squared
 from tests.truth import allocator_peak
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_memsize.report import as_text, shortfall, show
-from lightning_memsize.report.comparison import show_comparison
+from lightning_memsize.report.gpu_table import show_comparison
 from lightning_memsize.report.wording import format_count
 from tests.report.samples import FITS, GIB, PARTIAL, SHORT
 

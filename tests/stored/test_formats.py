@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_memsize import GPU, Estimate, MemSizeCallback
-from tests.planning.runs import Net, dataset, scaler, trainer_with
+from tests.trainer.runs import Net, dataset, scaler, trainer_with
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 ARGUMENTS = {

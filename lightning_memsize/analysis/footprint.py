@@ -1,0 +1,106 @@
+"""What a trace costs on a device: its peak, what the allocator holds, and what must be free."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from lightning_memsize.allocator.replay import Replayer
+from lightning_memsize.allocator.schedule import Schedule, Usage
+from lightning_memsize.allocator.settings import parse_settings
+from lightning_memsize.records.target import Card, Target
+from lightning_memsize.records.trace import Trace
+from lightning_memsize.result import LiveTensor, Moment
+from lightning_memsize.units import GIB, MIB
+
+# Safety margin, as a share of the memory that the allocator needs. docs/devices.md says what it covers.
+MARGIN = 0.03
+# One communicator took 544 to 688 MB on NVLink A100s (NVIDIA/nccl#964) and 1.6 GB elsewhere (NVIDIA/nccl#864).
+NCCL_BYTES = GIB
+# glibc maps requests from this size up on their own and gives them straight back (DEFAULT_MMAP_THRESHOLD_MAX in
+# malloc/malloc.c). Smaller ones leave holes in the heap when they are freed.
+HEAP_REQUEST_BYTES = 32 * MIB
+# Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
+# the worst run, since the same run grows by very different amounts from one time to the next.
+HEAP_SLACK = 1.3
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The fields mean what those of `Estimate` do."""
+
+    peak_bytes: int
+    reserved_bytes: int
+    required_bytes: int
+    phases: dict[str, int]
+    breakdown: dict[str, int]
+    overhead: dict[str, int]
+    largest_tensors: tuple[LiveTensor, ...]
+    timeline: tuple[Moment, ...]
+    notes: tuple[str, ...]
+
+
+def measure(trace: Trace, target: Target, ranks: int = 1) -> Footprint:
+    """Memory on one device of `ranks`."""
+    schedule = Schedule(trace)
+    if target.card is None:
+        return _on_host(schedule, target)
+    return _on_card(schedule, target, target.card, ranks)
+
+
+def context_bytes(card: Card) -> int:
+    """The CUDA context once its kernels are loaded, which is outside the allocator.
+
+    Reports: 300 to 400 MB (pytorch/pytorch#107667), 426 MiB on an RTX 6000 Ada, 863 MiB on an A100
+    (erees.dev/transformer-memory), and up to 1 GB on an H100.
+    """
+    return GIB if card.capability == (8, 0) or card.capability >= (9, 0) else 512 * MIB
+
+
+def _on_card(schedule: Schedule, target: Target, card: Card, ranks: int) -> Footprint:
+    settings = parse_settings(target.allocator_config)
+    replayer = Replayer(schedule, settings, target.torch_version)
+    # A live card's context exists by the time that its free memory is read.
+    outside = {"context": 0 if target.live else context_bytes(card), "nccl": NCCL_BYTES if ranks > 1 else 0}
+    # The peak is that on an otherwise empty card, so that it does not move with what other processes hold.
+    empty_bytes = card.total_bytes - context_bytes(card) - outside["nccl"]
+    room_bytes = target.free_bytes - sum(outside.values())
+    alone = replayer.within(empty_bytes)
+    here = alone if room_bytes == empty_bytes else replayer.within(room_bytes)
+    usage = Usage(schedule, (alone or replayer.roomy).granted_bytes)
+    floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
+    capacity_bytes = replayer.least_capacity(floor_bytes - 1 if here else max(floor_bytes - 1, room_bytes))
+    return _footprint(usage, (here or replayer.roomy).reserved_bytes, capacity_bytes, outside, settings.notes)
+
+
+def _on_host(schedule: Schedule, target: Target) -> Footprint:
+    usage = Usage(schedule, [block.size_bytes for block in schedule.blocks])
+    notes = ("The MPS allocator is not modelled: sizes and overhead follow the CPU's rules.",)
+    churned = [0] * len(schedule.blocks)
+    for change in schedule.changes:
+        if change is not None and change < 0 and schedule.blocks[~change].size_bytes < HEAP_REQUEST_BYTES:
+            churned[~change] = schedule.blocks[~change].size_bytes
+    held_bytes = usage.peak_bytes + math.ceil(HEAP_SLACK * max(schedule.levels(churned)))
+    return _footprint(usage, usage.peak_bytes, held_bytes, {}, notes if target.kind == "mps" else ())
+
+
+def _footprint(
+    usage: Usage, reserved_bytes: int, capacity_bytes: int, outside: dict[str, int], notes: tuple[str, ...]
+) -> Footprint:
+    terms = {**outside, "margin": math.ceil(MARGIN * capacity_bytes)}
+    required_bytes = max(capacity_bytes + sum(terms.values()), usage.peak_bytes)
+    # An optional workspace can lift the peak above the capacity that is needed. The terms then overlap it.
+    overhead = {"fragmentation": max(capacity_bytes - usage.peak_bytes, 0)}
+    for name, size_bytes in terms.items():
+        overhead[name] = min(size_bytes, required_bytes - usage.peak_bytes - sum(overhead.values()))
+    return Footprint(
+        peak_bytes=usage.peak_bytes,
+        reserved_bytes=reserved_bytes,
+        required_bytes=required_bytes,
+        phases=usage.phases(),
+        breakdown=usage.breakdown(),
+        overhead={name: size_bytes for name, size_bytes in overhead.items() if size_bytes},
+        largest_tensors=usage.largest_tensors(),
+        timeline=usage.timeline(),
+        notes=notes,
+    )

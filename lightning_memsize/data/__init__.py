@@ -1,0 +1,1 @@
+"""Reading a run's batches, and building them at other sizes."""

@@ -1,0 +1,158 @@
+"""Feed: the batches of all the loaders of one loop."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from importlib import import_module
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from lightning_memsize._compat.lightning_loaders import gets_distributed_sampler, is_sequential, loop_of, source_of
+from lightning_memsize._compat.lightning_steps import package_of
+from lightning_memsize.batches import batch_size_of
+from lightning_memsize.data.scan import Scan, Supply, is_map_style, supply_of, supply_of_batch
+from lightning_memsize.isolation.data_copy import private
+from lightning_memsize.isolation.sandbox import ignore
+from lightning_memsize.records.job import Deferred
+from lightning_memsize.trainer.setup_hook import shadowed
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class StreamError(Exception):
+    """A batch cannot be read without taking it from the run."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    supplies: tuple[Supply, ...]
+    assemble: Callable[[list[Any]], Any] | None = None
+    """Puts one batch of each loader into the structure that the step gets. None when the loaders take turns."""
+    most: int | None = None
+    """The largest batch size that the data can fill on one device."""
+
+    @property
+    def size(self) -> int | None:
+        """The batch size, which for several loaders is the largest."""
+        return max((supply.size for supply in self.supplies if supply.size), default=None)
+
+    @property
+    def varies(self) -> bool:
+        return any(supply.first for supply in self.supplies)
+
+    def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
+        """What `Job.batches` holds at this batch size: the worst batches, or the first."""
+        builds = [
+            partial((first and supply.first) or supply.worst, supply.size_at(self.ratio(size)))
+            for supply in self.supplies
+        ]
+        if (assemble := self.assemble) is None:
+            return tuple(map(Deferred, builds))
+        return (Deferred(lambda: assemble([build() for build in builds])),)
+
+    def ratio(self, size: int | None) -> Fraction:
+        return Fraction(size, self.size) if size and self.size else Fraction(1)
+
+
+@dataclass(frozen=True)
+class Loaders:
+    """What a loop will be given, found without starting any of it."""
+
+    each: list[Any]
+    assemble: Callable[[list[Any]], Any] | None
+    ranks: list[int]
+    """How many ranks share each loader's samples."""
+
+    def check_map_style(self) -> None:
+        if not all(map(is_map_style, self.each)):
+            raise StreamError("the data is a stream")
+
+    def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
+        """The largest batch size, as `Feed.size` counts it, that every loader can fill."""
+        counts = [
+            math.ceil(count / ranks) * max(filter(None, sizes)) // size
+            for count, size, ranks in zip(samples, sizes, self.ranks, strict=True)
+            if count and size
+        ]
+        return min(counts, default=None)
+
+
+def loaders_of(trainer: Trainer, role: str) -> Loaders:
+    """A `*_dataloader` hook runs on a private copy of its owner, so the real one runs as often as it would have."""
+    source, hook = source_of(loop_of(trainer, role))
+    if hook is not None:
+        with _private_owner(source, trainer) as owner:
+            source = getattr(owner, hook)()
+    combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
+    if not isinstance(source, combined_type):
+        source = combined_type(source, "max_size_cycle" if role == "fit" else "sequential")
+    each = list(source.flattened)
+    shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
+    ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
+    return Loaders(
+        each, None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each))), ranks
+    )
+
+
+@contextmanager
+def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
+    """A copy of a hook's owner. Its Trainer leads to copies of the module and the DataModule, and logs nothing."""
+    copies: dict[int, Any] = {}
+
+    def own(original: Any) -> Any:
+        if original is not None and id(original) not in copies:
+            # Only for the copy: a dataset may ask long after the hook has returned.
+            with private(original) as clone:
+                copies[id(original)], clone.trainer = clone, view
+        return copies.get(id(original))
+
+    class View(type(trainer)):  # type: ignore[misc]
+        datamodule = property(lambda _: own(trainer.datamodule))
+        lightning_module = model = property(lambda _: own(trainer.lightning_module))
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            """It pickles as the Trainer itself."""
+            return itemgetter(0), ((trainer,),)
+
+    view: Any = object.__new__(View)
+    vars(view).update(vars(trainer))
+    with private(source) as owner, ExitStack() as stack:
+        copies[id(source)], owner.trainer = owner, view
+        for logger in trainer.loggers:
+            for name in ("log_metrics", "log_hyperparams"):
+                stack.enter_context(shadowed(logger, name, ignore))
+        yield owner
+
+
+def _filled(combined: Any, parts: list[Any]) -> Any:
+    """A CombinedLoader of the same structure, with something else in the place of each loader."""
+    structure = copy.copy(combined)
+    structure.flattened = parts
+    return structure
+
+
+def _assemble(structure: Any, batches: list[Any]) -> Any:
+    return _filled(structure, batches).iterables
+
+
+def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> Feed:
+    if not consume_streams:
+        loaders.check_map_style()
+    supplies = [
+        supply_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
+        for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)
+    ]
+    most = loaders.most([supply.samples for supply in supplies], [supply.size for supply in supplies])
+    return Feed(tuple(supplies), loaders.assemble, most)
+
+
+def _taken_from(stream: Any) -> Supply:
+    batch = next(iter(stream))
+    return supply_of_batch(batch, batch_size_of(batch))

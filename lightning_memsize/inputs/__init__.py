@@ -1,0 +1,1 @@
+"""From what users pass, and what the machine has, to records."""

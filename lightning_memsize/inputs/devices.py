@@ -1,0 +1,149 @@
+"""From what users pass as ``device=`` and ``budget=`` to a Target and a number of bytes."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+import torch
+
+from lightning_memsize.allocator.settings import config_from, parse_settings
+from lightning_memsize.gpus import GPU, card_of, find_card, named_card
+from lightning_memsize.inputs.host_memory import host_memory
+from lightning_memsize.records.target import Card, Target
+from lightning_memsize.units import Budget, Share, format_bytes
+
+__all__ = ["GPU", "Device", "check_device", "resolve_budget", "resolve_target"]
+
+Device = str | torch.device | GPU
+
+_LOCAL = re.compile(r"(cpu|cuda|mps)(?:\s*:\s*([0-9]+))?")
+
+
+def check_device(device: object) -> None:
+    """Refuse what names no device, without touching CUDA."""
+    if not isinstance(device, Device):
+        raise TypeError(
+            f'device={device!r} is not a device. Use "cpu", "cuda:0", "mps", a name such as "A100-80GB", '
+            "or a lightning_memsize.GPU."
+        )
+    if not isinstance(device, GPU) and _local(device) is None:
+        named_card(str(device))
+
+
+def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1) -> Target:
+    """Describe a device as it is now.
+
+    `resident_bytes` are this run's tensors that are already in host memory. The estimate counts them, so the CPU's
+    budget gets them back. `local_ranks` processes of the run share this machine's RAM.
+    """
+    check_device(device)
+    if isinstance(device, GPU):
+        return _planned(card_of(device))
+    local = _local(device)
+    if local is None:
+        return _named(str(device))
+    if local[1] == "cuda":
+        return _live(None if local[2] is None else int(local[2]))
+    return _mps() if local[1] == "mps" else _cpu(resident_bytes, local_ranks)
+
+
+def resolve_budget(budget: Budget | None, target: Target) -> int:
+    if budget is None:
+        return target.free_bytes
+    return int(budget.fraction * target.total_bytes) if isinstance(budget, Share) else budget
+
+
+def _local(device: str | torch.device) -> re.Match[str] | None:
+    return _LOCAL.fullmatch(str(device).strip().lower())
+
+
+def _torch_version() -> tuple[int, int]:
+    major, minor = re.findall(r"\d+", torch.__version__)[:2]
+    return int(major), int(minor)
+
+
+def _cpu(resident_bytes: int, local_ranks: int) -> Target:
+    memory = host_memory()
+    free_bytes = min(memory.available_bytes // local_ranks + resident_bytes, memory.total_bytes)
+    notes = (f"The {local_ranks} processes on this machine share its free memory equally.",) if local_ranks > 1 else ()
+    return Target("cpu", "cpu", memory.total_bytes, free_bytes, torch_version=_torch_version(), notes=notes)
+
+
+def _mps() -> Target:
+    if not torch.backends.mps.is_available():
+        raise ValueError('device="mps" needs a Mac whose GPU torch can use, and this machine has none. Use "cpu".')
+    limit_bytes = torch.mps.recommended_max_memory()
+    return Target("mps", "mps", limit_bytes, limit_bytes, torch_version=_torch_version())
+
+
+def _named(name: str) -> Target:
+    listed = named_card(name)
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        card = _card_at(index)
+        if find_card(card.name) == listed:
+            return _planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
+    if listed.name == "V100-16GB" and "16" not in name:
+        return _planned(listed, 'V100 is taken as the 16 GB card; the other is "V100-32GB".')
+    return _planned(listed)
+
+
+def _planned(card: Card, *notes: str) -> Target:
+    config, config_notes = config_from(os.environ, _torch_version())
+    return Target(
+        "cuda",
+        card.name,
+        card.total_bytes,
+        int(card.total_bytes * parse_settings(config).memory_fraction),
+        card,
+        live=False,
+        allocator_config=config,
+        torch_version=_torch_version(),
+        notes=(*notes, *config_notes),
+    )
+
+
+def _live(index: int | None) -> Target:
+    if not torch.cuda.is_available():
+        raise ValueError(
+            'device="cuda" means a GPU of this machine, and torch finds none. '
+            'To plan for one, name the GPU, as in device="A100-80GB" or device="RTX 4090".'
+        )
+    index = torch.cuda.current_device() if index is None else index
+    if index >= (count := torch.cuda.device_count()):
+        raise ValueError(f'device="cuda:{index}" does not exist: the last GPU that torch sees is "cuda:{count - 1}".')
+    card = _card_at(index)
+    config, notes = config_from(os.environ, _torch_version())
+    if sys.platform == "win32" and parse_settings(config).expandable_segments:
+        # c10/cuda/CUDAAllocatorConfig.h turns it off where the driver API is not built in.
+        config = config.rstrip(", ") + ",expandable_segments:False"
+        notes.append("torch ignores expandable_segments on Windows, and so does this estimate.")
+    if torch.version.hip:
+        notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
+    free_bytes = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
+    held_bytes = torch.cuda.memory_allocated(index)
+    if held_bytes > card.total_bytes // 100:
+        notes.append(
+            f"The {format_bytes(held_bytes)} of tensors already on the GPU are taken to be this run's, "
+            "so the default budget includes them. Free any that are not."
+        )
+    allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * card.total_bytes)
+    if allowed_bytes < free_bytes:
+        notes.append(f"The memory fraction limits this process to {format_bytes(allowed_bytes)}.")
+    return Target(
+        "cuda",
+        card.name,
+        card.total_bytes,
+        min(free_bytes, allowed_bytes),
+        card,
+        allocator_config=config,
+        torch_version=_torch_version(),
+        notes=tuple(notes),
+    )
+
+
+def _card_at(index: int) -> Card:
+    properties = torch.cuda.get_device_properties(index)
+    capability = (properties.major, properties.minor)
+    return Card(properties.name, properties.total_memory, capability, properties.multi_processor_count)

@@ -1,0 +1,1 @@
+"""Running the user's code without changing their objects or the process."""

@@ -1,0 +1,211 @@
+"""Copies that keep a rehearsal's writes away from the user's objects, and share what is large or cannot be copied.
+
+`copy.deepcopy` will not do: it fails on locks, files and non-leaf tensors, duplicates datasets, and leaves closures
+pointing at the original.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import functools
+import random
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_memsize._compat.torch_tensors import uncompiled
+from lightning_memsize.units import MIB
+
+COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+# A container longer than this holds data, not state, unless it holds parts of a model.
+_LONGEST = 500
+# How far to follow plain objects from the nearest module.
+_DEEPEST = 12
+# Their objects stand for something outside the process's memory, and a copy would not work.
+_SHARED_PACKAGES = {
+    *("threading", "concurrent", "multiprocessing", "asyncio", "subprocess", "socket", "ssl", "logging", "tempfile"),
+    *("typing", "pathlib", "unittest", "_pytest"),
+}
+
+
+def package_name(value: object) -> str:
+    return str(type(value).__module__).partition(".")[0]
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """By name, to serve both Lightning packages and libraries that may not be installed."""
+    return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+def overrides(module: object, hook: str) -> bool:
+    """Whether a LightningModule of either package has a hook of its own."""
+    owner = next(cls for cls in type(module).__mro__ if hook in vars(cls))
+    return hook in vars(module) or owner.__name__ not in ("LightningModule", "DataHooks")
+
+
+class Copier:
+    """Copies small mutable state. Tensors, large arrays and whatever has no Python-level state are shared."""
+
+    def __init__(self) -> None:
+        self.memo: dict[int, Any] = {}
+        self._originals: list[Any] = []  # Keeps the memo's ids from being reused.
+
+    def share(self, value: Any) -> None:
+        self.remember(value, value)
+
+    def remember(self, original: Any, duplicate: Any) -> Any:
+        self.memo[id(original)] = duplicate
+        self._originals.append(original)
+        return duplicate
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, _ATOMS):
+            return value
+        if id(value) in self.memo:
+            return self.memo[id(value)]
+        return self.remember(value, self.duplicate(value, 0 if isinstance(value, torch.nn.Module) else depth + 1))
+
+    def duplicate(self, value: Any, depth: int) -> Any:
+        if isinstance(value, torch.Tensor) or depth > _DEEPEST or is_a(value, "Trainer", "DeviceMesh", "ProcessGroup"):
+            return value
+        if isinstance(value, np.ndarray):
+            return value.copy() if type(value) is np.ndarray and value.nbytes <= MIB else value
+        if isinstance(value, _GENERATORS):
+            return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
+        if isinstance(value, torch.Generator):
+            return torch.Generator(value.device).set_state(value.get_state())
+        if isinstance(value, list | dict | set | collections.deque):
+            return self._container(value, depth)
+        if isinstance(value, tuple):
+            return self._tuple(value, depth)
+        if isinstance(value, weakref.ref):
+            # Only follow it to what the copy also holds strongly. Anything else would die with this copier.
+            target = value()
+            follow = id(target) in self.memo or isinstance(target, torch.nn.Module | torch.Tensor)
+            return weakref.ref(self.copy(target, depth)) if follow and type(value) is weakref.ref else value
+        if isinstance(value, types.FunctionType | types.MethodType | types.BuiltinMethodType | functools.partial):
+            return self._callable(value, depth)
+        return self._instance(value, depth)
+
+    def _container(self, value: Any, depth: int) -> Any:
+        base: Any = next(
+            cls
+            for cls in (collections.OrderedDict, dict, list, set, collections.deque)
+            if isinstance(value, cls)  # Through the base class, since subclasses often forbid or redirect writes.
+        )
+        duplicate = self.remember(value, base.__new__(type(value)))
+        items = base.values(value) if isinstance(value, dict) else value
+        inner = (lambda item: item) if _holds_data(items) else (lambda item: self.copy(item, depth))
+        if isinstance(value, dict):
+            for key, item in list(base.items(value)):
+                base.__setitem__(duplicate, self.copy(key, depth), inner(item))
+            if isinstance(value, collections.defaultdict):
+                duplicate.default_factory = value.default_factory
+        else:
+            limit = (value.maxlen,) if base is collections.deque else ()
+            base.__init__(duplicate, [inner(item) for item in list(value)], *limit)
+        self._fill(duplicate, value, depth)
+        return duplicate
+
+    def _tuple(self, value: tuple[Any, ...], depth: int) -> tuple[Any, ...]:
+        items = value if _holds_data(value) else [self.copy(item, depth) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        if hasattr(value, "n_fields"):  # A tuple type written in C, such as the result of torch.max.
+            return type(value)(items)
+        return tuple.__new__(type(value), items)
+
+    def _callable(self, value: Any, depth: int) -> Any:
+        if isinstance(value, functools.partial):
+            args, keywords = self.copy(value.args, depth), self.copy(value.keywords, depth)
+            duplicate = functools.partial(self.copy(value.func, depth), *args, **keywords)
+            self._fill(duplicate, value, depth)
+            return duplicate
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.copy(value.__self__, depth))
+        if isinstance(value, types.BuiltinMethodType):
+            owner = self.copy(value.__self__, depth)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        if (source := uncompiled(value)) is not None:
+            return self.copy(source, depth)
+        return self._function(value, depth)
+
+    def _function(self, value: types.FunctionType, depth: int) -> types.FunctionType:
+        """A hook that closes over the module, or names it as a global, must reach the copy instead."""
+        scope = value.__globals__
+        modules = [name for name in value.__code__.co_names if isinstance(scope.get(name), torch.nn.Module)]
+        if not (value.__closure__ or value.__defaults__ or modules):
+            return value
+        old_cells = value.__closure__ or ()
+        # Functions that share a cell must share its copy.
+        unfilled = [cell for cell in old_cells if id(cell) not in self.memo]
+        for cell in unfilled:
+            self.remember(cell, types.CellType())
+        cells = tuple(self.memo[id(cell)] for cell in old_cells)
+        scope = dict(scope) if modules else scope
+        duplicate = self.remember(value, types.FunctionType(value.__code__, scope, value.__name__, None, cells))
+        scope.update({name: self.copy(scope[name], depth) for name in modules})
+        for cell in unfilled:
+            if cell != types.CellType():
+                self.memo[id(cell)].cell_contents = self.copy(cell.cell_contents, depth)
+        duplicate.__defaults__ = self.copy(value.__defaults__, depth)
+        duplicate.__kwdefaults__ = value.__kwdefaults__
+        vars(duplicate).update(vars(value))
+        return duplicate
+
+    def _instance(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if isinstance(value, types.SimpleNamespace):
+            return self._fill(self.remember(value, types.SimpleNamespace.__new__(kind)), value, depth)
+        # A copy of an object with a finalizer would close the original's file or delete its folder.
+        finalizes = hasattr(kind, "__del__") and not isinstance(value, torch.nn.Module | torch.utils.data.Dataset)
+        if finalizes or package_name(value) in _SHARED_PACKAGES or not (_attributes(value) or _slots(value)):
+            return value
+        try:
+            duplicate = object.__new__(kind)
+        except TypeError:  # Its state lives in C.
+            return value
+        return self._fill(self.remember(value, duplicate), value, depth)
+
+    def _fill(self, duplicate: Any, value: Any, depth: int) -> Any:
+        for name, item in list(_attributes(value).items()):
+            object.__getattribute__(duplicate, "__dict__")[name] = self.copy(item, depth)
+        for slot, item in _slots(value):
+            slot.__set__(duplicate, self.copy(item, depth))
+        return duplicate
+
+
+def _holds_data(items: Any) -> bool:
+    if len(items) <= _LONGEST:
+        return False
+    parts = (torch.nn.Module, torch.nn.Parameter)
+    return not any(issubclass(kind, parts) for kind in set(map(type, items)))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Without going through `__getattr__`, which configs and proxies answer for any name."""
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+
+
+def _slots(value: object) -> list[tuple[Any, Any]]:
+    filled = []
+    for cls in type(value).__mro__:
+        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                try:
+                    filled.append((slot, slot.__get__(value)))
+                except AttributeError:
+                    continue
+    return filled
+
+
+def sharing_copy(value: Any) -> Any:
+    """Copy an object's random generators, counters and nested objects, sharing its tensors and other data."""
+    return Copier().copy(value)

@@ -1,0 +1,69 @@
+"""Data that is too large to copy whole, handed out sample by sample as copies that may be changed in place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_memsize.data.batches import own_containers
+from lightning_memsize.units import MIB
+
+# A larger piece is a part of the dataset, such as a split, and not a sample.
+_LARGEST_SAMPLE_BYTES = 64 * MIB
+
+
+def _own(sample: Any) -> Any:
+    return own_containers(sample, _own_array)
+
+
+def _own_array(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_SAMPLE_BYTES:
+        return np.array(value) if isinstance(value, _Array) else value.copy()
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.is_nested
+    return value.clone() if is_plain and value.nbytes <= _LARGEST_SAMPLE_BYTES else value
+
+
+class _List(list[Any]):
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return item if isinstance(key, slice) else _own(item)
+
+
+class _Dict(dict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return _own(super().__getitem__(key))
+
+
+class _Array(np.ndarray):
+    def __getitem__(self, key: Any) -> Any:
+        return _own_array(super().__getitem__(key))
+
+
+def lent(data: Any) -> Any:
+    """What stands in for an attribute of a dataset, if it is an array, or a list or dict of samples."""
+    if type(data) is np.ndarray and data.ndim > 1:
+        return data.view(_Array)
+    if type(data) in (list, dict) and data:
+        first = next(iter(data.values() if isinstance(data, dict) else data))
+        if isinstance(first, list | tuple | dict | np.ndarray | torch.Tensor) or dataclasses.is_dataclass(first):
+            return _Dict(data) if isinstance(data, dict) else _List(data)
+    return data
+
+
+class LendingTensors(TorchFunctionMode):
+    """Indexing one of these tensors gives a copy in place of a view."""
+
+    def __init__(self, ids: Container[int]) -> None:
+        super().__init__()
+        self._ids = ids
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return _own_array(result) if func is torch.Tensor.__getitem__ and id(args[0]) in self._ids else result

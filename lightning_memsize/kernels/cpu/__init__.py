@@ -1,0 +1,1 @@
+"""Rules for torch's CPU kernels and oneDNN."""

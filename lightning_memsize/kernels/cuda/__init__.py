@@ -1,0 +1,1 @@
+"""Rules for torch's CUDA kernels, cuBLAS and cuDNN."""

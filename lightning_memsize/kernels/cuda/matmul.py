@@ -1,0 +1,51 @@
+"""cuBLAS and cuBLASLt: their workspaces, and the operands that must be copied for them.
+
+Follows aten/src/ATen/cuda/CublasHandlePool.cpp and native/cuda/Blas.cpp (torch 2.6 to 2.14).
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from lightning_memsize.kernels.layouts import blas_can_read
+from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, Workspace, scratch
+from lightning_memsize.units import KIB, MIB
+
+_OPERANDS = ("self", "mat1", "mat2", "batch1", "batch2")
+
+
+def _workspace_bytes(call: OpCall) -> int:
+    # Trainer(deterministic=True) sets this variable.
+    if pools := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return sum(int(size) * KIB * int(count) for size, count in pools)
+    # Blackwell since pytorch/pytorch#175344.
+    roomy = (9, 10, 12) if call.target.torch_version >= (2, 12) else (9,)
+    return 32 * MIB if call.card.capability[0] in roomy else 8 * MIB + 128 * KIB
+
+
+def _lt_workspace(call: OpCall) -> Iterator[ScratchStep]:
+    """Taken for each call at first, kept since pytorch/pytorch#151163, and shared with cuBLAS since #168175."""
+    size, version = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "").strip(), call.target.torch_version
+    size_bytes = int(size) * KIB if size.isdecimal() else MIB
+    shared = {"0": False, "1": True}.get(os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", ""), version >= (2, 11))
+    if version < (2, 8):
+        yield Temporary(size_bytes)
+    elif not shared:
+        yield Workspace("cuBLASLt", size_bytes)
+
+
+@scratch("cuda", "mm", "addmm", "addmm_", "_addmm_activation", "bmm", "baddbmm", "baddbmm_", "addbmm", "_grouped_mm")
+def matmul(call: OpCall) -> Iterator[ScratchStep]:
+    *addend, left, right = (call[name] for name in _OPERANDS if name in call.arguments)
+    yield from (Temporary(matrix.nbytes) for matrix in (right, left) if not blas_can_read(matrix))
+    # A bias vector is fused into the product, which only cuBLASLt can do.
+    if addend and addend[0].dim() == 1 and right.dim() == 2 and min(right.shape) > 1:
+        yield from _lt_workspace(call)
+    yield Workspace("cuBLAS", _workspace_bytes(call))
+
+
+@scratch("cuda", "mv", "addmv", "dot", "vdot")
+def vector_product(call: OpCall) -> Iterator[ScratchStep]:
+    yield Workspace("cuBLAS", _workspace_bytes(call))

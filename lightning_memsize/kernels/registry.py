@@ -1,0 +1,97 @@
+"""The three kinds of rule for what a device does with an op, and their registry.
+
+Rules name ops as strings, "mm" or "sum.dim_IntList". An op that the installed torch lacks is skipped, and
+tests/kernels/test_rules.py fails if the newest supported release lacks it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lightning_memsize.records.target import Card, Target
+
+POINTWISE = "<pointwise>"
+"""Stands for every op with torch's `pointwise` tag that has no rule of its own."""
+
+
+@dataclass(frozen=True)
+class OpCall:
+    """One call of an op. In `outputs` and `scratch` rules its tensors are on the meta device."""
+
+    name: str
+    arguments: dict[str, Any]
+    """Every argument under its name in the op's schema, defaults included."""
+    target: Target
+    note: Callable[[str], None]
+    result: Any = None
+    """For `scratch` rules: what the op returns."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    @property
+    def card(self) -> Card:
+        assert self.target.card is not None
+        return self.target.card
+
+
+@dataclass(frozen=True, eq=False)
+class Temporary:
+    """Memory that a kernel takes for itself. Yield it once to allocate it, and again to free it before the op ends."""
+
+    size_bytes: int
+    optional: bool = False
+    """The library does without it when the allocation fails."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Memory that a library takes on its first call on each thread, and keeps."""
+
+    library: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """The moment at which the op's n-th new tensor is allocated. Those not yielded come first."""
+
+    position: int = 0
+
+
+ScratchStep = Temporary | Workspace | Output
+ScratchRule = Callable[[OpCall], Iterable[ScratchStep]]
+OutputRule = Callable[[OpCall], Any]
+CompositeRule = Callable[[OpCall, Callable[[], Any]], Any]
+
+SCRATCH: dict[tuple[str, str], ScratchRule] = {}
+OUTPUTS: dict[tuple[str, str], OutputRule] = {}
+COMPOSITES: dict[tuple[str, str], CompositeRule] = {}
+
+_Rule = TypeVar("_Rule")
+_KINDS = ("cpu", "cuda", "mps")
+
+
+def _register(table: dict[tuple[str, str], _Rule], kind: str, names: tuple[str, ...]) -> Callable[[_Rule], _Rule]:
+    def add(rule: _Rule) -> _Rule:
+        table.update({(each, name): rule for each in (_KINDS if kind == "any" else (kind,)) for name in names})
+        return rule
+
+    return add
+
+
+def scratch(kind: str, *names: str) -> Callable[[ScratchRule], ScratchRule]:
+    """What the kernel allocates besides its outputs, which no trace sees. Runs once for each set of shapes."""
+    return _register(SCRATCH, kind, names)
+
+
+def outputs(kind: str, *names: str) -> Callable[[OutputRule], OutputRule]:
+    """The op's results as meta tensors, where torch's meta kernel is missing or differs from the device's."""
+    return _register(OUTPUTS, kind, names)
+
+
+def composite(kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:
+    """Replaces an op above autograd, to choose what the device would: `rule(call, proceed)`, on hollow tensors."""
+    return _register(COMPOSITES, kind, names)

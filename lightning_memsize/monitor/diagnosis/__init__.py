@@ -1,0 +1,1 @@
+"""Explaining leaks, leftovers, wrong predictions and out-of-memory errors."""

@@ -1,0 +1,1 @@
+"""Reading each device's peaks."""

@@ -1,0 +1,111 @@
+"""Meters for CUDA and MPS. They read the allocator's host-side counters, so nothing waits for the device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lightning_memsize.monitor.meters.protocol import Batch, Record
+
+
+class CudaMeter:
+    def __init__(self, device: torch.device, record: Record, *, reset_peaks: bool) -> None:
+        self.exact = reset_peaks
+        self._device = device
+        self._record = record
+        self._reset_peaks = reset_peaks
+        self._allocated = _Counter()
+        self._reserved = _Counter()
+        self._reserved_bytes = 0
+        self._batch_bytes = 0
+        self.lap(None)
+        self._reserved_bytes = self._reserved.current_bytes
+
+    def begin_batch(self, batch: Batch, data: Any) -> None:
+        # No reading here: fetching and moving the batch count as part of the phase that follows.
+        self._batch_bytes = batch.size_bytes
+
+    def lap(self, phase: str | None, *passing: Any) -> None:
+        # memory_stats() flattens and sorts the same dict in Python. It is empty until CUDA is initialised.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        if not stats:
+            return
+        peak_bytes = self._allocated.advance(stats["allocated_bytes"]["all"], self._reset_peaks)
+        reserved_bytes = self._reserved.advance(stats["reserved_bytes"]["all"], self._reset_peaks)
+        self._reserved_bytes = max(self._reserved_bytes, reserved_bytes)
+        if self._reset_peaks:
+            torch.cuda.reset_peak_memory_stats(self._device)
+        if phase is not None:
+            self._record(phase, peak_bytes)
+
+    def end_batch(self, phase: str, *passing: Any) -> None:
+        self.lap(phase)
+
+    def resident_bytes(self) -> int:
+        return self._allocated.current_bytes - self._batch_bytes
+
+    def take_reserved_bytes(self) -> int:
+        reserved_bytes, self._reserved_bytes = max(self._reserved_bytes, self._reserved.current_bytes), 0
+        return reserved_bytes
+
+    def room_bytes(self, reserved_bytes: int) -> int:
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
+        allowed_bytes = int(total_bytes * torch.cuda.get_per_process_memory_fraction(self._device))
+        return min(free_bytes + self._reserved.current_bytes, allowed_bytes) - reserved_bytes
+
+    def close(self) -> None:
+        pass
+
+
+class _Counter:
+    """One of the allocator's statistics, from lap to lap."""
+
+    def __init__(self) -> None:
+        self.current_bytes = 0
+        self._peak_bytes = 0
+
+    def advance(self, stat: dict[str, int], resets: bool) -> int:
+        """The peak since the last lap. A counter that is never reset shows it only if it is a record."""
+        known = resets or stat["peak"] != self._peak_bytes
+        peak_bytes = max(stat["peak"] if known else stat["current"], self.current_bytes)
+        self.current_bytes, self._peak_bytes = stat["current"], stat["peak"]
+        return peak_bytes
+
+
+class MpsMeter:
+    """`torch.mps` keeps no peak, so this sees the level at each phase's two ends: a lower bound."""
+
+    exact = False
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._allocated_bytes = 0
+        self._batch_bytes = 0
+        self._reserved_bytes = 0
+
+    def begin_batch(self, batch: Batch, data: Any) -> None:
+        self._batch_bytes = batch.size_bytes
+        self.lap(None)
+
+    def lap(self, phase: str | None, *passing: Any) -> None:
+        before, self._allocated_bytes = self._allocated_bytes, torch.mps.current_allocated_memory()
+        self._reserved_bytes = max(self._reserved_bytes, torch.mps.driver_allocated_memory())
+        if phase is not None:
+            self._record(phase, max(before, self._allocated_bytes))
+
+    def end_batch(self, phase: str, *passing: Any) -> None:
+        self.lap(phase)
+
+    def resident_bytes(self) -> int:
+        return self._allocated_bytes - self._batch_bytes
+
+    def take_reserved_bytes(self) -> int:
+        reserved_bytes, self._reserved_bytes = max(self._reserved_bytes, torch.mps.driver_allocated_memory()), 0
+        return reserved_bytes
+
+    def room_bytes(self, reserved_bytes: int) -> int:
+        return torch.mps.recommended_max_memory() - reserved_bytes
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,258 @@
+"""One call of fit, validate, test or predict: what is measured, logged and checked, and when."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
+from lightning_memsize.monitor.diagnosis import misprediction as comparison
+from lightning_memsize.monitor.diagnosis import oom
+from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
+from lightning_memsize.monitor.diagnosis.leftovers import leftovers
+from lightning_memsize.monitor.guard import Guard, warn
+from lightning_memsize.monitor.logs import Logs
+from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
+from lightning_memsize.monitor.meters.cpu import CpuMeter
+from lightning_memsize.monitor.meters.protocol import Meter
+from lightning_memsize.monitor.meters.rss import ProcessMemory
+from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
+from lightning_memsize.monitor.window import Exchange, Window, raise_to
+from lightning_memsize.records.trace import PHASES
+from lightning_memsize.report.lines import write
+from lightning_memsize.result import Estimate
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_MEASURING = "Measuring memory"
+_LEAKS = "Watching for memory leaks"
+# Memory is steady from the second optimizer step, and the third leaves DDP's rebuilding behind.
+_STEADY_STEPS = 3
+# GradScaler skips a step, and so delays the optimizer's state, each time it halves its first scale of 2**16.
+_SCALER_STEPS = SETTLED_STEPS - _STEADY_STEPS
+
+
+class Plan(NamedTuple):
+    estimate: Estimate | None
+    live: bool
+    """It is for the device that is being measured."""
+    for_worst_case: bool
+
+
+class Session:
+    def __init__(
+        self, trainer: Trainer, plan: Callable[[], Plan], measured: dict[str, int], guard: Guard, reset_peaks: bool
+    ) -> None:
+        self._trainer = trainer
+        self._plan = plan
+        self._measured_ever = measured
+        self._guard = guard
+        self._resources = ExitStack()
+        distributed = trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._exchange = Exchange(trainer.global_rank, trainer.world_size) if distributed else None
+        self._window = Window()
+        self._measured: dict[str, int] = {}
+        self._highest_reserved_bytes = 0
+        self._compared: dict[str, int] = {}
+        self._prediction_checked = False
+        self._delay_steps = 0 if getattr(trainer.precision_plugin, "scaler", None) is None else _SCALER_STEPS
+        # cudnn.benchmark tries each algorithm on the first batch, with workspaces that no later step needs.
+        self._autotuning = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark
+        self._finished = False
+        self._step = 0
+        self._process = ProcessMemory(reset_peaks=reset_peaks and trainer.strategy.root_device.type == "cpu")
+        self._resources.callback(self._process.close)
+        self._meter = self._meter_for(trainer.strategy.root_device, reset_peaks)
+        self._resources.callback(self._meter.close)
+        self._phases = Phases(trainer, self._meter)
+        self._logs = Logs(trainer, guard)
+        self._leaks = LeakWatch(trainer, self._meter.resident_bytes, self._room_now_bytes)
+        self.measure_within_step: Callable[..., None] = self.measure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the callback belongs to no run, so this pickles and deep-copies as None."""
+        return type(None), ()
+
+    def _meter_for(self, device: torch.device, reset_peaks: bool) -> Meter:
+        if device.type == "cuda":
+            return CudaMeter(device, self._record, reset_peaks=reset_peaks)
+        if device.type == "mps":
+            return MpsMeter(self._record)
+        if device.type == "cpu":
+            return CpuMeter(self._trainer, self._record, self._process, self._guard)
+        self.close()
+        raise NotImplementedError(f"there is no meter for {device.type} devices")
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def measure(self, event: Callable[..., None], *args: Any) -> None:
+        """Pass an event, one of Phases' methods, to the meter."""
+        try:
+            self._guard.run(_MEASURING, event, self._phases, *args)
+        finally:
+            if _MEASURING in self._guard.failed:
+                self._meter.close()
+
+    def _record(self, phase: str, peak_bytes: int) -> None:
+        # The sanity check runs before there is optimizer state, so it says little about validation.
+        if phase == SANITY_CHECK:
+            return
+        for peaks in (self._window.peaks, self._measured, self._measured_ever):
+            raise_to(peaks, phase, peak_bytes)
+        if not self._autotuning or self._phases.optimizer_steps:
+            raise_to(self._compared, phase, peak_bytes)
+
+    def begin_training(self) -> None:
+        self.measure(Phases.begin_loop, "forward")
+        for finding in self._guard.run("Looking for unexplained memory", lambda: list(leftovers(self._trainer))) or ():
+            self._warn(finding)
+        if not self._trainer.lightning_module.automatic_optimization:
+            # manual_backward calls the hooks from inside training_step, where torch.compile would trace into them.
+            self.measure_within_step = torch.compiler.disable(self.measure)
+            self._guard.run("Watching the optimizers' steps", self._watch_optimizers)
+
+    def _watch_optimizers(self) -> None:
+        """Manual optimization has no hook after a step, and none at all around a raw optimizer."""
+        for optimizer in self._trainer.optimizers:
+            # Wrappers such as DeepSpeed's skip Optimizer.__init__, and so cannot take hooks.
+            with suppress(AttributeError):
+                for register, event in (
+                    (optimizer.register_step_pre_hook, Phases.before_optimizer_step),
+                    (optimizer.register_step_post_hook, Phases.after_optimizer_step),
+                ):
+                    self._resources.enter_context(register(lambda *_, event=event: self.measure_within_step(event)))
+
+    def begin_batch(self, kind: str, batch: Any, loader: int = 0) -> None:
+        if self._phases.batch is None and self._trainer.is_global_zero:
+            self._logs.write_report(self._plan().estimate, logger_step(self._trainer))
+        self.measure(Phases.begin_batch, kind, batch, loader)
+
+    def end_training_batch(self, outputs: Any, batch: Any) -> None:
+        self.measure(Phases.end_batch, batch, outputs)
+        trainer = self._trainer
+        self._step = logger_step(trainer)
+        if self._phases.batch is not None and _MEASURING not in self._guard.failed:
+            self._warn(self._guard.run(_LEAKS, self._leaks.after_batch, self._phases.batch.size_bytes))
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        due = (every and (self._step + 1) % every == 0) or trainer.fast_dev_run  # type: ignore[attr-defined]
+        if due and not is_accumulating(trainer):
+            self._write()
+        if not self._prediction_checked and self._phases.optimizer_steps >= _STEADY_STEPS + self._delay_steps:
+            self._check_prediction()
+
+    def end_validation_in_fit(self) -> None:
+        self.measure(Phases.end_loop, "validation")
+        self._step = logger_step(self._trainer)
+        self._write(only="validation")
+
+    def end_training(self) -> None:
+        self.measure(Phases.settle)
+        self._warn(self._guard.run(_LEAKS, self._leaks.unreported_growth))
+        self._finish(steady=self._phases.optimizer_steps >= 2 + self._delay_steps)
+
+    def end_evaluation(self, phase: str) -> None:
+        self.measure(Phases.end_loop, phase)
+        self._step = logger_step(self._trainer)
+        self._finish(steady=True)
+
+    def _finish(self, *, steady: bool) -> None:
+        self._write(last=True)
+        if steady and not self._prediction_checked:
+            self._check_prediction()
+
+    def summarise(self) -> None:
+        """Called once the progress bar is gone."""
+        if self._trainer.is_global_zero and not self._measured.keys().isdisjoint(PHASES):
+            estimate, live, _ = self._plan()
+            write(comparison.summary(self._measured, estimate, same_device=live, exact=self._meter.exact))
+
+    def fail(self, error: BaseException) -> None:
+        phase, shapes = self._phases.name, self._phases.shapes
+        self.measure(Phases.settle)
+        if not self._finished:
+            self._step = logger_step(self._trainer)
+            # Other ranks may be stuck in a collective, so nobody is waited for.
+            if self._trainer.is_global_zero:
+                self._exchange = None
+            self._write(last=True)
+        if not oom.is_out_of_memory(error):
+            return
+        scene = oom.Scene(
+            phase,
+            self._trainer.global_rank,
+            self._trainer.global_step,
+            shapes,
+            self._measured,
+            self._live_estimate(),
+            self._guard.run(_LEAKS, self._leaks.growth_so_far),
+        )
+        text = oom.account(error, scene, self._trainer.strategy.root_device)
+        if hasattr(error, "add_note"):
+            error.add_note(text)
+        else:
+            logging.getLogger("lightning_memsize").error(text)
+
+    def _write(self, *, only: str | None = None, last: bool = False) -> None:
+        """Log the window, or `only` one phase of it while the others wait for their own log step."""
+        peaks = self._window.peaks
+        window = Window({phase: peaks.pop(phase) for phase in list(peaks) if only in (None, phase)})
+        self._guard.run("Reading the device's free memory", self._fill, window)
+        if self._exchange is not None:
+            self._guard.run("Collecting memory peaks from other ranks", self._exchange.gather, window, last)
+        self._finished = last
+        if not self._trainer.is_global_zero:
+            return
+        for phase, peak_bytes in window.peaks.items():
+            raise_to(self._measured, phase, peak_bytes)
+            raise_to(self._measured_ever, phase, peak_bytes)
+            if not self._autotuning:
+                raise_to(self._compared, phase, peak_bytes)
+        if window.peaks:
+            # The plan for a stream arrives with its first batch, which may be later than the run's first.
+            self._logs.write_report(self._plan().estimate, self._step)
+            pair = self._pair()
+            self._logs.write(window, self._step, self._plan().estimate, pair and comparison.error_pct(*pair))
+        if last:
+            self._logs.flush()
+
+    def _fill(self, window: Window) -> None:
+        window.reserved_bytes = max([self._meter.take_reserved_bytes(), *window.peaks.values()])
+        self._highest_reserved_bytes = window.reserved_bytes
+        self._process.new_high_bytes()
+        window.host_rss_bytes = self._process.highest_bytes()
+        window.headroom_bytes = self._room_bytes(window.reserved_bytes)
+        self._process.forget()
+
+    def _room_bytes(self, reserved_bytes: int) -> int:
+        room_bytes = self._meter.room_bytes(reserved_bytes)
+        estimate = self._live_estimate()
+        return room_bytes if estimate is None else min(room_bytes, estimate.budget_bytes - reserved_bytes)
+
+    def _room_now_bytes(self) -> int:
+        return self._room_bytes(max([self._highest_reserved_bytes, *self._window.peaks.values()]))
+
+    def _live_estimate(self) -> Estimate | None:
+        estimate, live, _ = self._plan()
+        return estimate if live else None
+
+    def _pair(self) -> tuple[int, int] | None:
+        estimate = self._live_estimate()
+        if estimate is None or estimate.method != "traced" or not self._meter.exact:
+            return None
+        return comparison.peaks_to_compare(estimate, self._compared)
+
+    def _check_prediction(self) -> None:
+        self._prediction_checked = True
+        pair = self._pair()
+        if pair is not None and self._trainer.is_global_zero:
+            self._warn(comparison.misprediction(*pair, for_worst_case=self._plan().for_worst_case))
+
+    def _warn(self, message: str | None) -> None:
+        if message is not None:
+            warn(f"[rank {self._trainer.global_rank}] {message}" if self._trainer.world_size > 1 else message)

@@ -1,0 +1,1 @@
+"""Both versions of FSDP, as rewrites of one device's trace."""

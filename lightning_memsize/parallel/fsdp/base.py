@@ -1,0 +1,200 @@
+"""What FSDP1 and FSDP2 have in common: a rank keeps shards, and holds whole gradients only until they are reduced."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from math import prod
+from typing import TYPE_CHECKING
+
+from lightning_memsize.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
+from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
+from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free, GradientReady, Step, Trace, Unit
+
+if TYPE_CHECKING:
+    from lightning_memsize.records.job import Job
+
+# FSDP allocates on side streams, and the CUDA allocator keeps a pool for each.
+GATHER_STREAM = 1
+REDUCE_STREAM = 2
+COPY_STREAM = 3
+
+
+class Sharding(ABC):
+    """Replays a trace, calling the hooks of a version of FSDP. Its buffers are held by role and owner."""
+
+    step_is_forward = False
+
+    def __init__(self, trace: Trace, units: list[Unit], job: Job) -> None:
+        self.trace = trace
+        self.units = units
+        self.job = job
+        self.parameters = {parameter.name: parameter for parameter in trace.parameters}
+        self.events: list[Event] = []
+        self.prefetched_by: dict[Unit, Unit] = {}
+        self._unit_of = {name: unit for unit in units for name in unit.shapes}
+        self._held: dict[tuple[str, Unit], list[Block]] = {}
+        # The single device's `.grad` tensors: when the last of a unit's is dropped, so is the unit's shard.
+        self._gradients: dict[Block, Unit] = {}
+        self._gradient_counts: Counter[Unit] = Counter()
+        self._written: dict[Unit, dict[str, None]] = {}
+
+    @abstractmethod
+    def local_numel(self, unit: Unit) -> dict[str, int]:
+        """How many elements of each parameter the fullest rank updates."""
+
+    @abstractmethod
+    def shard_sizes(self, unit: Unit) -> dict[str, int]:
+        """The elements of each tensor that stores the unit's shard, padding included, by name."""
+
+    @abstractmethod
+    def wrap(self, unit: Unit) -> None:
+        """Replace a unit's "weights to wrap" by its shard."""
+
+    @abstractmethod
+    def pre_forward(self, unit: Unit) -> None: ...
+
+    @abstractmethod
+    def post_forward(self, unit: Unit) -> None: ...
+
+    @abstractmethod
+    def recompute(self, unit: Unit) -> None: ...
+
+    @abstractmethod
+    def pre_backward(self, unit: Unit) -> None: ...
+
+    @abstractmethod
+    def post_backward(self, unit: Unit) -> None: ...
+
+    @abstractmethod
+    def end_backward(self, unfinished: list[Unit]) -> None: ...
+
+    @abstractmethod
+    def start_step(self) -> None: ...
+
+    def rewrite(self) -> list[Event]:
+        local_bytes = {
+            name: 0 if self.offloads(unit) else numel * unit.stored_itemsize
+            for unit in self.units
+            for name, numel in self.local_numel(unit).items()
+        }
+        events = list(with_local_optimizer(self.trace, local_bytes))
+        wrapped = False
+        static = is_static(self.trace)
+        hooked = with_hooks(events, self.units, step_is_forward=self.step_is_forward, prefetched_by=self.prefetched_by)
+        for event in events if static else hooked:
+            if isinstance(event, Hook):
+                getattr(self, event.name)(event.unit)
+            elif isinstance(event, EndOfBackward):
+                self.end_backward(event.unfinished)
+            elif isinstance(event, Alloc | Free) and self._is_sharded(event.block, "parameters"):
+                if not wrapped:
+                    wrapped = True
+                    self._wrap_all()
+            elif static:
+                self._static(event, local_bytes)
+            else:
+                self._step(event)
+        if static:
+            # Whatever the step does, it gathers each unit at some time.
+            largest = max(self.units, key=lambda unit: self.shard_numel(unit) * unit.compute_itemsize)
+            if largest.shards > 1:
+                self.hold("gathered weights", largest, self.whole_numel(largest) * largest.compute_itemsize)
+                self.release("gathered weights", largest)
+        return self.events
+
+    def _wrap_all(self) -> None:
+        """A GPU receives one unit at a time. The host holds them all from the start, unless they are on meta."""
+        at_once = self.job.target.kind == "cpu" and not any(weight.is_meta for weight in self.job.module.parameters())
+        for units in [self.units] if at_once else [[unit] for unit in self.units]:
+            for unit in units:
+                for shape in unit.shapes.values():
+                    self.hold("weights to wrap", unit, prod(shape) * unit.stored_itemsize, category="parameters")
+            for unit in units:
+                self.wrap(unit)
+
+    def _is_sharded(self, block: Block, category: Category) -> bool:
+        return block.category == category and block.name in self._unit_of
+
+    def _static(self, event: Event, local_bytes: dict[str, int]) -> None:
+        if isinstance(event, Alloc) and self._is_sharded(event.block, "gradients"):
+            name = event.block.name
+            self.hold("gradient shard", self._unit_of[name], local_bytes[name], category="gradients")
+        elif not (isinstance(event, Free) and self._is_sharded(event.block, "gradients")):
+            self.events.append(event)
+
+    def _step(self, event: Event) -> None:
+        if isinstance(event, Free) and event.block in self._gradients:
+            unit = self._gradients.pop(event.block)
+            self._gradient_counts[unit] -= 1
+            if not self._gradient_counts[unit]:
+                self.release("gradient shard", unit)
+            return
+        self.events.append(event)
+        if isinstance(event, Step):
+            self.start_step()
+        elif isinstance(event, GradientReady) and event.parameter.name in self._unit_of:
+            name, block = event.parameter.name, event.block
+            unit = self._unit_of[name]
+            written = self._written.setdefault(unit, {})
+            if block and block.category == "gradients" and block not in self._gradients:
+                self._gradients[block] = unit
+                self._gradient_counts[unit] += 1
+                self._held.setdefault(("whole gradients", unit), []).append(block)
+            elif name not in written:
+                # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
+                self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
+            written[name] = None
+
+    def take_written(self, unit: Unit) -> list[str]:
+        """The unit's parameters that have been given a gradient since the last call."""
+        return list(self._written.pop(unit, ()))
+
+    def offloads(self, unit: Unit) -> bool:
+        """Offloading to the host frees nothing when the host is the device."""
+        return unit.offload and self.job.target.kind != "cpu"
+
+    def shard_numel(self, unit: Unit) -> int:
+        return sum(self.shard_sizes(unit).values())
+
+    def whole_numel(self, unit: Unit) -> int:
+        return self.shard_numel(unit) * unit.shards
+
+    def keep_shard(self, unit: Unit) -> None:
+        if not self.offloads(unit):
+            for name, numel in self.shard_sizes(unit).items():
+                self.events.append(Alloc(Block(numel * unit.stored_itemsize, "parameters", unit.modules[0], name)))
+
+    def hold(
+        self, role: str, unit: Unit, size_bytes: int, *, category: Category = "communication", stream: int = 0
+    ) -> None:
+        if size_bytes:
+            stream = stream if self.job.target.kind == "cuda" else 0
+            block = Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream)
+            self._held.setdefault((role, unit), []).append(block)
+            self.events.append(Alloc(block))
+
+    def holds(self, role: str, unit: Unit) -> bool:
+        return (role, unit) in self._held
+
+    def release(self, role: str, unit: Unit) -> None:
+        self.events.extend(map(Free, self._held.pop((role, unit), ())))
+
+    def collective(self, unit: Unit, whole_bytes: int) -> None:
+        """Gloo gathers into, and reduces in, a copy of the whole tensor (ProcessGroupGloo.cpp). NCCL needs none."""
+        if self.job.target.kind == "cpu" and unit.shards > 1:
+            self.hold("copy in gloo", unit, whole_bytes)
+            self.release("copy in gloo", unit)
+
+    def keep_gradient_shard(self, unit: Unit, numel: int) -> None:
+        """The end of a reduction: cast its output to the stored dtype, then keep it or add it to the last one."""
+        keep = not self.holds("gradient shard", unit)
+        role = "gradient shard" if keep else "new gradient shard"
+        if unit.reduce_itemsize != unit.stored_itemsize:
+            self.hold("reduced gradient", unit, numel * unit.reduce_itemsize, stream=REDUCE_STREAM)
+            self.collective(unit, numel * unit.shards * unit.reduce_itemsize)
+        self.hold(role, unit, numel * unit.stored_itemsize, category="gradients", stream=REDUCE_STREAM)
+        if unit.reduce_itemsize == unit.stored_itemsize:
+            self.collective(unit, numel * unit.shards * unit.reduce_itemsize)
+        self.release("reduced gradient", unit)
+        self.release("new gradient shard", unit)

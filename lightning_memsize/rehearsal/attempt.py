@@ -1,0 +1,102 @@
+"""One rehearsal from start to finish: put the machinery on, run the loop, take it off and leave nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+
+import torch
+from lightning.pytorch import __version__ as lightning_version
+
+from lightning_memsize._compat.torch_dispatch import preload
+from lightning_memsize.isolation import sandbox as isolation
+from lightning_memsize.isolation.sandbox import CutOff, Untraceable, Watchdog, isolated
+from lightning_memsize.kernels import device_rules
+from lightning_memsize.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.loops.fake_trainer import visible_device
+from lightning_memsize.rehearsal.loops.lightning import Loop
+from lightning_memsize.rehearsal.ranks.rank import single_rank
+from lightning_memsize.tracing.device_mode import Surface
+from lightning_memsize.tracing.dynamic import GUESSED_SHAPES, direct_readers
+from lightning_memsize.tracing.fake_cuda import pretend_gpu
+from lightning_memsize.tracing.labels import Marks
+from lightning_memsize.tracing.real_tensors import fill_survivors
+from lightning_memsize.tracing.recorder import Recorder
+from lightning_memsize.tracing.source_lines import failing_line
+
+_LONGEST_MESSAGE = 200
+
+
+class Session:
+    def __init__(self, job: Job, *, static: bool = False, generous: bool = True) -> None:
+        self._job, self._static, self._generous = job, static, generous
+        self.trace = Trace()
+        self.misled = False
+        """It failed after reading a made-up value, so other made-up values might get it through."""
+        self.branched = False
+        """It took a branch that other made-up values would not, and the other one might need more memory."""
+        self.trained = False
+        """The main stage was traced, whatever became of validation."""
+
+    def run(self) -> Trace:
+        preload()
+        watchdog = Watchdog()
+        with isolated():
+            recorder = Recorder(self._job.target, self.trace.note, watchdog, generous=self._generous)
+            try:
+                self._record(recorder, watchdog)
+            except (Exception, SystemExit, CutOff) as error:
+                self.trace.failure = self._explain(error, recorder.failed_ops.get(str(error), ""))
+                self.misled = recorder.guessed and not isinstance(error, CutOff)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the stand-in, for as long as a notebook does.
+                raise
+            finally:
+                recorder.close()
+                live_gpu = self._job.target.live and self._job.target.kind == "cuda"
+                fill_survivors(recorder.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
+        self.branched = recorder.branched
+        if recorder.guessed and GUESSED_SHAPES not in self.trace.notes:
+            self.trace.note("The step reads values that depend on the weights, and was given stand-ins for them.")
+        return self.trace
+
+    def _record(self, recorder: Recorder, watchdog: Watchdog) -> None:
+        job, trace, target = self._job, self.trace, self._job.target
+        device = visible_device(job)
+        surface = Surface(recorder, device)
+        marks = Marks(recorder, surface, trace)
+        loop = Loop(job, trace, recorder, surface, marks, watchdog)
+        autocast = CudaAutocast(target.torch_version, recorder.on_target) if target.card else None
+        with contextlib.ExitStack() as stack:
+            rank = stack.enter_context(single_rank(job, trace))
+            if target.card and autocast:
+                stack.enter_context(pretend_gpu(target.card, device.index, recorder.ledger, autocast))
+            stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(recorder)))
+            for context in (marks.installed(), recorder, surface, surface.unnoticed(), watchdog):
+                stack.enter_context(context)
+            loop.set_up(rank)
+            if self._static:
+                try:
+                    loop.hold_static_terms()
+                except Exception:
+                    trace.note("The optimizer's state could not be worked out, and is not counted.")
+            else:
+                loop.run()
+                trace.events, self.trained = list(recorder.ledger.events), True
+                loop.validate()
+            trace.events = list(recorder.ledger.events)
+
+    def _explain(self, error: BaseException, op: str) -> str:
+        if isinstance(error, CutOff):
+            cause = f"one batch did not end within {isolation.SECONDS_PER_BATCH} s or {isolation.OPS_PER_BATCH:,} ops"
+        else:
+            message = (str(error).strip().splitlines() or [""])[0][:_LONGEST_MESSAGE].rstrip(". ")
+            cause = message if isinstance(error, Untraceable) else f"{type(error).__name__}: {message}"
+        line = failing_line(error)
+        place = " ".join(filter(None, [op and f"in {op}", line and f"at {line}"]))
+        if not place and not isinstance(error, Untraceable):
+            place = f"with torch {torch.__version__} and Lightning {lightning_version}"
+        step = "validation step" if self.trained else "step"
+        return f"The {step} could not be traced{f' ({place})' if place else ''}: {cause}."

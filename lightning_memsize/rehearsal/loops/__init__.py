@@ -1,0 +1,1 @@
+"""The training loops that a rehearsal runs."""

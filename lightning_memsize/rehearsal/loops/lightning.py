@@ -1,0 +1,276 @@
+"""Lightning's loops in miniature: set the stand-in up, then run just enough batches to reach the steady state."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from lightning_memsize._compat import lightning_steps as private
+from lightning_memsize.batches import batch_size_of, tensors_in
+from lightning_memsize.isolation.copying import is_a, overrides
+from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
+from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.trace import SETUP, Step, Trace
+from lightning_memsize.rehearsal.callbacks import add_companions
+from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, build_shell, visible_device
+from lightning_memsize.rehearsal.loops.plain import PlainModule
+from lightning_memsize.rehearsal.module_copy import StandInCopier, copy_scripted
+from lightning_memsize.rehearsal.ranks.rank import Rank
+from lightning_memsize.tracing import sparse
+from lightning_memsize.tracing.device_mode import Surface
+from lightning_memsize.tracing.hollow import blocks_of, slot_of
+from lightning_memsize.tracing.labels import Marks
+from lightning_memsize.tracing.recorder import Recorder
+from lightning_memsize.tracing.source_lines import definition_line
+
+# Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
+_MOST_MANUAL_BATCHES = 12
+_PHASE_OF_STAGE = {"validate": "validation", "test": "test", "predict": "predict"}
+
+
+class Loop:
+    def __init__(
+        self, job: Job, trace: Trace, recorder: Recorder, surface: Surface, marks: Marks, watchdog: Watchdog
+    ) -> None:
+        self._job, self._trace = job, trace
+        self._recorder, self._surface, self._marks, self._watchdog = recorder, surface, marks, watchdog
+        self._package = private.package_of(job.module)
+        self._shell: Any = None
+        self._module: Any = None
+        self._loaded: Any = None
+        self._steps: list[int] = []
+
+    def set_up(self, rank: Rank) -> None:
+        """Copy the module, move it to the device and build its optimizers."""
+        job, recorder, marks = self._job, self._recorder, self._marks
+        marks.start(SETUP)
+        shell = self._shell = build_shell(self._package, job, lambda: marks.start("optimizer"))
+        shell.state.fn = self._package.trainer.states.TrainerFn(job.stage)
+        copier = StandInCopier(recorder, shell)
+        for shared in rank.shared:
+            copier.share(shared)
+        copy_scripted(job.module, copier, recorder)
+        with recorder.paused():
+            root = copier.copy(job.module)
+            datamodule = copier.copy(getattr(job.trainer, "datamodule", None))
+            # They may name the module outright, in place of their argument, and may hold other models.
+            known = set(copier.memo)
+            make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
+            held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
+        resident = [weakref.ref(tensor) for tensor in copier.resident]
+        del copier
+        module = self._module = (
+            root
+            if is_a(root, "LightningModule")
+            else PlainModule(root, job.stage, make_optimizer, loss_fn, self._trace.note)
+        )
+        epoch = job.trainer.current_epoch if job.trainer else 0
+        private.attach(shell, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
+
+        with recorder.uncounted():
+            rank.prepare(root)
+            if job.trainer is None and next(module.parameters(), None) is None:
+                module.setup(job.stage)
+            elif job.trainer is None and overrides(module, "setup"):
+                self._trace.note("The module's setup() was not run. If it builds layers, call it before estimate().")
+            if job.trainer is None or job.run_start_hooks:
+                with shell.precision_plugin.module_init_context():
+                    module.configure_model()
+            if job.edit_module is not None:
+                job.edit_module(root)
+            shell.precision_plugin.convert_module(module)
+        self._move(module)
+        for tensor in filter(lambda tensor: tensor is not None, (ref() for ref in resident)):
+            recorder.ledger.place(tensor)  # type: ignore[arg-type]
+        self._place_held(held)
+        marks.watch(root)
+        if job.stage == "fit":
+            self._build_optimizers()
+            add_companions(job, recorder, self._trace)
+
+    def _move(self, module: torch.nn.Module) -> None:
+        self._surface.counts_what_moves = True
+        module.to(visible_device(self._job))
+        self._surface.counts_what_moves = False
+        with self._recorder.paused():
+            for weight in module.parameters():  # Those made by `configure_model` look like constants so far.
+                if type(weight) is torch.nn.Parameter and weight.is_floating_point() and (slot := slot_of(weight)):
+                    slot.value = None
+
+    def _place_held(self, models: list[torch.nn.Module]) -> None:
+        """Count the models that a plain module's `loss_fn` holds, such as a teacher."""
+        for tensor in (tensor for model in models for tensor in (*model.parameters(False), *model.buffers(False))):
+            if not blocks_of(tensor):
+                self._recorder.ledger.place(tensor)
+                for block in blocks_of(tensor):
+                    block.category = "buffers"
+                    self._trace.note("The model that loss_fn holds is counted under buffers.")
+
+    def _build_optimizers(self) -> None:
+        shell = self._shell
+        shell.strategy.setup_optimizers(shell)
+        for optimizer in self._optimizers():
+            self._trace.optimizers.append(type(optimizer).__name__)
+            if self._job.edit_optimizer is not None:
+                self._job.edit_optimizer(optimizer)
+            self._marks.label_state(optimizer)
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        """Without the placeholder that Lightning uses when there is none."""
+        return [optimizer for optimizer in self._shell.optimizers if not is_a(optimizer, "_MockOptimizer")]
+
+    def run(self) -> None:
+        job = self._job
+        if job.stage != "fit":
+            self._infer(_PHASE_OF_STAGE[job.stage], job.batches)
+            return
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._optimizers()):
+            line = definition_line(job.optimizer or type(self._module).configure_optimizers)
+            raise Untraceable(
+                f"LBFGS ({line}) decides from the loss (aten::_local_scalar_dense) how often to repeat the step "
+                "and how much history to keep"
+            )
+        self._shell.training = True
+        self._start_hooks("on_fit_start", "on_train_start", "on_train_epoch_start")
+        batch = self._template(job.batches[0])
+        if self._module.automatic_optimization:
+            self._train_automatically(batch)
+        else:
+            self._train_manually(batch)
+        if self._optimizers() and not self._marks.backward_passes:
+            raise Untraceable("it never ran backward")
+
+    def validate(self) -> None:
+        """Validation inside `fit`, on top of the optimizer's state."""
+        job = self._job
+        if job.stage == "fit" and job.validation_batches:
+            # In the middle of an epoch, it can interrupt accumulation, and then the gradients stay.
+            # With a time-based interval the Trainer has no such attribute.
+            interval = getattr(job.trainer, "val_check_interval", None) if job.trainer else 1.0
+            requested = job.trainer.accumulate_grad_batches if job.trainer else 1  # Scaling multiplies both alike.
+            between_steps = interval % requested == 0 if isinstance(interval, int) else interval == 1.0
+            if between_steps or job.accumulate_grad_batches == 1:
+                self._module.on_validation_model_zero_grad()
+            self._infer("validation", job.validation_batches)
+
+    def hold_static_terms(self) -> None:
+        """Gradients and optimizer state without the step: what any step that trains every weight must hold."""
+        if self._job.stage != "fit":
+            self._marks.emit(Step(steady=True))
+            self._marks.start(_PHASE_OF_STAGE[self._job.stage])
+            return
+        self._marks.emit(Step(steady=True, syncs=True))
+        self._marks.start("backward")
+        self._invent_gradients(list(self._module.parameters())[::-1])
+        self._marks.start("optimizer")
+        for optimizer in self._optimizers():
+            if not isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step()
+
+    def _invent_gradients(self, weights: list[torch.Tensor]) -> None:
+        for weight in weights:
+            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight) and weight.grad is None:
+                weight.grad = torch.empty_like(weight)
+                self._marks.gradient_ready(weight)
+
+    def _start_hooks(self, *names: str) -> None:
+        for name in names if self._job.run_start_hooks else ():
+            getattr(self._module, name)()
+        self._marks.take_stock()
+
+    def _template(self, batch: Any) -> Any:
+        if isinstance(batch, Deferred):
+            with self._recorder.uncounted():
+                return batch.build()
+        return batch
+
+    def _fetch(self, template: Any, loader_index: int, main: bool) -> Any:
+        """A new batch on the device."""
+        recorder, ledger = self._recorder, self._recorder.ledger
+        self._watchdog.restart()
+        category, ledger.category = ledger.category, "inputs"
+        with recorder.paused():
+            batch = StandInCopier(recorder).copy(template)
+            if main:
+                self._trace.batch_size = batch_size_of(batch)
+        transferred = main and self._job.transferred
+        if transferred or self._job.target.kind != "cuda":
+            for tensor in tensors_in(batch, objects=True):
+                ledger.place(tensor)
+        # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
+        self._loaded = None if self._shell.training else batch
+        if not transferred:
+            batch = private.transfer(self._shell, batch, loader_index)
+        ledger.category = category
+        if main:
+            blocks = {block for tensor in tensors_in(batch, objects=True) for block in blocks_of(tensor)}
+            self._trace.input_bytes = sum(block.size_bytes for block in blocks)
+        return batch
+
+    def _train_on(self, template: Any, index: int, step: Step, clear_first: bool = False) -> None:
+        module, marks = self._module, self._marks
+        if clear_first:
+            module.zero_grad()
+        self._steps.append(len(self._recorder.ledger.events))
+        marks.emit(step)
+        marks.start("forward")
+        batch = self._fetch(template, 0, main=True)
+        private.set_batch_index(self._shell, index)
+        module.on_train_batch_start(batch, index)
+        with marks.step():
+            output = private.train_on(self._shell, batch, index)
+        module.on_train_batch_end(output, batch, index)
+
+    def _train_automatically(self, batch: Any) -> None:
+        """Two optimizer steps. Micro-batches between the first and the last of each are like the last."""
+        accumulate, clear = self._job.accumulate_grad_batches, self._job.clear_gradients_first
+        for cycle in range(2):
+            for offset in sorted({0, accumulate - 1}):
+                if offset:
+                    sparse.accumulate(self._recorder, self._module.parameters(), offset)
+                step = Step(steady=cycle == 1, syncs=offset == accumulate - 1)
+                self._train_on(batch, cycle * accumulate + offset, step, clear and offset == 0)
+
+    def _train_manually(self, batch: Any) -> None:
+        counts, optimizers = self._marks.optimizer_steps, self._optimizers()
+        first_steady = index = 0
+        while index < 2 or (index < _MOST_MANUAL_BATCHES and any(counts[id(each)] < 2 for each in optimizers)):
+            if not index or any(counts[id(each)] == 0 for each in optimizers) or not optimizers:
+                first_steady = min(index + 1, _MOST_MANUAL_BATCHES - 1 if optimizers else 1)
+            self._train_on(batch, index, Step(steady=False, syncs=True))
+            index += 1
+        if idle := [each for each in optimizers if counts[id(each)] < 2]:
+            self._trace.note(f"An optimizer did not step twice in {index} batches, so its steps are assumed.")
+            for cycle in range(2):
+                first_steady = index + cycle
+                self._train_on(batch, index + cycle, Step(steady=False, syncs=True))
+                for optimizer in idle:
+                    self._invent_gradients([weight for group in optimizer.param_groups for weight in group["params"]])
+                    optimizer.step()
+        events = self._recorder.ledger.events
+        for position in self._steps[first_steady:]:
+            events[position] = Step(steady=True, syncs=True)
+
+    def _infer(self, phase: str, batches: tuple[Any, ...]) -> None:
+        module, shell, marks = self._module, self._shell, self._marks
+        setattr(shell, {"validation": "validating", "test": "testing", "predict": "predicting"}[phase], True)
+        getattr(module, f"on_{phase}_model_eval")()
+        # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
+        with torch.no_grad():
+            self._start_hooks(f"on_{phase}_start", f"on_{phase}_epoch_start")
+            for loader_index, template in enumerate(batches):
+                template = self._template(template)
+                where = (0, loader_index) if len(batches) > 1 else (0,)
+                marks.emit(Step(steady=True))
+                marks.start(phase)
+                batch = self._fetch(template, loader_index, main=self._job.stage != "fit" and loader_index == 0)
+                getattr(module, f"on_{phase}_batch_start")(batch, *where)
+                with marks.step():
+                    output = private.infer_on(shell, f"{phase}_step", batch, where)
+                getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
+                del batch, output
+        marks.take_stock()
+        if phase == "predict" and self._job.trainer and self._job.target.kind == "cpu":
+            self._trace.note("Predictions that the Trainer collects over the epoch are not counted.")

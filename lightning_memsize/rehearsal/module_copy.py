@@ -1,0 +1,160 @@
+"""The copy that is rehearsed: the user's module or batch, with a hollow tensor in place of each real one."""
+
+from __future__ import annotations
+
+import copy
+import io
+import itertools
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_memsize._compat.lightning_steps import stop_syncing
+from lightning_memsize._compat.torch_tensors import (
+    as_class_of,
+    as_parameter,
+    gradient_hooks,
+    is_dtensor,
+    rebuild,
+    strip_compile,
+    uncompiled,
+)
+from lightning_memsize.isolation.copying import COMPILED, Copier, is_a, package_name
+from lightning_memsize.isolation.sandbox import Untraceable, ignore
+from lightning_memsize.tracing.hollow import slot_of
+from lightning_memsize.tracing.recorder import Recorder
+
+_EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
+_COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
+
+
+class Silent:
+    """In place of a logger that the module holds: takes any call and does nothing."""
+
+    def __getattr__(self, name: str) -> Silent:
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Silent:
+        return self
+
+    __getitem__ = __call__
+    __setitem__ = ignore
+
+
+class Untouchable(Iterator[Any]):
+    """In place of an iterator, whose items the real run would miss."""
+
+    def __next__(self) -> Any:
+        raise Untraceable("it takes items from an iterator, which a rehearsal must leave for the real run")
+
+
+class StandInCopier(Copier):
+    """Use it with the recorder paused."""
+
+    def __init__(self, recorder: Recorder, shell: object = None) -> None:
+        super().__init__()
+        self._recorder, self._shell = recorder, shell
+        self._views: dict[Any, torch.Tensor] = {}
+        self._met_weights = False
+        self.resident: list[torch.Tensor] = []
+        """Stand-ins of tensors that are on the accelerator already."""
+
+    def redirect(self, *functions: Any) -> Any:
+        """Functions that reach stand-ins in place of the models that they hold. If they hold none, the same ones."""
+        self._met_weights = False
+        duplicates = self.copy(functions)
+        return duplicates if self._met_weights else functions
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        self._met_weights |= isinstance(value, torch.nn.Module | torch.nn.Parameter)
+        return super().copy(value, depth)
+
+    def duplicate(self, value: Any, depth: int) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, depth)
+        if isinstance(value, torch.jit.ScriptModule):
+            return value  # Replaced by `copy_scripted`, as it can only be copied through ops.
+        if isinstance(value, torch.nn.Module):
+            return self._module(super().duplicate(value, depth))
+        if is_a(value, "Trainer"):
+            return self._shell
+        if isinstance(value, Dataset | DataLoader):
+            return Copier().copy(value)
+        if isinstance(value, np.ndarray) and super().duplicate(value, depth) is value:
+            duplicate = value.view()
+            duplicate.flags.writeable = False
+            return duplicate
+        if isinstance(value, io.IOBase) and not value.closed and value.writable():
+            return io.StringIO() if isinstance(value, io.TextIOBase) else io.BytesIO()
+        if isinstance(value, _COPYABLE_ITERATORS):
+            return copy.copy(value)
+        if isinstance(value, Iterator):
+            return Untouchable()
+        if isinstance(value, type(threading.Lock())):
+            return threading.Lock()
+        is_logger = is_a(value, "SummaryWriter") or (is_a(value, "Logger") and hasattr(value, "log_metrics"))
+        if is_logger or package_name(value) in _EXPERIMENT_TRACKERS:
+            return Silent()
+        if isinstance(value, types.FunctionType) and uncompiled(value) is not None:
+            self._recorder.note(COMPILED)
+        return super().duplicate(value, depth)
+
+    def _module(self, module: torch.nn.Module) -> torch.nn.Module:
+        if strip_compile(module):
+            self._recorder.note(COMPILED)
+        if is_a(module, "LightningModule"):
+            vars(module).update(log=ignore, log_dict=ignore, print=ignore)
+        if is_a(module, "Metric") and hasattr(module, "sync_on_compute"):
+            stop_syncing(module)
+        return module
+
+    def _hollow(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_dtensor(tensor):
+            return self._recorder.adopt(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+        if tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"):
+            return rebuild(tensor, self._hollow)
+        # Two tensors over the same memory, as weights tied through `.data` are, stay that way.
+        storage = tensor.untyped_storage()
+        key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        if key not in self._views:
+            self._views[key] = self._recorder.adopt(tensor)
+        return self._views[key].detach()
+
+    def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:
+        data = self._hollow(tensor.data if isinstance(tensor, UninitializedTensorMixin) else tensor)
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        if is_dtensor(tensor) or data.layout is not torch.strided or type(data) is not torch.Tensor:
+            return as_parameter(data, tensor.requires_grad) if is_weight else data
+        if is_weight and data.is_floating_point() and (slot := slot_of(data)):
+            slot.value = None
+        stand_in = self.remember(tensor, as_class_of(tensor, data))
+        if tensor.device.type == self._recorder.target.kind != "cpu":
+            self.resident.append(stand_in)
+        vars(stand_in).update(self.copy(vars(tensor), depth))
+        if not isinstance(tensor, UninitializedTensorMixin):
+            before, after = gradient_hooks(tensor)
+            for hook in before:
+                stand_in.register_hook(self.copy(hook, depth))
+            for hook in after:
+                stand_in.register_post_accumulate_grad_hook(self.copy(hook, depth))
+        return stand_in
+
+
+def copy_scripted(module: torch.nn.Module, copier: StandInCopier, recorder: Recorder) -> None:
+    """Have `copier` use hollow copies of the TorchScript modules in `module`. Call it with the recorder running."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        for child in module.children():
+            copy_scripted(child, copier, recorder)
+        return
+    recorder.note("TorchScript modules are counted as if they ran eagerly. Their optimized graphs can keep more.")
+    with torch.no_grad(), recorder.uncounted():
+        duplicate = copy.deepcopy(module)
+    for weight, original in zip(duplicate.parameters(), module.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+    copier.remember(module, duplicate)

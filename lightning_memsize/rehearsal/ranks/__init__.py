@@ -1,0 +1,1 @@
+"""Rehearsing one rank of a distributed run."""

@@ -1,0 +1,84 @@
+"""Collectives that never communicate: they answer as if every rank held what this one holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_memsize._compat.torch_distributed import redirected
+
+
+class _Done:
+    """Stands in for the Work of a collective."""
+
+    def __init__(self, result: Any = None) -> None:
+        self._result = result
+
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self._result)
+        return future
+
+
+def _unchanged(group: Any, tensors: Any = None, *args: Any, **kwargs: Any) -> _Done:
+    return _Done(tensors)
+
+
+def _gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> _Done:
+    """Fill the outputs with copies of the input, so that gathered lengths and objects can be read."""
+    with torch.no_grad():
+        if isinstance(outputs, torch.Tensor) and isinstance(inputs, torch.Tensor):
+            if outputs.numel() == group.size() * inputs.numel():
+                outputs.view(group.size(), *inputs.shape).copy_(inputs)
+        elif isinstance(inputs, torch.Tensor):
+            for output in outputs:
+                if output.shape == inputs.shape:
+                    output.copy_(inputs)
+        else:
+            for output, tensor in zip(outputs, inputs, strict=False):
+                _gather(group, output, tensor)
+    return _Done(outputs)
+
+
+# The methods of ProcessGroup that torch.distributed's functions end in. Each release from 2.6 to 2.14 has a subset.
+GATHERS = (
+    *("allgather", "_allgather_base", "allgather_into_tensor_coalesced", "all_gather_single"),
+    *("all_gather_single_coalesced", "gather", "gather_into_tensor", "gather_single"),
+)
+OTHER_COLLECTIVES = (
+    *("allgather_coalesced", "allreduce", "allreduce_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("barrier", "monitored_barrier", "broadcast", "reduce", "scatter", "reduce_scatter", "_reduce_scatter_base"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+)
+POINT_TO_POINT = ("send", "recv", "recv_anysource")
+
+
+@contextmanager
+def silent_collectives(on_point_to_point: Callable[[], None]) -> Iterator[None]:
+    """For this thread only, on every process group."""
+
+    def point_to_point(*args: Any, **kwargs: Any) -> _Done:
+        on_point_to_point()
+        return _Done()
+
+    replacements: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(GATHERS, _gather),
+        **dict.fromkeys(OTHER_COLLECTIVES, _unchanged),
+        **dict.fromkeys(POINT_TO_POINT, point_to_point),
+    }
+    with ExitStack() as stack:
+        for name in replacements.keys() & vars(dist.ProcessGroup).keys():
+            stack.enter_context(redirected(dist.ProcessGroup, name, replacements[name]))
+        # A receiver would otherwise unpickle bytes that nobody wrote.
+        stack.enter_context(redirected(dist, "broadcast_object_list", lambda *args, **kwargs: None))
+        yield

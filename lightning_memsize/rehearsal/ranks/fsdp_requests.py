@@ -1,0 +1,153 @@
+"""Which modules FSDP is asked to wrap, and how: by a wrap policy, by `wrap` or by `fully_shard`."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from lightning_memsize._compat.lightning_strategies import full_precision_classes, policy_targets
+from lightning_memsize._compat.torch_distributed import fully_shard_arguments
+from lightning_memsize.records.parallelism import Fsdp
+
+if TYPE_CHECKING:
+    from lightning_memsize.records.job import Job
+
+# Where a stand-in's module keeps what an intercepted call asked for.
+MARK = "_memsize_request"
+_STAYS_GATHERED = ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
+
+
+@dataclass(eq=False)
+class Request:
+    """The modules that share one form a unit."""
+
+    shards: int
+    reshard_after_forward: bool | None
+    offload: bool
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    buffer_dtype: torch.dtype | None = None
+    input_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    ignored: frozenset[nn.Parameter] = frozenset()
+
+
+def fsdp2_request(arguments: dict[str, Any], world_size: int) -> Request:
+    """Read the arguments of `fully_shard`."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    mesh, policy, reshard = arguments["mesh"], arguments["mp_policy"], arguments["reshard_after_forward"]
+    if reshard is inspect.signature(fully_shard).parameters["reshard_after_forward"].default:
+        reshard = None
+    return Request(
+        shards=world_size if mesh is None else mesh.shape[-1],
+        # A number reshards over that many ranks only. Staying gathered is the safe side of that.
+        reshard_after_forward=None if reshard is None else reshard is True,
+        offload=isinstance(arguments["offload_policy"], CPUOffloadPolicy),
+        param_dtype=policy.param_dtype,
+        reduce_dtype=policy.reduce_dtype,
+        input_dtype=policy.param_dtype if policy.cast_forward_inputs else None,
+        output_dtype=policy.output_dtype,
+        ignored=frozenset(arguments.get("ignored_params") or ()),
+    )
+
+
+def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:
+    """By module name, from intercepted calls on a stand-in or from a module that is really sharded."""
+    requests: dict[str, Request] = {}
+    by_unit: dict[object, Request] = {}
+    for name, module in root.named_modules():
+        if MARK in vars(module):
+            requests[name] = vars(module)[MARK]
+        elif found := fully_shard_arguments(module):
+            requests[name] = by_unit.setdefault(found[0], fsdp2_request(found[1], world_size))
+    return requests
+
+
+def fsdp1_request(job: Job, options: Fsdp, overrides: dict[str, Any], *, root: bool = False) -> Request:
+    """Read the strategy's arguments, and those that a policy or `wrap` overrides for one module."""
+    sharding = overrides["sharding_strategy"].name if overrides.get("sharding_strategy") else options.sharding_strategy
+    mixed = overrides.get("mixed_precision", mixed_precision(job, options))
+    offload = overrides.get("cpu_offload")
+    request = Request(
+        shards=1 if sharding == "NO_SHARD" else options.shards if options.shards > 1 else job.parallelism.world_size,
+        reshard_after_forward=False if sharding in _STAYS_GATHERED else None,
+        offload=offload.offload_params if offload else options.cpu_offload,
+    )
+    if mixed is None:
+        return request
+    casts = mixed.cast_forward_inputs or (root and mixed.cast_root_forward_inputs)
+    return replace(
+        request,
+        param_dtype=mixed.param_dtype,
+        reduce_dtype=mixed.reduce_dtype,
+        buffer_dtype=mixed.buffer_dtype,
+        input_dtype=mixed.param_dtype if casts else None,
+    )
+
+
+def fsdp1_requests(root: nn.Module, job: Job, options: Fsdp) -> dict[str, Request]:
+    names = {module: name for name, module in root.named_modules()}
+    requests = {name: vars(module)[MARK] for module, name in names.items() if MARK in vars(module)}
+    # Lightning leaves a module alone once any part of it has been wrapped by hand.
+    if requests:
+        return requests
+    ignored = _ignored(root, job, options)
+    if options.wrap_policy is not None:
+        for module, overrides in picked_by(options.wrap_policy, root).items():
+            requests[names[module]] = fsdp1_request(job, options, overrides)
+        mixed = mixed_precision(job, options)
+        for module, name in names.items():
+            if isinstance(module, full_precision_classes(mixed)):
+                request = requests[name] = fsdp1_request(job, options, {"mixed_precision": None})
+                if mixed.param_dtype not in (None, torch.float32) and "true" not in job.precision:
+                    request.input_dtype, request.output_dtype = torch.float32, mixed.param_dtype
+    requests[""] = fsdp1_request(job, options, {}, root=True)
+    return {name: replace(request, ignored=ignored) for name, request in requests.items()}
+
+
+def _ignored(root: nn.Module, job: Job, options: Fsdp) -> frozenset[nn.Parameter]:
+    """The strategy names parts of the user's module. These are the same parts of `root`."""
+    parts = [item.parameters() if isinstance(item, nn.Module) else [item] for item in options.ignored]
+    originals = {parameter for part in parts for parameter in part}
+    names = {name for name, parameter in job.module.named_parameters() if parameter in originals}
+    return frozenset(parameter for name, parameter in root.named_parameters() if name in names)
+
+
+def mixed_precision(job: Job, options: Fsdp) -> Any:
+    """Ask Lightning, whose answer for the mixed precisions differs between its releases."""
+    from lightning.pytorch.plugins.precision import FSDPPrecision
+
+    if options.mixed_precision is not None:
+        return options.mixed_precision
+    with warnings.catch_warnings():
+        # About a scaler without a GPU, and about true half precision. The real run gives those that apply.
+        warnings.simplefilter("ignore")
+        return FSDPPrecision(job.precision).mixed_precision_config  # type: ignore[arg-type]
+
+
+def picked_by(policy: Any, root: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """The modules below `root` that a policy wraps, with the arguments that it overrides. Nothing is wrapped."""
+    picked = policy_targets(policy, root)
+    if picked is not None:
+        return {module: overrides for module, overrides in picked.items() if module is not root}
+    found: dict[nn.Module, dict[str, Any]] = {}
+
+    def wrapped_numel(module: nn.Module) -> int:
+        """After `_recursive_wrap` in torch/distributed/fsdp/wrap.py."""
+        numel = sum(parameter.numel() for parameter in module.parameters())
+        if not policy(module=module, recurse=True, nonwrapped_numel=numel):
+            return 0
+        below = sum(map(wrapped_numel, module.children()))
+        if module is root or not policy(module=module, recurse=False, nonwrapped_numel=numel - below):
+            return below
+        found[module] = {}
+        return numel
+
+    wrapped_numel(root)
+    return found

@@ -1,0 +1,149 @@
+"""Group a module's parameters into FSDP's units, and make a stand-in compute as those units would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.plugins.precision import FSDPPrecision
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_memsize.records.trace import Unit
+from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
+
+if TYPE_CHECKING:
+    from lightning_memsize.records.job import Job
+
+# Where a stand-in keeps its units. They are read before its parameters change dtype.
+UNITS = "_memsize_units"
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
+
+def units_of(module: nn.Module, job: Job) -> list[Unit]:
+    """Only reads the module."""
+    return list(_units(module, job))
+
+
+def wrap_stand_in(stand_in: nn.Module, job: Job) -> None:
+    """Give the stand-in FSDP's dtypes and activation checkpointing. Names stay as they are, as nothing is wrapped."""
+    units = _units(stand_in, job)
+    vars(stand_in)[UNITS] = list(units)
+    parameters = dict(stand_in.named_parameters())
+    dtypes = {parameters[name]: request.param_dtype for unit, request in units.items() for name in unit.shapes}
+    _materialise(stand_in, dtypes)
+
+    options = job.parallelism.fsdp
+    if options and options.checkpointing_policy is not None:
+        for module in picked_by(options.checkpointing_policy, stand_in):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    settled: set[nn.Module] = set()
+    for unit, request in units.items():
+        for name in unit.modules:
+            module = stand_in.get_submodule(name)
+            _cast_buffers([child for child in module.modules() if child not in settled], request.buffer_dtype)
+            settled.update(module.modules())
+            if request.input_dtype or request.output_dtype:
+                # Lightning passes its steps through the forward of FSDP1's outermost wrapper.
+                steps = [step for step in _STEPS if hasattr(module, step)] if options and not name else []
+                for method in steps or ["forward"]:
+                    setattr(module, method, _casting(getattr(module, method), request))
+
+
+def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
+    options = job.parallelism.fsdp
+    requests = fsdp1_requests(root, job, options) if options else fsdp2_requests(root, job.parallelism.world_size)
+    order = {name: index for index, (name, _) in enumerate(root.named_modules())}
+    members: dict[Request, list[str]] = {}
+    # Children before parents, and siblings in order.
+    for name in sorted(
+        requests, key=lambda name: [*(order[part] for part in _lineage(name) if part in order), len(order)]
+    ):
+        members.setdefault(requests[name], []).append(name)
+
+    unclaimed = {parameter: name for name, parameter in root.named_parameters()}
+    converted = _converted_dtype(job)
+    units = {}
+    for request, names in members.items():
+        owned = {
+            unclaimed.pop(parameter): parameter
+            for name in names
+            for parameter in root.get_submodule(name).parameters()
+            if parameter in unclaimed and parameter not in request.ignored
+        }
+        dtypes = [parameter.dtype for parameter in owned.values()]
+        stored = converted or max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        compute = request.param_dtype or stored
+        unit = Unit(
+            modules=tuple(names),
+            shapes={name: tuple(parameter.shape) for name, parameter in owned.items()},
+            shards=request.shards,
+            stored_itemsize=stored.itemsize,
+            compute_itemsize=compute.itemsize,
+            reduce_itemsize=(request.reduce_dtype or compute).itemsize,
+            reshard_after_forward=request.reshard_after_forward,
+            offload=request.offload,
+        )
+        units[unit] = request
+    return units
+
+
+def _converted_dtype(job: Job) -> torch.dtype | None:
+    """What the precision plugin turns the weights into before they are sharded."""
+    if job.parallelism.fsdp is None:
+        return _TRUE_DTYPES.get(job.precision)
+    # In older releases of Lightning, FSDP's plugin leaves them as they are.
+    if "convert_module" not in vars(FSDPPrecision):
+        return None
+    return torch.float32 if job.precision == "32-true" else _TRUE_DTYPES.get(job.precision)
+
+
+def _lineage(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def _materialise(root: nn.Module, dtypes: dict[nn.Parameter, torch.dtype | None]) -> None:
+    """Give parameters these dtypes, keeping ties. Both strategies also bring over what was built on the meta device."""
+    new: dict[nn.Parameter, nn.Parameter] = {}
+    for parameter in root.parameters():
+        dtype = (dtypes.get(parameter) if parameter.is_floating_point() else None) or parameter.dtype
+        if parameter.is_meta or dtype != parameter.dtype:
+            new[parameter] = nn.Parameter(
+                torch.empty_like(parameter, dtype=dtype, device="cpu"), parameter.requires_grad
+            )
+    for module in root.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in new:
+                setattr(module, name, new[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if buffer.is_meta:
+                setattr(module, name, torch.empty_like(buffer, device="cpu"))
+
+
+def _cast_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:
+    for module in modules:
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if dtype not in (None, buffer.dtype) and buffer.is_floating_point():
+                setattr(module, name, buffer.to(dtype))
+
+
+def _casting(function: Callable[..., Any], request: Request) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _cast((args, kwargs), request.input_dtype)
+        return _cast(function(*args, **kwargs), request.output_dtype)
+
+    return call
+
+
+def _cast(data: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return data
+    return apply_to_collection(
+        data, torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, allow_frozen=True
+    )

@@ -1,0 +1,187 @@
+"""Rehearse one rank of a distributed run, without a process group and without ever communicating."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_memsize._compat import torch_distributed as private
+from lightning_memsize.isolation.copying import is_a
+from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
+from lightning_memsize.rehearsal.ranks.fsdp_requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
+from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
+
+if TYPE_CHECKING:
+    from lightning_memsize.records.job import Job
+    from lightning_memsize.records.trace import Trace
+
+_TENSOR_PARALLEL = "Tensor parallelism is not modelled: the figures are those of a model that is not split that way."
+_POINT_TO_POINT = "The step sends tensors between ranks, as pipeline parallelism does, which is not modelled."
+# Methods of FSDPModule that change what is held, with the first argument that leaves it as it is by default.
+_UNMODELLED_CONTROLS = {
+    "set_requires_gradient_sync": True,
+    "set_requires_all_reduce": True,
+    "set_reshard_after_backward": True,
+    "set_modules_to_forward_prefetch": [],
+    "set_modules_to_backward_prefetch": [],
+    "set_reduce_scatter_max_input_buffers": 1,
+}
+
+
+class Rank:
+    """Makes a stand-in behave as one rank's module, and records how it asks to be sharded."""
+
+    def __init__(self, job: Job, trace: Trace) -> None:
+        self._job = job
+        self._trace = trace
+        self._stand_in: nn.Module | None = None
+        self._mesh: Any = None
+        self._sharded: dict[str, Request] = {}
+        self.shared: list[object] = []
+        """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
+
+    def prepare(self, stand_in: nn.Module) -> None:
+        """Call this on the copy, before its `configure_model`."""
+        self._stand_in = stand_in
+        parallelism = self._job.parallelism
+        if parallelism.world_size > 1 and is_a(stand_in, "LightningModule"):
+            # The stand-in's own all_gather ends here too.
+            shell: Any = stand_in.trainer
+            shell.strategy.all_gather = partial(_all_gather, parallelism.world_size)
+        if self._mesh is not None:
+            private.set_device_mesh(stand_in, self._mesh)
+            # The copy no longer knows which of its parameters are which of the original's.
+            originals = self._job.module.named_parameters()
+            copies = {original: stand_in.get_parameter(name) for name, original in originals}
+            for request in set(self._sharded.values()):
+                request.ignored = frozenset(copies[original] for original in request.ignored)
+            for name, module in stand_in.named_modules():
+                private.strip_parallelism(module)
+                if name in self._sharded:
+                    self._mark(module, self._sharded[name])
+
+    def enter(self, stack: ExitStack) -> None:
+        parallelism = self._job.parallelism
+        if dist.is_initialized() and dist.get_backend() != "fake":
+            stack.enter_context(private.redirected_new_group(_refuse_new_group))
+        elif not dist.is_initialized():
+            if parallelism.kind == "single":
+                return
+            stack.enter_context(private.fake_process_group(parallelism.world_size))
+        stack.enter_context(silent_collectives(partial(self._gap, _POINT_TO_POINT)))
+        # Its own kernels need a real GPU. It saves what a plain batch norm does, apart from a count for each rank.
+        stack.enter_context(private.redirected(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
+        overlap = partial(self._gap, "ZeroRedundancyOptimizer's overlap_with_ddp is not modelled.")
+        stack.enter_context(private.fullest_zero_rank(parallelism.world_size, overlap))
+        stack.callback(self._finish)
+        if parallelism.kind == "model_parallel":
+            from torch.distributed.device_mesh import init_device_mesh
+
+            self._mesh = getattr(self._job.module, "device_mesh", None)
+            if self._mesh is None or tuple(self._mesh.shape) != parallelism.mesh_shape:
+                names = ("data_parallel", "tensor_parallel")
+                self._mesh = init_device_mesh("cpu", parallelism.mesh_shape, mesh_dim_names=names)
+            self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
+            found = map(private.fully_shard_arguments, self._job.module.modules())
+            self.shared = [state for state, _ in filter(None, found)]
+            stack.enter_context(private.redirected_fully_shard(self._fully_shard))
+            stack.enter_context(private.redirected_parallel_styles(self._parallelize))
+        elif parallelism.kind == "fsdp":
+            from torch.distributed.fsdp.wrap import enable_wrap
+
+            stack.enter_context(enable_wrap(wrapper_cls=self._wrap))
+        self._check_weights(self._job.module)
+
+    def _finish(self) -> None:
+        if self._stand_in is not None:
+            self._trace.units = vars(self._stand_in).get(UNITS)
+            self._check_weights(self._stand_in)
+
+    def _check_weights(self, root: nn.Module) -> None:
+        """Find what is already split in a way that the copy hides."""
+        if "torch.distributed.fsdp" not in sys.modules:
+            return
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.tensor import DTensor
+
+        if any(isinstance(module, FullyShardedDataParallel) for module in root.modules()):
+            self._gap("Modules that FSDP has already wrapped are not modelled. Use estimate() before they are.")
+        for name, parameter in root.named_parameters():
+            if not isinstance(parameter, DTensor):
+                continue
+            owner = max((module for module in self._sharded if _within(name, module)), key=len, default=None)
+            mesh = parameter.device_mesh
+            pieces = [mesh.size(dim) for dim, place in enumerate(parameter.placements) if not place.is_replicate()]
+            if torch.Size(pieces).numel() != (1 if owner is None else self._sharded[owner].shards):
+                self._gap(_TENSOR_PARALLEL)
+
+    def _fully_shard(self, arguments: dict[str, Any]) -> None:
+        request = fsdp2_request(arguments, self._job.parallelism.world_size)
+        if arguments.get("dp_mesh_dims") is not None:
+            self._gap("fully_shard's dp_mesh_dims is not modelled.")
+        modules = arguments["module"]
+        for module in [modules] if isinstance(modules, nn.Module) else modules:
+            self._mark(module, request)
+
+    def _mark(self, module: nn.Module, request: Request) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        vars(module)[MARK] = request
+        for name in dir(FSDPModule):
+            if not name.startswith("_"):
+                vars(module)[name] = partial(self._control, module, name)
+
+    def _control(self, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        """Stands in for the methods that `fully_shard` adds to a module."""
+        recurse = kwargs.pop("recurse", args[1] if len(args) > 1 else True)
+        value = next(iter([*args, *kwargs.values()]), None)
+        if name == "set_reshard_after_forward":
+            for child in module.modules() if recurse else [module]:
+                if MARK in vars(child):
+                    vars(child)[MARK].reshard_after_forward = value
+        elif name in _UNMODELLED_CONTROLS and value != _UNMODELLED_CONTROLS[name]:
+            self._gap(f"What FSDP2's {name} keeps in memory is not modelled.")
+
+    def _wrap(self, module: nn.Module, **overrides: Any) -> nn.Module:
+        assert self._job.parallelism.fsdp is not None
+        vars(module)[MARK] = fsdp1_request(self._job, self._job.parallelism.fsdp, overrides)
+        return module
+
+    def _parallelize(self, mesh: Any) -> None:
+        if mesh.size() > 1:
+            self._gap(_TENSOR_PARALLEL)
+
+    def _gap(self, sentence: str) -> None:
+        if sentence not in self._trace.gaps:
+            self._trace.gaps.append(sentence)
+
+
+@contextmanager
+def single_rank(job: Job, trace: Trace) -> Iterator[Rank]:
+    """Enter this around copying and rehearsing, outside any tensor mode. On leaving, it sets `trace.units`."""
+    rank = Rank(job, trace)
+    with ExitStack() as stack:
+        if dist.is_available():
+            rank.enter(stack)
+        yield rank
+
+
+def _within(name: str, module: str) -> bool:
+    return not module or name.startswith(f"{module}.")
+
+
+def _refuse_new_group(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("A rehearsal cannot create a process group, as the other ranks would have to join it")
+
+
+def _all_gather(world_size: int, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+    """`ParallelStrategy.all_gather`, which stacks a new tensor for each rank."""
+    with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
+        return torch.stack([tensor.clone() for _ in range(world_size if group is None else group.size())])

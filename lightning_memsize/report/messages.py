@@ -1,0 +1,96 @@
+"""What planning says about a choice of batch size, in notes and warnings."""
+
+from __future__ import annotations
+
+import torch
+
+from lightning_memsize.data.loaders import Feed
+from lightning_memsize.records.choice import Choice
+from lightning_memsize.report import shortfall
+from lightning_memsize.result import Estimate
+from lightning_memsize.units import format_bytes
+
+ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
+_BATCH_NORMS = (
+    torch.nn.BatchNorm1d,
+    torch.nn.BatchNorm2d,
+    torch.nn.BatchNorm3d,
+    torch.nn.SyncBatchNorm,
+    torch.nn.LazyBatchNorm1d,
+    torch.nn.LazyBatchNorm2d,
+    torch.nn.LazyBatchNorm3d,
+)
+
+
+def changed(role: str, choice: Choice, accumulation: int, ranks: int) -> str:
+    """`accumulation` is the one that was requested."""
+    sizes = f"from {choice.requested} to {choice.batch_size}"
+    if role != "fit":
+        return f"The {'validation' if role == 'validate' else role} batch size was changed {sizes}."
+    before, after = (size * accumulation * ranks for size in (choice.requested, choice.batch_size * choice.factor))
+    effect = f"stays {before}" if choice.exact else f"changed from {before} to {after}"
+    if choice.factor == 1:
+        return f"The batch size was changed {sizes}, so the effective batch {effect}. The learning rate was not."
+    return (
+        f"The batch size was scaled {sizes} and accumulation from {accumulation} to {accumulation * choice.factor}, "
+        f"so the effective batch {effect}."
+    )
+
+
+def batch_norm(module: torch.nn.Module, choice: Choice) -> str | None:
+    if not any(isinstance(part, _BATCH_NORMS) and part.training for part in module.modules()):
+        return None
+    return (
+        f"BatchNorm now takes its statistics from {choice.batch_size} samples in place of {choice.requested}, "
+        "so the result will differ from that of the unscaled run."
+    )
+
+
+def worst_batch(feed: Feed, worst: Estimate, first: Estimate) -> str:
+    seen = sum(supply.seen for supply in feed.supplies)
+    total = sum(supply.samples or 0 for supply in feed.supplies)
+    extent = f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
+    return (
+        f"Sample shapes vary ({extent} samples seen). The first batch peaks at {format_bytes(first.peak_bytes)}, "
+        f"and this plan is for the worst case, a batch of the largest: {format_bytes(worst.peak_bytes)}."
+    )
+
+
+def fp16_assumed(card: str) -> str:
+    return (
+        f"This plan is for 16-mixed, since {card} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "
+        "bf16-mixed and does not say which was asked for."
+    )
+
+
+def short_on(rank: int, required_bytes: int, budget_bytes: int) -> str:
+    needs, has, gap = map(format_bytes, (required_bytes, budget_bytes, required_bytes - budget_bytes))
+    return f"Rank {rank} needs {needs} and has {has}, short by {gap}."
+
+
+def hopeless(smallest: Estimate) -> str:
+    if smallest.method == "partial":
+        return f"No batch size helps: the weights and their training state do not fit. {shortfall(smallest)}"
+    return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
+
+
+def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None) -> str:
+    """`accumulation` is the requested one, or None where the Trainer's setting has no effect."""
+    settings = []
+    for role, choice in choices.items():
+        if choice.changes:
+            settings.append(f"{'the validation ' if role == 'validation' else ''}batch_size={choice.batch_size}")
+            if role == "fit" and choice.factor > 1:
+                by_trainer = accumulation and f"accumulate_grad_batches={accumulation * choice.factor}"
+                settings.append(by_trainer or f"accumulate {choice.factor} times as many batches")
+    advice = f" Set {' and '.join(settings)} by hand." if settings else ""
+    return f"The batch size was left as it is, because {obstacle}.{advice}"
+
+
+def way_out(estimate: Estimate, *, can_scale: bool) -> str:
+    """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
+    fitting = [fix for fix in estimate.advice if fix.fits]
+    for fix in fitting:
+        if "batch_size=" in fix.setting:
+            return f'Use {fix.setting}, or pass action="scale".' if can_scale else f"Use {fix.setting}."
+    return f"It would fit with {fitting[0].setting}." if fitting else ""

@@ -1,0 +1,139 @@
+"""Finding the largest batch that fits in few rehearsals, by predicting where the answer lies before each one."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from lightning_memsize.data.workload import Workload
+from lightning_memsize.estimator import evaluate
+from lightning_memsize.records.trace import PHASES
+from lightning_memsize.result import Estimate
+
+MAIN_PHASES = {
+    "fit": PHASES[:3],
+    "validate": ("validation",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+# Without a dataset to bound it, the search stops here.
+MOST_SAMPLES = 1 << 20
+# Memory that is not linear in the batch size could make predictions creep. After this many, every other step halves.
+_PREDICTIONS = 5
+# One size may fail for a reason of its own, as BatchNorm does on one sample. Several mean that the step cannot resize.
+_MOST_FAILURES = 3
+_STATE = ("parameters", "buffers", "gradients", "optimizer_state", "communication", "workspace")
+_OUTSIDE_THE_ALLOCATOR = ("context", "nccl")
+
+
+@dataclass(frozen=True)
+class Found:
+    size: int | None
+    """None when no size is known to fit."""
+    estimate: Estimate | None
+    """Of `size`, or else of the smallest size that was traced."""
+    failure: str | None = None
+    """Why smaller sizes could not be traced, when that is what ended the search."""
+
+
+def largest_batch(workload: Workload, known: Estimate | None = None) -> Estimate | None:
+    """The estimate of the largest batch that fits and that the dataset can fill. `known` is that of `workload.job`."""
+    if workload.main is None or workload.batch_size is None:
+        return None
+    known = known or evaluate(workload.job)
+    sizes = range(1, (workload.main.most or MOST_SAMPLES) + 1)
+    phases = MAIN_PHASES[workload.job.stage]
+    found = search(sizes, lambda size: evaluate(workload.at(size)), {workload.batch_size: known}, phases)
+    return found.estimate if found.size else None
+
+
+def search(
+    sizes: Sequence[int],
+    estimate_at: Callable[[int], Estimate],
+    known: Mapping[int, Estimate],
+    phases: Collection[str],
+) -> Found:
+    """The largest of the rising `sizes` that fits. It and the next one are both traced. `phases` depend on the size."""
+    traced = {size: estimate for size, estimate in known.items() if estimate.method == "traced"}
+    if not traced:
+        first = next(iter(known.values()))
+        return Found(None, first, None if first.fits is False else first.notes[0])
+    failures: dict[int, str] = {}
+    while len(failures) < _MOST_FAILURES:
+        best = max((size for size, estimate in traced.items() if estimate.fits), default=0)
+        beyond = min((size for size in traced if size > best), default=sizes[-1] + 1)
+        open_sizes = sizes[bisect_right(sizes, best) : bisect_left(sizes, beyond)]
+        size = _next_size(open_sizes, traced, (best, beyond), phases, failures)
+        if size is None:
+            break
+        estimate = estimate_at(size)
+        if estimate.method == "traced":
+            traced[size] = estimate
+        else:
+            failures[size] = estimate.notes[0]
+    if fitting := [size for size, estimate in traced.items() if estimate.fits]:
+        return Found(max(fitting), traced[max(fitting)])
+    gave_up = failures and (len(failures) == _MOST_FAILURES or max(failures) > 1)
+    return Found(None, traced[min(traced)], failures[max(failures)] if gave_up else None)
+
+
+def _next_size(
+    sizes: Sequence[int],
+    traced: dict[int, Estimate],
+    ends: tuple[int, int],
+    phases: Collection[str],
+    failed: Collection[int],
+) -> int | None:
+    """One of the `sizes` between the `ends`: the largest known to fit, and the next that is known not to."""
+    if len(traced) > _PREDICTIONS and len(traced) % 2:
+        # Until a size has failed to fit, the far end is only the dataset's, so the size doubles instead.
+        place = len(sizes) // 2 if ends[1] in traced else min(bisect_left(sizes, 2 * ends[0]), len(sizes) - 1)
+    else:
+        predict = _predictor(traced, ends, phases)
+        budget_bytes = next(iter(traced.values())).budget_bytes
+        place = max(bisect_right(sizes, float(budget_bytes), key=predict) - 1, 0)
+    around = (place + step for step in (0, 1, -1, 2, -2))
+    return next((sizes[at] for at in around if 0 <= at < len(sizes) and sizes[at] not in failed), None)
+
+
+def _predictor(traced: dict[int, Estimate], ends: tuple[int, int], phases: Collection[str]) -> Callable[[int], float]:
+    """Required bytes by size: a line per phase through the two estimates nearest the budget, or else from one."""
+    others = sorted(traced, key=lambda size: abs(traced[size].required_bytes - traced[size].budget_bytes))
+    # Fragmentation can fall as the batch grows, so a size that has been passed says little about the next.
+    others.remove(near := next(size for size in others if size in ends))
+    base = traced[near]
+    # Accumulation keeps gradients through forward and backward, so only like is compared with like.
+    alike = [size for size in others if _accumulates(traced[size]) == _accumulates(base)]
+    if not alike:
+        return lambda size: required_at(base, peak_when_grown(base, phases, size / near))
+    other = traced[alike[0]]
+    slopes = {phase: (other.phases[phase] - peak) / (alike[0] - near) for phase, peak in base.phases.items()}
+
+    def predict(size: int) -> float:
+        return required_at(base, max(peak + max(slopes[name], 0) * (size - near) for name, peak in base.phases.items()))
+
+    return predict
+
+
+def _accumulates(estimate: Estimate) -> bool:
+    return estimate.accumulate_grad_batches > 1
+
+
+def peak_when_grown(estimate: Estimate, phases: Collection[str], growth: float) -> float:
+    """The peak if what depends on the batch in these phases were `growth` times as large."""
+    peaks: list[float] = [peak for phase, peak in estimate.phases.items() if phase not in phases]
+    for phase in set(phases) & set(estimate.phases):
+        moments = [moment.breakdown for moment in estimate.timeline if moment.phase == phase]
+        if not moments:
+            kept = sum(estimate.breakdown.get(name, 0) for name in _STATE if name != "gradients")
+            moments = [{"parameters": kept, "activations": max(estimate.phases[phase] - kept, 0)}]
+        fixed = (*_STATE, "temporaries") if phase == "optimizer" else _STATE
+        peaks += [sum(size * (1 if name in fixed else growth) for name, size in held.items()) for held in moments]
+    return max(peaks, default=estimate.peak_bytes)
+
+
+def required_at(estimate: Estimate, peak_bytes: float) -> float:
+    """What the device would need for another peak, with fragmentation and margin in the same proportion."""
+    outside_bytes = sum(estimate.overhead.get(name, 0) for name in _OUTSIDE_THE_ALLOCATOR)
+    return outside_bytes + (estimate.required_bytes - outside_bytes) * peak_bytes / max(estimate.peak_bytes, 1)

@@ -1,0 +1,205 @@
+"""How hollow tensors look from Python: on the target device, and with contents on request."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_memsize._compat.torch_dispatch import function_mode_is_active
+from lightning_memsize._compat.torch_tensors import as_class_of, is_device_parser, no_torch_function
+from lightning_memsize.isolation.sandbox import patched
+from lightning_memsize.tracing.hollow import slot_of
+from lightning_memsize.tracing.recorder import Recorder
+from lightning_memsize.tracing.values import map_args
+
+_CPU = torch.device("cpu")
+# Without `device=`, these make a tensor on the host.
+_FACTORIES = {
+    getattr(torch, name)
+    for name in (
+        *("empty", "empty_strided", "zeros", "ones", "full", "eye", "arange", "linspace", "logspace", "scalar_tensor"),
+        *("rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
+    )
+}
+Function = Callable[..., Any]
+_FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+
+
+@dataclass(frozen=True)
+class Address:
+    """In place of a data pointer: good for comparing tensors, and refused by any kernel that wants to follow it."""
+
+    storage: int
+    offset_bytes: int
+
+    def __mod__(self, alignment: int) -> int:
+        return self.offset_bytes % alignment
+
+
+def _getter(name: str) -> Function:
+    return getattr(Tensor, name).__get__
+
+
+class Surface(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, device: torch.device) -> None:
+        super().__init__()
+        self._recorder, self._device = recorder, device
+        self.counts_what_moves = False
+        """On a CPU target: count a tensor from the moment that it is "moved", though that copies nothing."""
+        self._handlers: dict[Function, Function] = {
+            Tensor.to: self._to,
+            Tensor.cuda: self._cuda,
+            Tensor.cpu: lambda function, tensor, **options: self._move(tensor, _CPU, options),
+            Tensor.type_as: lambda function, tensor, other: self._to(function, tensor, other),
+            Tensor.pin_memory: lambda function, tensor, *args, **kwargs: tensor,
+            Tensor.share_memory_: lambda function, tensor: tensor,
+            Tensor.record_stream: lambda function, tensor, stream: None,
+            Tensor.data_ptr: self._address,
+            Tensor.__deepcopy__: self._deepcopy,
+            Tensor.__repr__: lambda function, tensor, **options: f"tensor(..., size={tuple(tensor.shape)})",
+        }
+        for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__"):
+            self._handlers[getattr(Tensor, name)] = self._read
+        self._handlers.update(dict.fromkeys(_FROM_DATA, self._from_data))
+        setters = [getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")]
+        self._handlers.update(dict.fromkeys([*setters, Tensor.requires_grad_], self._change))
+        if device.type != "cpu":
+            answers: dict[Function, Function] = {
+                _getter("device"): lambda place: place,
+                _getter("is_cpu"): lambda place: place.type == "cpu",
+                _getter(f"is_{device.type}"): lambda place: place.type != "cpu",
+                Tensor.get_device: lambda place: -1 if place.type == "cpu" else place.index,
+            }
+            for getter, answer in answers.items():
+                self._handlers[getter] = lambda function, tensor, answer=answer: answer(self._device_of(tensor))
+
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handler = self._handlers.get(function)
+        if handler is not None:
+            return handler(function, *args, **(kwargs or {}))
+        if not kwargs:
+            return self._create(function, *args) if function in _FACTORIES else function(*args)
+        if function in _FACTORIES or (kwargs.get("device") is not None and not is_device_parser(function)):
+            return self._create(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For the user's code that torch calls back while this mode is busy with the outer call."""
+        with contextlib.nullcontext() if function_mode_is_active(self) else self:
+            yield
+
+    def unnoticed(self) -> contextlib.AbstractContextManager[None]:
+        """Transformer layers leave their fused inference path if they see any mode, so show them only subclasses."""
+
+        def has_override(original: Function, arguments: Any) -> bool:
+            others = [item for item in arguments if type(item) not in (Tensor, torch.nn.Parameter)]
+            return any(hasattr(item, "__torch_function__") for item in others) and bool(original(others))
+
+        # MPS has no such path, which the layers cannot tell from the CPU that it is rehearsed as.
+        if self._recorder.target.kind == "mps":
+            return contextlib.nullcontext()
+        return patched(torch.overrides, "has_torch_function", has_override)
+
+    def _device_of(self, tensor: Tensor) -> torch.device:
+        with no_torch_function():
+            return self._device if self._recorder.on_target(tensor) else tensor.device
+
+    def _is_target(self, device: torch.device) -> bool:
+        if device.type == self._device.type == "cuda" and device.index not in (None, 0, self._device.index):
+            self._recorder.note("The step uses more than one GPU. All of its tensors are counted on one.")
+        # MPS shares the host's memory, and is rehearsed as a CPU.
+        return device.type == self._device.type or device.type == self._recorder.target.kind
+
+    def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else _CPU)
+        if device.type == "meta" or function is torch.device:
+            return function(*args, **kwargs)
+        kwargs.pop("pin_memory", None)
+        with self._recorder.placing(self._is_target(device)):
+            return function(*args, **{**kwargs, "device": _CPU})
+
+    def _from_data(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not args:
+            return self._create(function, **kwargs)
+        *owner, data = args[:2] if function is Tensor.new_tensor else args[:1]
+        rest = args[len(owner) + 1 :]
+        like = owner[0] if owner else data
+        if kwargs.get("device") is None and isinstance(like, Tensor):
+            kwargs["device"] = self._device_of(like)
+        if isinstance(data, Tensor):
+            moved = self._move(data, _as_device(kwargs.pop("device")), {})
+            return function(*owner, moved, *rest, **kwargs)
+        # torch reads tensors inside a list with every mode switched off.
+        data = map_args(data, Tensor, lambda tensor: self._recorder.read(tensor)[0])
+        return self._create(function, *owner, data, *rest, **kwargs)
+
+    def _cuda(
+        self, function: Function, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
+    ) -> Tensor:
+        return self._move(tensor, _as_device("cuda" if device is None else device), options)
+
+    def _to(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        options = {key: kwargs[key] for key in ("dtype", "copy", "memory_format") if kwargs.get(key) is not None}
+        device = None
+        for value in (*args, kwargs.get("device"), kwargs.get("other")):
+            if isinstance(value, Tensor):
+                device, options["dtype"] = self._device_of(value), value.dtype
+            elif isinstance(value, torch.dtype | type):
+                options["dtype"] = value
+            elif value is not None and not isinstance(value, bool):
+                device = _as_device(value)
+        if device is None or device.type == "meta":
+            return function(tensor, *args, **kwargs)
+        return self._move(tensor, device, options)
+
+    def _move(self, tensor: Tensor, device: torch.device, options: dict[str, Any]) -> Tensor:
+        recorder, wanted = self._recorder, self._is_target(device)
+        if torch.nn.parameter.is_lazy(tensor):  # It has no shape to ask for, but its placeholder does.
+            with no_torch_function():
+                tensor.data = self._move(tensor.data, device, options)
+            return tensor
+        if wanted and self._device.type == "cpu":
+            if self.counts_what_moves:
+                recorder.ledger.place(tensor)
+            return tensor.to(**options) if options else tensor
+        if wanted != recorder.on_target(tensor):
+            options = {**options, "copy": True}
+        with recorder.placing(wanted):
+            return tensor.to(**options) if options else tensor
+
+    def _read(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        real, contents = self._recorder.read(tensor)
+        with self._recorder.paused():
+            # A copy, so that writing to an array cannot reach the user's real batch.
+            return function(real if contents.storage is None else real.clone(), *args, **kwargs)
+
+    def _change(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        self._recorder.on_target(tensor)  # Looking at a real tensor has it restored afterwards.
+        return function(tensor, *args, **kwargs)
+
+    def _address(self, function: Function, tensor: Tensor) -> Address | int:
+        with no_torch_function():
+            slot = slot_of(tensor)
+            return (
+                function(tensor)
+                if slot is None
+                else Address(id(slot), int(tensor.storage_offset()) * tensor.element_size())
+            )
+
+    def _deepcopy(self, function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+        """torch's own copies the storage, and an error halfway through that can crash the process later."""
+        with no_torch_function():
+            copy = as_class_of(tensor, tensor.detach().clone())
+        vars(copy).update(vars(tensor))
+        return copy
+
+
+def _as_device(value: Any) -> torch.device:
+    return torch.device("cuda", value) if isinstance(value, int) else torch.device(value)

@@ -1,0 +1,74 @@
+"""Lets code that calls `torch.cuda` be rehearsed on a host without a GPU, and keeps it from touching a real one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lightning_memsize.isolation.sandbox import ignore, patched
+from lightning_memsize.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.records.target import Card
+from lightning_memsize.records.trace import EmptyCache
+from lightning_memsize.tracing.hollow import Ledger
+
+
+class _Properties:
+    """What `get_device_properties` returns. Properties that memory does not depend on, such as clocks, are 0."""
+
+    def __init__(self, card: Card) -> None:
+        self.name, self.total_memory, self.multi_processor_count = card.name, card.total_bytes, card.multiprocessors
+        self.major, self.minor = card.capability
+
+    def __getattr__(self, name: str) -> int:
+        return 0
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@contextlib.contextmanager
+def pretend_gpu(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
+    def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # Only here: elsewhere a library could cache the answer and believe it for the rest of the process.
+        with (
+            patched(torch.cuda, "is_available", _answer(True)),
+            patched(torch.cuda, "is_bf16_supported", _answer(True)),
+        ):
+            original(*args, **kwargs)
+
+    def clear_casts(original: Callable[[], None]) -> None:
+        autocast.clear_cache()
+        original()
+
+    replacements: dict[tuple[object, str], Callable[..., Any]] = {
+        (torch.autocast, "__init__"): build_autocast,
+        (torch, "clear_autocast_cache"): clear_casts,
+        (torch.cuda, "current_device"): _answer(index),
+        (torch.cuda.device, "__enter__"): ignore,
+        (torch.cuda.device, "__exit__"): ignore,
+        (torch.cuda.nvtx, "range_push"): ignore,
+        (torch.cuda.nvtx, "range_pop"): ignore,
+        (torch.cuda, "is_current_stream_capturing"): _answer(False),
+        (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
+        (torch.cuda, "synchronize"): ignore,
+        (torch.cuda, "reset_peak_memory_stats"): ignore,
+        (torch.cuda, "get_rng_state"): ignore,
+        (torch.cuda, "set_rng_state"): ignore,
+        # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
+        (torch.backends.cudnn.m, "is_acceptable"): _answer(False),  # type: ignore[attr-defined]
+    }
+    # Libraries cache these answers, so a host with a GPU gives its own, which the real run can go on using.
+    if not torch.cuda.is_available():
+        replacements[torch.cuda, "is_bf16_supported"] = _answer(True)
+        replacements[torch.cuda, "get_device_capability"] = _answer(card.capability)
+        replacements[torch.cuda, "get_device_name"] = _answer(card.name)
+        replacements[torch.cuda, "get_device_properties"] = _answer(_Properties(card))
+    with contextlib.ExitStack() as stack:
+        for (owner, name), replacement in replacements.items():
+            stack.enter_context(patched(owner, name, replacement))
+        stack.callback(autocast.clear_cache)
+        yield

@@ -1,0 +1,139 @@
+"""Hollow tensors, and the record of when each one's storage comes and goes.
+
+A hollow tensor is an ordinary CPU tensor whose storage has a size but no memory of its own. Because it is ordinary,
+views, autograd, `.data =` and exact type checks behave as in a real run, and a storage dies exactly when the real
+one would.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_memsize._compat.torch_tensors import forbid_writes, inner_tensors, no_torch_function, storage_at
+from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
+
+if TYPE_CHECKING:
+    from lightning_memsize.tracing.values import Value
+
+_SLOT = "lightning_memsize_slot"
+# Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
+_GUESS_ALLOWANCE = 20
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    size_bytes: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        shape, stride = tuple(tensor.shape), tensor.stride()
+        extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if all(shape) else 0
+        return cls(shape, stride, tensor.dtype, extent * tensor.element_size())
+
+
+class Slot:
+    """What is known about one storage. It hangs on the storage, and so dies with it."""
+
+    __slots__ = ("block", "events", "guessed_rows", "node", "on_target", "pages", "value")
+
+    def __init__(self, events: list[Event], value: Value | None, pages: mmap.mmap | None = None) -> None:
+        self.events = events
+        self.value = value
+        """How to compute the contents, or None if they depend on the weights."""
+        self.pages = pages
+        """The zeros that a hollow storage points at. None for a real one."""
+        self.block: Block | None = None
+        self.on_target = False
+        self.node: int | None = None
+        """The autograd node that made it, if backward did."""
+        self.guessed_rows = 0
+        """The length of a dimension that was worked out from made-up values."""
+
+    def __del__(self) -> None:
+        if self.block is not None:
+            self.events.append(Free(self.block))
+
+
+def slot_of(tensor: torch.Tensor) -> Slot | None:
+    """The slot of a hollow tensor."""
+    return getattr(tensor.untyped_storage(), _SLOT, None)
+
+
+def blocks_of(tensor: torch.Tensor) -> list[Block]:
+    with no_torch_function():
+        slots = [slot_of(part) for part in inner_tensors(tensor)]
+    return [slot.block for slot in slots if slot is not None and slot.block is not None]
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _map_zeros(size_bytes: int) -> mmap.mmap:
+    if hasattr(mmap, "MAP_PRIVATE"):
+        return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    return mmap.mmap(-1, size_bytes, access=mmap.ACCESS_READ)
+
+
+class Ledger:
+    """Makes hollow tensors and writes their allocations down. Call it with all torch modes switched off."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.category: Category = "temporaries"
+        self.module = ""
+        self._grow(1 << 24)
+
+    def _grow(self, size_bytes: int) -> None:
+        # All hollow storages point at one read-only mapping of zeros, which takes address space but no memory.
+        # With a null pointer, code that reads one behind our back (another thread, say) would kill the process.
+        self._capacity = 1 << size_bytes.bit_length()
+        self._pages = _map_zeros(self._capacity)
+        self._address = np.frombuffer(self._pages, np.uint8).ctypes.data
+
+    def hollow(self, layout: Layout, value: Value | None = None) -> tuple[torch.Tensor, Slot]:
+        """A new tensor that is not yet on the target device."""
+        if layout.size_bytes > self._capacity:
+            self._grow(layout.size_bytes)
+        storage = storage_at(self._address, layout.size_bytes)
+        slot = Slot(self.events, value, self._pages)
+        setattr(storage, _SLOT, slot)
+        tensor = torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
+        forbid_writes(tensor)
+        return tensor, slot
+
+    def allocate(self, slot: Slot, layout: Layout, name: str = "", source: str = "") -> None:
+        """Count a storage on the target device from now on."""
+        slot.on_target = True
+        if layout.size_bytes:
+            dtype = dtype_name(layout.dtype)
+            size_bytes = layout.size_bytes + (layout.size_bytes // _GUESS_ALLOWANCE if slot.guessed_rows else 0)
+            slot.block = Block(size_bytes, self.category, self.module, name, layout.shape, dtype, source)
+            self.events.append(Alloc(slot.block))
+
+    def place(self, tensor: torch.Tensor) -> None:
+        """Count a stand-in on the target device without copying it."""
+        with no_torch_function():
+            for part in inner_tensors(tensor):
+                slot = slot_of(part)
+                if slot is not None and not slot.on_target:
+                    self.allocate(slot, Layout.of(part)._replace(size_bytes=part.untyped_storage().nbytes()))
+
+    def reuse(self, old: Block, new: Slot, since: int) -> None:
+        """If `old` was freed right after `new` was made from it, rewrite the record as one op in place."""
+        tail = self.events[since:]
+        if new.block is not None and any(type(event) is Free and event.block is old for event in tail):
+            merged = (old, new.block)
+            kept = [e for e in tail if not (isinstance(e, Alloc | Free) and e.block in merged)]
+            if len(tail) - len(kept) == 2:
+                self.events[since : since + len(tail)] = kept
+                old.category, old.name, old.module = new.block.category, new.block.name, new.block.module
+                new.block = old

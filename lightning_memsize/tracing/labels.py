@@ -1,0 +1,210 @@
+"""Gives the stream of allocations its meaning: phases, modules, and which tensors are weights, gradients or state."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
+from lightning_memsize._compat.torch_tensors import no_torch_function
+from lightning_memsize.batches import tensors_in
+from lightning_memsize.isolation.sandbox import is_rehearsing, patched
+from lightning_memsize.records.trace import (
+    Backward,
+    Category,
+    Enter,
+    Event,
+    Exit,
+    GradientReady,
+    Parameter,
+    Phase,
+    Trace,
+)
+from lightning_memsize.tracing.device_mode import Surface
+from lightning_memsize.tracing.hollow import blocks_of, dtype_name
+from lightning_memsize.tracing.recorder import Recorder
+
+_CATEGORY_OF_PHASE: dict[str, Category] = {"backward": "temporaries", "optimizer": "temporaries", "setup": "buffers"}
+
+
+def label(tensor: torch.Tensor, category: Category, name: str) -> None:
+    for block in blocks_of(tensor):
+        block.category, block.name, block.module = category, name, name.rpartition(".")[0]
+
+
+class Marks:
+    def __init__(self, recorder: Recorder, surface: Surface, trace: Trace) -> None:
+        self._recorder, self._surface, self._trace = recorder, surface, trace
+        self._root = torch.nn.Module()
+        self._module_names: dict[int, str] = {}
+        self._parameters: dict[int, tuple[torch.Tensor, Parameter]] = {}
+        self._running: list[tuple[str, int]] = []
+        self._node_numbers: list[int] = []
+        self._node_modules: list[str] = []
+        self._backward_module: str | None = None
+        self._cleanup = contextlib.ExitStack()
+        self.phase = ""
+        self.backward_passes = 0
+        self.optimizer_steps: Counter[int] = Counter()
+        recorder.on_node = self._on_node
+
+    def emit(self, event: Event) -> None:
+        self._recorder.settle()
+        self._recorder.ledger.events.append(event)
+
+    def start(self, phase: str) -> None:
+        if phase != self.phase:
+            self.phase = phase
+            self.emit(Phase(phase))
+        self._recorder.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
+
+    def watch(self, root: torch.nn.Module) -> None:
+        self._root = root
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        """Name the module's parts. Repeated, because lazy modules and hooks add to them."""
+        owners: dict[int, list[str]] = {}
+        with no_torch_function():
+            for name, module in self._root.named_modules(remove_duplicate=False):
+                if id(module) not in self._module_names:
+                    self._module_names[id(module)] = name
+                    self._trace.modules[name] = type(module).__name__
+                for weight in module.parameters(recurse=False):
+                    owners.setdefault(id(weight), []).append(name)
+            for name, buffer in self._root.named_buffers():
+                label(buffer, "buffers", name)
+            for name, weight in self._root.named_parameters():
+                label(weight, "parameters", name)
+                if not torch.nn.parameter.is_lazy(weight):
+                    self._register(name, weight, tuple(owners[id(weight)]))
+
+    def _register(self, name: str, weight: torch.Tensor, owners: tuple[str, ...]) -> None:
+        known = self._parameters.get(id(weight))
+        if known is not None and (known[1].trainable or not weight.requires_grad):
+            return
+        size_bytes = sum(block.size_bytes for block in blocks_of(weight)) or weight.numel() * weight.element_size()
+        parameter = Parameter(name, owners, weight.numel(), size_bytes, dtype_name(weight.dtype), weight.requires_grad)
+        self._parameters[id(weight)] = (weight, parameter)
+        self._trace.parameters = [entry for _, entry in self._parameters.values()] if known else self._trace.parameters
+        if known is None:
+            self._trace.parameters.append(parameter)
+        if weight.requires_grad and weight.is_leaf:
+            self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(self.gradient_ready))
+
+    def gradient_ready(self, weight: torch.Tensor) -> None:
+        self._recorder.settle()
+        parameter = self._parameters[id(weight)][1]
+        with no_torch_function():
+            gradient = weight.grad
+        blocks = [] if gradient is None else blocks_of(gradient)
+        if gradient is not None:
+            label(gradient, "gradients", parameter.name)
+        self.emit(GradientReady(parameter, blocks[-1] if blocks else None))
+
+    def label_state(self, optimizer: torch.optim.Optimizer) -> None:
+        for weight, state in optimizer.state.items():
+            known = self._parameters.get(id(weight))
+            for tensor in tensors_in(state):
+                label(tensor, "optimizer_state", known[1].name if known else "")
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """Spans the user's whole step, so that ops outside any module belong to the root."""
+        self._enter(self._root, ())
+        yield
+        self._exit(self._root, (), None)
+
+    def _enter(self, module: torch.nn.Module, args: Any) -> None:
+        name = self._module_names.get(id(module)) if is_rehearsing() else None
+        if name is None:
+            return
+        if self.phase in ("backward", "optimizer") and not self._recorder.in_backward:
+            self.start("forward")  # Manual optimization, going on to its next loss.
+        self.emit(Enter(name))
+        self._running.append((name, self._recorder.flops))
+        self._switch_to(name)
+
+    def _exit(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        if not (is_rehearsing() and self._running and id(module) in self._module_names):
+            return
+        name, flops = self._running.pop()
+        with no_torch_function():
+            tensors = tensors_in(output)
+            shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+            size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        self.emit(Exit(name, shapes, size_bytes, self._recorder.flops - flops))
+        self._switch_to(self._running[-1][0] if self._running else "")
+
+    def _switch_to(self, name: str) -> None:
+        self._recorder.ledger.module = name
+        self._node_numbers.append(next_node_number())
+        self._node_modules.append(name)
+
+    def _on_node(self, number: int) -> None:
+        # Nodes that write `.grad` all have the largest possible number, and belong to whatever ran before them.
+        if number < next_node_number() and (index := bisect.bisect_right(self._node_numbers, number)):
+            name = self._recorder.ledger.module = self._node_modules[index - 1]
+            if name != self._backward_module:
+                self._backward_module = name
+                self.emit(Backward(name))
+
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        recorder, ledger = self._recorder, self._recorder.ledger
+        nested, module = recorder.in_backward, ledger.module
+        # `autograd.grad` inside a loss, as for a gradient penalty, is part of forward.
+        if not nested and kwargs.get("accumulate_grad"):
+            self.take_stock()
+            self.backward_passes += 1
+            self.start("backward")
+        recorder.in_backward = True
+        try:
+            with self._surface.resumed():
+                return original(*args, **kwargs)
+        finally:
+            recorder.settle()
+            recorder.in_backward, ledger.module, self._backward_module = nested, module, None
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        # With a closure, forward and backward are still to come.
+        if is_rehearsing() and not self._recorder.in_backward and not any((*args[1:], *kwargs.values())):
+            self.start("optimizer")
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if is_rehearsing():
+            self.optimizer_steps[id(optimizer)] += 1
+            self.label_state(optimizer)
+
+    def _wrap_saving_hooks(self, original: Callable[..., None], hooks: Any, *args: Any, **kwargs: Any) -> None:
+        """Offloading and checkpointing look at devices from these hooks, which run in the middle of an op."""
+        original(hooks, *args, **kwargs)
+        hooks.pack_hook = functools.partial(self._call_back, hooks.pack_hook)
+        hooks.unpack_hook = functools.partial(self._call_back, hooks.unpack_hook)
+
+    def _call_back(self, hook: Callable[[Any], Any], value: Any) -> Any:
+        with self._surface.resumed():
+            return hook(value)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # Global hooks, because some layers leave their fast path when they have hooks of their own.
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._exit, always_call=True),
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+            patched(*backward_entry(), self._backward),
+            patched(torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
+            self._cleanup,
+        ):
+            # Autograd holds our hooks from C++, where the garbage collector cannot see a cycle through them.
+            self._cleanup.callback(vars(self).update, _root=torch.nn.Module(), _parameters={})
+            yield

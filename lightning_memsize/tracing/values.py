@@ -1,0 +1,224 @@
+"""The contents of hollow tensors, computed only when the step asks for them.
+
+Each op whose result does not depend on the weights is remembered, not run. `.item()`, a boolean mask or a branch
+then runs just the ops that lead to its answer. Floats that depend on the weights get made-up values, and integers
+derived from those (an expert's index, say) are computed from them, so that they are at least consistent.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_memsize._compat.torch_dispatch import Op
+from lightning_memsize.tracing.hollow import Layout
+from lightning_memsize.units import MIB
+
+# No single tensor above this is ever computed during a rehearsal.
+LARGEST_BYTES = 64 * MIB
+_KEPT_BYTES = MIB
+_THRESHOLDS = {"gt", "ge", "lt", "le"}
+# torch's own checks, such as a distribution's of its parameters, end in this op. Made-up values must not fail them.
+_ASSERTION = "_is_all_true"
+# Ops whose usual answer, on healthy tensors too large to compute, is True.
+_USUALLY_TRUE = {"all", _ASSERTION, "isfinite", *_THRESHOLDS}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
+
+
+class Contents(NamedTuple):
+    storage: torch.UntypedStorage | None
+    """None stands for a storage that is too large, filled with `fill`."""
+    fill: float = 0
+    guessed: bool = False
+    thresholded: bool = False
+    """Derived from comparing made-up floats, so that any number of elements may really pass."""
+    rounded: bool = False
+    """Derived from made-up floats that became integers, so that its magnitude means nothing."""
+
+
+class Source:
+    """A real tensor or storage, which is only ever read."""
+
+    __slots__ = ("data", "layout")
+
+    def __init__(self, data: torch.Tensor | torch.UntypedStorage, layout: Layout | None = None) -> None:
+        self.data, self.layout = data, layout
+
+
+class Call:
+    """A remembered op. Its results are its fresh outputs, then the storages that it wrote to."""
+
+    __slots__ = ("args", "guessed", "inputs", "kept", "kwargs", "layouts", "op", "written")
+
+    def __init__(
+        self, op: Op, args: Any, kwargs: Any, inputs: list[Ref], layouts: tuple[Layout, ...], written: list[Ref]
+    ) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.inputs, self.layouts, self.written = inputs, layouts, written
+        self.kept: list[Contents] | None = None
+        self.guessed = False
+        """Its arguments are made up, though they are real tensors."""
+
+
+class Result(NamedTuple):
+    call: Call
+    position: int
+
+
+Value = Source | Result
+
+
+class Ref:
+    """A tensor as it was at one moment. It does not keep the tensor's storage alive."""
+
+    __slots__ = ("dtype", "offset", "shape", "storage_bytes", "stride", "value")
+
+    def __init__(self, tensor: torch.Tensor, value: Value | None) -> None:
+        self.value = value
+        self.shape, self.stride, self.offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+        self.dtype, self.storage_bytes = tensor.dtype, tensor.untyped_storage().nbytes()
+
+    def over(self, contents: Contents) -> torch.Tensor:
+        if contents.storage is None:
+            return torch.tensor(contents.fill).to(self.dtype).expand(self.shape)
+        return torch.empty(0, dtype=self.dtype).set_(contents.storage, self.offset, self.shape, self.stride)
+
+
+def map_args(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """Convert every `kind` in an op's arguments or results."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_args(item, kind, convert) for item in value)
+    if type(value) is dict:
+        return {key: map_args(item, kind, convert) for key, item in value.items()}
+    return value
+
+
+class Evaluator:
+    """Computes contents. Call it with all torch modes switched off."""
+
+    def __init__(self, *, generous: bool, largest_bytes: int = LARGEST_BYTES) -> None:
+        self.generous = generous
+        """Let every made-up score pass its threshold, which mostly takes the branch that needs more memory."""
+        self.overruled = False
+        """Being generous has changed the result of a comparison."""
+        self.largest_bytes = largest_bytes
+
+    def contents(self, ref: Ref) -> Contents:
+        done: dict[Call, list[Contents]] = {}
+        if isinstance(ref.value, Result):
+            order = _in_order(ref.value.call)
+            readers = Counter(parent for call in order for parent in _parents(call))
+            for call in order:
+                done[call] = self._run(call, [self._lookup(item, done) for item in call.inputs])
+                if all(item.storage is None or item.storage.nbytes() <= _KEPT_BYTES for item in done[call]):
+                    call.kept = done[call]
+                for parent in _parents(call):
+                    readers[parent] -= 1
+                    if not readers[parent]:
+                        done.pop(parent, None)
+        return self._lookup(ref, done)
+
+    def _lookup(self, ref: Ref, done: dict[Call, list[Contents]]) -> Contents:
+        value = ref.value
+        if isinstance(value, Result):
+            return (value.call.kept or done[value.call])[value.position]
+        if ref.storage_bytes > self.largest_bytes and not (value and value.layout is None):
+            return Contents(None, 0.5 * ref.dtype.is_floating_point, guessed=True)
+        if value is None:
+            return Contents(_made_up(ref), guessed=True)
+        if isinstance(value.data, torch.Tensor):
+            assert value.layout is not None
+            return Contents(_laid_out(value.data.detach().cpu(), value.layout))
+        return Contents(value.data.cpu())
+
+    def _run(self, call: Call, inputs: list[Contents]) -> list[Contents]:
+        name = call.op.overloadpacket.__name__
+        guessed = call.guessed or any(item.guessed for item in inputs)
+        from_guess = any(
+            item.guessed and ref.dtype.is_floating_point for ref, item in zip(call.inputs, inputs, strict=True)
+        )
+        compares_guess = name in _THRESHOLDS and from_guess
+        thresholded = compares_guess or any(item.thresholded for item in inputs)
+        sizes = [layout.size_bytes for layout in call.layouts] + [ref.storage_bytes for ref in call.written]
+        if max(sizes, default=0) > self.largest_bytes or any(item.storage is None for item in inputs):
+            fills: list[float] = [
+                0.5 if item.dtype.is_floating_point else name in _USUALLY_TRUE for item in call.layouts
+            ]
+            fills += [0] * len(call.written)
+            return [Contents(None, fill, guessed=True, thresholded=True) for fill in fills]
+
+        contents = dict(zip(call.inputs, inputs, strict=True))
+        for ref in call.written:
+            storage = contents[ref].storage
+            assert storage is not None
+            contents[ref] = Contents(storage.clone())
+        args, kwargs = map_args((call.args, call.kwargs), Ref, lambda ref: ref.over(contents[ref]))
+        kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
+        outputs: list[torch.Tensor] = []
+        if guessed and name == _ASSERTION:
+            return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
+        map_args(call.op(*args, **kwargs), torch.Tensor, outputs.append)
+        if name in _UNINITIALISED:
+            outputs[0].zero_()
+        elif name == "rand" and outputs[0].numel() == 1:
+            # A coin that decides whether to skip a layer, as in `if torch.rand(()) < p`, must keep it.
+            outputs[0].fill_(0.99)
+            guessed = True
+        elif compares_guess and self.generous and outputs[0].numel() > 1:
+            self.overruled |= not outputs[0].all()
+            outputs[0].fill_(True)
+        storages = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=False)]
+        results = [*storages, *(contents[ref].storage for ref in call.written)]
+        rounds_guess = name == "_to_copy" and from_guess and outputs[0].dtype in (torch.int32, torch.int64)
+        rounded = rounds_guess or any(item.rounded for item in inputs)
+        return [Contents(storage, guessed=guessed, thresholded=thresholded, rounded=rounded) for storage in results]
+
+
+def _parents(call: Call) -> list[Call]:
+    return [ref.value.call for ref in call.inputs if isinstance(ref.value, Result) and ref.value.call.kept is None]
+
+
+def _in_order(last: Call) -> list[Call]:
+    """Calls that `last` needs, each after its parents. A loop, since a chain can outgrow the recursion limit."""
+    order: list[Call] = []
+    seen: set[Call] = set()
+    stack = [(last, False)] if last.kept is None else []
+    while stack:
+        call, ready = stack.pop()
+        if ready:
+            order.append(call)
+        elif call not in seen:
+            seen.add(call)
+            stack.append((call, True))
+            stack.extend((parent, False) for parent in _parents(call))
+    return order
+
+
+def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
+    """A storage that reads as `tensor` under `layout`."""
+    if (tensor.stride(), tensor.dtype, tensor.storage_offset()) != (layout.stride, layout.dtype, 0):
+        tensor = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype).copy_(tensor)
+    return tensor.untyped_storage()
+
+
+def _made_up(ref: Ref) -> torch.UntypedStorage:
+    """Stand-in contents: zeros for integers, and for floats numbers that are valid as scores and as probabilities."""
+    count = ref.storage_bytes // ref.dtype.itemsize
+    if not ref.dtype.is_floating_point:
+        return torch.zeros(count, dtype=ref.dtype).untyped_storage()
+    generator = torch.Generator().manual_seed(count)
+    values = torch.rand(count, generator=generator)
+    width = ref.shape[-1] if len(ref.shape) > 1 else 0
+    if width and count and count % width == 0:
+        # As router scores, these load experts unevenly, as real ones do, yet leave none of them idle.
+        rows = values.view(-1, width)
+        rows.mul_(0.5).add_(torch.linspace(0.45, 0, width))
+        rows.diagonal().fill_(1)
+        # As logits, they favour the middle of the vocabulary, away from the tokens that would end a generation.
+        values = rows.roll(width // 2, dims=1)
+    return values.mul_(0.5).add_(0.25).to(ref.dtype).untyped_storage()

@@ -1,0 +1,1 @@
+"""Planning inside a live Trainer, and changing its batch size."""

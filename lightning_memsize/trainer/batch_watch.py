@@ -1,0 +1,71 @@
+"""Noticing, before it runs, a batch that is larger than planned and will not fit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from lightning_memsize.data.batches import tensor_bytes, tensor_shapes
+from lightning_memsize.estimator import evaluate
+from lightning_memsize.records.job import Job
+from lightning_memsize.result import Estimate
+from lightning_memsize.search.batch_size import MAIN_PHASES, peak_when_grown, required_at
+from lightning_memsize.units import format_bytes
+
+# A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
+_MOST_REHEARSALS = 4
+
+
+class Watch:
+    """Most batches cost one comparison. Only one that might not fit is rehearsed."""
+
+    def __init__(self, job: Job, estimate: Estimate, planned_bytes: int, *, validation: bool = False) -> None:
+        """`planned_bytes` is the size of the batch that `estimate` is for. `validation`: that inside `fit`."""
+        stage = "validate" if validation else job.stage
+        self._job = replace(job, stage=stage, batches=(), validation_batches=(), batch_size=None, transferred=True)
+        self._estimate = estimate
+        self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
+        self._first_planned_bytes = self._planned_bytes
+        # Once the real weights are sharded, a copy of them no longer rehearses as the whole model.
+        self._rehearsals_left = _MOST_REHEARSALS if job.parallelism.kind in ("single", "ddp") else 0
+        self._inside_fit = validation
+
+    def check(self, batch: Any) -> str | None:
+        """A warning if the batch is predicted not to fit."""
+        size_bytes = tensor_bytes(batch)
+        if size_bytes <= self._cleared_bytes:
+            return None
+        self._cleared_bytes = size_bytes
+        growth, budget_bytes = size_bytes / self._planned_bytes, self._estimate.budget_bytes
+        # Attention grows with the square of the length, and little grows faster.
+        if self._extrapolate(growth**2) <= budget_bytes:
+            return None
+        required_bytes = self._rehearse(batch, size_bytes) or self._extrapolate(growth)
+        if required_bytes <= budget_bytes:
+            return None
+        shape = "x".join(map(str, max(tensor_shapes(batch), key=math.prod)))
+        return (
+            f"This {'validation ' if self._inside_fit else ''}batch ({shape}) is larger than planned, "
+            f"{size_bytes / self._first_planned_bytes:.2f} times the size, and is predicted not to fit: it needs "
+            f"{format_bytes(required_bytes)} and has {format_bytes(budget_bytes)}, short by "
+            f"{format_bytes(required_bytes - budget_bytes)}. Pass such a batch as example_batch= to plan for it."
+        )
+
+    def _extrapolate(self, growth: float) -> float:
+        return required_at(self._estimate, peak_when_grown(self._estimate, MAIN_PHASES[self._job.stage], growth))
+
+    def _rehearse(self, batch: Any, size_bytes: int) -> float | None:
+        if not self._rehearsals_left:
+            return None
+        self._rehearsals_left -= 1
+        new = evaluate(replace(self._job, batches=(batch,)))
+        if new.method != "traced":
+            self._rehearsals_left = 0
+            return None
+        if self._inside_fit:
+            held = self._estimate.breakdown
+            training_bytes = held.get("optimizer_state", 0) + held.get("communication", 0)
+            return required_at(self._estimate, new.peak_bytes + training_bytes)
+        self._estimate, self._planned_bytes = new, size_bytes
+        return new.required_bytes

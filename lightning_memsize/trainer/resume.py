@@ -1,0 +1,60 @@
+"""The choice as a checkpoint holds it, and resuming at another batch size than the checkpoint's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+from lightning_memsize._compat.lightning_loaders import batch_progress_in, has_loader_state, repeats_last_batch
+from lightning_memsize.records.choice import Choice
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+@dataclass
+class Resume:
+    """What planning needs of a checkpoint. It holds none of its tensors."""
+
+    saved: Choice | None
+    progress: dict[str, Any] | None
+    """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
+    is_pinned: bool
+    """A loader saved its position, in a form that only it can read, so the batch size must stay."""
+    repeats: bool
+    """This release of Lightning runs a batch again that had not quite ended when the checkpoint was written."""
+
+    @classmethod
+    def of(cls, trainer: Trainer, checkpoint: dict[str, Any], saved: Choice | None) -> Resume:
+        return cls(saved, batch_progress_in(checkpoint), has_loader_state(checkpoint), repeats_last_batch(trainer))
+
+    def continue_with(self, choice: Choice) -> str | None:
+        """Count the batches already done in the new size, so that the epoch has as many samples left as it had.
+
+        Returns a warning if a loader's own position is in the old size.
+        """
+        saved = self.saved or Choice(choice.requested, choice.requested)
+        if self.progress is None or not (saved.changes or choice.changes):
+            return None
+        ratio = Fraction(saved.batch_size, choice.batch_size)
+        if saved.requested == choice.requested and saved.factor != choice.factor:
+            # Whole optimizer steps, also when the split is not exact.
+            ratio = Fraction(choice.factor, saved.factor)
+        rounded = math.ceil if self.progress["is_last_batch"] else math.floor
+        current = self.progress["current"]
+        for counters in (self.progress["total"], current):
+            # The counters differ from each other by how far the last batch had got, and that has to stay.
+            shift = max(rounded(counters["ready"] * ratio), min(counters["ready"], 1)) - counters["ready"]
+            for name in counters:
+                counters[name] += shift
+        if self.repeats and current["completed"] < current["ready"]:
+            # Repeating one piece alone would make an optimizer step from a fraction of a batch.
+            current["completed"] -= current["completed"] % choice.factor
+        if ratio == 1 or not self.is_pinned or self.progress["is_last_batch"]:
+            return None
+        return (
+            f"The loader saved its position at batch size {saved.batch_size} and resumes at {choice.batch_size}, so "
+            "this epoch may lose or repeat data. Resume with the action and budget that wrote the checkpoint."
+        )

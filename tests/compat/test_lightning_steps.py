@@ -1,0 +1,84 @@
+"""Each test fails when a private Lightning name in _compat/shell.py stops meaning what we rely on."""
+
+import importlib
+
+import pytest
+import torch
+import torchmetrics
+
+from lightning_memsize import MemSizeWarning, estimate
+from lightning_memsize._compat import lightning_steps as shell
+from tests.rehearsal.cases import Lit, mlp, rows, squared
+from tests.truth import QUIET
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def package(request):
+    return importlib.import_module(request.param)
+
+
+def test_steps_by_hand_match_a_real_fit(package):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2))
+
+        def training_step(self, batch, batch_idx):
+            return (self.weight * batch).square().sum() * (batch_idx + 1)
+
+        def validation_step(self, batch):
+            return batch.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    class Data(package.LightningDataModule):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=None)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch * 2
+
+    real, by_hand = Module(), Module()
+    options = {**QUIET, "max_epochs": 1, "accumulate_grad_batches": 2, "limit_val_batches": 0}
+    package.Trainer(**options).fit(real, Data())
+    trainer = package.Trainer(**options)
+    assert shell.package_of(trainer) is shell.package_of(by_hand) is package
+    shell.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100, epoch=3)
+    trainer.strategy.setup_optimizers(trainer)
+    for index in range(4):
+        shell.set_batch_index(trainer, index)
+        shell.train_on(trainer, shell.transfer(trainer, torch.ones(2), 0), index)
+    assert torch.equal(by_hand.weight, real.weight)
+    assert (trainer.current_epoch, trainer.num_training_batches) == (3, 100)
+    assert shell.infer_on(trainer, "validation_step", torch.ones(2), (0,)) == 2
+
+
+def test_entry_point_callbacks_come_from_one_function(package, monkeypatch):
+    callback = package.Callback()
+    monkeypatch.setattr(*shell.entry_point_loader(package), lambda *args: [callback])
+    assert callback in package.Trainer(**QUIET).callbacks
+
+
+def test_the_averaged_model(package):
+    callback = package.callbacks.StochasticWeightAveraging(0.1, device="cpu")
+    callback.setup(package.Trainer(**QUIET), mlp(), "fit")
+    model, device = shell.averaged_copy(callback)
+    assert (len(model), device) == (5, torch.device("cpu"))
+
+
+def test_a_metric_stops_syncing():
+    metric = torchmetrics.SumMetric(distributed_available_fn=lambda: True, dist_sync_fn=pytest.fail)
+    shell.stop_syncing(metric)
+    metric.update(2.0)
+    assert metric.compute() == 2
+
+
+@pytest.mark.parametrize("name", ["_construct_storage_from_data_pointer", "_parse_dispatch_key"])
+def test_a_release_without_a_private_name_costs_only_the_trace(name, monkeypatch):
+    monkeypatch.delattr(torch._C, name)
+    module = Lit(mlp(), squared)
+    with pytest.warns(MemSizeWarning, match=name) as caught:
+        result = estimate(module, rows(8))
+    assert (len(caught), result.method, result.fits) == (1, "partial", None)
+    assert result.breakdown["gradients"] == sum(weight.nbytes for weight in module.parameters())

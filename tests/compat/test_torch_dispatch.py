@@ -1,0 +1,76 @@
+"""Each test fails when a private torch name in _compat/dispatch.py stops meaning what we rely on."""
+
+import threading
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import BaseTorchFunctionMode
+
+from lightning_memsize._compat import torch_dispatch as dispatch
+
+aten = torch.ops.aten
+
+
+class Spy(dispatch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append((op, dispatch.running_node_number()))
+        return op(*args, **(kwargs or {}))
+
+
+def test_schemas():
+    assert dispatch.schema_of(aten.add_.Tensor) == dispatch.Schema(((0, "self"),), False, 1, True, False)
+    assert dispatch.schema_of(aten.add.out).has_out
+    assert dispatch.schema_of(aten.linear.default).composite
+    assert dispatch.argument_names(aten.add.Tensor) == ["self", "other", "alpha"]
+    assert dispatch.argument_defaults(aten.add.Tensor) == {"alpha": 1}
+    assert (dispatch.aten_op("sum.dim_IntList"), dispatch.aten_op("no_such_op")) == (aten.sum.dim_IntList, None)
+    assert dispatch.has_kernel(aten.mm.default, "AutocastCUDA")
+
+
+def test_a_mode_sees_the_parts_of_a_composite_and_can_be_passed():
+    square = torch.ones(2, 2)
+    with Spy() as spy:
+        dispatch.run_kernel(aten.matmul.default, "CompositeImplicitAutograd", (square, square), {})
+        with dispatch.real_kernels():
+            square.neg()
+    assert spy.seen == [(aten.mm.default, None)]
+
+
+def test_interception_is_above_autograd_for_this_thread_only():
+    weight, seen = torch.ones(2, requires_grad=True), []
+
+    def kernel(proceed, tensor, chance, train):
+        seen.append(chance)
+        return proceed(tensor, 0.0, train) * 3
+
+    with dispatch.intercept({aten.dropout.default: kernel}):
+        F.dropout(weight, 0.5).sum().backward()
+        thread = threading.Thread(target=F.dropout, args=(weight, 0.25))
+        thread.start()
+        thread.join()
+    F.dropout(weight, 0.75)
+    assert (seen, weight.grad.tolist()) == ([0.5], [3, 3])
+
+
+def test_backward_has_one_entry_and_numbered_nodes(monkeypatch):
+    owner, name = dispatch.backward_entry()
+    original, calls = getattr(owner, name), []
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(k["accumulate_grad"]) or original(*a, **k))
+    weight, number = torch.ones((), requires_grad=True), dispatch.next_node_number()
+    loss = weight.sin()
+    torch.autograd.grad(loss, weight, retain_graph=True)
+    with Spy() as spy:
+        loss.backward()
+    assert calls == [False, True]
+    assert (aten.cos.default, number) in spy.seen
+
+
+def test_the_function_mode_stack():
+    mode = BaseTorchFunctionMode()
+    with mode:
+        assert dispatch.function_mode_is_active(mode)
+    assert not dispatch.function_mode_is_active(mode)

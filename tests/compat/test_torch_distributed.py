@@ -1,0 +1,124 @@
+"""Fails when torch or Lightning changes a private name that the strategies rely on."""
+
+import sys
+import threading
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed import new_group
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+from lightning_memsize._compat import lightning_strategies as strategies
+from lightning_memsize._compat import torch_distributed as distributed
+from lightning_memsize.rehearsal.ranks import collectives
+
+
+@pytest.fixture
+def mesh():
+    with distributed.fake_process_group(4):
+        yield init_device_mesh("cpu", (4,))
+
+
+def test_the_fake_group_leaves_nothing_behind():
+    excepthook = sys.excepthook
+    with distributed.fake_process_group(4):
+        assert (dist.get_rank(), dist.get_world_size()) == (0, 4)
+    assert not dist.is_initialized()
+    assert sys.excepthook is excepthook
+
+
+def test_every_collective_of_a_process_group_is_listed():
+    words = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
+    methods = {name for name in vars(dist.ProcessGroup) if any(word in name for word in words) and "__" not in name}
+    assert methods <= {*collectives.GATHERS, *collectives.OTHER_COLLECTIVES, *collectives.POINT_TO_POINT}
+
+
+def test_a_redirection_spares_other_threads_and_is_undone(mesh):
+    seen = []
+    with distributed.redirected(dist.ProcessGroup, "size", lambda group: -1):
+        thread = threading.Thread(target=lambda: seen.append(dist.group.WORLD.size()))
+        thread.start()
+        thread.join()
+        seen.append(dist.group.WORLD.size())
+    assert [*seen, dist.group.WORLD.size()] == [4, -1, 4]
+
+
+def test_new_group_is_redirected(mesh):
+    with distributed.redirected_new_group(lambda *args, **kwargs: "redirected"):
+        assert new_group([0, 1]) == "redirected"
+
+
+def test_device_mesh_is_set():
+    module = pl.LightningModule()
+    distributed.set_device_mesh(module, "mesh")
+    assert module.device_mesh == "mesh"
+
+
+def test_fully_shard_is_redirected(mesh):
+    calls, module = [], nn.Linear(4, 4)
+    with distributed.redirected_fully_shard(calls.append):
+        assert fully_shard(module, mesh=mesh) is module
+    assert type(module) is nn.Linear
+    assert calls[0]["mesh"] is mesh
+    assert isinstance(fully_shard(nn.Linear(4, 4), mesh=mesh), FSDPModule)
+
+
+def test_parallel_styles_are_redirected(mesh):
+    meshes, module = [], nn.Sequential(nn.Linear(4, 4))
+    with distributed.redirected_parallel_styles(meshes.append):
+        parallelize_module(module, mesh, {"0": ColwiseParallel()})
+    assert meshes == [mesh]
+    assert type(module[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize(("options", "reshards"), [({}, None), ({"reshard_after_forward": False}, False)])
+def test_a_sharded_module_is_read_and_stripped(mesh, options, reshards):
+    policy, offload = MixedPrecisionPolicy(torch.bfloat16), CPUOffloadPolicy(pin_memory=False)
+    module = fully_shard(nn.Linear(4, 4), mesh=mesh, mp_policy=policy, offload_policy=offload, **options)
+    _, arguments = distributed.fully_shard_arguments(module)
+    assert arguments == {
+        "ignored_params": set(),
+        "mesh": mesh,
+        "mp_policy": policy,
+        "offload_policy": offload,
+        "reshard_after_forward": reshards,
+    }
+    distributed.strip_parallelism(module)
+    assert type(module) is nn.Linear
+    assert not module._forward_hooks
+    assert not module._forward_pre_hooks
+
+
+def test_zero_takes_the_fullest_partition():
+    parameters = [nn.Parameter(torch.zeros(size)) for size in (10, 9, 9)]
+    with distributed.fake_process_group(1), distributed.fullest_zero_rank(2, pytest.fail):
+        optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.Adam)
+        sum(parameter.sum() for parameter in parameters).backward()
+        optimizer.step()
+    assert [parameter.numel() for parameter in optimizer.state] == [9, 9]
+
+
+def test_strategies_are_read():
+    ddp = DDPStrategy(ddp_comm_hook=print, bucket_cap_mb=5)
+    assert (strategies.ddp_arguments(ddp), strategies.ddp_comm_hook(ddp)) == ({"bucket_cap_mb": 5}, print)
+    assert strategies.mesh_sizes(ModelParallelStrategy(data_parallel_size=4)) == (4, "auto")
+    assert issubclass(nn.BatchNorm2d, strategies.full_precision_classes(MixedPrecision()))
+
+
+def test_policies_are_read():
+    root = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    policy = strategies.checkpointing_policy(FSDPStrategy(activation_checkpointing_policy={nn.Linear}))
+    assert strategies.policy_targets(policy, root) == {root[0]: {}}
+    custom = CustomPolicy(lambda module: isinstance(module, nn.ReLU) and {"cpu_offload": None})
+    assert strategies.policy_targets(custom, root) == {root[1]: {"cpu_offload": None}}
+    with pytest.warns(DeprecationWarning, match="activation_checkpointing"):
+        policy = strategies.checkpointing_policy(FSDPStrategy(activation_checkpointing=nn.Linear))
+    assert [policy(module, recurse=False, nonwrapped_numel=0) for module in root] == [True, False]

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import lightning_memsize.kernels  # noqa: F401
+from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH
+
+
+def schema_exists(name):
+    name, _, overload = (name if "::" in name else f"aten::{name}").partition(".")
+    return any(schema.overload_name == overload for schema in torch._C._jit_get_schemas_for_operator(name))
+
+
+def registered(namespace):
+    names = {name for table in (SCRATCH, OUTPUTS, COMPOSITES) for _, name in table} - {POINTWISE}
+    return sorted(name for name in names if (name.rpartition("::")[0] or "aten") == namespace)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases lack some ops, whose rules are then skipped")
+def test_every_rule_names_an_op_that_torch_has():
+    assert not schema_exists("sum.misspelt")
+    assert [name for name in registered("aten") if not schema_exists(name)] == []
+
+
+def test_every_torchvision_rule_names_one_of_its_ops():
+    pytest.importorskip("torchvision")
+    assert [name for name in registered("torchvision") if not schema_exists(name)] == []

@@ -1,0 +1,452 @@
+"""action="scale" and "maximize" against the same run without the callback."""
+
+import math
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import BasePredictionWriter, GradientAccumulationScheduler
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+
+from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
+from tests.trainer.runs import (
+    Net,
+    Steps,
+    Validated,
+    batch_of,
+    budget_for,
+    dataset,
+    memsize_warnings,
+    scaler,
+    trainer_with,
+    weights,
+)
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, batch_size=32, samples=64):
+        super().__init__()
+        self.batch_size, self.data = batch_size, dataset(samples)
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.data, self.batch_size)
+
+
+class HparamsData(pl.LightningDataModule):
+    def __init__(self, batch_size=32):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return DataLoader(dataset(), self.hparams.batch_size, shuffle=True)
+
+
+class BuiltInSetup(Data):
+    def setup(self, stage):
+        self.loader = super().train_dataloader()
+
+    def train_dataloader(self):
+        return self.loader
+
+
+class OwnsItsData(Net):
+    def __init__(self, batch_size=32):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return DataLoader(dataset(), self.hparams.batch_size, shuffle=True, drop_last=True)
+
+    def loss(self, batch):
+        return super().loss([batch[0].view(self.hparams.batch_size, 16, 4), batch[1]])
+
+
+class OwnSignature(DataLoader):
+    def __init__(self, data, rows):
+        super().__init__(data, batch_size=rows, shuffle=True)
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        for inputs, targets in super().__iter__():
+            yield inputs * 2, targets
+
+
+class Reversed:
+    """A batch sampler that is none of torch's, and has no `batch_size`."""
+
+    def __init__(self, samples, rows):
+        self.batches = [list(range(start, min(start + rows, samples))) for start in range(0, samples, rows)]
+
+    def __iter__(self):
+        return reversed(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+
+class Paired(Net):
+    def training_step(self, batch, batch_idx):
+        assert len(batch["b"][0]) == math.ceil(len(batch["a"][0]) / 2)
+        return super().training_step(batch["a"], batch_idx) + batch["b"][1].mean() * self.net[2].bias.sum()
+
+
+def pair():
+    return {"a": DataLoader(dataset(), 32), "b": DataLoader(dataset(32), 16)}
+
+
+KINDS = {
+    "datamodule": lambda: (Net(), Data()),
+    "datamodule hparams": lambda: (Net(), HparamsData()),
+    "from_datasets": lambda: (Net(), pl.LightningDataModule.from_datasets(dataset(), batch_size=32)),
+    "built in setup": lambda: (Net(), BuiltInSetup()),
+    "module hparams": lambda: (OwnsItsData(), None),
+    "passed to fit": lambda: (Net(), DataLoader(dataset(), 32, shuffle=True)),
+    "subclass": lambda: (Net(), OwnSignature(dataset(), 32)),
+    "subclass with __iter__": lambda: (Net(), Doubling(dataset(), 32, shuffle=True)),
+    "batch_sampler": lambda: (
+        Net(),
+        DataLoader(dataset(), batch_sampler=BatchSampler(RandomSampler(range(64)), 32, False)),
+    ),
+    "custom batch_sampler": lambda: (Net(), DataLoader(dataset(), batch_sampler=Reversed(64, 32))),
+    "dict": lambda: (Paired(), pair()),
+    "CombinedLoader": lambda: (Paired(), CombinedLoader(pair(), "min_size")),
+}
+
+
+def run(make, *callbacks, **options):
+    module, *data = make()
+    torch.manual_seed(7)
+    trainer = trainer_with(*callbacks, **options)
+    trainer.fit(module, *data)
+    return module, trainer
+
+
+def assert_same_experiment(make, size=8, **options):
+    plain, plain_trainer = run(make, **options)
+    callback = scaler(size)
+    with memsize_warnings() as warned:
+        module, trainer = run(make, callback, **options)
+    assert not warned
+    assert max(module.sizes) == callback.estimate.batch_size == size
+    assert callback.estimate.fits
+    assert module.order == plain.order
+    assert trainer.global_step == plain_trainer.global_step
+    assert trainer.estimated_stepping_batches == plain_trainer.estimated_stepping_batches
+    assert module.validated_at == plain.validated_at
+    torch.testing.assert_close(weights(module), weights(plain), rtol=0, atol=1e-6)
+    return module, trainer
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scaling_gives_the_weights_of_the_unscaled_run(kind):
+    _, trainer = assert_same_experiment(KINDS[kind], max_epochs=2)
+    assert trainer.accumulate_grad_batches == 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_maximize_takes_the_largest_batch_down(kind):
+    callback = scaler(12, "maximize")
+    module, trainer = run(KINDS[kind], callback)
+    assert module.sizes[:5] == [12] * 5 and module.sizes[5:] == ([] if kind == "module hparams" else [4])
+    assert trainer.accumulate_grad_batches == 1
+    assert "effective batch changed from 32 to 12" in callback.estimate.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("samples", "loader", "options"),
+    [
+        (75, {}, {}),
+        (65, {}, {"accumulate_grad_batches": 2}),
+        (90, {"drop_last": True}, {}),
+        (72, {"generator": True}, {}),
+        (75, {"num_workers": 1, "persistent_workers": True}, {}),
+        (160, {}, {"limit_train_batches": 3, "val_check_interval": 2}),
+        (160, {}, {"limit_train_batches": 0.5}),
+        (160, {}, {"val_check_interval": 0.3}),
+        (100, {}, {"val_check_interval": 4}),
+        (100, {}, {"val_check_interval": 2}),
+        (100, {}, {"val_check_interval": 3, "check_val_every_n_epoch": None}),
+        (160, {}, {"max_steps": 7}),
+        (64, {}, {"reload_dataloaders_every_n_epochs": 1}),
+        (96, {}, {"overfit_batches": 2}),
+    ],
+    ids=str,
+)
+def test_short_batches_and_settings_that_count_batches_mean_what_they_did(samples, loader, options):
+    def make():
+        extra = {"generator": torch.Generator().manual_seed(3)} if "generator" in loader else loader
+        return Validated(), DataLoader(dataset(samples), 32, shuffle=True, **extra), DataLoader(dataset(8), 4)
+
+    module, _ = assert_same_experiment(make, max_epochs=2, **options)
+    assert set(module.eval_sizes) == {4}
+
+
+@pytest.mark.parametrize("counting", ["estimated", "loader", "loader over accumulation", "every other step"])
+def test_schedules_and_learning_rates_stay_the_same(counting):
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            trainer = self.trainer
+            rate = 0.002 * trainer.datamodule.batch_size
+            if counting.startswith("loader"):
+                steps = len(trainer.datamodule.train_dataloader()) * trainer.max_epochs
+                steps //= trainer.accumulate_grad_batches if "accumulation" in counting else 1
+            else:
+                steps = trainer.estimated_stepping_batches
+            optimizer = torch.optim.SGD(self.parameters(), lr=rate)
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
+            frequency = 2 if counting == "every other step" else 1
+            return [optimizer], [{"scheduler": schedule, "interval": "step", "frequency": frequency}]
+
+    _, trainer = assert_same_experiment(lambda: (Scheduled(), Data(samples=128)), max_epochs=2)
+    assert trainer.lr_scheduler_configs[0].scheduler.total_steps == 8
+
+
+def test_a_prime_size_takes_the_nearest_split_and_says_so():
+    callback = scaler(10)
+    with memsize_warnings() as warned:
+        module, trainer = run(lambda: (Net(), DataLoader(dataset(72), 37)), callback)
+    assert (set(module.sizes), trainer.accumulate_grad_batches) == ({9}, 4)
+    assert len(warned) == 1 and "effective batch changed from 37 to 36" in warned[0]
+    assert warned[0] in callback.estimate.notes
+
+
+class Normed(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm1d(1)
+
+    def loss(self, batch):
+        return (self.norm(self.net(batch[0]).mean(1))[:, 0] - batch[1]).square().mean()
+
+
+def test_batch_norm_is_named_and_never_left_with_one_sample():
+    with memsize_warnings() as warned:
+        module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(8))
+    assert module.sizes == [8, 8, 8, 8, 5, 4]
+    assert len(warned) == 1 and "BatchNorm" in warned[0]
+    module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(10, "maximize"))
+    assert module.sizes == [9, 9, 9, 9, 5]
+
+
+@pytest.mark.parametrize(("fitting", "expected"), [(20, [20, 20, 20, 4]), (500, [64])])
+def test_maximize_grows_no_further_than_the_dataset(fitting, expected):
+    callback = scaler(fitting, "maximize")
+    module, _ = run(lambda: (Validated(), Data(batch_size=4)), callback, val_check_interval=16)
+    assert module.sizes == expected
+    assert set(module.eval_sizes) == {4}
+    assert not estimate(Net(), batch_of(max(expected) + 1), budget=callback.estimate.budget_bytes).fits or expected == [
+        64
+    ]
+
+
+def test_a_run_that_fits_is_left_alone():
+    loader = DataLoader(dataset(), 32)
+    _, trainer = run(lambda: (Net(), loader), scaler(64))
+    assert trainer.train_dataloader is loader and trainer.accumulate_grad_batches == 1
+
+
+def test_validation_is_sized_on_its_own_batches():
+    callback = scaler(8)
+    loaders = DataLoader(dataset(), 8), [DataLoader(dataset(256), 128), DataLoader(dataset(256), 64)]
+    module, trainer = run(lambda: (Validated(), *loaders), callback, limit_val_batches=1)
+    assert set(module.sizes) == {8} and trainer.accumulate_grad_batches == 1
+    assert module.eval_sizes == [8] * 16 + [4] * 16
+    assert callback.estimate.fits
+
+
+def test_test_and_predict_are_sized_on_their_own_batches():
+    class Writer(BasePredictionWriter):
+        indices = ()
+
+        def write_on_batch_end(self, trainer, module, prediction, batch_indices, *_):
+            self.indices += (batch_indices,)
+
+    module, writer = Net(), Writer()
+    callback = MemSizeCallback(action="scale", budget=budget_for(16, stage="test"), verbose=False)
+    trainer = trainer_with(callback, writer, limit_test_batches=1)
+    trainer.test(module, DataLoader(dataset(128), 64), verbose=False)
+    assert module.eval_sizes == [16] * 4 and list(callback.estimate.phases) == ["test"]
+    predictions = trainer.predict(module, DataLoader(dataset(), 64))
+    assert torch.equal(torch.cat(predictions), dataset().tensors[1])
+    assert list(writer.indices) == [list(range(start, start + 16)) for start in range(0, 64, 16)]
+
+
+@pytest.mark.parametrize("kind", ["datamodule", "built in setup", "module hparams", "passed to fit", "CombinedLoader"])
+def test_a_second_fit_does_not_compound(kind):
+    module, data = KINDS[kind]()
+    trainer = trainer_with(scaler(8), limit_train_batches=1)
+    trainer.fit(module, data)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, data)
+    assert (trainer.accumulate_grad_batches, trainer.global_step) == (4, 2)
+    another = trainer_with(scaler(16), limit_train_batches=1)
+    another.fit(module, data)
+    assert module.sizes == [8] * 8 + [16] * 2 and another.accumulate_grad_batches == 2
+    trainer_with(limit_train_batches=1).fit(module, data)
+    assert module.sizes[10:] == [32]
+
+
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(*dataset().tensors, strict=True)
+
+
+class CountsInSetup(Net):
+    def setup(self, stage):
+        self.steps = self.trainer.estimated_stepping_batches
+
+
+class Deaf(DataLoader):
+    def __iter__(self):
+        inputs, targets = self.dataset.tensors
+        return zip(inputs.split(32), targets.split(32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "others", "cause"),
+    [
+        (lambda: (Manual(), Data()), [], "manual optimization"),
+        (lambda: (Net(), Data()), [GradientAccumulationScheduler({0: 1})], "GradientAccumulationScheduler"),
+        (lambda: (Net(), DataLoader(Stream(), 32)), [], "can only be read as it runs"),
+        (lambda: (CountsInSetup(), Data()), [], "already counted"),
+        (lambda: (Net(), Deaf(dataset(), 32)), [], "the same batches"),
+        (lambda: (Net(), DataLoader([batch_of(32)] * 2, batch_size=None)), [], "batch_size=None"),
+    ],
+)
+def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, others, cause):
+    callback = scaler(8)
+    with memsize_warnings() as warned:
+        module, trainer = run(make, callback, *others)
+    assert module.sizes == [32, 32] and trainer.accumulate_grad_batches == 1
+    assert len(warned) == 1 and cause in warned[0] and "batch_size=8" in warned[0] and "short by" in warned[0]
+    assert callback.estimate.fits is False and callback.estimate.batch_size == 32
+
+
+@pytest.mark.parametrize("action", ["scale", "maximize"])
+@pytest.mark.parametrize("loader", [DataLoader(dataset(), 32), DataLoader(Stream(), 32)], ids=["map", "stream"])
+@pytest.mark.parametrize("budget", [2048, "20KiB"])
+def test_when_no_size_fits_the_run_stops(action, loader, budget):
+    module = Net()
+    with pytest.raises(MemoryBudgetError, match="No batch size helps"):
+        trainer_with(MemSizeCallback(action=action, budget=budget, verbose=False)).fit(module, loader)
+    assert not module.sizes
+
+
+def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
+    class TwoFaced(Data):
+        def train_dataloader(self):
+            return DataLoader(Stream(), 32) if id(self) == self.real_id else super().train_dataloader()
+
+        def setup(self, stage):
+            super().setup(stage)
+            self.real_id = id(self)
+
+    with memsize_warnings() as warned:
+        module, trainer = run(lambda: (Net(), TwoFaced()), scaler(8), limit_train_batches=1)
+    assert (module.sizes, trainer.accumulate_grad_batches, trainer.datamodule.batch_size) == ([32], 1, 32)
+    assert any("goes back to 32" in text for text in warned)
+
+
+def test_a_loader_that_is_reloaded_at_another_size_keeps_the_proportion():
+    class Shrinking(Data):
+        def train_dataloader(self):
+            return DataLoader(self.data, self.batch_size // (self.trainer.current_epoch + 1), shuffle=True)
+
+    module, _ = assert_same_experiment(lambda: (Net(), Shrinking()), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert module.sizes == [8] * 8 + [4] * 16
+
+
+def test_a_learning_rate_search_before_fit_does_not_compound():
+    module, data, trainer = Net(), Data(), trainer_with(scaler(8))
+    Tuner(trainer).lr_find(module, data, num_training=2, update_attr=False)
+    trainer.fit(module, data)
+    assert (set(module.sizes), trainer.accumulate_grad_batches, trainer.global_step) == ({8}, 4, 2)
+
+
+def test_a_step_that_needs_its_size_is_not_scaled():
+    class Fixed(Net):
+        def loss(self, batch):
+            return super().loss([batch[0].view(32, 16, 4), batch[1]])
+
+    with memsize_warnings() as warned:
+        module, _ = run(lambda: (Fixed(), Data()), scaler(8))
+    assert module.sizes == [32, 32]
+    assert len(warned) == 1 and "fails at other sizes" in warned[0]
+
+
+def test_a_validation_step_that_cannot_be_traced_does_not_stop_scaling():
+    class Untraceable(Net):
+        def validation_step(self, batch, batch_idx):
+            if is_rehearsing():
+                raise NotImplementedError("only for real")
+
+    with memsize_warnings() as warned:
+        module, _ = run(lambda: (Untraceable(), Data()), scaler(8))
+    assert set(module.sizes) == {8}
+    assert len(warned) == 1 and "only for real" in warned[0]
+
+
+def test_an_example_batch_is_scaled_with_the_loader():
+    callback = scaler(8, example_batch=batch_of(32, length=32))
+    module, trainer = run(KINDS["passed to fit"], callback)
+    assert (set(module.sizes), trainer.accumulate_grad_batches) == ({4}, 8)
+
+
+@pytest.mark.parametrize("every", [1, 50])
+def test_the_choice_is_logged_once(every):
+    class Rows(CSVLogger):
+        rows = ()
+
+        def log_metrics(self, metrics, step=None):
+            self.rows += ((step, metrics),)
+
+    logger = Rows(".")
+    run(KINDS["datamodule"], scaler(8), logger=logger, log_every_n_steps=every)
+    choice = {"memsize/batch_size": 8, "memsize/accumulate_grad_batches": 4}
+    assert [row for row in logger.rows if "memsize/batch_size" in row[1]] == [(0 if every == 1 else 1, choice)]
+
+
+def test_scaling_under_the_other_namespace():
+    class Other(Steps, pytorch_lightning.LightningModule):
+        def train_dataloader(self):
+            return DataLoader(dataset(), 32, shuffle=True)
+
+    assert_same_experiment(lambda: (Other(),), package=pytorch_lightning)
+
+
+def test_a_schedule_from_the_length_of_the_trainers_loader():
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            self.trainer.fit_loop.setup_data()
+            self.steps = len(self.trainer.train_dataloader) // self.trainer.accumulate_grad_batches
+            return super().configure_optimizers()
+
+    module = Scheduled()
+    trainer_with(scaler(8)).fit(module, DataLoader(dataset(64), 32))
+    assert (module.sizes, module.steps) == ([8] * 8, 2)
+
+
+@pytest.mark.skipif(pl.__version__ < "2.6", reason="this Lightning has no time-based validation")
+def test_validation_by_the_clock():
+    module, loader = Validated(), DataLoader(dataset(64), 32)
+    trainer_with(callback := scaler(8), val_check_interval="00:00:10:00").fit(module, loader, loader)
+    assert callback.estimate.method == "traced" and module.sizes == [8] * 8
