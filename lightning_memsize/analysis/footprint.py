@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass
 
 from lightning_memsize.allocator.replay import Replayer
-from lightning_memsize.allocator.schedule import Schedule, Usage
+from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import parse_settings
+from lightning_memsize.analysis.usage import Usage
+from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.result import LiveTensor, Moment
 from lightning_memsize.units import GIB, MIB
 
 # Safety margin, as a share of the memory that the allocator needs. docs/devices.md says what it covers.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lightning_memsize.analysis.forward_pass import ForwardPass, steady_forward
+from lightning_memsize.records.figures import Layer
 from lightning_memsize.records.trace import Alloc, Enter, Exit, Trace
-from lightning_memsize.result import Layer
 
 
 @dataclass

@@ -12,7 +12,8 @@ import torch
 from lightning_memsize._compat.lightning_script import own_precision_plugin
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.parallel import Parallelism, parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.records.parallelism import Parallelism
 
 
 @dataclass(frozen=True)

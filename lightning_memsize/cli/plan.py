@@ -22,7 +22,7 @@ from lightning_memsize.data.workload import Workload, workload_of
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import Device, check_device, resolve_target
-from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.report import show
 from lightning_memsize.report.gpu_table import show_comparison
 from lightning_memsize.report.messages import worst_batch

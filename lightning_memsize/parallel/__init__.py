@@ -5,19 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.parallel import ddp, deepspeed
 from lightning_memsize.parallel.fsdp.v1 import Fsdp1
 from lightning_memsize.parallel.fsdp.v2 import Fsdp2
-from lightning_memsize.records.parallelism import Parallelism
 
 if TYPE_CHECKING:
     import torch
 
     from lightning_memsize.records.job import Job
     from lightning_memsize.records.trace import Event, Trace
-
-__all__ = ["Parallelism", "distribute", "parallelism_of", "rehearsal_job"]
 
 
 def rehearsal_job(job: Job) -> Job:

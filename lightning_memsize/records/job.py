@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lightning_memsize.parallel import Parallelism
+from lightning_memsize.records.parallelism import Parallelism
 
 if TYPE_CHECKING:
     import torch

@@ -21,12 +21,12 @@ def rehearse(job: Job) -> Trace:
         return static_trace(job, "No batch was available, so only weights, gradients and optimizer state are counted.")
     try:
         # Imported here, so that a torch without some private name costs the estimate and not the import.
-        from lightning_memsize.rehearsal.attempt import Session
+        from lightning_memsize.rehearsal.attempt import Attempt
 
-        first = Session(job)
+        first = Attempt(job)
         first.run()
         if first.misled or (first.branched and not first.trace.failure):
-            second = Session(job, generous=False).run()
+            second = Attempt(job, generous=False).run()
             if not second.failure and (first.misled or _peak(second) > _peak(first.trace)):
                 return second
     except Exception as error:
@@ -51,9 +51,9 @@ def _peak(trace: Trace) -> int:
 def static_trace(job: Job, reason: str) -> Trace:
     """Weights, gradients and optimizer state: a lower bound for any step that trains every unfrozen weight."""
     try:
-        from lightning_memsize.rehearsal.attempt import Session
+        from lightning_memsize.rehearsal.attempt import Attempt
 
-        trace = Session(job, static=True).run()
+        trace = Attempt(job, static=True).run()
     except Exception as error:
         trace = Trace(failure=str(error))
     if trace.failure:

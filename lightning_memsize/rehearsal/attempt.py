@@ -18,10 +18,11 @@ from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.loops.fake_trainer import visible_device
 from lightning_memsize.rehearsal.loops.lightning import Loop
 from lightning_memsize.rehearsal.ranks.rank import single_rank
-from lightning_memsize.tracing.device_mode import Surface
-from lightning_memsize.tracing.dynamic import GUESSED_SHAPES, direct_readers
-from lightning_memsize.tracing.fake_cuda import pretend_gpu
-from lightning_memsize.tracing.labels import Marks
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.device_mode import DeviceMode
+from lightning_memsize.tracing.dynamic import direct_readers
+from lightning_memsize.tracing.fake_cuda import fake_cuda
+from lightning_memsize.tracing.labels import Labels
 from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
 from lightning_memsize.tracing.source_lines import failing_line
@@ -29,7 +30,7 @@ from lightning_memsize.tracing.source_lines import failing_line
 _LONGEST_MESSAGE = 200
 
 
-class Session:
+class Attempt:
     def __init__(self, job: Job, *, static: bool = False, generous: bool = True) -> None:
         self._job, self._static, self._generous = job, static, generous
         self.trace = Trace()
@@ -44,38 +45,39 @@ class Session:
         preload()
         watchdog = Watchdog()
         with isolated():
-            recorder = Recorder(self._job.target, self.trace.note, watchdog, generous=self._generous)
+            context = Context(self._job.target, self.trace.note, generous=self._generous)
+            recorder = Recorder(context, watchdog)
             try:
-                self._record(recorder, watchdog)
+                self._record(context, recorder, watchdog)
             except (Exception, SystemExit, CutOff) as error:
                 self.trace.failure = self._explain(error, recorder.failed_ops.get(str(error), ""))
-                self.misled = recorder.guessed and not isinstance(error, CutOff)
+                self.misled = context.guessed and not isinstance(error, CutOff)
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the stand-in, for as long as a notebook does.
                 raise
             finally:
-                recorder.close()
+                context.close()
                 live_gpu = self._job.target.live and self._job.target.kind == "cuda"
-                fill_survivors(recorder.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
-        self.branched = recorder.branched
-        if recorder.guessed and GUESSED_SHAPES not in self.trace.notes:
+                fill_survivors(context.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
+        self.branched = context.branched
+        if context.guessed and not context.guessed_shapes:
             self.trace.note("The step reads values that depend on the weights, and was given stand-ins for them.")
         return self.trace
 
-    def _record(self, recorder: Recorder, watchdog: Watchdog) -> None:
+    def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog) -> None:
         job, trace, target = self._job, self.trace, self._job.target
         device = visible_device(job)
-        surface = Surface(recorder, device)
-        marks = Marks(recorder, surface, trace)
-        loop = Loop(job, trace, recorder, surface, marks, watchdog)
-        autocast = CudaAutocast(target.torch_version, recorder.on_target) if target.card else None
+        device_mode = DeviceMode(context, device)
+        labels = Labels(context, device_mode, trace)
+        loop = Loop(job, trace, context, device_mode, labels, watchdog)
+        autocast = CudaAutocast(target.torch_version, context.on_target) if target.card else None
         with contextlib.ExitStack() as stack:
             rank = stack.enter_context(single_rank(job, trace))
             if target.card and autocast:
-                stack.enter_context(pretend_gpu(target.card, device.index, recorder.ledger, autocast))
-            stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(recorder)))
-            for context in (marks.installed(), recorder, surface, surface.unnoticed(), watchdog):
-                stack.enter_context(context)
+                stack.enter_context(fake_cuda(target.card, device.index, context.ledger, autocast))
+            stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(context)))
+            for layer in (labels.installed(), recorder, device_mode, device_mode.unnoticed(), watchdog):
+                stack.enter_context(layer)
             loop.set_up(rank)
             if self._static:
                 try:
@@ -84,9 +86,9 @@ class Session:
                     trace.note("The optimizer's state could not be worked out, and is not counted.")
             else:
                 loop.run()
-                trace.events, self.trained = list(recorder.ledger.events), True
+                trace.events, self.trained = list(context.ledger.events), True
                 loop.validate()
-            trace.events = list(recorder.ledger.events)
+            trace.events = list(context.ledger.events)
 
     def _explain(self, error: BaseException, op: str) -> str:
         if isinstance(error, CutOff):

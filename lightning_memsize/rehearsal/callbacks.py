@@ -10,13 +10,13 @@ from lightning_memsize._compat.lightning_steps import averaged_copy
 from lightning_memsize.isolation.copying import is_a, package_name
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Block, Trace
-from lightning_memsize.tracing.recorder import Recorder
+from lightning_memsize.tracing.context import Context
 
 _FAMILIAR_PACKAGES = ("lightning", "pytorch_lightning", "lightning_memsize")
 _HOOKS_THAT_MAY_ALLOCATE = ("on_fit_start", "on_train_start", "on_train_epoch_start", "on_train_batch_end")
 
 
-def add_companions(job: Job, recorder: Recorder, trace: Trace) -> None:
+def count_callbacks(job: Job, context: Context, trace: Trace) -> None:
     own = {id(tensor) for tensor in itertools.chain(job.module.parameters(), job.module.buffers())}
     unseen = []
     for callback in getattr(job.trainer, "callbacks", ()):
@@ -25,14 +25,14 @@ def add_companions(job: Job, recorder: Recorder, trace: Trace) -> None:
         averaged = averaged_copy(callback)
         if averaged and averaged[1] is not None and averaged[1].type != job.target.kind:
             continue
-        with recorder.paused():
+        with context.paused():
             sizes = {
                 id(tensor): tensor.numel() * tensor.element_size()
                 for module in held
                 for tensor in itertools.chain(module.parameters(), module.buffers())
                 if id(tensor) not in own
             }
-        recorder.ledger.events.extend(Alloc(Block(size, "buffers", name=name)) for size in sizes.values() if size)
+        context.ledger.events.extend(Alloc(Block(size, "buffers", name=name)) for size in sizes.values() if size)
         if sizes:
             trace.note(f"The model that {name} keeps is counted under buffers.")
         elif is_a(callback, "BaseFinetuning"):

@@ -27,8 +27,8 @@ from lightning_memsize._compat.torch_tensors import (
 )
 from lightning_memsize.isolation.copying import COMPILED, Copier, is_a, package_name
 from lightning_memsize.isolation.sandbox import Untraceable, ignore
+from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
-from lightning_memsize.tracing.recorder import Recorder
 
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
@@ -54,12 +54,12 @@ class Untouchable(Iterator[Any]):
         raise Untraceable("it takes items from an iterator, which a rehearsal must leave for the real run")
 
 
-class StandInCopier(Copier):
+class HollowCopier(Copier):
     """Use it with the recorder paused."""
 
-    def __init__(self, recorder: Recorder, shell: object = None) -> None:
+    def __init__(self, context: Context, shell: object = None) -> None:
         super().__init__()
-        self._recorder, self._shell = recorder, shell
+        self._context, self._shell = context, shell
         self._views: dict[Any, torch.Tensor] = {}
         self._met_weights = False
         self.resident: list[torch.Tensor] = []
@@ -102,12 +102,12 @@ class StandInCopier(Copier):
         if is_logger or package_name(value) in _EXPERIMENT_TRACKERS:
             return Silent()
         if isinstance(value, types.FunctionType) and uncompiled(value) is not None:
-            self._recorder.note(COMPILED)
+            self._context.note(COMPILED)
         return super().duplicate(value, depth)
 
     def _module(self, module: torch.nn.Module) -> torch.nn.Module:
         if strip_compile(module):
-            self._recorder.note(COMPILED)
+            self._context.note(COMPILED)
         if is_a(module, "LightningModule"):
             vars(module).update(log=ignore, log_dict=ignore, print=ignore)
         if is_a(module, "Metric") and hasattr(module, "sync_on_compute"):
@@ -116,14 +116,14 @@ class StandInCopier(Copier):
 
     def _hollow(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_dtensor(tensor):
-            return self._recorder.adopt(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+            return self._context.adopt(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         if tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"):
             return rebuild(tensor, self._hollow)
         # Two tensors over the same memory, as weights tied through `.data` are, stay that way.
         storage = tensor.untyped_storage()
         key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if key not in self._views:
-            self._views[key] = self._recorder.adopt(tensor)
+            self._views[key] = self._context.adopt(tensor)
         return self._views[key].detach()
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:
@@ -134,7 +134,7 @@ class StandInCopier(Copier):
         if is_weight and data.is_floating_point() and (slot := slot_of(data)):
             slot.value = None
         stand_in = self.remember(tensor, as_class_of(tensor, data))
-        if tensor.device.type == self._recorder.target.kind != "cpu":
+        if tensor.device.type == self._context.target.kind != "cpu":
             self.resident.append(stand_in)
         vars(stand_in).update(self.copy(vars(tensor), depth))
         if not isinstance(tensor, UninitializedTensorMixin):
@@ -146,14 +146,14 @@ class StandInCopier(Copier):
         return stand_in
 
 
-def copy_scripted(module: torch.nn.Module, copier: StandInCopier, recorder: Recorder) -> None:
+def copy_scripted(module: torch.nn.Module, copier: HollowCopier, context: Context) -> None:
     """Have `copier` use hollow copies of the TorchScript modules in `module`. Call it with the recorder running."""
     if not isinstance(module, torch.jit.ScriptModule):
         for child in module.children():
-            copy_scripted(child, copier, recorder)
+            copy_scripted(child, copier, context)
         return
-    recorder.note("TorchScript modules are counted as if they ran eagerly. Their optimized graphs can keep more.")
-    with torch.no_grad(), recorder.uncounted():
+    context.note("TorchScript modules are counted as if they ran eagerly. Their optimized graphs can keep more.")
+    with torch.no_grad(), context.uncounted():
         duplicate = copy.deepcopy(module)
     for weight, original in zip(duplicate.parameters(), module.parameters(), strict=True):
         weight.requires_grad_(original.requires_grad)

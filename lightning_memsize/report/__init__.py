@@ -6,25 +6,25 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from lightning_memsize.records.figures import Figures
 from lightning_memsize.report import details, summary
 from lightning_memsize.report.lines import join_sections, write
 from lightning_memsize.report.wording import shortfall
-from lightning_memsize.result import Estimate
 
 __all__ = ["as_text", "shortfall", "show"]
 
 
-def as_text(estimate: Estimate, layers: int = 0, formulas: bool = False) -> str:
+def as_text(estimate: Figures, layers: int = 0, formulas: bool = False) -> str:
     """The report, with a per-layer table down to depth `layers` and the rules of thumb on request."""
     return "\n".join(line.plain for line in join_sections(_sections(estimate, layers, formulas)))
 
 
-def show(estimate: Estimate, layers: int = 0, formulas: bool = False) -> None:
+def show(estimate: Figures, layers: int = 0, formulas: bool = False) -> None:
     """Print the report to the current stdout."""
     write(join_sections(_sections(estimate, layers, formulas)))
 
 
-def _sections(estimate: Estimate, layers: int, formulas: bool) -> Iterator[list[Text]]:
+def _sections(estimate: Figures, layers: int, formulas: bool) -> Iterator[list[Text]]:
     if not isinstance(layers, int):
         raise TypeError(f"layers={layers!r} must be a depth, such as layers=2.")
     if layers < 0:

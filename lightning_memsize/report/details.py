@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from rich.text import Text
 
+from lightning_memsize.records.figures import Figures, Layer
 from lightning_memsize.report.lines import header, table
 from lightning_memsize.report.wording import format_count, format_shape, label
-from lightning_memsize.result import Estimate, Layer
 from lightning_memsize.units import format_bytes
 
 _RULES = {
@@ -22,7 +22,7 @@ _RULES = {
 _SHAPES_SHOWN = 2
 
 
-def layer_table(estimate: Estimate, depth: int) -> list[Text]:
+def layer_table(estimate: Figures, depth: int) -> list[Text]:
     layers = [layer for layer in estimate.layers if layer.depth <= depth]
     if not layers:
         return []
@@ -58,7 +58,7 @@ def _size(size_bytes: int) -> str:
     return format_bytes(size_bytes) if size_bytes else "-"
 
 
-def largest_tensors(estimate: Estimate) -> list[Text]:
+def largest_tensors(estimate: Figures) -> list[Text]:
     rows = [
         (
             format_bytes(tensor.size_bytes),
@@ -82,7 +82,7 @@ def _short_path(source: str) -> str:
     return source.removeprefix(os.path.join(os.path.realpath(os.curdir), "")) if os.path.isabs(source) else source
 
 
-def rules_of_thumb(estimate: Estimate) -> list[Text]:
+def rules_of_thumb(estimate: Figures) -> list[Text]:
     """A partial estimate has no peak to hold the rules against."""
     traced = estimate.method == "traced" and estimate.peak_bytes > 0
     rows = [

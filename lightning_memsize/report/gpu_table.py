@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from lightning_memsize.records.figures import Figures
 from lightning_memsize.report import details, summary
 from lightning_memsize.report.lines import Cell, header, join_sections, literal, paragraph, table, write
 from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, settings, verdict_of
-from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
 
 def show_comparison(
-    estimates: Sequence[Estimate], largest_batches: Sequence[int | None], layers: int = 0, formulas: bool = False
+    estimates: Sequence[Figures], largest_batches: Sequence[int | None], layers: int = 0, formulas: bool = False
 ) -> None:
     """`largest_batches` holds 0 where no batch fits, and None where that is not known."""
     first = estimates[0]
@@ -28,7 +28,7 @@ def show_comparison(
     write(join_sections([*sections, _notes(estimates)]))
 
 
-def _table(estimates: Sequence[Estimate], largest_batches: Sequence[int | None]) -> list[Text]:
+def _table(estimates: Sequence[Figures], largest_batches: Sequence[int | None]) -> list[Text]:
     rows: list[list[Cell]] = [[*header("Device", "Verdict", "Peak", "Required", "Available", "Largest batch")]]
     for estimate, largest in zip(estimates, largest_batches, strict=True):
         verdict = verdict_of(estimate)
@@ -43,11 +43,11 @@ def _table(estimates: Sequence[Estimate], largest_batches: Sequence[int | None])
     return table(rows, "<<>>>>")
 
 
-def _on(estimate: Estimate, section: list[Text]) -> list[Text]:
+def _on(estimate: Figures, section: list[Text]) -> list[Text]:
     return [literal(f"On {estimate.device}:"), *section] if section else []
 
 
-def _notes(estimates: Sequence[Estimate]) -> list[Text]:
+def _notes(estimates: Sequence[Figures]) -> list[Text]:
     """Each note once, with the devices that it holds for unless that is all of them."""
     lines = []
     for note in dict.fromkeys(note for estimate in estimates for note in estimate.notes):

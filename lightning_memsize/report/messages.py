@@ -6,8 +6,8 @@ import torch
 
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.figures import Figures
 from lightning_memsize.report import shortfall
-from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
@@ -46,7 +46,7 @@ def batch_norm(module: torch.nn.Module, choice: Choice) -> str | None:
     )
 
 
-def worst_batch(feed: Feed, worst: Estimate, first: Estimate) -> str:
+def worst_batch(feed: Feed, worst: Figures, first: Figures) -> str:
     seen = sum(supply.seen for supply in feed.supplies)
     total = sum(supply.samples or 0 for supply in feed.supplies)
     extent = f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
@@ -68,7 +68,7 @@ def short_on(rank: int, required_bytes: int, budget_bytes: int) -> str:
     return f"Rank {rank} needs {needs} and has {has}, short by {gap}."
 
 
-def hopeless(smallest: Estimate) -> str:
+def hopeless(smallest: Figures) -> str:
     if smallest.method == "partial":
         return f"No batch size helps: the weights and their training state do not fit. {shortfall(smallest)}"
     return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
@@ -87,7 +87,7 @@ def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None)
     return f"The batch size was left as it is, because {obstacle}.{advice}"
 
 
-def way_out(estimate: Estimate, *, can_scale: bool) -> str:
+def way_out(estimate: Figures, *, can_scale: bool) -> str:
     """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
     fitting = [fix for fix in estimate.advice if fix.fits]
     for fix in fitting:

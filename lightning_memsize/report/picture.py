@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lightning_memsize.records.figures import Figures, Moment
 from lightning_memsize.report.lines import printable
 from lightning_memsize.report.wording import VERDICTS, balance, label, settings, verdict_of
-from lightning_memsize.result import Estimate, Moment
 from lightning_memsize.units import GIB, KIB, MIB, format_bytes
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _MOST_LEVEL_NAMES = 8
 _THINNEST_BAND = 0.002
 
 
-def draw(estimate: Estimate, path: str | os.PathLike[str] | None = None) -> Figure:
+def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figure:
     """Draw the estimate, and save it in the format that the suffix of `path` names. pyplot is never involved."""
     try:
         from matplotlib.figure import Figure
@@ -74,7 +74,7 @@ def draw(estimate: Estimate, path: str | os.PathLike[str] | None = None) -> Figu
     return figure
 
 
-def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
+def _draw_step(axes: Axes, estimate: Figures, scale: int) -> None:
     moments = estimate.timeline or (Moment("what is known", estimate.breakdown),)
     phases = [(phase, len(list(run))) for phase, run in groupby(moment.phase for moment in moments)]
     weights = [max(count / len(moments), _NARROWEST_PHASE) for _, count in phases]
@@ -113,7 +113,7 @@ def _draw_step(axes: Axes, estimate: Estimate, scale: int) -> None:
         axes.plot(middle, totals[at] / scale, "o", color=_INK, markersize=5, label=f"peak {format_bytes(totals[at])}")
 
 
-def _draw_limits(axes: Axes, estimate: Estimate, scale: int) -> None:
+def _draw_limits(axes: Axes, estimate: Figures, scale: int) -> None:
     for name, size_bytes, colour, style in (
         ("required", estimate.required_bytes, _INK, ":"),
         ("budget", estimate.budget_bytes, _VERDICT_COLOURS[verdict_of(estimate)], "--"),
@@ -124,7 +124,7 @@ def _draw_limits(axes: Axes, estimate: Estimate, scale: int) -> None:
         )
 
 
-def _draw_titles(axes: Axes, estimate: Estimate) -> None:
+def _draw_titles(axes: Axes, estimate: Figures) -> None:
     verdict = verdict_of(estimate)
     title = printable(f"{VERDICTS[verdict].capitalize()}: {balance(estimate)}")
     kind = "Partial estimate" if estimate.method == "partial" else "One steady step"

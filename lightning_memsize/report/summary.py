@@ -6,16 +6,16 @@ from itertools import zip_longest
 
 from rich.text import Text
 
+from lightning_memsize.records.figures import Figures
 from lightning_memsize.report.lines import Cell, header, literal, paragraph, table
 from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, balance, label, settings, verdict_of
-from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
 # Shorter than the verdicts, to leave the line to the setting.
 _OUTCOMES = {True: "fits", False: "too big", None: "unknown"}
 
 
-def heading(estimate: Estimate) -> list[Text]:
+def heading(estimate: Figures) -> list[Text]:
     verdict = verdict_of(estimate)
     sentence = f"{VERDICTS[verdict].capitalize()}: {balance(estimate)}."
     kind = "Partial estimate (see the notes)" if estimate.method == "partial" else "Memory"
@@ -25,13 +25,13 @@ def heading(estimate: Estimate) -> list[Text]:
     ]
 
 
-def figures(estimate: Estimate) -> list[Text]:
+def figures(estimate: Figures) -> list[Text]:
     """Breakdown, phases and budget, side by side."""
     blocks = [block for block in (_breakdown(estimate), _phases(estimate), _budget(estimate)) if len(block) > 1]
     return table(list(zip_longest(*blocks, fillvalue="")), "<" * len(blocks), gap=3)
 
 
-def _breakdown(estimate: Estimate) -> list[Text]:
+def _breakdown(estimate: Figures) -> list[Text]:
     rows: list[list[Cell]] = [[*header("At the peak", "", "")]]
     for category, size_bytes in sorted(estimate.breakdown.items(), key=lambda item: -item[1]):
         if size_bytes:
@@ -41,12 +41,12 @@ def _breakdown(estimate: Estimate) -> list[Text]:
     return table(rows, "<>>", gap=1)
 
 
-def _phases(estimate: Estimate) -> list[Text]:
+def _phases(estimate: Figures) -> list[Text]:
     rows = [(phase, format_bytes(size_bytes)) for phase, size_bytes in estimate.phases.items()]
     return table([header("Phase", "peak"), *rows], "<>", gap=1)
 
 
-def _budget(estimate: Estimate) -> list[Text]:
+def _budget(estimate: Figures) -> list[Text]:
     rows: list[list[Cell]] = [[*header("Budget", "")], ["tensor peak", format_bytes(estimate.peak_bytes)]]
     rows += [[f"+ {label(name)}", format_bytes(size)] for name, size in estimate.overhead.items() if size]
     rows.append([*header("= required", format_bytes(estimate.required_bytes))])
@@ -54,7 +54,7 @@ def _budget(estimate: Estimate) -> list[Text]:
     return table(rows, "<>", gap=1)
 
 
-def advice(estimate: Estimate) -> list[Text]:
+def advice(estimate: Figures) -> list[Text]:
     if not estimate.advice:
         return []
     verdicts = [None if fix.fits and estimate.method == "partial" else fix.fits for fix in estimate.advice]
@@ -70,5 +70,5 @@ def advice(estimate: Estimate) -> list[Text]:
     return lines
 
 
-def notes(estimate: Estimate) -> list[Text]:
+def notes(estimate: Figures) -> list[Text]:
     return [line for note in estimate.notes for line in paragraph(note, "- ", "  ")]

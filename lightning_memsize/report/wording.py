@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from lightning_memsize.result import Estimate
+from lightning_memsize.records.figures import Figures
 from lightning_memsize.units import format_bytes
 
 VERDICTS = {True: "fits", False: "does not fit", None: "cannot tell"}
 VERDICT_STYLES = {True: "green", False: "red", None: "yellow"}
 
 
-def verdict_of(estimate: Estimate) -> bool | None:
+def verdict_of(estimate: Figures) -> bool | None:
     """`fits`, except that a partial estimate is never grounds for a yes, wherever it was loaded from."""
     return None if estimate.fits and estimate.method == "partial" else estimate.fits
 
 
-def shortfall(estimate: Estimate) -> str:
+def shortfall(estimate: Figures) -> str:
     """One sentence: what the run needs, what the device has, and the difference."""
     subject = "The run" if estimate.batch_size is None else f"Batch size {estimate.batch_size}"
     return f"{subject} {balance(estimate)}."
 
 
-def balance(estimate: Estimate) -> str:
+def balance(estimate: Figures) -> str:
     needs, has = format_bytes(estimate.required_bytes), format_bytes(estimate.budget_bytes)
     verdict = verdict_of(estimate)
     if verdict is None:
@@ -32,7 +32,7 @@ def balance(estimate: Estimate) -> str:
     return f"needs {bound}{needs} and has {has} on {estimate.device}, short by {bound}{difference}"
 
 
-def settings(estimate: Estimate, *, batch: bool = True) -> str:
+def settings(estimate: Figures, *, batch: bool = True) -> str:
     """What the estimate is for: ``fit, batch size 8, 4 accumulated, bf16-mixed, DDP``."""
     parts = [estimate.stage]
     if batch and estimate.batch_size is not None:

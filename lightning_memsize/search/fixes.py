@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize.data.workload import Workload, workload_of_job
 from lightning_memsize.estimator import evaluate
-from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal import static_trace

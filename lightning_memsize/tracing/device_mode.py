@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from lightning_memsize._compat.torch_dispatch import function_mode_is_active
 from lightning_memsize._compat.torch_tensors import as_class_of, is_device_parser, no_torch_function
 from lightning_memsize.isolation.sandbox import patched
+from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
-from lightning_memsize.tracing.recorder import Recorder
 from lightning_memsize.tracing.values import map_args
 
 _CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ _FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tenso
 
 
 @dataclass(frozen=True)
-class Address:
+class FakePointer:
     """In place of a data pointer: good for comparing tensors, and refused by any kernel that wants to follow it."""
 
     storage: int
@@ -46,10 +46,10 @@ def _getter(name: str) -> Function:
     return getattr(Tensor, name).__get__
 
 
-class Surface(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, device: torch.device) -> None:
+class DeviceMode(TorchFunctionMode):
+    def __init__(self, context: Context, device: torch.device) -> None:
         super().__init__()
-        self._recorder, self._device = recorder, device
+        self._context, self._device = context, device
         self.counts_what_moves = False
         """On a CPU target: count a tensor from the moment that it is "moved", though that copies nothing."""
         self._handlers: dict[Function, Function] = {
@@ -103,26 +103,26 @@ class Surface(TorchFunctionMode):
             return any(hasattr(item, "__torch_function__") for item in others) and bool(original(others))
 
         # MPS has no such path, which the layers cannot tell from the CPU that it is rehearsed as.
-        if self._recorder.target.kind == "mps":
+        if self._context.target.kind == "mps":
             return contextlib.nullcontext()
         return patched(torch.overrides, "has_torch_function", has_override)
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         with no_torch_function():
-            return self._device if self._recorder.on_target(tensor) else tensor.device
+            return self._device if self._context.on_target(tensor) else tensor.device
 
     def _is_target(self, device: torch.device) -> bool:
         if device.type == self._device.type == "cuda" and device.index not in (None, 0, self._device.index):
-            self._recorder.note("The step uses more than one GPU. All of its tensors are counted on one.")
+            self._context.note("The step uses more than one GPU. All of its tensors are counted on one.")
         # MPS shares the host's memory, and is rehearsed as a CPU.
-        return device.type == self._device.type or device.type == self._recorder.target.kind
+        return device.type == self._device.type or device.type == self._context.target.kind
 
     def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else _CPU)
         if device.type == "meta" or function is torch.device:
             return function(*args, **kwargs)
         kwargs.pop("pin_memory", None)
-        with self._recorder.placing(self._is_target(device)):
+        with self._context.placing(self._is_target(device)):
             return function(*args, **{**kwargs, "device": _CPU})
 
     def _from_data(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +137,7 @@ class Surface(TorchFunctionMode):
             moved = self._move(data, _as_device(kwargs.pop("device")), {})
             return function(*owner, moved, *rest, **kwargs)
         # torch reads tensors inside a list with every mode switched off.
-        data = map_args(data, Tensor, lambda tensor: self._recorder.read(tensor)[0])
+        data = map_args(data, Tensor, lambda tensor: self._context.read(tensor)[0])
         return self._create(function, *owner, data, *rest, **kwargs)
 
     def _cuda(
@@ -160,37 +160,37 @@ class Surface(TorchFunctionMode):
         return self._move(tensor, device, options)
 
     def _move(self, tensor: Tensor, device: torch.device, options: dict[str, Any]) -> Tensor:
-        recorder, wanted = self._recorder, self._is_target(device)
+        context, wanted = self._context, self._is_target(device)
         if torch.nn.parameter.is_lazy(tensor):  # It has no shape to ask for, but its placeholder does.
             with no_torch_function():
                 tensor.data = self._move(tensor.data, device, options)
             return tensor
         if wanted and self._device.type == "cpu":
             if self.counts_what_moves:
-                recorder.ledger.place(tensor)
+                context.ledger.place(tensor)
             return tensor.to(**options) if options else tensor
-        if wanted != recorder.on_target(tensor):
+        if wanted != context.on_target(tensor):
             options = {**options, "copy": True}
-        with recorder.placing(wanted):
+        with context.placing(wanted):
             return tensor.to(**options) if options else tensor
 
     def _read(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        real, contents = self._recorder.read(tensor)
-        with self._recorder.paused():
+        real, contents = self._context.read(tensor)
+        with self._context.paused():
             # A copy, so that writing to an array cannot reach the user's real batch.
             return function(real if contents.storage is None else real.clone(), *args, **kwargs)
 
     def _change(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        self._recorder.on_target(tensor)  # Looking at a real tensor has it restored afterwards.
+        self._context.on_target(tensor)  # Looking at a real tensor has it restored afterwards.
         return function(tensor, *args, **kwargs)
 
-    def _address(self, function: Function, tensor: Tensor) -> Address | int:
+    def _address(self, function: Function, tensor: Tensor) -> FakePointer | int:
         with no_torch_function():
             slot = slot_of(tensor)
             return (
                 function(tensor)
                 if slot is None
-                else Address(id(slot), int(tensor.storage_offset()) * tensor.element_size())
+                else FakePointer(id(slot), int(tensor.storage_offset()) * tensor.element_size())
             )
 
     def _deepcopy(self, function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:

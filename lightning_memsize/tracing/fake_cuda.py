@@ -31,7 +31,7 @@ def _answer(value: Any) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def pretend_gpu(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
+def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
     def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Only here: elsewhere a library could cache the answer and believe it for the rest of the process.
         with (

@@ -9,33 +9,17 @@ from __future__ import annotations
 
 import functools
 import mmap
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from lightning_memsize._compat.torch_tensors import forbid_writes, inner_tensors, no_torch_function, storage_at
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
-
-if TYPE_CHECKING:
-    from lightning_memsize.tracing.values import Value
+from lightning_memsize.tracing.values import Layout, Value
 
 _SLOT = "lightning_memsize_slot"
 # Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
 _GUESS_ALLOWANCE = 20
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    size_bytes: int
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Layout:
-        shape, stride = tuple(tensor.shape), tensor.stride()
-        extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if all(shape) else 0
-        return cls(shape, stride, tensor.dtype, extent * tensor.element_size())
 
 
 class Slot:
@@ -90,6 +74,8 @@ class Ledger:
         self.events: list[Event] = []
         self.category: Category = "temporaries"
         self.module = ""
+        self.maybe_in_place: tuple[Block, Slot, int] | None = None
+        """The last op's input and output, and where its events start, if a real run might reuse that input."""
         self._grow(1 << 24)
 
     def _grow(self, size_bytes: int) -> None:
@@ -120,15 +106,18 @@ class Ledger:
             self.events.append(Alloc(slot.block))
 
     def place(self, tensor: torch.Tensor) -> None:
-        """Count a stand-in on the target device without copying it."""
+        """Count a hollow tensor on the target device without copying it."""
         with no_torch_function():
             for part in inner_tensors(tensor):
                 slot = slot_of(part)
                 if slot is not None and not slot.on_target:
                     self.allocate(slot, Layout.of(part)._replace(size_bytes=part.untyped_storage().nbytes()))
 
-    def reuse(self, old: Block, new: Slot, since: int) -> None:
-        """If `old` was freed right after `new` was made from it, rewrite the record as one op in place."""
+    def settle(self) -> None:
+        """Rewrite the last op as one in place, if its input was freed right after it."""
+        if self.maybe_in_place is None:
+            return
+        (old, new, since), self.maybe_in_place = self.maybe_in_place, None
         tail = self.events[since:]
         if new.block is not None and any(type(event) is Free and event.block is old for event in tail):
             merged = (old, new.block)

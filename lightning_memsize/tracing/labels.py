@@ -28,9 +28,9 @@ from lightning_memsize.records.trace import (
     Phase,
     Trace,
 )
-from lightning_memsize.tracing.device_mode import Surface
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.hollow import blocks_of, dtype_name
-from lightning_memsize.tracing.recorder import Recorder
 
 _CATEGORY_OF_PHASE: dict[str, Category] = {"backward": "temporaries", "optimizer": "temporaries", "setup": "buffers"}
 
@@ -40,9 +40,9 @@ def label(tensor: torch.Tensor, category: Category, name: str) -> None:
         block.category, block.name, block.module = category, name, name.rpartition(".")[0]
 
 
-class Marks:
-    def __init__(self, recorder: Recorder, surface: Surface, trace: Trace) -> None:
-        self._recorder, self._surface, self._trace = recorder, surface, trace
+class Labels:
+    def __init__(self, context: Context, device_mode: DeviceMode, trace: Trace) -> None:
+        self._context, self._device_mode, self._trace = context, device_mode, trace
         self._root = torch.nn.Module()
         self._module_names: dict[int, str] = {}
         self._parameters: dict[int, tuple[torch.Tensor, Parameter]] = {}
@@ -54,17 +54,17 @@ class Marks:
         self.phase = ""
         self.backward_passes = 0
         self.optimizer_steps: Counter[int] = Counter()
-        recorder.on_node = self._on_node
+        context.on_node = self._on_node
 
     def emit(self, event: Event) -> None:
-        self._recorder.settle()
-        self._recorder.ledger.events.append(event)
+        self._context.ledger.settle()
+        self._context.ledger.events.append(event)
 
     def start(self, phase: str) -> None:
         if phase != self.phase:
             self.phase = phase
             self.emit(Phase(phase))
-        self._recorder.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
+        self._context.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
 
     def watch(self, root: torch.nn.Module) -> None:
         self._root = root
@@ -101,7 +101,7 @@ class Marks:
             self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(self.gradient_ready))
 
     def gradient_ready(self, weight: torch.Tensor) -> None:
-        self._recorder.settle()
+        self._context.ledger.settle()
         parameter = self._parameters[id(weight)][1]
         with no_torch_function():
             gradient = weight.grad
@@ -127,10 +127,10 @@ class Marks:
         name = self._module_names.get(id(module)) if is_rehearsing() else None
         if name is None:
             return
-        if self.phase in ("backward", "optimizer") and not self._recorder.in_backward:
+        if self.phase in ("backward", "optimizer") and not self._context.in_backward:
             self.start("forward")  # Manual optimization, going on to its next loss.
         self.emit(Enter(name))
-        self._running.append((name, self._recorder.flops))
+        self._running.append((name, self._context.flops))
         self._switch_to(name)
 
     def _exit(self, module: torch.nn.Module, args: Any, output: Any) -> None:
@@ -141,41 +141,41 @@ class Marks:
             tensors = tensors_in(output)
             shapes = tuple(tuple(tensor.shape) for tensor in tensors)
             size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        self.emit(Exit(name, shapes, size_bytes, self._recorder.flops - flops))
+        self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops))
         self._switch_to(self._running[-1][0] if self._running else "")
 
     def _switch_to(self, name: str) -> None:
-        self._recorder.ledger.module = name
+        self._context.ledger.module = name
         self._node_numbers.append(next_node_number())
         self._node_modules.append(name)
 
     def _on_node(self, number: int) -> None:
         # Nodes that write `.grad` all have the largest possible number, and belong to whatever ran before them.
         if number < next_node_number() and (index := bisect.bisect_right(self._node_numbers, number)):
-            name = self._recorder.ledger.module = self._node_modules[index - 1]
+            name = self._context.ledger.module = self._node_modules[index - 1]
             if name != self._backward_module:
                 self._backward_module = name
                 self.emit(Backward(name))
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        recorder, ledger = self._recorder, self._recorder.ledger
-        nested, module = recorder.in_backward, ledger.module
+        context, ledger = self._context, self._context.ledger
+        nested, module = context.in_backward, ledger.module
         # `autograd.grad` inside a loss, as for a gradient penalty, is part of forward.
         if not nested and kwargs.get("accumulate_grad"):
             self.take_stock()
             self.backward_passes += 1
             self.start("backward")
-        recorder.in_backward = True
+        context.in_backward = True
         try:
-            with self._surface.resumed():
+            with self._device_mode.resumed():
                 return original(*args, **kwargs)
         finally:
-            recorder.settle()
-            recorder.in_backward, ledger.module, self._backward_module = nested, module, None
+            context.ledger.settle()
+            context.in_backward, ledger.module, self._backward_module = nested, module, None
 
     def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         # With a closure, forward and backward are still to come.
-        if is_rehearsing() and not self._recorder.in_backward and not any((*args[1:], *kwargs.values())):
+        if is_rehearsing() and not self._context.in_backward and not any((*args[1:], *kwargs.values())):
             self.start("optimizer")
 
     def _after_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
@@ -190,7 +190,7 @@ class Marks:
         hooks.unpack_hook = functools.partial(self._call_back, hooks.unpack_hook)
 
     def _call_back(self, hook: Callable[[Any], Any], value: Any) -> Any:
-        with self._surface.resumed():
+        with self._device_mode.resumed():
             return hook(value)
 
     @contextlib.contextmanager

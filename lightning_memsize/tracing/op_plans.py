@@ -12,8 +12,7 @@ from lightning_memsize._compat.torch_dispatch import Op, schema_of
 from lightning_memsize.kernels import bind, short_name
 from lightning_memsize.kernels.registry import OUTPUTS, POINTWISE, SCRATCH, OpCall, Output, ScratchStep, Temporary
 from lightning_memsize.records.target import Target
-from lightning_memsize.tracing.hollow import Layout
-from lightning_memsize.tracing.values import map_args
+from lightning_memsize.tracing.values import Layout, map_args
 
 _META = torch.device("meta")
 # They alias their input without saying so in their schema.

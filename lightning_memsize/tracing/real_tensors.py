@@ -24,7 +24,7 @@ _LARGEST_KNOWN_BYTES = 4 * GIB
 _LARGEST_UNKNOWN_BYTES = MIB
 
 
-class Outside:
+class RealTensors:
     """Real tensors from globals and class attributes. Ops on them are remembered, never run."""
 
     def __init__(self, ledger: Ledger, target: Target) -> None:

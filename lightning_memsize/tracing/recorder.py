@@ -1,9 +1,7 @@
-"""The dispatch mode that stands in for every kernel: it makes hollow outputs and records what they would cost."""
+"""The dispatch mode that takes the place of every kernel: it makes hollow outputs and records what they would cost."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,78 +10,60 @@ from lightning_memsize._compat.torch_dispatch import (
     DispatchMode,
     Op,
     next_node_number,
-    real_kernels,
     run_kernel,
     running_node_number,
 )
 from lightning_memsize._compat.torch_tensors import (
-    has_storage,
-    inner_tensors,
     intercepts_dispatch,
     is_view,
     no_torch_function,
 )
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.kernels.registry import Output, Temporary
-from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Alloc, Block, Free
 from lightning_memsize.tracing import dynamic, sparse
-from lightning_memsize.tracing.hollow import Layout, Ledger, Slot, slot_of
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.hollow import Slot, slot_of
 from lightning_memsize.tracing.op_plans import Fresh, Given, OpInfo, Plan, Planner, signature
-from lightning_memsize.tracing.real_tensors import Outside
 from lightning_memsize.tracing.remembering import remember
 from lightning_memsize.tracing.source_lines import current_line
-from lightning_memsize.tracing.values import Call, Contents, Evaluator, Ref, Result, Source, Value
+from lightning_memsize.tracing.values import Call, Layout, Result
 
 # Backward formulas run these in place on a fresh tensor of zeros, except under a dispatch mode.
 _REALLY_IN_PLACE = {"index_put", "scatter", "scatter_add", "index_add", "masked_scatter"}
 _COLLECTIVES = ("c10d::", "_c10d_functional")
+# Asked in this order whether an op is theirs, before its outputs are worked out from shapes alone.
+_HANDLERS = (sparse, dynamic)
 
 
 class Recorder(DispatchMode):
-    def __init__(self, target: Target, note: Callable[[str], None], watchdog: Watchdog, *, generous: bool) -> None:
+    def __init__(self, context: Context, watchdog: Watchdog) -> None:
         super().__init__()
-        self.target, self.note = target, note
-        self.ledger = Ledger()
-        self.outside = Outside(self.ledger, target)
-        self.planner = Planner(target, note)
-        self.evaluator = Evaluator(generous=generous)
-        self.placement: bool | None = None
-        """Whether new tensors go on the target device. None means that they follow their inputs."""
-        self.real_integers = False
-        """Give uninitialised integer tensors real memory, for a C++ function that fills them without an op."""
-        self.in_backward = False
-        self.on_node: Callable[[int], None] = lambda number: None
-        self.flops = 0
-        self.guessed = False
-        self.branched = False
-        """The step was given a single answer, as a branch asks for, that only holds for generous stand-ins."""
-        self.full_selections: dict[int, int] = {}
-        """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
+        self._context, self._ledger = context, context.ledger
+        self._planner = Planner(context.target, context.note)
         self.failed_ops: dict[str, str] = {}
         """The op that raised, by the message of its error."""
-        self._counting = True
         self._watchdog = watchdog
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
         self._workspaces: set[tuple[str, bool]] = set()
-        self._maybe_in_place: tuple[Block, Slot, int] | None = None
+        context.recording = self
 
     def __torch_dispatch__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(map(intercepts_dispatch, types)):
             return NotImplemented
-        info = self.info(op)
+        info = self._info(op)
         if info.schema.composite:  # Only under inference mode, which skips the level that splits these up.
             with self:
                 return run_kernel(op, "CompositeImplicitAutograd", args, kwargs)
         self._watchdog.count_op()
-        self.settle()
-        if self.in_backward and (node := running_node_number()) != self._node:
+        self._ledger.settle()
+        if self._context.in_backward and (node := running_node_number()) != self._node:
             self._node = node
             if node is not None:
-                self.on_node(node)
+                self._context.on_node(node)
         try:
             with no_torch_function():
                 return self._dispatch(info, args, kwargs)
@@ -92,26 +72,30 @@ class Recorder(DispatchMode):
             raise
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = info.base_name
+        name, context = info.base_name, self._context
         if name == "lift_fresh":  # torch.tensor(...) has made a real tensor, and hands it over.
-            return self.adopt(args[0], self._counting and (self.target.kind != "cuda" or bool(self.placement)))
+            return self._context.adopt(
+                args[0],
+                self._context.counting and (self._context.target.kind != "cuda" or bool(self._context.placement)),
+            )
         if name in ("resize_", "resize_as_"):
             return self._resize(args[0], torch.empty(args[1].shape if name == "resize_as_" else args[1], device="meta"))
         if info.is_view and args[0].is_sparse:  # Some of these copy.
-            return sparse.run(self, info, args, kwargs)
+            return sparse.run(self._context, info, args, kwargs)
         if info.is_view or name.startswith("profiler::") or kwargs.get("device") == torch.device("meta"):
             return info.op(*args, **kwargs)
         if name.startswith(_COLLECTIVES):
             raise Untraceable("it communicates with other processes")
-        if self.real_integers and name == "empty" and kwargs.get("dtype") is torch.int64:
+        if self._context.real_integers and name == "empty" and kwargs.get("dtype") is torch.int64:
             return info.op(*args, **kwargs)
-        return self.run(info, args, kwargs)
+        return self._run(info, args, kwargs)
 
-    def run(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors: list[torch.Tensor] = []
         key = (signature(args, tensors), signature(kwargs, tensors) if kwargs else None)
-        if sparse.applies(info, args, kwargs, tensors):
-            return sparse.run(self, info, args, kwargs)
+        for handler in _HANDLERS:
+            if handler.applies(info, args, kwargs, tensors):
+                return handler.run(self._context, info, args, kwargs)
         if info.is_foreach:
             # One by one, so that tensors of one shape share a plan and each keeps its own value.
             columns = [arg if isinstance(arg, list | tuple) else None for arg in args]
@@ -121,66 +105,56 @@ class Recorder(DispatchMode):
                 for index in range(count)
             ]
             if len(rows) > 1 and not any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
-                return [self.run(info, row, kwargs)[0] for row in rows]
-        if dynamic.applies(info, args):
-            return dynamic.run(self, info, args, kwargs)
+                return [self._run(info, row, kwargs)[0] for row in rows]
         try:
-            plan = self.planner.plan(info, key, args, kwargs)
+            plan = self._planner.plan(info, key, args, kwargs)
         except (NotImplementedError, RuntimeError):
             if not dynamic.can_run_for_real(info, tensors):
                 raise
-            return dynamic.run_for_real(self, info, args, kwargs)
-        return self.carry_out(info, plan, tensors, args, kwargs)
+            return dynamic.run_for_real(self._context, info, args, kwargs)
+        return self._carry_out(info, plan, tensors, args, kwargs)
 
-    def carry_out(
+    def _carry_out(
         self, info: OpInfo, plan: Plan, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         for index, layout in plan.resized:
             self._resize(tensors[index], torch.empty_strided(layout.shape, layout.stride, device="meta"))
-        slots = [self.slot(tensor) for tensor in tensors]
-        made = [self.ledger.hollow(layout) for layout in plan.layouts]
+        slots = [self._context.slot(tensor) for tensor in tensors]
+        made = [self._ledger.hollow(layout) for layout in plan.layouts]
         remember(info, plan, tensors, slots, [slot for _, slot in made], args, kwargs)
-        if self.guessed:
+        if self._context.guessed:
             for layout, (_, slot) in zip(plan.layouts, made, strict=True):
                 slot.guessed_rows = dynamic.guessed_rows(info, tensors, slots, layout.shape)
             if info.base_name == "randperm" and made:
-                dynamic.keep_samples_apart(self, made[0][0])
-        if self.lands_on_target(slots):
-            if not self.in_backward and self.ledger.category == "activations":
-                self.flops += plan.flops
-            since = len(self.ledger.events)
+                dynamic.keep_samples_apart(self._context, made[0][0])
+        if self._context.lands_on_target(slots):
+            if not self._context.in_backward and self._ledger.category == "activations":
+                self._context.flops += plan.flops
+            since = len(self._ledger.events)
             self._allocate(info, plan, [slot for _, slot in made])
-            if self.in_backward and made:
+            if self._context.in_backward and made:
                 self._watch_for_reuse(info, tensors, slots, made[0], since)
         result = plan.result
         if type(result) is Fresh:
             return made[0][0]
         return _fill(result, [tensor for tensor, _ in made], tensors)
 
-    def lands_on_target(self, inputs: list[Slot]) -> bool:
-        if not self._counting:
-            return False
-        if self.placement is not None:
-            return self.placement
-        # A factory call that did not come through `Surface` is torch's own, beside a tensor that it was given.
-        return self.target.kind != "cuda" or not inputs or any(slot.on_target for slot in inputs)
-
     def _allocate(self, info: OpInfo, plan: Plan, outputs: list[Slot]) -> None:
         if not plan.steps:
             return
-        ledger = self.ledger
-        if self.in_backward and not torch.is_grad_enabled():
+        ledger = self._ledger
+        if self._context.in_backward and not torch.is_grad_enabled():
             source = self._node_sources.get(self._node, "")
         else:  # Autograd has just made this op's node, if it needs one.
             source = current_line()
             self._node_sources.setdefault(next_node_number() - 1, source)
         category = ledger.category
-        if self.in_backward and torch.is_grad_enabled():  # Recomputation, or a graph for a second backward.
+        if self._context.in_backward and torch.is_grad_enabled():  # Recomputation, or a graph for a second backward.
             ledger.category = "activations"
         held: dict[Temporary, Block] = {}
         for step in plan.steps:
             if isinstance(step, Output):
-                outputs[step.position].node = self._node if self.in_backward else None
+                outputs[step.position].node = self._node if self._context.in_backward else None
                 ledger.allocate(outputs[step.position], plan.layouts[step.position], info.base_name, source)
             elif not step.size_bytes:
                 continue
@@ -193,8 +167,8 @@ class Recorder(DispatchMode):
                         block.category, block.optional = "workspace", True
                     held[step] = block
                     ledger.events.append(Alloc(block))
-            elif (step.library, self.in_backward) not in self._workspaces:  # Backward has a thread of its own.
-                self._workspaces.add((step.library, self.in_backward))
+            elif (step.library, self._context.in_backward) not in self._workspaces:  # Backward has a thread of its own.
+                self._workspaces.add((step.library, self._context.in_backward))
                 ledger.events.append(Alloc(Block(step.size_bytes, "workspace", name=step.library)))
         ledger.category = category
 
@@ -207,13 +181,7 @@ class Recorder(DispatchMode):
         summed = info.name == "add.Tensor" and slots[0].node != self._node and not is_view(tensors[0])
         scattered = info.base_name in _REALLY_IN_PLACE and slots[0].node == self._node
         if (summed or scattered) and made[1].block and old.size_bytes == made[1].block.size_bytes:
-            self._maybe_in_place = (old, made[1], since)
-
-    def settle(self) -> None:
-        """Decide whether the last op really ran in place, now that its input has had the chance to die."""
-        if self._maybe_in_place is not None:
-            self.ledger.reuse(*self._maybe_in_place)
-            self._maybe_in_place = None
+            self._ledger.maybe_in_place = (old, made[1], since)
 
     def _resize(self, tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         layout = Layout.of(torch.empty_strided(like.shape, like.stride(), dtype=tensor.dtype, device="meta"))
@@ -223,72 +191,13 @@ class Recorder(DispatchMode):
         if old is None and tensor.numel():
             raise Untraceable("it resizes a tensor from outside the module")
         blank = Call(torch.ops.aten.zeros.default, (layout.shape,), {"dtype": layout.dtype}, [], (layout,), [])
-        larger, slot = self.ledger.hollow(layout, Result(blank, 0))
-        if self.lands_on_target([old] if old else []):
-            self.ledger.allocate(slot, layout, "resize_", current_line())
+        larger, slot = self._ledger.hollow(layout, Result(blank, 0))
+        if self._context.lands_on_target([old] if old else []):
+            self._ledger.allocate(slot, layout, "resize_", current_line())
         return tensor.set_(larger)  # type: ignore[call-overload]
 
-    def close(self) -> None:
-        """Let go of the stand-in, and hand real tensors back as they were."""
-        self.on_node = lambda number: None
-        self._maybe_in_place = None
-        self.outside.restore()
-
-    def info(self, op: Op) -> OpInfo:
+    def _info(self, op: Op) -> OpInfo:
         return self._infos.get(op) or self._infos.setdefault(op, OpInfo(op))
-
-    def slot(self, tensor: torch.Tensor) -> Slot:
-        return slot_of(tensor) or self.outside.slot(tensor)
-
-    def adopt(self, real: torch.Tensor, on_target: bool = False) -> torch.Tensor:
-        """A hollow tensor with the contents of `real`, which may itself be hollow, or on the meta device."""
-        layout = Layout.of(torch.empty_like(real, device="meta"))
-        value: Value | None = None
-        if (source := slot_of(real)) is None:
-            value = None if real.is_meta else Source(real.detach(), layout)
-        elif source.value is not None:
-            ref = Ref(real, source.value)
-            value = Result(Call(torch.ops.aten.clone.default, (ref,), {}, [ref], (layout,), []), 0)
-        tensor, slot = self.ledger.hollow(layout, value)
-        if on_target:
-            self.ledger.allocate(slot, layout, "tensor", current_line())
-        return tensor
-
-    def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Contents]:
-        """A real tensor with the contents of `tensor`. It must not be written to."""
-        with self.paused():
-            ref = Ref(tensor, self.slot(tensor).value)
-            contents = self.evaluator.contents(ref)
-            self.guessed |= contents.guessed
-            return ref.over(contents), contents
-
-    def on_target(self, tensor: torch.Tensor) -> bool:
-        with no_torch_function():
-            # What `torch.func` wraps has no storage to ask.
-            return any(not has_storage(part) or self.slot(part).on_target for part in inner_tensors(tensor))
-
-    @contextlib.contextmanager
-    def placing(self, on_target: bool) -> Iterator[None]:
-        before, self.placement = self.placement, on_target
-        try:
-            yield
-        finally:
-            self.placement = before
-
-    @contextlib.contextmanager
-    def uncounted(self) -> Iterator[None]:
-        """For work that the real run does before the weights or the batch reach the device."""
-        self._counting = False
-        try:
-            yield
-        finally:
-            self._counting = True
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Run real ops, for our own bookkeeping."""
-        with real_kernels(), no_torch_function():
-            yield
 
 
 def _fill(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,8 @@ from lightning_memsize._compat.torch_dispatch import call_aten, next_node_number
 from lightning_memsize._compat.torch_tensors import inner_tensors, no_torch_function, sparse_tensor
 from lightning_memsize.isolation.sandbox import Untraceable
 from lightning_memsize.kernels import bind
+from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.op_plans import OpInfo
-
-if TYPE_CHECKING:
-    from lightning_memsize.tracing.recorder import Recorder
 
 # They read or set only the tensor's description.
 _DESCRIPTIVE = {
@@ -41,31 +39,31 @@ def applies(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors
     return info.name.startswith("_sparse_coo") or any(tensor.layout is not torch.strided for tensor in tensors)
 
 
-def run(recorder: Recorder, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = info.base_name
     if name in _DESCRIPTIVE:
         return info.op(*args, **kwargs)
     if any(isinstance(arg, Tensor) and arg.layout not in (torch.strided, torch.sparse_coo) for arg in args):
         raise Untraceable("of the sparse layouts, only COO is modelled")
-    if recorder.target.card:
-        recorder.note("Sparse ops are counted as a CPU runs them, without the buffers of cuSPARSE.")
-    with recorder:
+    if context.target.card:
+        context.note("Sparse ops are counted as a CPU runs them, without the buffers of cuSPARSE.")
+    with context.recording:
         if name.startswith("_foreach_"):
             rows = zip(*(arg if isinstance(arg, list | tuple) else [arg] * len(args[0]) for arg in args), strict=True)
             results = [call_aten(name.removeprefix("_foreach_"), *row, **kwargs) for row in rows]
             return None if info.in_place else results
         if info.in_place and not args[0].is_sparse and name in ("add_", "sub_"):
             return _scatter(*args[:2])
-        result = _compute(recorder, name.removesuffix("_"), info, args, kwargs)
+        result = _compute(context, name.removesuffix("_"), info, args, kwargs)
         if not info.in_place:
             return result
-        if name == "add_" and not recorder.in_backward:
-            recorder.note("A sparse sum, such as SGD's momentum, can grow with every step. Two steps are counted.")
+        if name == "add_" and not context.in_backward:
+            context.note("A sparse sum, such as SGD's momentum, can grow with every step. Two steps are counted.")
         args[0].data = result
         return args[0]
 
 
-def _compute(recorder: Recorder, name: str, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _compute(context: Context, name: str, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     first, operands = args[0], [arg for arg in args if isinstance(arg, Tensor) and arg.dim()]
     if name == "clone" and _is_being_stored(first):
         indices, values = inner_tensors(first)
@@ -80,7 +78,7 @@ def _compute(recorder: Recorder, name: str, info: OpInfo, args: tuple[Any, ...],
     if name in _PRODUCTS and not (operands[-2].is_sparse and operands[-1].is_sparse):
         return _multiply(operands[-2], operands[-1], through_zeros=name == "mm")
     kernels: dict[str, Callable[[], Tensor]] = {
-        "_coalesce": lambda: _coalesce(recorder, first),
+        "_coalesce": lambda: _coalesce(context, first),
         "sparse_mask": lambda: _gather(first, args[1]),
         "t": lambda: _transpose(first),
         "_to_dense": lambda: _scatter(inner_tensors(first)[1].new_zeros(first.shape), first),
@@ -118,16 +116,16 @@ def _multiply(left: Tensor, right: Tensor, through_zeros: bool) -> Tensor:
     return stages[-1].copy_(dense[:1, :1]) if dense.numel() else stages[-1]
 
 
-def _coalesce(recorder: Recorder, tensor: Tensor) -> Tensor:
+def _coalesce(context: Context, tensor: Tensor) -> Tensor:
     """The result keeps room for every entry, however many of them merge."""
     indices, values = inner_tensors(tensor)
     sizes = tensor.shape[: tensor.sparse_dim()]
     merged, sums = indices.clone(), values.clone(memory_format=torch.contiguous_format)
     sorting = indices.new_empty((3, indices.size(1)))  # Sorted positions, their order, and the range that it permutes.
-    real, contents = recorder.read(indices)
+    real, contents = context.read(indices)
     count = min(indices.size(1), sizes.numel())
     if not contents.guessed:
-        with recorder.paused():
+        with context.paused():
             strides = torch.tensor([sizes[dim + 1 :].numel() for dim in range(len(sizes))])[:, None]
             distinct = (real * strides).sum(0).unique() // strides % torch.tensor(sizes)[:, None]
         count = distinct.size(1)
@@ -165,7 +163,7 @@ def _bag_gradient(arguments: dict[str, Any]) -> Tensor:
     )
 
 
-def accumulate(recorder: Recorder, weights: Iterable[Tensor], batches: int) -> None:
+def accumulate(context: Context, weights: Iterable[Tensor], batches: int) -> None:
     """Turn each sparse gradient of one batch into that of `batches` others, which are not rehearsed.
 
     A sparse gradient grows with every batch. Real batches differ, so each is assumed to reach other rows.
@@ -176,11 +174,11 @@ def accumulate(recorder: Recorder, weights: Iterable[Tensor], batches: int) -> N
                 continue
             indices, values = inner_tensors(weight.grad)
             shape, rows = (batches * values.size(0), *values.shape[1:]), weight.size(0)
-            with recorder.uncounted():
+            with context.uncounted():
                 shifts = [int(rows * _GOLDEN_RATIO * (index + 1)) for index in range(batches)]
                 indices = torch.cat([indices + shift for shift in shifts], 1)
                 indices[0].remainder_(rows)
                 values = values[:1].clone().expand(shape)
             weight.grad = None
-            with recorder.placing(True):
+            with context.placing(True):
                 weight.grad = sparse_tensor(indices.clone(), values.contiguous(), weight.shape, False)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_memsize._compat.torch_dispatch import Op
-from lightning_memsize.tracing.hollow import Layout
 from lightning_memsize.units import MIB
 
 # No single tensor above this is ever computed during a rehearsal.
@@ -26,6 +25,19 @@ _ASSERTION = "_is_all_true"
 # Ops whose usual answer, on healthy tensors too large to compute, is True.
 _USUALLY_TRUE = {"all", _ASSERTION, "isfinite", *_THRESHOLDS}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_permuted"}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    size_bytes: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        shape, stride = tuple(tensor.shape), tensor.stride()
+        extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if all(shape) else 0
+        return cls(shape, stride, tensor.dtype, extent * tensor.element_size())
 
 
 class Contents(NamedTuple):

@@ -16,7 +16,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_memsize import GPU
 from lightning_memsize.inputs.devices import resolve_target
-from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.job import Job
 from tests.benchmarks import course_model
 from tests.benchmarks import language_models as lm

@@ -25,7 +25,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, estimate
-from lightning_memsize.rehearsal import attempt as session
+from lightning_memsize.rehearsal import attempt
 from tests.benchmarks import monitoring
 from tests.truth import QUIET
 
@@ -149,7 +149,7 @@ class StopOnceChosen(pl.Callback):
 def our_search(name):
     module, callback = Sized(name), MemSizeCallback(action="maximize", budget=CAP_BYTES, verbose=False)
     trainer = pl.Trainer(callbacks=[callback, StopOnceChosen()], **QUIET)
-    with mock.patch.object(session, "Session", wraps=session.Session) as rehearse:
+    with mock.patch.object(attempt, "Attempt", wraps=attempt.Attempt) as rehearse:
         start = time.perf_counter()
         try:
             trainer.fit(module)

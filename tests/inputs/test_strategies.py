@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_hook
 
-from lightning_memsize.parallel import Parallelism, parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.records.parallelism import Parallelism
 
 
 @pytest.mark.parametrize(

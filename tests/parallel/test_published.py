@@ -13,7 +13,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.estimator import evaluate, summarise
 from lightning_memsize.inputs.devices import resolve_target
-from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
+from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.parallel import distribute, rehearsal_job
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Step
 from lightning_memsize.rehearsal import rehearse

@@ -14,7 +14,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_memsize import MemSizeWarning, estimate
 from lightning_memsize.inputs.devices import resolve_target
-from lightning_memsize.parallel import distribute, parallelism_of, rehearsal_job
+from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.parallel import distribute, rehearsal_job
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Free
 from lightning_memsize.rehearsal import rehearse, static_trace

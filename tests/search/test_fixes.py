@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize import MemSizeCallback, estimate
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
-from lightning_memsize.parallel import parallelism_of
+from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.search.fixes import advise
 from tests.trainer.runs import Validated, dataset, scaler, trainer_with

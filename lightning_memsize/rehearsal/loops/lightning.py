@@ -13,16 +13,16 @@ from lightning_memsize.isolation.copying import is_a, overrides
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.trace import SETUP, Step, Trace
-from lightning_memsize.rehearsal.callbacks import add_companions
+from lightning_memsize.rehearsal.callbacks import count_callbacks
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, build_shell, visible_device
 from lightning_memsize.rehearsal.loops.plain import PlainModule
-from lightning_memsize.rehearsal.module_copy import StandInCopier, copy_scripted
+from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
 from lightning_memsize.rehearsal.ranks.rank import Rank
 from lightning_memsize.tracing import sparse
-from lightning_memsize.tracing.device_mode import Surface
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.hollow import blocks_of, slot_of
-from lightning_memsize.tracing.labels import Marks
-from lightning_memsize.tracing.recorder import Recorder
+from lightning_memsize.tracing.labels import Labels
 from lightning_memsize.tracing.source_lines import definition_line
 
 # Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
@@ -32,10 +32,10 @@ _PHASE_OF_STAGE = {"validate": "validation", "test": "test", "predict": "predict
 
 class Loop:
     def __init__(
-        self, job: Job, trace: Trace, recorder: Recorder, surface: Surface, marks: Marks, watchdog: Watchdog
+        self, job: Job, trace: Trace, context: Context, device_mode: DeviceMode, labels: Labels, watchdog: Watchdog
     ) -> None:
         self._job, self._trace = job, trace
-        self._recorder, self._surface, self._marks, self._watchdog = recorder, surface, marks, watchdog
+        self._context, self._device_mode, self._labels, self._watchdog = context, device_mode, labels, watchdog
         self._package = private.package_of(job.module)
         self._shell: Any = None
         self._module: Any = None
@@ -44,15 +44,15 @@ class Loop:
 
     def set_up(self, rank: Rank) -> None:
         """Copy the module, move it to the device and build its optimizers."""
-        job, recorder, marks = self._job, self._recorder, self._marks
-        marks.start(SETUP)
-        shell = self._shell = build_shell(self._package, job, lambda: marks.start("optimizer"))
+        job, context, labels = self._job, self._context, self._labels
+        labels.start(SETUP)
+        shell = self._shell = build_shell(self._package, job, lambda: labels.start("optimizer"))
         shell.state.fn = self._package.trainer.states.TrainerFn(job.stage)
-        copier = StandInCopier(recorder, shell)
+        copier = HollowCopier(context, shell)
         for shared in rank.shared:
             copier.share(shared)
-        copy_scripted(job.module, copier, recorder)
-        with recorder.paused():
+        copy_scripted(job.module, copier, context)
+        with context.paused():
             root = copier.copy(job.module)
             datamodule = copier.copy(getattr(job.trainer, "datamodule", None))
             # They may name the module outright, in place of their argument, and may hold other models.
@@ -69,7 +69,7 @@ class Loop:
         epoch = job.trainer.current_epoch if job.trainer else 0
         private.attach(shell, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
 
-        with recorder.uncounted():
+        with context.uncounted():
             rank.prepare(root)
             if job.trainer is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
@@ -83,18 +83,18 @@ class Loop:
             shell.precision_plugin.convert_module(module)
         self._move(module)
         for tensor in filter(lambda tensor: tensor is not None, (ref() for ref in resident)):
-            recorder.ledger.place(tensor)  # type: ignore[arg-type]
+            context.ledger.place(tensor)  # type: ignore[arg-type]
         self._place_held(held)
-        marks.watch(root)
+        labels.watch(root)
         if job.stage == "fit":
             self._build_optimizers()
-            add_companions(job, recorder, self._trace)
+            count_callbacks(job, context, self._trace)
 
     def _move(self, module: torch.nn.Module) -> None:
-        self._surface.counts_what_moves = True
+        self._device_mode.counts_what_moves = True
         module.to(visible_device(self._job))
-        self._surface.counts_what_moves = False
-        with self._recorder.paused():
+        self._device_mode.counts_what_moves = False
+        with self._context.paused():
             for weight in module.parameters():  # Those made by `configure_model` look like constants so far.
                 if type(weight) is torch.nn.Parameter and weight.is_floating_point() and (slot := slot_of(weight)):
                     slot.value = None
@@ -103,7 +103,7 @@ class Loop:
         """Count the models that a plain module's `loss_fn` holds, such as a teacher."""
         for tensor in (tensor for model in models for tensor in (*model.parameters(False), *model.buffers(False))):
             if not blocks_of(tensor):
-                self._recorder.ledger.place(tensor)
+                self._context.ledger.place(tensor)
                 for block in blocks_of(tensor):
                     block.category = "buffers"
                     self._trace.note("The model that loss_fn holds is counted under buffers.")
@@ -115,7 +115,7 @@ class Loop:
             self._trace.optimizers.append(type(optimizer).__name__)
             if self._job.edit_optimizer is not None:
                 self._job.edit_optimizer(optimizer)
-            self._marks.label_state(optimizer)
+            self._labels.label_state(optimizer)
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         """Without the placeholder that Lightning uses when there is none."""
@@ -139,7 +139,7 @@ class Loop:
             self._train_automatically(batch)
         else:
             self._train_manually(batch)
-        if self._optimizers() and not self._marks.backward_passes:
+        if self._optimizers() and not self._labels.backward_passes:
             raise Untraceable("it never ran backward")
 
     def validate(self) -> None:
@@ -158,13 +158,13 @@ class Loop:
     def hold_static_terms(self) -> None:
         """Gradients and optimizer state without the step: what any step that trains every weight must hold."""
         if self._job.stage != "fit":
-            self._marks.emit(Step(steady=True))
-            self._marks.start(_PHASE_OF_STAGE[self._job.stage])
+            self._labels.emit(Step(steady=True))
+            self._labels.start(_PHASE_OF_STAGE[self._job.stage])
             return
-        self._marks.emit(Step(steady=True, syncs=True))
-        self._marks.start("backward")
+        self._labels.emit(Step(steady=True, syncs=True))
+        self._labels.start("backward")
         self._invent_gradients(list(self._module.parameters())[::-1])
-        self._marks.start("optimizer")
+        self._labels.start("optimizer")
         for optimizer in self._optimizers():
             if not isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step()
@@ -173,26 +173,26 @@ class Loop:
         for weight in weights:
             if weight.requires_grad and not torch.nn.parameter.is_lazy(weight) and weight.grad is None:
                 weight.grad = torch.empty_like(weight)
-                self._marks.gradient_ready(weight)
+                self._labels.gradient_ready(weight)
 
     def _start_hooks(self, *names: str) -> None:
         for name in names if self._job.run_start_hooks else ():
             getattr(self._module, name)()
-        self._marks.take_stock()
+        self._labels.take_stock()
 
     def _template(self, batch: Any) -> Any:
         if isinstance(batch, Deferred):
-            with self._recorder.uncounted():
+            with self._context.uncounted():
                 return batch.build()
         return batch
 
     def _fetch(self, template: Any, loader_index: int, main: bool) -> Any:
         """A new batch on the device."""
-        recorder, ledger = self._recorder, self._recorder.ledger
+        context, ledger = self._context, self._context.ledger
         self._watchdog.restart()
         category, ledger.category = ledger.category, "inputs"
-        with recorder.paused():
-            batch = StandInCopier(recorder).copy(template)
+        with context.paused():
+            batch = HollowCopier(context).copy(template)
             if main:
                 self._trace.batch_size = batch_size_of(batch)
         transferred = main and self._job.transferred
@@ -210,16 +210,16 @@ class Loop:
         return batch
 
     def _train_on(self, template: Any, index: int, step: Step, clear_first: bool = False) -> None:
-        module, marks = self._module, self._marks
+        module, labels = self._module, self._labels
         if clear_first:
             module.zero_grad()
-        self._steps.append(len(self._recorder.ledger.events))
-        marks.emit(step)
-        marks.start("forward")
+        self._steps.append(len(self._context.ledger.events))
+        labels.emit(step)
+        labels.start("forward")
         batch = self._fetch(template, 0, main=True)
         private.set_batch_index(self._shell, index)
         module.on_train_batch_start(batch, index)
-        with marks.step():
+        with labels.step():
             output = private.train_on(self._shell, batch, index)
         module.on_train_batch_end(output, batch, index)
 
@@ -229,12 +229,12 @@ class Loop:
         for cycle in range(2):
             for offset in sorted({0, accumulate - 1}):
                 if offset:
-                    sparse.accumulate(self._recorder, self._module.parameters(), offset)
+                    sparse.accumulate(self._context, self._module.parameters(), offset)
                 step = Step(steady=cycle == 1, syncs=offset == accumulate - 1)
                 self._train_on(batch, cycle * accumulate + offset, step, clear and offset == 0)
 
     def _train_manually(self, batch: Any) -> None:
-        counts, optimizers = self._marks.optimizer_steps, self._optimizers()
+        counts, optimizers = self._labels.optimizer_steps, self._optimizers()
         first_steady = index = 0
         while index < 2 or (index < _MOST_MANUAL_BATCHES and any(counts[id(each)] < 2 for each in optimizers)):
             if not index or any(counts[id(each)] == 0 for each in optimizers) or not optimizers:
@@ -249,12 +249,12 @@ class Loop:
                 for optimizer in idle:
                     self._invent_gradients([weight for group in optimizer.param_groups for weight in group["params"]])
                     optimizer.step()
-        events = self._recorder.ledger.events
+        events = self._context.ledger.events
         for position in self._steps[first_steady:]:
             events[position] = Step(steady=True, syncs=True)
 
     def _infer(self, phase: str, batches: tuple[Any, ...]) -> None:
-        module, shell, marks = self._module, self._shell, self._marks
+        module, shell, labels = self._module, self._shell, self._labels
         setattr(shell, {"validation": "validating", "test": "testing", "predict": "predicting"}[phase], True)
         getattr(module, f"on_{phase}_model_eval")()
         # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
@@ -263,14 +263,14 @@ class Loop:
             for loader_index, template in enumerate(batches):
                 template = self._template(template)
                 where = (0, loader_index) if len(batches) > 1 else (0,)
-                marks.emit(Step(steady=True))
-                marks.start(phase)
+                labels.emit(Step(steady=True))
+                labels.start(phase)
                 batch = self._fetch(template, loader_index, main=self._job.stage != "fit" and loader_index == 0)
                 getattr(module, f"on_{phase}_batch_start")(batch, *where)
-                with marks.step():
+                with labels.step():
                     output = private.infer_on(shell, f"{phase}_step", batch, where)
                 getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
                 del batch, output
-        marks.take_stock()
+        labels.take_stock()
         if phase == "predict" and self._job.trainer and self._job.target.kind == "cpu":
             self._trace.note("Predictions that the Trainer collects over the epoch are not counted.")

@@ -1,0 +1,118 @@
+"""The state of one trace, which the recorder, its handlers and the device mode share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from lightning_memsize._compat.torch_dispatch import real_kernels
+from lightning_memsize._compat.torch_tensors import has_storage, inner_tensors, no_torch_function
+from lightning_memsize.records.target import Target
+from lightning_memsize.tracing.hollow import Ledger, Slot, slot_of
+from lightning_memsize.tracing.real_tensors import RealTensors
+from lightning_memsize.tracing.source_lines import current_line
+from lightning_memsize.tracing.values import Call, Contents, Evaluator, Layout, Ref, Result, Source, Value
+
+
+class Context:
+    """Says where tensors are, what they hold, and whether new ones count."""
+
+    def __init__(self, target: Target, note: Callable[[str], None], *, generous: bool) -> None:
+        self.target, self.note = target, note
+        self.ledger = Ledger()
+        self.real_tensors = RealTensors(self.ledger, target)
+        self.evaluator = Evaluator(generous=generous)
+        self.recording: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        """The recorder's mode. A handler enters it again to spell an op out in others."""
+        self.counting = True
+        self.placement: bool | None = None
+        """Whether new tensors go on the target device. None means that they follow their inputs."""
+        self.real_integers = False
+        """Give uninitialised integer tensors real memory, for a C++ function that fills them without an op."""
+        self.in_backward = False
+        self.on_node: Callable[[int], None] = lambda number: None
+        self.flops = 0
+        self.guessed = False
+        """The step has read a placeholder value."""
+        self.guessed_shapes = False
+        """A shape was worked out from one."""
+        self.branched = False
+        """The step was given a single answer, as a branch asks for, that only holds for generous placeholders."""
+        self.full_selections: dict[int, int] = {}
+        """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
+
+    def close(self) -> None:
+        """Let go of the module's copy, and hand real tensors back as they were."""
+        self.on_node, self.recording = lambda number: None, contextlib.nullcontext()
+        self.ledger.maybe_in_place = None
+        self.real_tensors.restore()
+
+    def note_guessed_shapes(self) -> None:
+        self.guessed_shapes = True
+        self.note(
+            "Some shapes depend on the weights: every score is assumed to pass its threshold and every expert to get "
+            "tokens, with 5% added."
+        )
+
+    def lands_on_target(self, inputs: list[Slot]) -> bool:
+        if not self.counting:
+            return False
+        if self.placement is not None:
+            return self.placement
+        # A factory call that did not come through `DeviceMode` is torch's own, beside a tensor that it was given.
+        return self.target.kind != "cuda" or not inputs or any(slot.on_target for slot in inputs)
+
+    def slot(self, tensor: torch.Tensor) -> Slot:
+        return slot_of(tensor) or self.real_tensors.slot(tensor)
+
+    def adopt(self, real: torch.Tensor, on_target: bool = False) -> torch.Tensor:
+        """A hollow tensor with the contents of `real`, which may itself be hollow, or on the meta device."""
+        layout = Layout.of(torch.empty_like(real, device="meta"))
+        value: Value | None = None
+        if (source := slot_of(real)) is None:
+            value = None if real.is_meta else Source(real.detach(), layout)
+        elif source.value is not None:
+            ref = Ref(real, source.value)
+            value = Result(Call(torch.ops.aten.clone.default, (ref,), {}, [ref], (layout,), []), 0)
+        tensor, slot = self.ledger.hollow(layout, value)
+        if on_target:
+            self.ledger.allocate(slot, layout, "tensor", current_line())
+        return tensor
+
+    def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Contents]:
+        """A real tensor with the contents of `tensor`. It must not be written to."""
+        with self.paused():
+            ref = Ref(tensor, self.slot(tensor).value)
+            contents = self.evaluator.contents(ref)
+            self.guessed |= contents.guessed
+            return ref.over(contents), contents
+
+    def on_target(self, tensor: torch.Tensor) -> bool:
+        with no_torch_function():
+            # What `torch.func` wraps has no storage to ask.
+            return any(not has_storage(part) or self.slot(part).on_target for part in inner_tensors(tensor))
+
+    @contextlib.contextmanager
+    def placing(self, on_target: bool) -> Iterator[None]:
+        before, self.placement = self.placement, on_target
+        try:
+            yield
+        finally:
+            self.placement = before
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For work that the real run does before the weights or the batch reach the device."""
+        self.counting = False
+        try:
+            yield
+        finally:
+            self.counting = True
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run real ops, for our own bookkeeping."""
+        with real_kernels(), no_torch_function():
+            yield
