@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.torch_tensors import compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
 from lightning_memsize.inputs.devices import Device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.copying import COMPILED, is_a, overrides
+from lightning_memsize.isolation.copying import COMPILED
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import STAGES, Stage
 from lightning_memsize.result import Estimate

@@ -25,7 +25,7 @@ from lightning_memsize.trainer import spawn
 from lightning_memsize.trainer.preflight import Options, Outcome, Preflight
 from lightning_memsize.trainer.resume import Resume
 from lightning_memsize.trainer.scaling import restore_settings
-from lightning_memsize.trainer.setup_hook import before_strategy_setup
+from lightning_memsize.trainer.setup_hook import SetupHook
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
@@ -131,7 +131,7 @@ class MemSizeCallback(MeasuringCallback):
         super().setup(trainer, pl_module, stage)
         self.estimate = None
         preflight = self._preflight = Preflight(trainer, pl_module, trainer.state.fn.value, self._options)
-        self._undo_seam = before_strategy_setup(trainer, partial(self._plan, trainer), preflight.after_setup)
+        self._undo_seam = SetupHook(trainer, partial(self._plan, trainer), preflight.after_setup).remove
         spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
     def _plan(self, trainer: Any) -> None:

@@ -41,20 +41,3 @@ def default_store() -> Any:
 def has_rebuilt_buckets(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     """DDP replaces its buckets once, and nothing in Python refers to the old or the new ones."""
     return ddp._has_rebuilt_buckets
-
-
-def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that hold the data of a sparse tensor or of a wrapper such as DTensor; else the tensor itself."""
-    if hasattr(type(tensor), "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
-        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
-    if tensor.layout is torch.strided:
-        return [tensor]
-    if tensor.layout is torch.sparse_coo:
-        # The public accessors refuse uncoalesced tensors, which sparse gradients are.
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
-    return []

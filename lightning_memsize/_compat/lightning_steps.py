@@ -10,52 +10,45 @@ from typing import Any
 import torch
 
 
-def package_of(instance: object) -> ModuleType:
-    """`lightning.pytorch` or `pytorch_lightning`. Their classes do not mix."""
-    standalone = any(cls.__module__.startswith("pytorch_lightning.") for cls in type(instance).__mro__)
-    unified = any(cls.__module__.startswith("lightning.pytorch.") for cls in type(instance).__mro__)
-    return importlib.import_module("pytorch_lightning" if standalone and not unified else "lightning.pytorch")
-
-
 def entry_point_loader(package: ModuleType) -> tuple[object, str]:
-    """What builds other packages' callbacks for every new Trainer, as (owner, attribute). A shell must have none."""
+    """What builds other packages' callbacks for every new Trainer, as (owner, attribute). A fake one must have none."""
     connector = importlib.import_module(f"{package.__name__}.trainer.connectors.callback_connector")
     return connector, "_load_external_callbacks"
 
 
-def attach(shell: Any, module: Any, datamodule: Any, device: torch.device, batches: int, epoch: int) -> None:
+def attach(trainer: Any, module: Any, datamodule: Any, device: torch.device, batches: int, epoch: int) -> None:
     """What `Trainer._run` and the data connector do before the first hook."""
-    shell.strategy.connect(module)
-    shell.strategy._root_device = device  # Given later than at construction, which would look for the GPU.
-    module.trainer = shell
-    shell.datamodule = datamodule
+    trainer.strategy.connect(module)
+    trainer.strategy._root_device = device  # Given later than at construction, which would look for the GPU.
+    module.trainer = trainer
+    trainer.datamodule = datamodule
     if datamodule is not None:
-        datamodule.trainer = shell
-    connector = importlib.import_module(type(shell._data_connector).__module__)
-    shell._data_connector._datahook_selector = connector._DataHookSelector(module, datamodule)
-    shell.fit_loop.max_batches = batches
-    shell.fit_loop.epoch_progress.current.completed = epoch
+        datamodule.trainer = trainer
+    connector = importlib.import_module(type(trainer._data_connector).__module__)
+    trainer._data_connector._datahook_selector = connector._DataHookSelector(module, datamodule)
+    trainer.fit_loop.max_batches = batches
+    trainer.fit_loop.epoch_progress.current.completed = epoch
 
 
-def transfer(shell: Any, batch: Any, loader_index: int) -> Any:
+def transfer(trainer: Any, batch: Any, loader_index: int) -> Any:
     """The three steps that each loop takes between fetching a batch and `on_*_batch_start`."""
-    batch = shell.precision_plugin.convert_input(batch)
-    batch = shell.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
-    return shell.strategy.batch_to_device(batch, dataloader_idx=loader_index)
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
 
-def train_on(shell: Any, batch: Any, index: int) -> Any:
+def train_on(trainer: Any, batch: Any, index: int) -> Any:
     """Forward, backward and, unless it accumulates, the optimizer step, as `_TrainingEpochLoop.advance` runs them."""
-    loop = shell.fit_loop.epoch_loop
+    loop = trainer.fit_loop.epoch_loop
     kwargs = loop._build_kwargs(OrderedDict(), batch, index)
-    if shell.lightning_module.automatic_optimization:
-        return loop.automatic_optimization.run(shell.optimizers[0], index, kwargs)
+    if trainer.lightning_module.automatic_optimization:
+        return loop.automatic_optimization.run(trainer.optimizers[0], index, kwargs)
     return loop.manual_optimization.run(kwargs)
 
 
-def set_batch_index(shell: Any, index: int) -> None:
+def set_batch_index(trainer: Any, index: int) -> None:
     """The loop decides from this counter whether a batch ends in an optimizer step."""
-    progress = shell.fit_loop.epoch_loop.batch_progress
+    progress = trainer.fit_loop.epoch_loop.batch_progress
     progress.current.ready = progress.total.ready = index + 1
 
 
@@ -73,8 +66,13 @@ def stop_syncing(metric: Any) -> None:
     metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
 
 
-def infer_on(shell: Any, step_name: str, batch: Any, indices: tuple[int, ...]) -> Any:
+def infer_on(trainer: Any, step_name: str, batch: Any, indices: tuple[int, ...]) -> Any:
     """Call an inference step as the loops do, passing `batch_idx` only if the step takes it."""
-    loop = shell.predict_loop if step_name == "predict_step" else shell.validate_loop
+    loop = trainer.predict_loop if step_name == "predict_step" else trainer.validate_loop
     kwargs = loop._build_kwargs(batch, indices[0], indices[1] if len(indices) > 1 else None)
-    return getattr(shell.strategy, step_name)(*loop._build_step_args_from_hook_kwargs(kwargs, step_name))
+    return getattr(trainer.strategy, step_name)(*loop._build_step_args_from_hook_kwargs(kwargs, step_name))
+
+
+def real_optimizers(trainer: Any) -> list[torch.optim.Optimizer]:
+    """The Trainer's optimizers, without the placeholder that Lightning uses when there is none."""
+    return [optimizer for optimizer in trainer.optimizers if type(optimizer).__name__ != "_MockOptimizer"]

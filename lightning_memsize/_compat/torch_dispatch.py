@@ -100,7 +100,7 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
         return call
 
     if not _PASS_THROUGH:
-        # Rewrites the table of every op, which is slow, and changes nothing for a thread without the key.
+        # Effect.RULE_KEY. This rewrites every op's table, which is slow, and changes nothing without the key.
         library = torch.library.Library("_", "IMPL")
         library.fallback(torch.library.fallthrough_kernel, _RULE_KEY)
         _PASS_THROUGH.append(library)
@@ -153,3 +153,8 @@ def call_aten(name: str, *args: Any, **kwargs: Any) -> Any:
 def preload() -> None:
     """Optimizers import this on first use. Inside a rehearsal, its import-time tensors would be hollow."""
     import torch._dynamo  # noqa: F401
+
+
+def cudnn_check() -> tuple[object, str]:
+    """Where `cudnn.is_acceptable` really lives, as (owner, attribute). The public module is a proxy."""
+    return torch.backends.cudnn.m, "is_acceptable"  # type: ignore[attr-defined]

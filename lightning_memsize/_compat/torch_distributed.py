@@ -1,15 +1,13 @@
 """The private parts of torch.distributed that rehearsing one rank needs.
 
 Users import `fully_shard` and `parallelize_module` by name, so replacing those names would miss them: each is
-intercepted further in. Every patch is process-wide, and passes calls from other threads through.
+intercepted further in.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,29 +16,29 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import Patch, ignore, patch
 
-@contextmanager
-def redirected(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Send this thread's calls of `owner.name` to `replacement`."""
-    original = getattr(owner, name)
-    # A class hands out the plain function of a method that is written in C++, which would no longer bind.
-    stored = vars(owner)[name] if isinstance(owner, type) else original
-    thread = threading.get_ident()
-
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    setattr(owner, name, call)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stored)
+# The methods of ProcessGroup that torch.distributed's functions end in. Each release from 2.6 to 2.14 has a subset.
+GATHERS = (
+    *("allgather", "_allgather_base", "allgather_into_tensor_coalesced", "all_gather_single"),
+    *("all_gather_single_coalesced", "gather", "gather_into_tensor", "gather_single"),
+)
+OTHER_COLLECTIVES = (
+    *("allgather_coalesced", "allreduce", "allreduce_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("barrier", "monitored_barrier", "broadcast", "reduce", "scatter", "reduce_scatter", "_reduce_scatter_base"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+)
+POINT_TO_POINT = ("send", "recv", "recv_anysource")
 
 
 @contextmanager
 def fake_process_group(world_size: int) -> Iterator[None]:
-    """Be rank 0 of a group with no peers. torch registers the backend for that only in its testing package."""
+    """Be rank 0 of a group with no peers and no socket, unless there is a group already (Effect.FAKE_GROUP)."""
+    if not dist.is_available() or dist.is_initialized():
+        yield
+        return
+    # torch registers the backend only in its testing package.
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # init_process_group makes tracebacks start with the rank, and never undoes it.
@@ -49,13 +47,14 @@ def fake_process_group(world_size: int) -> Iterator[None]:
     try:
         yield
     finally:
-        dist.destroy_process_group()
         sys.excepthook = excepthook
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
-def redirected_new_group(replacement: Callable[..., Any]) -> Any:
+def redirected_new_group(replacement: Callable[..., Any]) -> Patch:
     """Every way to make a subgroup ends here, under whatever name `new_group` was imported."""
-    return redirected(dist.distributed_c10d, "_new_group_with_tag", replacement)
+    return patch(Effect.ONE_RANK, dist.distributed_c10d, "_new_group_with_tag", replacement)
 
 
 def set_device_mesh(module: torch.nn.Module, mesh: Any) -> None:
@@ -63,22 +62,20 @@ def set_device_mesh(module: torch.nn.Module, mesh: Any) -> None:
     module._device_mesh = mesh
 
 
-@contextmanager
-def redirected_fully_shard(replacement: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+def redirected_fully_shard(replacement: Callable[[dict[str, Any]], None]) -> Patch:
     """Hand `replacement` the arguments of each call, with defaults. The decorator holds the real function in a cell."""
     from torch.distributed.fsdp import fully_shard
 
     cells = dict(zip(fully_shard.__code__.co_freevars, fully_shard.__closure__ or (), strict=True))
     signature = inspect.signature(fully_shard)
 
-    def call(module: Any, **kwargs: Any) -> Any:
+    def call(original: Any, module: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(module, **kwargs)
         arguments.apply_defaults()
         replacement(arguments.arguments)
         return module
 
-    with redirected(cells["func"], "cell_contents", call):
-        yield
+    return patch(Effect.ONE_RANK, cells["func"], "cell_contents", call)
 
 
 @contextmanager
@@ -86,7 +83,7 @@ def redirected_parallel_styles(replacement: Callable[[Any], None]) -> Iterator[N
     """Hand `replacement` the mesh of each tensor-parallel style that is applied, and leave the module whole."""
     from torch.distributed.tensor.parallel import ParallelStyle
 
-    def apply(style: Any, module: torch.nn.Module, device_mesh: Any) -> torch.nn.Module:
+    def apply(original: Any, style: Any, module: torch.nn.Module, device_mesh: Any) -> torch.nn.Module:
         replacement(device_mesh)
         return module
 
@@ -96,7 +93,7 @@ def redirected_parallel_styles(replacement: Callable[[Any], None]) -> Iterator[N
     with ExitStack() as stack:
         for style in styles:
             if "_apply" in vars(style):
-                stack.enter_context(redirected(style, "_apply", apply))
+                stack.enter_context(patch(Effect.ONE_RANK, style, "_apply", apply))
         yield
 
 
@@ -146,18 +143,15 @@ def fullest_zero_rank(world_size: int, on_overlap: Callable[[], None]) -> Iterat
         warnings.simplefilter("ignore")
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    construct, build = ZeroRedundancyOptimizer.__init__, vars(ZeroRedundancyOptimizer)["_init_local_optimizer"]
-    signature = inspect.signature(construct)
-
-    def initialise(*args: Any, **kwargs: Any) -> None:
-        arguments = signature.bind(*args, **kwargs)
+    def initialise(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        arguments = inspect.signature(construct).bind(*args, **kwargs)
         if arguments.arguments.get("overlap_with_ddp"):
             on_overlap()
         # Views of a bucket take the same bytes as the parameters that they replace.
         arguments.arguments.update(overlap_with_ddp=False, parameters_as_bucket_view=False)
         construct(*arguments.args, **arguments.kwargs)
 
-    def build_local(optimizer: Any) -> None:
+    def build_local(build: Callable[[Any], None], optimizer: Any) -> None:
         if optimizer.process_group is dist.group.WORLD:
             optimizer.world_size = world_size
         sizes = [
@@ -170,8 +164,8 @@ def fullest_zero_rank(world_size: int, on_overlap: Callable[[], None]) -> Iterat
         optimizer.state = optimizer.optim.state
 
     with (
-        redirected(ZeroRedundancyOptimizer, "__init__", initialise),
-        redirected(ZeroRedundancyOptimizer, "_init_local_optimizer", build_local),
-        redirected(ZeroRedundancyOptimizer, "_sync_params", lambda optimizer: None),
+        patch(Effect.ONE_RANK, ZeroRedundancyOptimizer, "__init__", initialise),
+        patch(Effect.ONE_RANK, ZeroRedundancyOptimizer, "_init_local_optimizer", build_local),
+        patch(Effect.ONE_RANK, ZeroRedundancyOptimizer, "_sync_params", ignore),
     ):
         yield

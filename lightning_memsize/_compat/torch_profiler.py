@@ -17,6 +17,9 @@ from typing import Any
 
 import torch
 
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
+
 # c10/util/logging_is_not_google_glog.h
 _GLOG_ERROR = 2
 
@@ -38,8 +41,9 @@ class AllocatorEvents:
         config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *memory_only, profiler._ExperimentalConfig())
         with ExitStack() as stack:
             stack.enter_context(_without_cpp_warnings())
+            # Every profiler starts through these two, and would raise if it found ours running.
             for name in ("_prepare_profiler", "_enable_profiler"):
-                stack.enter_context(_called_first(name, self._step_aside))
+                stack.enter_context(patch(Effect.PROFILER, torch.autograd.profiler, name, self._start_another))
             # Allocations are reported directly. Recording operators too is what makes profiling slow.
             torch.autograd._enable_record_function(False)
             stack.callback(torch.autograd._enable_record_function, True)
@@ -64,6 +68,10 @@ class AllocatorEvents:
             records.sort(key=records[0].cpu_elapsed_us)
         return [size for record in records if (size := record.cpu_memory_usage())]
 
+    def _start_another(self, start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._step_aside()
+        return start(*args, **kwargs)
+
     def _step_aside(self) -> None:
         if self.sees_this_thread:
             self.interrupted = True
@@ -80,23 +88,7 @@ def _stop_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_child)
-
-
-@contextmanager
-def _called_first(name: str, first: Callable[[], None]) -> Iterator[None]:
-    """Every profiler starts through these two functions, and would raise if it found ours running."""
-    original = getattr(torch.autograd.profiler, name)
-
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        first()
-        return original(*args, **kwargs)
-
-    setattr(torch.autograd.profiler, name, patched)
-    try:
-        yield
-    finally:
-        setattr(torch.autograd.profiler, name, original)
+    os.register_at_fork(after_in_child=_stop_in_child)  # Effect.FORK_HANDLER
 
 
 @contextmanager

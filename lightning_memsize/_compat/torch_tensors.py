@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -62,12 +63,17 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold a tensor's data: itself, or the parts of a sparse or wrapper tensor."""
-    if tensor.is_sparse:
-        return [tensor._indices(), tensor._values()]  # The public accessors refuse uncoalesced tensors.
-    if hasattr(tensor, "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    """The tensors that hold the data of a sparse tensor or of a wrapper such as DTensor; else the tensor itself."""
+    if hasattr(type(tensor), "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
         return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    if tensor.layout is torch.sparse_coo:
+        # The public accessors refuse uncoalesced tensors, which sparse gradients are.
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     return [tensor]
 
 
@@ -125,3 +131,8 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 def has_storage(tensor: torch.Tensor) -> bool:
     """`untyped_storage()` raises for sparse, oneDNN and functorch tensors."""
     return torch._C._has_storage(tensor)
+
+
+def is_state_dict(value: object) -> bool:
+    """`Module.state_dict()` leaves this attribute on its result, and it survives saving."""
+    return type(value) is OrderedDict and "_metadata" in vars(value)

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from lightning_memsize._compat.lightning_script import AFTER_SETUP_HOOKS, imaginary_ranks
+from lightning_memsize._compat.lightning_script import AFTER_SETUP_HOOKS
+from lightning_memsize._compat.torch_distributed import fake_process_group
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware, plugins_of
 
@@ -21,7 +22,7 @@ OnReady = Callable[[Any, MemSizeCallback | None], NoReturn]
 _META_INIT = ("fsdp", "model_parallel")
 
 
-def stand_in_arguments(
+def fake_hardware_arguments(
     arguments: dict[str, Any], hardware: Hardware, package: ModuleType, on_ready: OnReady
 ) -> dict[str, Any]:
     """Trainer's hardware arguments, changed so that any machine accepts them and no process is launched."""
@@ -69,7 +70,7 @@ def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any
             self.own_callback = next((each for each in trainer.callbacks if isinstance(each, MemSizeCallback)), None)
             _disarm(trainer, package, self.cleanup)
             if distributed:
-                self.cleanup.enter_context(imaginary_ranks(self.world_size))
+                self.cleanup.enter_context(fake_process_group(self.world_size))
 
         def barrier(self, name: str | None = None) -> None:
             if name == AFTER_SETUP_HOOKS:

@@ -23,11 +23,13 @@ from lightning_memsize._compat.lightning_script import (
     run_exit_handlers,
 )
 from lightning_memsize.cli import script
-from lightning_memsize.cli.fake_hardware import stand_in_arguments
+from lightning_memsize.cli.fake_hardware import fake_hardware_arguments
 from lightning_memsize.cli.hardware import Hardware, hardware_of
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.plan import plan
 from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import STAGES, Stage
 
 
@@ -49,7 +51,7 @@ class Interception:
 
     def run_script(self) -> int:
         with ExitStack() as patches, suppress(_Stop), warnings.catch_warnings():
-            # True of the stand-in only.
+            # True of the fake hardware only.
             warnings.filterwarnings("ignore", ".PU available but not used")
             for package in self._packages:
                 self._patch(package, patches)
@@ -78,10 +80,9 @@ class Interception:
         patches.enter_context(hardware_arguments_rewritten(package, functools.partial(self._rewrite, package)))
         patches.enter_context(deepspeed_strategy_without_deepspeed(package))
         for stage in STAGES:
-            method = getattr(package.Trainer, stage)
-            setattr(package.Trainer, stage, self._skippable(stage, method))
-            patches.callback(setattr, package.Trainer, stage, method)
-        # Its banners ("GPU available: False") would describe the stand-in, not the run.
+            call = functools.partial(self._call_or_skip, stage)
+            patches.enter_context(patch(Effect.SCRIPT_TRAINER, package.Trainer, stage, call))
+        # Its banners ("GPU available: False") would describe the fake hardware, not the run.
         banners = logging.getLogger(f"{package.__name__}.utilities.rank_zero")
         patches.callback(banners.setLevel, banners.level)
         banners.setLevel(logging.WARNING)
@@ -94,21 +95,17 @@ class Interception:
         except (CommandError, ValueError) as error:
             complain(str(error))
             self._finish(ERROR)
-        return stand_in_arguments(arguments, hardware, package, functools.partial(self._plan, hardware))
+        return fake_hardware_arguments(arguments, hardware, package, functools.partial(self._plan, hardware))
 
-    def _skippable(self, stage: Stage, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self._status is not None:
-                raise _Stop
-            wanted = self._options.stage or ("fit" if stage in ("validate", "test") and _fit_comes_later() else stage)
-            if self._planning or stage == wanted:
-                self._entered = stage
-                return method(*args, **kwargs)
-            self._skipped.append(stage)
-            return {"fit": None, "predict": []}.get(stage, [{}])
-
-        return call
+    def _call_or_skip(self, stage: Stage, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._status is not None:
+            raise _Stop
+        wanted = self._options.stage or ("fit" if stage in ("validate", "test") and _fit_comes_later() else stage)
+        if self._planning or stage == wanted:
+            self._entered = stage
+            return method(*args, **kwargs)
+        self._skipped.append(stage)
+        return {"fit": None, "predict": []}.get(stage, [{}])
 
     def _plan(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
         self._planning = True
@@ -137,12 +134,13 @@ class Interception:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            os._exit(status)
+            os._exit(status)  # Effect.OWN_PROCESS
 
 
 def _fit_comes_later() -> bool:
     """Whether the file that made this Trainer call goes on to call fit(), as after measuring a baseline."""
-    caller = next(frame for frame in inspect.stack(0) if frame.filename != __file__)
-    if caller.frame.f_globals.get("__name__", "").partition(".")[0] in ("lightning", "pytorch_lightning"):
+    frames = ((frame, frame.frame.f_globals.get("__name__", "").partition(".")[0]) for frame in inspect.stack(0))
+    caller, package = next(pair for pair in frames if pair[1] != "lightning_memsize")
+    if package in ("lightning", "pytorch_lightning"):
         return False
     return any(".fit(" in line.partition("#")[0] for line in linecache.getlines(caller.filename)[caller.lineno :])

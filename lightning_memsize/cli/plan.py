@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import torch
 
-from lightning_memsize._compat.lightning_steps import package_of
+from lightning_memsize._compat.classes import package_of
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options

@@ -13,14 +13,14 @@ from importlib import import_module
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_loaders import gets_distributed_sampler, is_sequential, loop_of, source_of
-from lightning_memsize._compat.lightning_steps import package_of
 from lightning_memsize.batches import batch_size_of
 from lightning_memsize.data.scan import Scan, Supply, is_map_style, supply_of, supply_of_batch
 from lightning_memsize.isolation.data_copy import private
-from lightning_memsize.isolation.sandbox import ignore
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.job import Deferred
-from lightning_memsize.trainer.setup_hook import shadowed
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -127,7 +127,7 @@ def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
         copies[id(source)], owner.trainer = owner, view
         for logger in trainer.loggers:
             for name in ("log_metrics", "log_hyperparams"):
-                stack.enter_context(shadowed(logger, name, ignore))
+                stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, name, ignore))
         yield owner
 
 

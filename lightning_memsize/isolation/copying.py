@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.torch_tensors import uncompiled
 from lightning_memsize.units import MIB
 
@@ -33,21 +34,6 @@ _SHARED_PACKAGES = {
     *("threading", "concurrent", "multiprocessing", "asyncio", "subprocess", "socket", "ssl", "logging", "tempfile"),
     *("typing", "pathlib", "unittest", "_pytest"),
 }
-
-
-def package_name(value: object) -> str:
-    return str(type(value).__module__).partition(".")[0]
-
-
-def is_a(value: object, *class_names: str) -> bool:
-    """By name, to serve both Lightning packages and libraries that may not be installed."""
-    return any(cls.__name__ in class_names for cls in type(value).__mro__)
-
-
-def overrides(module: object, hook: str) -> bool:
-    """Whether a LightningModule of either package has a hook of its own."""
-    owner = next(cls for cls in type(module).__mro__ if hook in vars(cls))
-    return hook in vars(module) or owner.__name__ not in ("LightningModule", "DataHooks")
 
 
 class Copier:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import ctypes
-import functools
 import gc
 import logging
 import random
@@ -18,6 +17,9 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import ignore, patch
 
 SECONDS_PER_BATCH = 60
 OPS_PER_BATCH = 500_000
@@ -36,14 +38,14 @@ class CutOff(BaseException):
 
 
 def is_rehearsing() -> bool:
-    """Whether the calling code is being rehearsed on stand-in tensors rather than really run."""
+    """Whether the calling code is being rehearsed on tensors without memory, rather than really run."""
     return getattr(_local, "rehearsing", False)
 
 
 @contextlib.contextmanager
 def isolated_rng() -> Iterator[None]:
     """Restore the Python, NumPy and torch random states on the way out."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # Effect.REWOUND_RNG
     # Asking for the state of a GPU that is not in use yet would start CUDA, which breaks forking launchers.
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
@@ -52,26 +54,6 @@ def isolated_rng() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-@contextlib.contextmanager
-def patched(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Have the rehearsing thread call `replacement(original, *args, **kwargs)`. Other threads see no change."""
-    original = vars(owner)[name]
-
-    @functools.wraps(original)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if is_rehearsing() else original(*args, **kwargs)
-
-    try:
-        setattr(owner, name, choose)
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-def ignore(*args: Any, **kwargs: Any) -> None:
-    return None
 
 
 def _print(original: Callable[..., None], *args: Any, file: Any = None, **kwargs: Any) -> None:
@@ -92,26 +74,26 @@ def isolated() -> Iterator[None]:
     with _one_at_a_time, contextlib.ExitStack() as stack:
         stack.enter_context(isolated_rng())
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(patched(builtins, "print", _print))
+        warnings.simplefilter("ignore")  # Effect.NO_WARNINGS
+        stack.enter_context(patch(Effect.SILENCE, builtins, "print", _print))
         for owner, name in (
             (logging.Logger, "handle"),
             (torch, "save"),
             (torch.cuda, "manual_seed"),
             (torch.cuda, "manual_seed_all"),
         ):
-            stack.enter_context(patched(owner, name, ignore))
+            stack.enter_context(patch(Effect.SILENCE, owner, name, ignore))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         stack.callback(_set_determinism, torch.get_deterministic_debug_mode())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Effect.FORCE_EAGER
         stack.enter_context(torch.jit.optimized_execution(False))
         if not gc.get_freeze_count():
             # Collections then visit only the rehearsal's own objects, not everything that the process imported.
             stack.callback(gc.unfreeze)
-            gc.freeze()
+            gc.freeze()  # Effect.FROZEN_HEAP
         stack.callback(setattr, _local, "rehearsing", False)
         _local.rehearsing = True
         yield
@@ -136,7 +118,7 @@ class Watchdog:
             raise CutOff
 
     def _watch(self) -> None:
-        # Repeats, because an exception that lands in a finalizer is dropped.
+        # Effect.TIME_LIMIT. It repeats, because an exception that lands in a finalizer is dropped.
         while not self._done.wait(max(self._deadline - time.monotonic(), 1.0)):
             if time.monotonic() >= self._deadline:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(self._thread_id, ctypes.py_object(CutOff))

@@ -13,7 +13,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_memsize._compat.lightning_run import inner_tensors
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.torch_tensors import inner_tensors
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -104,7 +105,8 @@ class Census:
         owners += [
             (type(callback).__name__, callback)
             for callback in trainer.callbacks  # type: ignore[attr-defined]
-            if callback is not trainer.progress_bar_callback and not _is_ours(callback)
+            if callback is not trainer.progress_bar_callback
+            and not is_a(callback, "MemSizeCallback", "MeasuringCallback")
         ]
         elsewhere = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
         self._entered.update(map(id, elsewhere), (id(owner) for _, owner in owners))
@@ -142,7 +144,7 @@ class Census:
                 continue
             try:
                 storage = inner.untyped_storage()
-            except RuntimeError:  # A wrapper that escaped from torch.func has none.
+            except RuntimeError:  # oneDNN tensors, and wrappers that escaped from torch.func, have none.
                 continue
             if id(storage) not in self.storages:
                 size_bytes = storage.nbytes()
@@ -215,10 +217,6 @@ def _items_of(value: Any) -> list[Any] | tuple[Any, ...]:
     else:
         items = (getattr(value, name, None) for name in getattr(kind, "__dataclass_fields__", ()))
     return list(items)
-
-
-def _is_ours(callback: object) -> bool:
-    return any(kind.__module__.startswith("lightning_memsize.") for kind in type(callback).__mro__)
 
 
 def _same_device(one: torch.device, other: torch.device) -> bool:

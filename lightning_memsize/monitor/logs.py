@@ -6,6 +6,7 @@ import importlib.util
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize._compat.classes import is_a
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.window import Window
 from lightning_memsize.result import Estimate
@@ -75,19 +76,14 @@ def _metrics(window: Window, estimate: Estimate | None, error_pct: float | None)
     return metrics
 
 
-def _is(logger: Any, name: str) -> bool:
-    """By name, as `lightning.pytorch` and `pytorch_lightning` each have their own class."""
-    return any(kind.__name__ == name for kind in type(logger).__mro__)
-
-
 def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
-    if _is(logger, "WandbLogger"):
+    if is_a(logger, "WandbLogger"):
         logger.log_text(key=_REPORT, columns=["report"], data=[[estimate.report()]], step=step)
-    elif _is(logger, "MLFlowLogger"):
+    elif is_a(logger, "MLFlowLogger"):
         logger.experiment.log_text(logger.run_id, estimate.report(), f"{_REPORT}.txt")
-    elif _is(logger, "CometLogger"):
+    elif is_a(logger, "CometLogger"):
         logger.experiment.log_text(estimate.report(), step=step, metadata={"key": _REPORT})
-    elif _is(logger, "NeptuneLogger"):
+    elif is_a(logger, "NeptuneLogger"):
         logger.experiment[_REPORT] = estimate.report()
     elif hasattr(getattr(logger, "experiment", None), "add_text"):
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as backticks could end a fence.
@@ -95,7 +91,7 @@ def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
 
 
 def _write_picture(logger: Any, estimate: Estimate, step: int) -> None:
-    if _is(logger, "TensorBoardLogger") and estimate.timeline and importlib.util.find_spec("matplotlib"):
+    if is_a(logger, "TensorBoardLogger") and estimate.timeline and importlib.util.find_spec("matplotlib"):
         # Closing a figure imports pyplot, which picks a GUI backend. This one was never registered with it.
         from matplotlib.backends.backend_agg import FigureCanvasAgg
         from numpy import asarray

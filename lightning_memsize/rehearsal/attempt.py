@@ -76,7 +76,8 @@ class Attempt:
             if target.card and autocast:
                 stack.enter_context(fake_cuda(target.card, device.index, context.ledger, autocast))
             stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(context)))
-            for layer in (labels.installed(), recorder, device_mode, device_mode.unnoticed(), watchdog):
+            stack.enter_context(device_mode.unnoticed())
+            for layer in (labels.installed(), recorder, device_mode, watchdog):
                 stack.enter_context(layer)
             loop.set_up(rank)
             if self._static:

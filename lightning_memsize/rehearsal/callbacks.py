@@ -6,8 +6,8 @@ import itertools
 
 import torch
 
+from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.lightning_steps import averaged_copy
-from lightning_memsize.isolation.copying import is_a, package_name
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Block, Trace
 from lightning_memsize.tracing.context import Context

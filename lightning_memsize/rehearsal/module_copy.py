@@ -15,6 +15,7 @@ import torch
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.lightning_steps import stop_syncing
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
@@ -25,26 +26,14 @@ from lightning_memsize._compat.torch_tensors import (
     strip_compile,
     uncompiled,
 )
-from lightning_memsize.isolation.copying import COMPILED, Copier, is_a, package_name
-from lightning_memsize.isolation.sandbox import Untraceable, ignore
+from lightning_memsize.isolation.copying import COMPILED, Copier
+from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.process.patching import Silent, ignore
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
-
-
-class Silent:
-    """In place of a logger that the module holds: takes any call and does nothing."""
-
-    def __getattr__(self, name: str) -> Silent:
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Silent:
-        return self
-
-    __getitem__ = __call__
-    __setitem__ = ignore
 
 
 class Untouchable(Iterator[Any]):
@@ -57,9 +46,9 @@ class Untouchable(Iterator[Any]):
 class HollowCopier(Copier):
     """Use it with the recorder paused."""
 
-    def __init__(self, context: Context, shell: object = None) -> None:
+    def __init__(self, context: Context, trainer: object = None) -> None:
         super().__init__()
-        self._context, self._shell = context, shell
+        self._context, self._trainer = context, trainer
         self._views: dict[Any, torch.Tensor] = {}
         self._met_weights = False
         self.resident: list[torch.Tensor] = []
@@ -83,7 +72,7 @@ class HollowCopier(Copier):
         if isinstance(value, torch.nn.Module):
             return self._module(super().duplicate(value, depth))
         if is_a(value, "Trainer"):
-            return self._shell
+            return self._trainer
         if isinstance(value, Dataset | DataLoader):
             return Copier().copy(value)
         if isinstance(value, np.ndarray) and super().duplicate(value, depth) is value:

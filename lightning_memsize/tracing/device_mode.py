@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memsize._compat.torch_dispatch import function_mode_is_active
 from lightning_memsize._compat.torch_tensors import as_class_of, is_device_parser, no_torch_function
-from lightning_memsize.isolation.sandbox import patched
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 from lightning_memsize.tracing.values import map_args
@@ -95,7 +96,7 @@ class DeviceMode(TorchFunctionMode):
         with contextlib.nullcontext() if function_mode_is_active(self) else self:
             yield
 
-    def unnoticed(self) -> contextlib.AbstractContextManager[None]:
+    def unnoticed(self) -> contextlib.AbstractContextManager[object]:
         """Transformer layers leave their fused inference path if they see any mode, so show them only subclasses."""
 
         def has_override(original: Function, arguments: Any) -> bool:
@@ -105,7 +106,7 @@ class DeviceMode(TorchFunctionMode):
         # MPS has no such path, which the layers cannot tell from the CPU that it is rehearsed as.
         if self._context.target.kind == "mps":
             return contextlib.nullcontext()
-        return patched(torch.overrides, "has_torch_function", has_override)
+        return patch(Effect.HIDDEN_MODE, torch.overrides, "has_torch_function", has_override)
 
     def _device_of(self, tensor: Tensor) -> torch.device:
         with no_torch_function():

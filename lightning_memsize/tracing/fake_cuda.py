@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.isolation.sandbox import ignore, patched
+from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
 from lightning_memsize.tracing.hollow import Ledger
@@ -26,17 +28,13 @@ class _Properties:
         return 0
 
 
-def _answer(value: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: value
-
-
 @contextlib.contextmanager
 def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
     def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Only here: elsewhere a library could cache the answer and believe it for the rest of the process.
         with (
-            patched(torch.cuda, "is_available", _answer(True)),
-            patched(torch.cuda, "is_bf16_supported", _answer(True)),
+            patch(Effect.FAKE_CUDA, torch.cuda, "is_available", answer(True)),
+            patch(Effect.FAKE_CUDA, torch.cuda, "is_bf16_supported", answer(True)),
         ):
             original(*args, **kwargs)
 
@@ -47,28 +45,28 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
     replacements: dict[tuple[object, str], Callable[..., Any]] = {
         (torch.autocast, "__init__"): build_autocast,
         (torch, "clear_autocast_cache"): clear_casts,
-        (torch.cuda, "current_device"): _answer(index),
+        (torch.cuda, "current_device"): answer(index),
         (torch.cuda.device, "__enter__"): ignore,
         (torch.cuda.device, "__exit__"): ignore,
         (torch.cuda.nvtx, "range_push"): ignore,
         (torch.cuda.nvtx, "range_pop"): ignore,
-        (torch.cuda, "is_current_stream_capturing"): _answer(False),
+        (torch.cuda, "is_current_stream_capturing"): answer(False),
         (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
         (torch.cuda, "synchronize"): ignore,
         (torch.cuda, "reset_peak_memory_stats"): ignore,
         (torch.cuda, "get_rng_state"): ignore,
         (torch.cuda, "set_rng_state"): ignore,
         # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
-        (torch.backends.cudnn.m, "is_acceptable"): _answer(False),  # type: ignore[attr-defined]
+        cudnn_check(): answer(False),
     }
     # Libraries cache these answers, so a host with a GPU gives its own, which the real run can go on using.
     if not torch.cuda.is_available():
-        replacements[torch.cuda, "is_bf16_supported"] = _answer(True)
-        replacements[torch.cuda, "get_device_capability"] = _answer(card.capability)
-        replacements[torch.cuda, "get_device_name"] = _answer(card.name)
-        replacements[torch.cuda, "get_device_properties"] = _answer(_Properties(card))
+        replacements[torch.cuda, "is_bf16_supported"] = answer(True)
+        replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
+        replacements[torch.cuda, "get_device_name"] = answer(card.name)
+        replacements[torch.cuda, "get_device_properties"] = answer(_Properties(card))
     with contextlib.ExitStack() as stack:
         for (owner, name), replacement in replacements.items():
-            stack.enter_context(patched(owner, name, replacement))
+            stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, replacement))
         stack.callback(autocast.clear_cache)
         yield

@@ -16,7 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
 from lightning_memsize._compat.torch_tensors import no_torch_function
 from lightning_memsize.batches import tensors_in
-from lightning_memsize.isolation.sandbox import is_rehearsing, patched
+from lightning_memsize.isolation.sandbox import is_rehearsing
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import (
     Backward,
     Category,
@@ -201,8 +203,8 @@ class Labels:
             register_module_forward_hook(self._exit, always_call=True),
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
-            patched(*backward_entry(), self._backward),
-            patched(torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
+            patch(Effect.LABELS, *backward_entry(), self._backward),
+            patch(Effect.LABELS, torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
             self._cleanup,
         ):
             # Autograd holds our hooks from C++, where the garbage collector cannot see a cycle through them.

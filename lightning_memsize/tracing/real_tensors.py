@@ -62,7 +62,7 @@ class RealTensors:
 
 def fill_survivors(ledger: Ledger, device: torch.device) -> None:
     """Turn hollow tensors that outlive the rehearsal, in an `lru_cache` say, into the real ones that they stand for."""
-    gc.collect()
+    gc.collect()  # Effect.SURVIVORS
     evaluator = Evaluator(generous=False, largest_bytes=_LARGEST_KNOWN_BYTES)
     storages: dict[int, tuple[Slot, torch.UntypedStorage]] = {}
     with no_torch_function(), torch.no_grad():

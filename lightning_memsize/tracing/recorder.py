@@ -74,10 +74,8 @@ class Recorder(DispatchMode):
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, context = info.base_name, self._context
         if name == "lift_fresh":  # torch.tensor(...) has made a real tensor, and hands it over.
-            return self._context.adopt(
-                args[0],
-                self._context.counting and (self._context.target.kind != "cuda" or bool(self._context.placement)),
-            )
+            on_target = context.target.kind != "cuda" or bool(context.placement)
+            return context.adopt(args[0], context.counting and on_target)
         if name in ("resize_", "resize_as_"):
             return self._resize(args[0], torch.empty(args[1].shape if name == "resize_as_" else args[1], device="meta"))
         if info.is_view and args[0].is_sparse:  # Some of these copy.

@@ -13,8 +13,9 @@ from lightning_memsize._compat.lightning_loaders import detach_combined_loader, 
 from lightning_memsize.data.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.data.scan import is_map_style
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.choice import Choice
-from lightning_memsize.trainer.setup_hook import shadow, shadowed
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -69,7 +70,7 @@ class Scaling:
         self._applied = False
         self._splits: list[SplitBatches] = []
         self._validates_every: int | None = None
-        self._undo: list[Callable[[], None]] = []
+        self._patches: list[Patch] = []
 
     def install(self, loader_counts: dict[str, int], *, at_once: bool) -> None:
         """Unless `at_once`, `configure_optimizers` sees the run as it was requested until it asks for the loader.
@@ -79,7 +80,7 @@ class Scaling:
         for role in {*self._choices, *(["validation"] if self._stage == "fit" else [])}:
             loop = loop_of(self._trainer, role)
             setup_data = partial(self._setup_data, role, loader_counts.get(role) == 1)
-            self._undo.append(shadow(loop, "setup_data", setup_data))
+            self._patches.append(patch(Effect.SCALING, loop, "setup_data", setup_data))
         if at_once or (self._main and not self._main.exact):
             self._apply()
 
@@ -92,8 +93,8 @@ class Scaling:
 
     def finish(self) -> None:
         """The Trainer's own settings stay until its next run, since they describe the counters that it holds."""
-        while self._undo:
-            self._undo.pop()()
+        while self._patches:
+            self._patches.pop().undo()
         for role in self._choices:
             combined = detach_combined_loader(loop_of(self._trainer, role))
             # Lightning has stored our copies in it, and a user's own CombinedLoader outlives the run.
@@ -148,18 +149,17 @@ class Scaling:
             for holder in filter(partial(_holds, size=old), self._holders):
                 holder["batch_size"] = new
 
-    def _setup_data(self, role: str, alone: bool) -> None:
+    def _setup_data(self, role: str, alone: bool, setup_data: Callable[[], None]) -> None:
         self._apply()
-        trainer, loop = self._trainer, loop_of(self._trainer, role)
         taken: list[Any] = []
-        take = partial(self._take, role, alone, taken, trainer.strategy.process_dataloader)
+        take = partial(self._take, role, alone, taken)
         self._set_holders(scaled=False)
         try:
-            with shadowed(trainer.strategy, "process_dataloader", take):
-                type(loop).setup_data(loop)
+            with patch(Effect.SCALING, self._trainer.strategy, "process_dataloader", take):
+                setup_data()
         except _ResizeError as error:
             self._give_up(role, error)
-            type(loop).setup_data(loop)
+            setup_data()
             return
         finally:
             self._set_holders(scaled=True)

@@ -1,56 +1,35 @@
-"""The moment after the user's setup and before the weights move, for which Lightning has no hook."""
+"""A hook for the moment after the user's setup and before the weights move, which Lightning lacks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer
 
-
-def shadow(owner: Any, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
-    """Hide a method of one object behind `replacement`, and return what takes that back."""
-    # Not a closure, because spawned loader workers may be sent a pickle of the Trainer.
-    undo = partial(_reveal, owner, name, replacement, vars(owner).get(name))
-    vars(owner)[name] = replacement
-    return undo
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import ignore, patch
 
 
-def _reveal(owner: Any, name: str, replacement: Callable[..., Any], hidden: Any) -> None:
-    attributes = vars(owner)
-    if attributes.get(name) is replacement:
-        del attributes[name]
-        if hidden is not None:
-            attributes[name] = hidden
+class SetupHook:
+    """Calls `before` once, just before `strategy.setup`, and `after` once the optimizers exist.
 
-
-@contextmanager
-def shadowed(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    undo = shadow(owner, name, replacement)
-    try:
-        yield
-    finally:
-        undo()
-
-
-def before_strategy_setup(
-    trainer: Trainer, action: Callable[[], None], afterwards: Callable[[], None] | None = None
-) -> Callable[[], None]:
-    """Run `action` once, just before `strategy.setup`, and `afterwards` once the optimizers exist.
-
-    Call this from `Callback.setup`, and call what it returns if the run ends before it gets there.
+    Make it in `Callback.setup`, and call `remove` if the run ends before it gets that far.
     """
-    original = trainer.strategy.setup
 
-    def setup(*args: Any, **kwargs: Any) -> None:
-        undo()
-        action()
+    def __init__(self, trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> None:
+        self.pending = True
+        self._before, self._after = before, after
+        self._patch = patch(Effect.SETUP_HOOK, trainer.strategy, "setup", self._setup)
+
+    def remove(self) -> None:
+        self.pending = False
+        self._patch.undo()
+
+    def _setup(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # Another patch on top of ours keeps it in place for later runs.
+        before, after = (self._before, self._after) if self.pending else (ignore, ignore)
+        self.remove()
+        before()
         original(*args, **kwargs)
-        if afterwards is not None:
-            afterwards()
-
-    undo = shadow(trainer.strategy, "setup", setup)
-    return undo
+        after()

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.classes import is_a
 from lightning_memsize.data.resizing import obstacle_in
 from lightning_memsize.data.workload import Workload, describe
 from lightning_memsize.estimator import summarise
-from lightning_memsize.isolation.copying import is_a
 from lightning_memsize.parallel import rehearsal_job
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_memsize.trainer.setup_hook import shadow
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -40,13 +41,12 @@ def is_starting_a_process() -> bool:
 def send_home(trainer: Trainer, address: Address, sender: Any, *names: str) -> None:
     """In a spawned rank, add these attributes of `sender` to what Lightning returns once the run is over."""
     launcher = trainer.strategy.launcher
-    collect = getattr(launcher, "get_extra_results", None)
     parent = multiprocessing.parent_process()
-    if collect is not None and parent is not None and parent.pid == address.process:
-        shadow(launcher, "get_extra_results", partial(_collect, collect, address.key, sender, names))
+    if hasattr(launcher, "get_extra_results") and parent is not None and parent.pid == address.process:
+        patch(Effect.SPAWN_RESULTS, launcher, "get_extra_results", partial(_collect, address.key, sender, names))
 
 
-def _collect(collect: Callable[[Trainer], Any], key: int, sender: Any, names: tuple[str, ...], trainer: Trainer) -> Any:
+def _collect(key: int, sender: Any, names: tuple[str, ...], collect: Callable[[Trainer], Any], trainer: Trainer) -> Any:
     return {**collect(trainer), "memsize": _Parcel(key, {name: getattr(sender, name) for name in names})}
 
 

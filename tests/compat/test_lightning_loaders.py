@@ -6,11 +6,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_memsize._compat import lightning_loaders as loading
-from lightning_memsize.trainer.setup_hook import before_strategy_setup, shadow
+from lightning_memsize.trainer.setup_hook import SetupHook
 from tests.trainer.runs import Net, Validated, dataset, trainer_with
 
 
-def test_the_seam_lies_between_the_users_setup_and_the_optimizers():
+def test_the_setup_hook_lies_between_the_users_setup_and_the_optimizers():
     events = []
 
     class Module(Net):
@@ -26,11 +26,11 @@ def test_the_seam_lies_between_the_users_setup_and_the_optimizers():
 
     class Installer(pl.Callback):
         def setup(self, trainer, *args, **kwargs):
-            before_strategy_setup(trainer, lambda: events.append("seam"), lambda: events.append("after"))
-            shadow(trainer.strategy, "process_dataloader", lambda loader: events.append("loader") or loader)
+            SetupHook(trainer, lambda: events.append("before"), lambda: events.append("after"))
+            trainer.strategy.process_dataloader = lambda loader: events.append("loader") or loader
 
     trainer_with(Installer()).fit(Module(), DataLoader(dataset(4), 4))
-    assert events == ["setup", "configure_model", "seam", "configure_optimizers", "after", "loader"]
+    assert events == ["setup", "configure_model", "before", "configure_optimizers", "after", "loader"]
 
 
 def test_sources_loops_and_checkpoint_counters():

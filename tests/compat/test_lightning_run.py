@@ -3,6 +3,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_memsize._compat import lightning_run as live_run
+from lightning_memsize._compat.torch_tensors import inner_tensors
 from tests.monitor.runs import Net, Rows, batches, trainer_with
 
 
@@ -33,7 +34,7 @@ def test_store_buckets_and_dtensor():
             rebuilt.append(live_run.has_rebuilt_buckets(ddp))
         assert rebuilt == [False, True]
         sharded = distribute_tensor(torch.ones(6), init_device_mesh("cpu", (1,)), [Shard(0)])
-        assert [(type(inner), inner.nbytes) for inner in live_run.inner_tensors(sharded)] == [(torch.Tensor, 24)]
+        assert [(type(inner), inner.nbytes) for inner in inner_tensors(sharded)] == [(torch.Tensor, 24)]
     finally:
         torch.distributed.destroy_process_group()
 
@@ -42,4 +43,4 @@ def test_store_buckets_and_dtensor():
     ("layout", "size_bytes"), [(torch.sparse_coo, 60), (torch.sparse_csr, 68), (torch.sparse_csc, 68)]
 )
 def test_sparse_tensors_give_their_parts(layout, size_bytes):
-    assert sum(part.nbytes for part in live_run.inner_tensors(torch.eye(3).to_sparse(layout=layout))) == size_bytes
+    assert sum(part.nbytes for part in inner_tensors(torch.eye(3).to_sparse(layout=layout))) == size_bytes

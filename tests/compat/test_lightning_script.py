@@ -1,7 +1,6 @@
 import importlib
 
 import pytest
-import torch
 
 from lightning_memsize._compat import lightning_script as script
 from tests.truth import QUIET
@@ -57,10 +56,3 @@ def test_deepspeed_strategy_can_be_built(package):
     with script.deepspeed_strategy_without_deepspeed(package):
         strategy = package.strategies.DeepSpeedStrategy(stage=3)
     assert strategy.config["zero_optimization"]["stage"] == 3
-
-
-def test_imaginary_ranks():
-    with script.imaginary_ranks(64):
-        assert (torch.distributed.get_rank(), torch.distributed.get_world_size()) == (0, 64)
-        torch.distributed.barrier()
-    assert not torch.distributed.is_initialized()

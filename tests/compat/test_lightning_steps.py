@@ -8,6 +8,7 @@ import torchmetrics
 
 from lightning_memsize import MemSizeWarning, estimate
 from lightning_memsize._compat import lightning_steps as shell
+from lightning_memsize._compat.classes import package_of
 from tests.rehearsal.cases import Lit, mlp, rows, squared
 from tests.truth import QUIET
 
@@ -43,7 +44,7 @@ def test_steps_by_hand_match_a_real_fit(package):
     options = {**QUIET, "max_epochs": 1, "accumulate_grad_batches": 2, "limit_val_batches": 0}
     package.Trainer(**options).fit(real, Data())
     trainer = package.Trainer(**options)
-    assert shell.package_of(trainer) is shell.package_of(by_hand) is package
+    assert package_of(trainer) is package_of(by_hand) is package
     shell.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100, epoch=3)
     trainer.strategy.setup_optimizers(trainer)
     for index in range(4):
@@ -82,3 +83,10 @@ def test_a_release_without_a_private_name_costs_only_the_trace(name, monkeypatch
         result = estimate(module, rows(8))
     assert (len(caught), result.method, result.fits) == (1, "partial", None)
     assert result.breakdown["gradients"] == sum(weight.nbytes for weight in module.parameters())
+
+
+def test_the_placeholder_for_no_optimizer_is_left_out():
+    trainer = importlib.import_module("lightning.pytorch").Trainer(**QUIET, max_steps=1)
+    with pytest.warns(UserWarning, match="no optimizer"):
+        trainer.fit(Lit(mlp(), squared, lambda *args, **kwargs: None), iter([rows(1)]))
+    assert (len(trainer.optimizers), shell.real_optimizers(trainer)) == (1, [])

@@ -74,3 +74,8 @@ def test_the_function_mode_stack():
     with mode:
         assert dispatch.function_mode_is_active(mode)
     assert not dispatch.function_mode_is_active(mode)
+
+
+def test_the_check_for_cudnn_is_the_one_that_layers_call(monkeypatch):
+    monkeypatch.setattr(*dispatch.cudnn_check(), lambda tensor: "ours")
+    assert torch.backends.cudnn.is_acceptable(torch.ones(1)) == "ours"

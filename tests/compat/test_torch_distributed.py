@@ -1,7 +1,6 @@
 """Fails when torch or Lightning changes a private name that the strategies rely on."""
 
 import sys
-import threading
 
 import lightning.pytorch as pl
 import pytest
@@ -18,7 +17,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 from lightning_memsize._compat import lightning_strategies as strategies
 from lightning_memsize._compat import torch_distributed as distributed
-from lightning_memsize.rehearsal.ranks import collectives
 
 
 @pytest.fixture
@@ -31,6 +29,9 @@ def test_the_fake_group_leaves_nothing_behind():
     excepthook = sys.excepthook
     with distributed.fake_process_group(4):
         assert (dist.get_rank(), dist.get_world_size()) == (0, 4)
+        dist.barrier()
+        with distributed.fake_process_group(2):
+            assert dist.get_world_size() == 4
     assert not dist.is_initialized()
     assert sys.excepthook is excepthook
 
@@ -38,17 +39,7 @@ def test_the_fake_group_leaves_nothing_behind():
 def test_every_collective_of_a_process_group_is_listed():
     words = ("gather", "reduce", "scatter", "broadcast", "barrier", "alltoall", "all_to_all", "send", "recv")
     methods = {name for name in vars(dist.ProcessGroup) if any(word in name for word in words) and "__" not in name}
-    assert methods <= {*collectives.GATHERS, *collectives.OTHER_COLLECTIVES, *collectives.POINT_TO_POINT}
-
-
-def test_a_redirection_spares_other_threads_and_is_undone(mesh):
-    seen = []
-    with distributed.redirected(dist.ProcessGroup, "size", lambda group: -1):
-        thread = threading.Thread(target=lambda: seen.append(dist.group.WORLD.size()))
-        thread.start()
-        thread.join()
-        seen.append(dist.group.WORLD.size())
-    assert [*seen, dist.group.WORLD.size()] == [4, -1, 4]
+    assert methods <= {*distributed.GATHERS, *distributed.OTHER_COLLECTIVES, *distributed.POINT_TO_POINT}
 
 
 def test_new_group_is_redirected(mesh):

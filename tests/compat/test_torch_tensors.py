@@ -73,3 +73,9 @@ def test_what_compile_wraps():
     module.compile()
     assert tensors.strip_compile(module)
     assert module._compiled_call_impl is None
+
+
+def test_a_state_dict_is_known_after_saving():
+    torch.save(nn.Linear(1, 1).state_dict(), "weights.pt")
+    state = torch.load("weights.pt")
+    assert (tensors.is_state_dict(state), tensors.is_state_dict(type(state)(state))) == (True, False)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_memsize._compat.torch_tensors import is_state_dict
 from lightning_memsize.monitor.census import Census, ddp_of, resident
 from lightning_memsize.units import MIB, format_bytes
 
@@ -94,8 +95,8 @@ def _checkpoint_like(module: torch.nn.Module) -> list[dict[Any, Any]]:
     states = [
         item
         for item in dicts
-        # Module.state_dict() leaves this attribute, and it survives saving. A plain dict on the module is its own.
-        if (type(item) is OrderedDict and "_metadata" in vars(item))
+        # A plain dict on the module is its own.
+        if is_state_dict(item)
         or (first in item and issubclass(type(item[first]), torch.Tensor) and id(item) not in attributes)
     ]
     ids = set(map(id, states))

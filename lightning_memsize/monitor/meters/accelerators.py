@@ -35,7 +35,7 @@ class CudaMeter:
         reserved_bytes = self._reserved.advance(stats["reserved_bytes"]["all"], self._reset_peaks)
         self._reserved_bytes = max(self._reserved_bytes, reserved_bytes)
         if self._reset_peaks:
-            torch.cuda.reset_peak_memory_stats(self._device)
+            torch.cuda.reset_peak_memory_stats(self._device)  # Effect.PEAK_RESETS
         if phase is not None:
             self._record(phase, peak_bytes)
 

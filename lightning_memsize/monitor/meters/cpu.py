@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_profiler import profiler_is_active
 from lightning_memsize.inputs.host_memory import host_memory
 from lightning_memsize.monitor.census import Census, resident
@@ -65,8 +66,7 @@ class CpuMeter:
         self._ceiling_bytes = 0
         self._ceiling_expires = 0.0
         # Lightning's PyTorchProfiler starts and stops on a schedule of its own.
-        profiler = trainer.profiler  # type: ignore[attr-defined]
-        self._profiler_configured = any(kind.__name__ == "PyTorchProfiler" for kind in type(profiler).__mro__)
+        self._profiler_configured = is_a(trainer.profiler, "PyTorchProfiler")  # type: ignore[attr-defined]
 
     def begin_batch(self, batch: Batch, data: Any) -> None:
         known = self._sampling.stand_in(batch)

@@ -37,7 +37,7 @@ class ProcessMemory:
     def _reset_mark(self) -> bool:
         if self._clear_refs is not None:
             try:
-                self._clear_refs.write(b"5")  # proc(5), /proc/pid/clear_refs
+                self._clear_refs.write(b"5")  # Effect.PEAK_RESETS; see proc(5), /proc/pid/clear_refs
             except OSError:
                 self._clear_refs = None
         return self._clear_refs is not None

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_steps import entry_point_loader
-from lightning_memsize.isolation.copying import is_a, sharing_copy
-from lightning_memsize.isolation.sandbox import ignore, patched
+from lightning_memsize.isolation.copying import sharing_copy
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.records.job import Job
 
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
@@ -30,10 +32,10 @@ def _or_length(loader: Any) -> Any:
     return _Length() if loader is None else loader
 
 
-def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
+def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
     real: Any = job.trainer
 
-    class Shell(package.Trainer):  # type: ignore[name-defined]
+    class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
         estimated_stepping_batches = real.max_steps if real and real.max_steps > 0 else BATCHES_PER_EPOCH
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
@@ -47,8 +49,8 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
 
     # Named outright, or the Trainer would look for SLURM and start MPI.
     environment = importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
-    with patched(*entry_point_loader(package), lambda *args: []):
-        shell = Shell(
+    with patch(Effect.NO_ENTRY_POINTS, *entry_point_loader(package), answer([])):
+        trainer = FakeTrainer(
             accelerator="cpu",
             strategy=package.strategies.SingleDeviceStrategy("cpu"),
             plugins=[environment, _precision(package, job)],
@@ -64,9 +66,9 @@ def build_shell(package: ModuleType, job: Job, before_update: Callable[[], None]
             log_every_n_steps=real.log_every_n_steps if real else 50,
             default_root_dir=real.default_root_dir if real else None,
         )
-    shell.callbacks = [Listener()]
-    shell.fit_loop.setup_data = ignore
-    return shell
+    trainer.callbacks = [Listener()]
+    trainer.fit_loop.setup_data = ignore
+    return trainer
 
 
 def _precision(package: ModuleType, job: Job) -> Any:

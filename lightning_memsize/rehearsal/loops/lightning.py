@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from lightning_memsize._compat import lightning_steps as private
+from lightning_memsize._compat import lightning_steps
+from lightning_memsize._compat.classes import is_a, overrides, package_of
+from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.batches import batch_size_of, tensors_in
-from lightning_memsize.isolation.copying import is_a, overrides
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.trace import SETUP, Step, Trace
 from lightning_memsize.rehearsal.callbacks import count_callbacks
-from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, build_shell, visible_device
+from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, visible_device
 from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
 from lightning_memsize.rehearsal.ranks.rank import Rank
@@ -36,8 +37,8 @@ class Loop:
     ) -> None:
         self._job, self._trace = job, trace
         self._context, self._device_mode, self._labels, self._watchdog = context, device_mode, labels, watchdog
-        self._package = private.package_of(job.module)
-        self._shell: Any = None
+        self._package = package_of(job.module)
+        self._trainer: Any = None
         self._module: Any = None
         self._loaded: Any = None
         self._steps: list[int] = []
@@ -46,9 +47,9 @@ class Loop:
         """Copy the module, move it to the device and build its optimizers."""
         job, context, labels = self._job, self._context, self._labels
         labels.start(SETUP)
-        shell = self._shell = build_shell(self._package, job, lambda: labels.start("optimizer"))
-        shell.state.fn = self._package.trainer.states.TrainerFn(job.stage)
-        copier = HollowCopier(context, shell)
+        trainer = self._trainer = fake_trainer(self._package, job, lambda: labels.start("optimizer"))
+        trainer.state.fn = self._package.trainer.states.TrainerFn(job.stage)
+        copier = HollowCopier(context, trainer)
         for shared in rank.shared:
             copier.share(shared)
         copy_scripted(job.module, copier, context)
@@ -67,7 +68,7 @@ class Loop:
             else PlainModule(root, job.stage, make_optimizer, loss_fn, self._trace.note)
         )
         epoch = job.trainer.current_epoch if job.trainer else 0
-        private.attach(shell, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
+        lightning_steps.attach(trainer, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
 
         with context.uncounted():
             rank.prepare(root)
@@ -76,11 +77,11 @@ class Loop:
             elif job.trainer is None and overrides(module, "setup"):
                 self._trace.note("The module's setup() was not run. If it builds layers, call it before estimate().")
             if job.trainer is None or job.run_start_hooks:
-                with shell.precision_plugin.module_init_context():
+                with trainer.precision_plugin.module_init_context():
                     module.configure_model()
             if job.edit_module is not None:
                 job.edit_module(root)
-            shell.precision_plugin.convert_module(module)
+            trainer.precision_plugin.convert_module(module)
         self._move(module)
         for tensor in filter(lambda tensor: tensor is not None, (ref() for ref in resident)):
             context.ledger.place(tensor)  # type: ignore[arg-type]
@@ -109,37 +110,33 @@ class Loop:
                     self._trace.note("The model that loss_fn holds is counted under buffers.")
 
     def _build_optimizers(self) -> None:
-        shell = self._shell
-        shell.strategy.setup_optimizers(shell)
-        for optimizer in self._optimizers():
+        trainer = self._trainer
+        trainer.strategy.setup_optimizers(trainer)
+        for optimizer in real_optimizers(self._trainer):
             self._trace.optimizers.append(type(optimizer).__name__)
             if self._job.edit_optimizer is not None:
                 self._job.edit_optimizer(optimizer)
             self._labels.label_state(optimizer)
-
-    def _optimizers(self) -> list[torch.optim.Optimizer]:
-        """Without the placeholder that Lightning uses when there is none."""
-        return [optimizer for optimizer in self._shell.optimizers if not is_a(optimizer, "_MockOptimizer")]
 
     def run(self) -> None:
         job = self._job
         if job.stage != "fit":
             self._infer(_PHASE_OF_STAGE[job.stage], job.batches)
             return
-        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._optimizers()):
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in real_optimizers(self._trainer)):
             line = definition_line(job.optimizer or type(self._module).configure_optimizers)
             raise Untraceable(
                 f"LBFGS ({line}) decides from the loss (aten::_local_scalar_dense) how often to repeat the step "
                 "and how much history to keep"
             )
-        self._shell.training = True
+        self._trainer.training = True
         self._start_hooks("on_fit_start", "on_train_start", "on_train_epoch_start")
         batch = self._template(job.batches[0])
         if self._module.automatic_optimization:
             self._train_automatically(batch)
         else:
             self._train_manually(batch)
-        if self._optimizers() and not self._labels.backward_passes:
+        if real_optimizers(self._trainer) and not self._labels.backward_passes:
             raise Untraceable("it never ran backward")
 
     def validate(self) -> None:
@@ -165,7 +162,7 @@ class Loop:
         self._labels.start("backward")
         self._invent_gradients(list(self._module.parameters())[::-1])
         self._labels.start("optimizer")
-        for optimizer in self._optimizers():
+        for optimizer in real_optimizers(self._trainer):
             if not isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step()
 
@@ -200,9 +197,9 @@ class Loop:
             for tensor in tensors_in(batch, objects=True):
                 ledger.place(tensor)
         # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
-        self._loaded = None if self._shell.training else batch
+        self._loaded = None if self._trainer.training else batch
         if not transferred:
-            batch = private.transfer(self._shell, batch, loader_index)
+            batch = lightning_steps.transfer(self._trainer, batch, loader_index)
         ledger.category = category
         if main:
             blocks = {block for tensor in tensors_in(batch, objects=True) for block in blocks_of(tensor)}
@@ -217,10 +214,10 @@ class Loop:
         labels.emit(step)
         labels.start("forward")
         batch = self._fetch(template, 0, main=True)
-        private.set_batch_index(self._shell, index)
+        lightning_steps.set_batch_index(self._trainer, index)
         module.on_train_batch_start(batch, index)
         with labels.step():
-            output = private.train_on(self._shell, batch, index)
+            output = lightning_steps.train_on(self._trainer, batch, index)
         module.on_train_batch_end(output, batch, index)
 
     def _train_automatically(self, batch: Any) -> None:
@@ -234,7 +231,7 @@ class Loop:
                 self._train_on(batch, cycle * accumulate + offset, step, clear and offset == 0)
 
     def _train_manually(self, batch: Any) -> None:
-        counts, optimizers = self._labels.optimizer_steps, self._optimizers()
+        counts, optimizers = self._labels.optimizer_steps, real_optimizers(self._trainer)
         first_steady = index = 0
         while index < 2 or (index < _MOST_MANUAL_BATCHES and any(counts[id(each)] < 2 for each in optimizers)):
             if not index or any(counts[id(each)] == 0 for each in optimizers) or not optimizers:
@@ -254,8 +251,8 @@ class Loop:
             events[position] = Step(steady=True, syncs=True)
 
     def _infer(self, phase: str, batches: tuple[Any, ...]) -> None:
-        module, shell, labels = self._module, self._shell, self._labels
-        setattr(shell, {"validation": "validating", "test": "testing", "predict": "predicting"}[phase], True)
+        module, trainer, labels = self._module, self._trainer, self._labels
+        setattr(trainer, {"validation": "validating", "test": "testing", "predict": "predicting"}[phase], True)
         getattr(module, f"on_{phase}_model_eval")()
         # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
         with torch.no_grad():
@@ -268,7 +265,7 @@ class Loop:
                 batch = self._fetch(template, loader_index, main=self._job.stage != "fit" and loader_index == 0)
                 getattr(module, f"on_{phase}_batch_start")(batch, *where)
                 with labels.step():
-                    output = private.infer_on(shell, f"{phase}_step", batch, where)
+                    output = lightning_steps.infer_on(trainer, f"{phase}_step", batch, where)
                 getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
                 del batch, output
         labels.take_stock()

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_memsize._compat.torch_distributed import redirected
+from lightning_memsize._compat.torch_distributed import GATHERS, OTHER_COLLECTIVES, POINT_TO_POINT
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import ignore, patch
 
 
 class _Done:
-    """Stands in for the Work of a collective."""
+    """The Work of a collective that is over at once."""
 
     def __init__(self, result: Any = None) -> None:
         self._result = result
@@ -30,11 +32,11 @@ class _Done:
         return future
 
 
-def _unchanged(group: Any, tensors: Any = None, *args: Any, **kwargs: Any) -> _Done:
+def _unchanged(original: Any, group: Any, tensors: Any = None, *args: Any, **kwargs: Any) -> _Done:
     return _Done(tensors)
 
 
-def _gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> _Done:
+def _gather(original: Any, group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> _Done:
     """Fill the outputs with copies of the input, so that gathered lengths and objects can be read."""
     with torch.no_grad():
         if isinstance(outputs, torch.Tensor) and isinstance(inputs, torch.Tensor):
@@ -46,21 +48,8 @@ def _gather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) ->
                     output.copy_(inputs)
         else:
             for output, tensor in zip(outputs, inputs, strict=False):
-                _gather(group, output, tensor)
+                _gather(original, group, output, tensor)
     return _Done(outputs)
-
-
-# The methods of ProcessGroup that torch.distributed's functions end in. Each release from 2.6 to 2.14 has a subset.
-GATHERS = (
-    *("allgather", "_allgather_base", "allgather_into_tensor_coalesced", "all_gather_single"),
-    *("all_gather_single_coalesced", "gather", "gather_into_tensor", "gather_single"),
-)
-OTHER_COLLECTIVES = (
-    *("allgather_coalesced", "allreduce", "allreduce_coalesced", "alltoall", "alltoall_base", "all_to_all_single"),
-    *("barrier", "monitored_barrier", "broadcast", "reduce", "scatter", "reduce_scatter", "_reduce_scatter_base"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
-)
-POINT_TO_POINT = ("send", "recv", "recv_anysource")
 
 
 @contextmanager
@@ -78,7 +67,7 @@ def silent_collectives(on_point_to_point: Callable[[], None]) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for name in replacements.keys() & vars(dist.ProcessGroup).keys():
-            stack.enter_context(redirected(dist.ProcessGroup, name, replacements[name]))
+            stack.enter_context(patch(Effect.ONE_RANK, dist.ProcessGroup, name, replacements[name]))
         # A receiver would otherwise unpickle bytes that nobody wrote.
-        stack.enter_context(redirected(dist, "broadcast_object_list", lambda *args, **kwargs: None))
+        stack.enter_context(patch(Effect.ONE_RANK, dist, "broadcast_object_list", ignore))
         yield

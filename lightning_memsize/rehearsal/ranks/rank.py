@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_memsize._compat import torch_distributed as private
-from lightning_memsize.isolation.copying import is_a
+from lightning_memsize._compat import torch_distributed
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
 from lightning_memsize.rehearsal.ranks.fsdp_requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
@@ -56,30 +58,30 @@ class Rank:
             shell: Any = stand_in.trainer
             shell.strategy.all_gather = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
-            private.set_device_mesh(stand_in, self._mesh)
+            torch_distributed.set_device_mesh(stand_in, self._mesh)
             # The copy no longer knows which of its parameters are which of the original's.
             originals = self._job.module.named_parameters()
             copies = {original: stand_in.get_parameter(name) for name, original in originals}
             for request in set(self._sharded.values()):
                 request.ignored = frozenset(copies[original] for original in request.ignored)
             for name, module in stand_in.named_modules():
-                private.strip_parallelism(module)
+                torch_distributed.strip_parallelism(module)
                 if name in self._sharded:
                     self._mark(module, self._sharded[name])
 
     def enter(self, stack: ExitStack) -> None:
         parallelism = self._job.parallelism
         if dist.is_initialized() and dist.get_backend() != "fake":
-            stack.enter_context(private.redirected_new_group(_refuse_new_group))
+            stack.enter_context(torch_distributed.redirected_new_group(_refuse_new_group))
         elif not dist.is_initialized():
             if parallelism.kind == "single":
                 return
-            stack.enter_context(private.fake_process_group(parallelism.world_size))
+            stack.enter_context(torch_distributed.fake_process_group(parallelism.world_size))
         stack.enter_context(silent_collectives(partial(self._gap, _POINT_TO_POINT)))
         # Its own kernels need a real GPU. It saves what a plain batch norm does, apart from a count for each rank.
-        stack.enter_context(private.redirected(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
+        stack.enter_context(patch(Effect.ONE_RANK, nn.SyncBatchNorm, "forward", _plain_batch_norm))
         overlap = partial(self._gap, "ZeroRedundancyOptimizer's overlap_with_ddp is not modelled.")
-        stack.enter_context(private.fullest_zero_rank(parallelism.world_size, overlap))
+        stack.enter_context(torch_distributed.fullest_zero_rank(parallelism.world_size, overlap))
         stack.callback(self._finish)
         if parallelism.kind == "model_parallel":
             from torch.distributed.device_mesh import init_device_mesh
@@ -89,10 +91,10 @@ class Rank:
                 names = ("data_parallel", "tensor_parallel")
                 self._mesh = init_device_mesh("cpu", parallelism.mesh_shape, mesh_dim_names=names)
             self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
-            found = map(private.fully_shard_arguments, self._job.module.modules())
+            found = map(torch_distributed.fully_shard_arguments, self._job.module.modules())
             self.shared = [state for state, _ in filter(None, found)]
-            stack.enter_context(private.redirected_fully_shard(self._fully_shard))
-            stack.enter_context(private.redirected_parallel_styles(self._parallelize))
+            stack.enter_context(torch_distributed.redirected_fully_shard(self._fully_shard))
+            stack.enter_context(torch_distributed.redirected_parallel_styles(self._parallelize))
         elif parallelism.kind == "fsdp":
             from torch.distributed.fsdp.wrap import enable_wrap
 
@@ -185,3 +187,7 @@ def _all_gather(world_size: int, tensor: torch.Tensor, group: Any = None, sync_g
     """`ParallelStrategy.all_gather`, which stacks a new tensor for each rank."""
     with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
         return torch.stack([tensor.clone() for _ in range(world_size if group is None else group.size())])
+
+
+def _plain_batch_norm(original: Any, module: nn.BatchNorm2d, tensor: torch.Tensor) -> torch.Tensor:
+    return nn.BatchNorm2d.forward(module, tensor)

@@ -1,0 +1,45 @@
+"""Every effect that the package has on the process or on another's object, with who sees it and for how long.
+
+A patch names its entry here. Other effects name theirs in a comment, and tests/process checks both.
+"""
+
+from enum import Enum
+
+
+class Effect(Enum):
+    """`scope` is "thread" if other threads see no change, "object" for one instance, and otherwise "process"."""
+
+    def __init__(self, scope: str, what: str) -> None:
+        self.scope = scope
+
+    # While a step is rehearsed.
+    SILENCE = "thread", "print, logging, torch.save and CUDA's seeding do nothing"
+    FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
+    LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
+    HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode"
+    NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
+    ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO, fully_shard and parallel styles stay local"
+    TIME_LIMIT = "thread", "an overrun raises CutOff asynchronously, which can land in the user's clean-up code"
+    FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
+    FORCE_EAGER = "process", "torch.compile runs eagerly"
+    FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections"
+    # While a step is rehearsed, or data is read.
+    NO_WARNINGS = "process", "warnings are ignored"
+    REWOUND_RNG = "process", "the global random states are put back afterwards"
+    MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
+    # After a rehearsal.
+    SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
+    # From first use on.
+    RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
+    FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
+    OLD_MODULES = "process", "sys.modules has entries for the modules that the first release's pickles name"
+    # During the live run.
+    PEAK_RESETS = "process", "CUDA's peak counters and the kernel's RSS high-water mark are reset"
+    PROFILER = "process", "in a recorded CPU batch the legacy profiler runs, yields to others, and mutes c10's warnings"
+    SETUP_HOOK = "object", "strategy.setup plans first"
+    SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
+    SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
+    # In the command.
+    SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
+    FAKE_DEEPSPEED = "process", "DeepSpeedStrategy can be built without DeepSpeed"
+    OWN_PROCESS = "process", "descriptor 1 points at stderr, and the process ends through os._exit"
