@@ -1,32 +1,107 @@
-"""Looking inside batches and outputs, whatever holds their tensors."""
+"""Looking inside batches, samples and outputs, and changing how many samples a batch holds.
+
+`_parts` alone decides what a container is, so every function here sees the same tensors.
+"""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections import Counter
-from collections.abc import Mapping
+import math
+from collections import Counter, UserDict, deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from numbers import Number
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
+from lightning_memsize.process.objects import attributes_of
+
+Shapes = dict[tuple[Any, ...], tuple[int, ...]]
+
+_ENTER = object()
 _DEEPEST = 8
+_LONGEST_READ = 32
+_ARRAYS = (torch.Tensor, np.ndarray)
+_SEQUENCES = (list, tuple, deque)
+_SCALARS = (str, int, float, bytes, type(None), Number)
+# They may refer to tensors, but those are no part of a batch.
+_CLOSED = (*_ARRAYS, type, ModuleType, FunctionType, MethodType, torch.nn.Module, Dataset, DataLoader)
 
 
-def tensors_in(value: Any, *, objects: bool = False, depth: int = 0) -> list[torch.Tensor]:
-    """Tensors in nested containers and dataclasses and, with `objects`, among any object's attributes."""
-    if isinstance(value, torch.Tensor):
+def _parts(value: Any, objects: bool = True) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | deque[Any]:
+    """What a container or dataclass holds and, with `objects`, any other object's attributes."""
+    # isinstance would read `__class__`, which runs code on lazy proxies.
+    kind = type(value)
+    if issubclass(kind, _SEQUENCES) or issubclass(kind, Mapping):
+        return value
+    if issubclass(kind, _CLOSED) or issubclass(kind, _SCALARS):
+        return ()
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+    return attributes_of(value) if objects else ()
+
+
+def _leaves(value: Any, objects: bool, path: tuple[Any, ...], above: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+    """Each array, text and flat list, with the keys that lead to it. `above` stops cycles."""
+    if issubclass(type(value), (*_ARRAYS, str, bytes)) or _is_flat(value):
+        yield path, value
+    elif len(path) < _DEEPEST and id(value) not in above:
+        parts, above = _parts(value, objects), (*above, id(value))
+        for key, part in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+            if type(part) is torch.Tensor:
+                yield (*path, key), part
+            else:
+                yield from _leaves(part, objects, (*path, key), above)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is a list of token ids or of file names, or a vocabulary. Of a long one, only the ends are read."""
+    kind = type(value)
+    items: Any = value if issubclass(kind, _SEQUENCES) else value.values() if kind is dict else ()
+    if not items or not issubclass(type(next(iter(items))), _SCALARS):
+        return False
+    if len(items) <= _LONGEST_READ:
+        return kind is not dict and all(issubclass(type(item), _SCALARS) for item in items)
+    return all(issubclass(type(item), _SCALARS) for item in (*islice(items, _LONGEST_READ), next(reversed(items))))
+
+
+def tensors_in(value: Any, *, objects: bool = True) -> list[torch.Tensor]:
+    """Its tensors, in order. Without `objects`, only containers and dataclasses are entered."""
+    if type(value) is torch.Tensor:
         return [value]
-    if depth > _DEEPEST or value is None or isinstance(value, str | int | float | type | torch.nn.Module):
-        return []
-    if isinstance(value, Mapping):
-        items = list(value.values())
-    elif isinstance(value, list | tuple):
-        items = list(value)
-    elif dataclasses.is_dataclass(value):
-        items = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    else:
-        items = list(getattr(value, "__dict__", {}).values()) if objects else []
-    return [tensor for item in items for tensor in tensors_in(item, objects=objects, depth=depth + 1)]
+    return [leaf for _, leaf in _leaves(value, objects, (), ()) if issubclass(type(leaf), torch.Tensor)]
+
+
+def tensor_bytes(batch: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+
+
+def tensor_shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [_shape(tensor) for tensor in tensors_in(batch)]
+
+
+def has_dimension(batch: Any, size: int) -> bool:
+    return any(size in shape for shape in tensor_shapes(batch))
+
+
+def shapes_in(value: Any) -> Shapes:
+    """The shape of everything in a sample or batch that has one, by where it is."""
+    return {path: _shape(leaf) for path, leaf in _leaves(value, True, (), ())}
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    if isinstance(leaf, torch.Tensor) and leaf.is_nested:
+        return (leaf.numel(),)
+    return tuple(leaf.shape) if isinstance(leaf, _ARRAYS) else (len(leaf),)
+
+
+def elements_in(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))
 
 
 def batch_size_of(batch: Any) -> int | None:
@@ -37,7 +112,7 @@ def batch_size_of(batch: Any) -> int | None:
         return None if batch.sorted_indices is None else len(batch.sorted_indices)
     if (count := _listed_samples(batch)) is not None:
         return count
-    sizes = Counter(tensor.shape[0] for tensor in tensors_in(batch, objects=True) if tensor.dim())
+    sizes = Counter(tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim())
     return sizes.most_common(1)[0][0] if sizes else None
 
 
@@ -49,3 +124,56 @@ def _listed_samples(batch: Any) -> int | None:
     with_dicts = sum(all(isinstance(item, Mapping) for item in field) for field in fields)
     with_tensors = sum(all(isinstance(item, torch.Tensor) for item in field) for field in fields)
     return len(fields[0]) if with_dicts and with_tensors and len(set(map(len, fields))) == 1 else None
+
+
+def map_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) -> Any:
+    """A copy with containers of its own, which may be popped from and padded, and each tensor or array converted."""
+    return _mapped(value, lambda part: convert(part) if isinstance(part, _ARRAYS) else _ENTER)
+
+
+def rebatch(batch: Any, size: int, new_size: int) -> Any:
+    """A batch of `size` samples cut or repeated to `new_size`. What has another first dimension stays as it is."""
+    rows = [index % size for index in range(new_size)]
+
+    def convert(part: Any) -> Any:
+        if isinstance(part, _ARRAYS):
+            return part[rows] if part.ndim and len(part) == size else part
+        if type(part) in (list, tuple) and len(part) == size and not _are_fields(part, size, part is batch):
+            return type(part)(part[row] for row in rows)
+        return _ENTER
+
+    return batch if new_size == size else _mapped(batch, convert)
+
+
+def _are_fields(parts: Any, size: int, outermost: bool) -> bool:
+    """Tells the `[x, y]` of a batch of two from a list of two images."""
+    return not _is_flat(parts) and ((outermost and size <= 4) or all(batch_size_of(part) == size for part in parts))
+
+
+def _mapped(value: Any, convert: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
+    """What `convert` makes of the value or, if that is _ENTER, the same kind of container of converted parts."""
+    if (converted := convert(value)) is not _ENTER:
+        return converted
+    if _is_flat(value):
+        return copy.copy(value)
+    if len(above) >= _DEEPEST or id(value) in above:
+        return value
+    parts, above = _parts(value), (*above, id(value))
+    if isinstance(value, _SEQUENCES):
+        items = [_mapped(part, convert, above) for part in parts]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    is_dict = isinstance(value, dict | UserDict)
+    # Other mappings, as graphs and TensorDicts have, keep sizes of their own. Objects with no array are not data.
+    if not isinstance(parts, Mapping) or not (is_dict or dataclasses.is_dataclass(value) or _is_holder(value)):
+        return value
+    clone = copy.copy(value)
+    for key, part in parts.items():
+        (type(clone).__setitem__ if is_dict else object.__setattr__)(clone, key, _mapped(part, convert, above))
+    return clone
+
+
+def _is_holder(value: Any) -> bool:
+    parts = (value, *attributes_of(value).values())
+    if any(isinstance(part, Mapping) and not isinstance(part, dict | UserDict) for part in parts):
+        return False
+    return any(isinstance(leaf, _ARRAYS) for _, leaf in _leaves(value, True, (), ()))

@@ -12,6 +12,10 @@ import torch
 # The documented base class for seeing every op, though its module is private.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# The way to walk an op's arguments. Its module is private in the supported releases.
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
 Op = torch._ops.OpOverload
 
 # A dispatch key above autograd and autocast that no tensor carries and torch registers nothing on. Kernels put

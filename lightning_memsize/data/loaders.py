@@ -17,7 +17,7 @@ from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_loaders import gets_distributed_sampler, is_sequential, loop_of, source_of
 from lightning_memsize.batches import batch_size_of
 from lightning_memsize.data.scan import Scan, Supply, is_map_style, supply_of, supply_of_batch
-from lightning_memsize.isolation.data_copy import private
+from lightning_memsize.isolation.data_copy import data_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.job import Deferred
@@ -109,7 +109,7 @@ def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
     def own(original: Any) -> Any:
         if original is not None and id(original) not in copies:
             # Only for the copy: a dataset may ask long after the hook has returned.
-            with private(original) as clone:
+            with data_copy(original) as clone:
                 copies[id(original)], clone.trainer = clone, view
         return copies.get(id(original))
 
@@ -123,7 +123,7 @@ def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
 
     view: Any = object.__new__(View)
     vars(view).update(vars(trainer))
-    with private(source) as owner, ExitStack() as stack:
+    with data_copy(source) as owner, ExitStack() as stack:
         copies[id(source)], owner.trainer = owner, view
         for logger in trainer.loggers:
             for name in ("log_metrics", "log_hyperparams"):

@@ -12,9 +12,9 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_memsize._compat.lightning_loaders import copy_loader, tracked_like, untracked
-from lightning_memsize.data.batches import tensor_bytes
+from lightning_memsize.batches import tensor_bytes
 from lightning_memsize.data.scan import declared_size, draw, index_batches, iterates_itself
-from lightning_memsize.isolation.data_copy import private
+from lightning_memsize.isolation.data_copy import data_copy
 from lightning_memsize.records.choice import Choice
 
 # Lightning stores what it is given back in a user's CombinedLoader, so a reload can meet one of our copies.
@@ -41,7 +41,7 @@ class _Wrapper:
             return [(batches.batch_size, full), *([(rest, 1)] if rest and not batches.drop_last else [])]
         length = len(batches)
         if "_counted" not in vars(self):
-            with private(batches) as own:
+            with data_copy(batches) as own:
                 self._counted = [(len(batch), 1) for batch in islice(own, length)]
         return self._counted
 
@@ -115,7 +115,7 @@ def _size_of(batches: Any) -> int:
     if isinstance(size := getattr(batches, "batch_size", None), int):
         sampler = getattr(batches, "sampler", None)
         return min(size, len(sampler)) if type(batches) is BatchSampler and isinstance(sampler, Sized) else size
-    with private(batches) as own:
+    with data_copy(batches) as own:
         return max(map(len, islice(own, 1000)))
 
 
@@ -127,7 +127,7 @@ def _with_size(batches: Any, size: int) -> Any:
     vars(clone)["batch_size"] = size
     if type(batches) is BatchSampler:
         return clone
-    with private(clone) as new, private(batches) as old:
+    with data_copy(clone) as new, data_copy(batches) as old:
         longest, before = (max(map(len, islice(each, 1000))) for each in (new, old))
     return clone if longest <= size and (longest > before) == (size > batches.batch_size) else None
 
@@ -136,7 +136,7 @@ def obstacle_in(loader: DataLoader, choice: Choice, *, alone: bool, shapes_vary:
     """Why this loader cannot be resized, as the end of a sentence. It is tried on a private copy."""
     if loader.batch_sampler is None:
         return "its DataLoader has batch_size=None, so the dataset makes the batches"
-    with private(loader) as own:
+    with data_copy(loader) as own:
         changed = resized(own, choice, alone=alone)
         if isinstance(changed.batch_sampler, RegroupedBatches) and (shapes_vary or is_stateful(loader)):
             return f"{type(loader.batch_sampler).__name__} has no batch_size that can be set"
@@ -144,9 +144,9 @@ def obstacle_in(loader: DataLoader, choice: Choice, *, alone: bool, shapes_vary:
         if training and not alone and choice.exact and (declared_size(own) or size) % choice.factor:
             return f"the batch size {size} of one of its loaders cannot be cut into {choice.factor} equal parts"
     if iterates_itself(loader):
-        with private(loader) as own:
+        with data_copy(loader) as own:
             before = tensor_bytes(draw(own))
-        with private(loader) as own:
+        with data_copy(loader) as own:
             after = tensor_bytes(draw(resized(own, choice, alone=alone)))
         if after == before or (after > before) != (choice.ratio > 1):
             return f"{type(loader).__name__} yields the same batches whatever its batch size is"

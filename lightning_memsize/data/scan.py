@@ -25,20 +25,20 @@ from torch.utils.data import (
 )
 
 from lightning_memsize._compat.lightning_loaders import copy_loader
-from lightning_memsize.batches import batch_size_of
-from lightning_memsize.data.batches import (
+from lightning_memsize.batches import (
+    Shapes,
+    batch_size_of,
     elements_in,
     has_dimension,
-    own_containers,
+    map_arrays,
     rebatch,
     shapes_in,
     tensor_bytes,
     tensor_shapes,
 )
-from lightning_memsize.isolation.data_copy import private, rewinding
+from lightning_memsize.isolation.data_copy import data_copy, rewinding
 
 T = TypeVar("T")
-Shapes = dict[tuple[Any, ...], tuple[int, ...]]
 
 # Of a sampler that picks its own indices, only this many are looked at.
 _MOST_INDICES = 200_000
@@ -94,7 +94,7 @@ def supply_of_batch(batch: Any, size: int | None) -> Supply:
 
 def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
     """`ranks` processes will share the loader's samples."""
-    with private(original) as loader:
+    with data_copy(original) as loader:
         deadline = time.monotonic() + scan.seconds
         if loader.batch_sampler is None:
             return _from_whole_batches(loader, list(islice(loader.sampler, _MOST_INDICES)), scan, deadline)
@@ -254,7 +254,7 @@ def _read(loader: DataLoader, key: Any) -> _Item:
         raise ValueError("the dataset's __getitems__ returns a whole batch")
     try:
         # Text has its size only once the collate function has tokenised it.
-        alone = loader.collate_fn([own_containers(samples[0])])
+        alone = loader.collate_fn([map_arrays(samples[0])])
     except Exception:
         # Mixup and its like need more than one sample.
         return _Item(key, samples[0], shapes_in(samples[0]), 0)
@@ -288,7 +288,7 @@ def _fill(values: list[T], filler: list[T] | None, size: int) -> list[T]:
 
 def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any] | None, size: int | None) -> Any:
     with rewinding(collate):
-        return collate([own_containers(sample) for sample in _fill(samples, filler, size or len(samples))])
+        return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
 
 
 def _resize(batch: Any, size: int | None, new_size: int | None) -> Any:

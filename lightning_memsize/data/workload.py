@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from lightning_memsize.batches import batch_size_of
-from lightning_memsize.data.batches import has_dimension, rebatch
+from lightning_memsize.batches import batch_size_of, has_dimension, rebatch
 from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
 from lightning_memsize.data.scan import Scan, Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.data_copy import OneShotError
+from lightning_memsize.isolation.copying import OneShotError
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.trainer.scaling import holders_of
 

@@ -13,20 +13,21 @@ import functools
 import random
 import types
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.torch_tensors import uncompiled
+from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.process.objects import LONGEST, attributes_of, slots_of
 from lightning_memsize.units import MIB
 
 COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-# A container longer than this holds data, not state, unless it holds parts of a model.
-_LONGEST = 500
 # How far to follow plain objects from the nearest module.
 _DEEPEST = 12
 # Their objects stand for something outside the process's memory, and a copy would not work.
@@ -34,6 +35,19 @@ _SHARED_PACKAGES = {
     *("threading", "concurrent", "multiprocessing", "asyncio", "subprocess", "socket", "ssl", "logging", "tempfile"),
     *("typing", "pathlib", "unittest", "_pytest"),
 }
+
+
+class OneShotError(Untraceable):
+    """The code reads from an iterator or a pipe, which can be neither copied nor rewound."""
+
+
+class Withheld(Iterator[Any]):
+    """In place of an iterator, whose items the real run would miss."""
+
+    def __next__(self, *args: Any) -> NoReturn:
+        raise OneShotError("it reads from a one-shot iterator")
+
+    read = readline = send = __next__
 
 
 class Copier:
@@ -79,6 +93,10 @@ class Copier:
         if isinstance(value, types.FunctionType | types.MethodType | types.BuiltinMethodType | functools.partial):
             return self._callable(value, depth)
         return self._instance(value, depth)
+
+    def attribute(self, owner: Any, value: Any, depth: int) -> Any:
+        """The copy of one of `owner`'s attributes."""
+        return self.copy(value, depth)
 
     def _container(self, value: Any, depth: int) -> Any:
         base: Any = next(
@@ -152,7 +170,7 @@ class Copier:
             return self._fill(self.remember(value, types.SimpleNamespace.__new__(kind)), value, depth)
         # A copy of an object with a finalizer would close the original's file or delete its folder.
         finalizes = hasattr(kind, "__del__") and not isinstance(value, torch.nn.Module | torch.utils.data.Dataset)
-        if finalizes or package_name(value) in _SHARED_PACKAGES or not (_attributes(value) or _slots(value)):
+        if finalizes or package_name(value) in _SHARED_PACKAGES or not (attributes_of(value) or slots_of(value)):
             return value
         try:
             duplicate = object.__new__(kind)
@@ -161,35 +179,19 @@ class Copier:
         return self._fill(self.remember(value, duplicate), value, depth)
 
     def _fill(self, duplicate: Any, value: Any, depth: int) -> Any:
-        for name, item in list(_attributes(value).items()):
-            object.__getattribute__(duplicate, "__dict__")[name] = self.copy(item, depth)
-        for slot, item in _slots(value):
+        for name, item in list(attributes_of(value).items()):
+            object.__getattribute__(duplicate, "__dict__")[name] = self.attribute(value, item, depth)
+        for slot, item in slots_of(value):
             slot.__set__(duplicate, self.copy(item, depth))
         return duplicate
 
 
 def _holds_data(items: Any) -> bool:
-    if len(items) <= _LONGEST:
+    """Whether a container is long, and holds no parts of a model."""
+    if len(items) <= LONGEST:
         return False
     parts = (torch.nn.Module, torch.nn.Parameter)
     return not any(issubclass(kind, parts) for kind in set(map(type, items)))
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    """Without going through `__getattr__`, which configs and proxies answer for any name."""
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-
-
-def _slots(value: object) -> list[tuple[Any, Any]]:
-    filled = []
-    for cls in type(value).__mro__:
-        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                try:
-                    filled.append((slot, slot.__get__(value)))
-                except AttributeError:
-                    continue
-    return filled
 
 
 def sharing_copy(value: Any) -> Any:

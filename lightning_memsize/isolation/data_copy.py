@@ -3,73 +3,58 @@
 from __future__ import annotations
 
 import io
+import math
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from lightning_memsize.data.batches import own_containers
-from lightning_memsize.isolation.copying import sharing_copy
-from lightning_memsize.isolation.lazy_samples import LendingTensors, lent
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize.batches import map_arrays
+from lightning_memsize.isolation.copying import Copier, Withheld
+from lightning_memsize.isolation.lazy_samples import CopiesOnIndexing, copied_lazily, copy_of_array
 from lightning_memsize.isolation.sandbox import isolated_rng
+from lightning_memsize.process.objects import Walker, contents_of
 from lightning_memsize.units import MIB
 
 T = TypeVar("T")
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _CONTAINERS = (list, tuple, dict, set, deque)
+_CLOSED = (*_GENERATORS, torch.Tensor, io.IOBase, type, ModuleType)
 _LIBRARIES = {"builtins", "torch", "lightning", "pytorch_lightning", "typing", "abc"}
-# Bounds on the search for state. A longer container holds samples, unless its first item is a dataset.
-_MOST_OBJECTS = 50_000
-_LONGEST_CONTAINER = 64
+_MOST_VISITS, _DEEPEST = 50_000, 50
+# A longer list or dict holds samples, unless its first item is a dataset.
+_MOST_SAMPLES_COPIED = 64
 # Arrays up to this size are counters or orders more often than data, and cost nothing to copy.
 _SMALL_BYTES = MIB
 
 
-class OneShotError(Exception):
-    """The code reads from an iterator or a pipe, which can be neither copied nor rewound."""
-
-
-class _Withheld:
-    """Stands in for an iterator that the real run needs whole."""
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise OneShotError("it reads from a one-shot iterator")
-
-    __iter__ = __next__ = read = readline = send = _refuse
-
-
 @contextmanager
-def private(original: T) -> Iterator[T]:
+def data_copy(original: T) -> Iterator[T]:
     """A copy of a loader or DataModule to run. What it must share with the original is put back afterwards."""
-    parts = list(_reachable(original))
-    with isolated_rng(), _rewound(parts), warnings.catch_warnings():
-        # The real run gives the same warnings, in their proper place.
+    with isolated_rng(), rewinding(original) as parts, warnings.catch_warnings():
+        # Effect.NO_WARNINGS. The real run gives the same ones, in their proper place.
         warnings.simplefilter("ignore")
-        clone = sharing_copy(original)
-        _separate(clone, {id(part) for part in parts})
+        clone = _DataCopier().copy(original)
         tensors = {id(part) for part in parts if isinstance(part, torch.Tensor)}
-        with LendingTensors(tensors) if tensors else nullcontext():
+        with CopiesOnIndexing(tensors) if tensors else nullcontext():
             yield clone
 
 
 @contextmanager
-def rewinding(function: Any) -> Iterator[None]:
-    """Put back the random generators and files that a function can reach."""
-    with _rewound(_reachable(function)):
-        yield
-
-
-@contextmanager
-def _rewound(parts: Iterable[Any]) -> Iterator[None]:
+def rewinding(root: Any) -> Iterator[list[Any]]:
+    """Put back the random generators and files that an object or function can reach. Yields all that it reaches."""
+    walker = Walker(partial(_leads_to, root), deepest=_DEEPEST, most_visits=_MOST_VISITS)
+    parts = [part for part, _ in walker.walk(root)]
     with ExitStack() as undo:
         for part in parts:
             if isinstance(part, random.Random) and not isinstance(part, random.SystemRandom):
@@ -80,7 +65,34 @@ def _rewound(parts: Iterable[Any]) -> Iterator[None]:
                 undo.callback(partial(part.set_state, part.get_state()))  # type: ignore[arg-type]
             elif isinstance(part, io.IOBase) and (offset := _offset(part)) is not None and not part.writable():
                 undo.callback(_seek, part, offset)
-        yield
+        yield parts
+
+
+class _DataCopier(Copier):
+    """Also separates what data code changes in place: small arrays, a sampler's indices, and stored samples."""
+
+    def duplicate(self, value: Any, depth: int) -> Any:
+        duplicate = super().duplicate(value, depth)
+        if duplicate is not value or isinstance(value, Dataset | DataLoader):
+            return duplicate
+        if isinstance(value, io.IOBase):
+            return value if value.closed or value.writable() or _offset(value) is not None else Withheld()
+        return Withheld() if isinstance(value, Iterator) else value
+
+    def attribute(self, owner: Any, value: Any, depth: int) -> Any:
+        duplicate = self.copy(value, depth)
+        if duplicate is value:
+            is_sampler = isinstance(owner, Sampler) or "Sampler" in type(owner).__name__
+            if type(value) is np.ndarray or (type(value) is torch.Tensor and not value.requires_grad):
+                duplicate = self.remember(value, copy_of_array(value, math.inf if is_sampler else _SMALL_BYTES))
+        if not hasattr(type(owner), "__getitem__"):
+            return duplicate
+        if type(value) in (list, dict) and len(value) <= _MOST_SAMPLES_COPIED:
+            for key in range(len(value)) if type(value) is list else list(duplicate):
+                if isinstance(duplicate[key], torch.Tensor | np.ndarray | list | tuple | dict):
+                    duplicate[key] = map_arrays(duplicate[key], partial(copy_of_array, largest_bytes=_SMALL_BYTES))
+            return duplicate
+        return copied_lazily(duplicate) if duplicate is value or type(value) in (list, dict) else duplicate
 
 
 def _offset(file: io.IOBase) -> int | None:
@@ -95,79 +107,22 @@ def _seek(file: io.IOBase, offset: int) -> None:
         file.seek(offset)
 
 
-def _separate(clone: Any, originals: set[int]) -> None:
-    """Replace what the copy still shares and may change, such as a sampler's array of indices."""
-    replacements: dict[int, Any] = {}
-    for owner in _reachable(clone):
-        if id(owner) in originals or not hasattr(owner, "__dict__") or isinstance(owner, FunctionType | MethodType):
-            continue
-        attributes = vars(owner)
-        for name, value in list(attributes.items()):
-            if id(value) in originals:
-                if id(value) not in replacements:
-                    replacements[id(value)] = _own(value, orders=_is_sampler(owner))
-                attributes[name] = replacements[id(value)]
-            if not hasattr(type(owner), "__getitem__"):
-                continue
-            if _is_shared(attributes[name], originals):
-                attributes[name] = lent(attributes[name])
-            elif type(value) in (list, dict):  # It is a copy, but its tensors and arrays are not.
-                for key in range(len(value)) if type(value) is list else value:
-                    if isinstance(value[key], torch.Tensor | np.ndarray | list | tuple | dict):
-                        value[key] = own_containers(value[key], partial(_own, orders=False))
-
-
-def _is_shared(value: Any, originals: set[int]) -> bool:
-    """The copy of a long container holds the original's items."""
-    return id(value) in originals or (isinstance(value, list | dict) and len(value) > _LONGEST_CONTAINER)
-
-
-def _is_sampler(owner: Any) -> bool:
-    return isinstance(owner, Sampler) or "Sampler" in type(owner).__name__
-
-
-def _own(value: Any, *, orders: bool) -> Any:
-    """With `orders` the value is a sampler's, so it holds indices and is copied whatever its size."""
-    if type(value) is np.ndarray:
-        return value.copy() if orders or value.nbytes <= _SMALL_BYTES else value
-    if type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.requires_grad:
-        return value.clone() if orders or value.nbytes <= _SMALL_BYTES else value
-    if isinstance(value, io.IOBase):
-        return value if value.closed or value.writable() or _offset(value) is not None else _Withheld()
-    return _Withheld() if isinstance(value, Iterator) and not isinstance(value, Dataset | DataLoader) else value
-
-
-def _reachable(root: Any) -> Iterator[Any]:
-    seen = {id(root): root}
-    queue = deque([root])
-    while queue and len(seen) < _MOST_OBJECTS:
-        value = queue.popleft()
-        yield value
-        for part in _references(value, value is root):
-            if id(part) not in seen and not isinstance(part, int | float | str | bytes | type | ModuleType | None):
-                seen[id(part)] = part
-                queue.append(part)
-
-
-def _references(value: Any, is_root: bool) -> Iterable[Any]:
-    if isinstance(value, _CONTAINERS):
-        parts = value.values() if isinstance(value, dict) else value
-        short = len(value) <= _LONGEST_CONTAINER or isinstance(next(iter(parts)), Dataset | DataLoader)
-        return parts if short else ()
+def _leads_to(root: Any, value: Any) -> Sequence[Any]:
+    """The walker's policy for data code: through functions too, but not into samples, models or the Trainer."""
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
         return [*_closure(value), value.__defaults__, *_global_generators(value)]
-    attributes = getattr(value, "__dict__", None)
-    # A Trainer leads to the whole run, and the layers of a model hold no data.
-    is_run = any(cls.__name__ == "Trainer" for cls in type(value).__mro__)
-    if not isinstance(attributes, dict) or is_run or isinstance(value, (*_GENERATORS, torch.Tensor, io.IOBase)):
+    if isinstance(value, _CONTAINERS):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        is_state = len(value) <= _MOST_SAMPLES_COPIED or isinstance(first, Dataset | DataLoader)
+        return contents_of(value) if is_state else ()
+    is_model = isinstance(value, torch.nn.Module) and value is not root and next(value.parameters(), None) is not None
+    if is_model or is_a(value, "Trainer") or isinstance(value, _CLOSED):
         return ()
-    if isinstance(value, torch.nn.Module) and not is_root and next(value.parameters(), None) is not None:
-        return ()
-    return [*attributes.values(), *_class_generators(type(value))]
+    return [*contents_of(value), *_class_generators(type(value))]
 
 
 def _closure(function: FunctionType) -> Iterator[Any]:

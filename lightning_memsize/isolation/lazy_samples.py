@@ -10,42 +10,39 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_memsize.data.batches import own_containers
+from lightning_memsize.batches import map_arrays
 from lightning_memsize.units import MIB
 
 # A larger piece is a part of the dataset, such as a split, and not a sample.
 _LARGEST_SAMPLE_BYTES = 64 * MIB
 
 
-def _own(sample: Any) -> Any:
-    return own_containers(sample, _own_array)
-
-
-def _own_array(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_SAMPLE_BYTES:
+def copy_of_array(value: Any, largest_bytes: float = _LARGEST_SAMPLE_BYTES) -> Any:
+    """A copy of a plain array or CPU tensor up to this size. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray) and value.nbytes <= largest_bytes:
         return np.array(value) if isinstance(value, _Array) else value.copy()
     is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.is_nested
-    return value.clone() if is_plain and value.nbytes <= _LARGEST_SAMPLE_BYTES else value
+    return value.clone() if is_plain and value.nbytes <= largest_bytes else value
 
 
 class _List(list[Any]):
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)
-        return item if isinstance(key, slice) else _own(item)
+        return item if isinstance(key, slice) else map_arrays(item, copy_of_array)
 
 
 class _Dict(dict[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
-        return _own(super().__getitem__(key))
+        return map_arrays(super().__getitem__(key), copy_of_array)
 
 
 class _Array(np.ndarray):
     def __getitem__(self, key: Any) -> Any:
-        return _own_array(super().__getitem__(key))
+        return copy_of_array(super().__getitem__(key))
 
 
-def lent(data: Any) -> Any:
-    """What stands in for an attribute of a dataset, if it is an array, or a list or dict of samples."""
+def copied_lazily(data: Any) -> Any:
+    """An array, or a list or dict of samples, that hands out copies when it is indexed. Anything else as it is."""
     if type(data) is np.ndarray and data.ndim > 1:
         return data.view(_Array)
     if type(data) in (list, dict) and data:
@@ -55,7 +52,7 @@ def lent(data: Any) -> Any:
     return data
 
 
-class LendingTensors(TorchFunctionMode):
+class CopiesOnIndexing(TorchFunctionMode):
     """Indexing one of these tensors gives a copy in place of a view."""
 
     def __init__(self, ids: Container[int]) -> None:
@@ -66,4 +63,4 @@ class LendingTensors(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        return _own_array(result) if func is torch.Tensor.__getitem__ and id(args[0]) in self._ids else result
+        return copy_of_array(result) if func is torch.Tensor.__getitem__ and id(args[0]) in self._ids else result

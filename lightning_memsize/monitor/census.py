@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,17 +15,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_tensors import inner_tensors
+from lightning_memsize.process.objects import PLAIN, Walker, contents_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# These bound the time of one walk. A longer container is sampled evenly and its total scaled up.
-_MAX_ITEMS = 256
-_MAX_VISITS = 4096
-_MAX_DEPTH = 5
-
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, Dataset, DataLoader)
+# These bound the time of one walk.
+_MOST_VISITS, _DEEPEST = 8192, 5
+_NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, Dataset, DataLoader)
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
@@ -48,14 +45,14 @@ class Census:
         self.graphs = 0
         self.storages: dict[int, tuple[torch.UntypedStorage, int]] = {}
         self._device = device
-        self._entered: set[int] = set()
-        self._visits_left = 0
+        self._walker = Walker(_leads_to, deepest=_DEEPEST, most_visits=_MOST_VISITS)
 
     def add(self, value: Any, *, whole: bool = True) -> int:
         """Count what `value` holds. Without `whole`, a view (a slice of the dataset) counts as its own elements."""
         before = self.total_bytes
-        self._visits_left = _MAX_VISITS
-        self._visit(value, 0, 1.0, whole)
+        for found, weight in self._walker.walk(value):
+            if issubclass(type(found), torch.Tensor):
+                self._count(found, weight, whole)
         return self.total_bytes - before
 
     def add_training_state(self, trainer: Trainer) -> None:
@@ -80,7 +77,7 @@ class Census:
             in_metric = hasattr(type(owner), "compute") and hasattr(type(owner), "reset")
             for name in sorted(attributes.keys() - _MODULE_INTERNALS):
                 value = attributes[name]
-                if type(value) in _PLAIN:
+                if type(value) in PLAIN:
                     continue
                 for key, item in list(value.items()) if name == "_buffers" else [(name, value)]:
                     graphs = self.graphs
@@ -109,30 +106,8 @@ class Census:
             and not is_a(callback, "MemSizeCallback", "MeasuringCallback")
         ]
         elsewhere = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
-        self._entered.update(map(id, elsewhere), (id(owner) for _, owner in owners))
+        self._walker.entered.update(map(id, elsewhere), (id(owner) for _, owner in owners))
         return owners
-
-    def _visit(self, value: Any, depth: int, weight: float, whole: bool) -> None:
-        # isinstance would read `__class__`, which runs code on lazy proxies.
-        kind = type(value)
-        self._visits_left -= 1
-        if kind in _PLAIN or self._visits_left < 0:
-            return
-        if issubclass(kind, torch.Tensor):
-            self._count(value, weight, whole)
-        elif depth < _MAX_DEPTH and id(value) not in self._entered and not issubclass(kind, _NOT_ENTERED):
-            self._entered.add(id(value))
-            items = _items_of(value)
-            if len(items) > _MAX_ITEMS and type(items[0]) in _PLAIN and type(items[-1]) in _PLAIN:
-                return
-            before, visited = self.total_bytes, 0
-            stride = max(1.0, len(items) / _MAX_ITEMS)
-            count = min(len(items), _MAX_ITEMS)
-            while visited < count and self._visits_left > 0:
-                self._visit(items[int(visited * stride)], depth + 1, weight * stride, whole)
-                visited += 1
-            if 0 < visited < count and depth == 0:
-                self.total_bytes += (self.total_bytes - before) * (count - visited) // visited
 
     def _count(self, tensor: torch.Tensor, weight: float = 1.0, whole: bool = True) -> None:
         if torch.nn.parameter.is_lazy(tensor):
@@ -185,38 +160,11 @@ def bucket_bytes(trainer: Trainer) -> int:
     )
 
 
-def tensors_in(batch: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    """The tensors of a batch. It runs on every step, so it looks at no storage."""
-    kind = type(batch)
-    if issubclass(kind, torch.Tensor):
-        yield batch
-    elif kind not in _PLAIN and depth < _MAX_DEPTH and not issubclass(kind, _NOT_ENTERED):
-        items = _items_of(batch)
-        # Lists of strings or token ids can be long.
-        if depth == 0 or not (issubclass(kind, list) and items and type(items[0]) in _PLAIN):
-            for item in items[:_MAX_ITEMS]:
-                yield from tensors_in(item, depth + 1)
-
-
-def _items_of(value: Any) -> list[Any] | tuple[Any, ...]:
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return value
-    items: Iterable[Any]
-    if issubclass(kind, dict):
-        items = dict.values(value)
-    elif issubclass(kind, list | tuple | deque | set | frozenset):
-        items = value
-    elif issubclass(kind, torch.nn.Module):
-        items = (*value.parameters(), *value.buffers())
-    elif kind.__dictoffset__:
-        try:
-            items = object.__getattribute__(value, "__dict__").values()
-        except (AttributeError, TypeError):  # Proxies that are written in C.
-            items = ()
-    else:
-        items = (getattr(value, name, None) for name in getattr(kind, "__dataclass_fields__", ()))
-    return list(items)
+def _leads_to(value: Any) -> Sequence[Any]:
+    """The walker's policy for a census: a module's weights, and no data or code."""
+    if issubclass(type(value), torch.nn.Module):
+        return (*value.parameters(), *value.buffers())
+    return () if issubclass(type(value), _NOT_ENTERED) else contents_of(value)
 
 
 def _same_device(one: torch.device, other: torch.device) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lightning_memsize._compat.lightning_run import is_accumulating
-from lightning_memsize.monitor.census import tensors_in
+from lightning_memsize.batches import tensors_in
 from lightning_memsize.monitor.meters.protocol import Batch, Meter
 from lightning_memsize.records.trace import SETUP
 

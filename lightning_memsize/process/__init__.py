@@ -1,1 +1,1 @@
-"""Changes that reach beyond the package's own objects: the list of them, and the one way to patch."""
+"""Other people's objects: the one way to look inside them, the one way to patch them, and the list of effects."""

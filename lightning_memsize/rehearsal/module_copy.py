@@ -26,21 +26,13 @@ from lightning_memsize._compat.torch_tensors import (
     strip_compile,
     uncompiled,
 )
-from lightning_memsize.isolation.copying import COMPILED, Copier
-from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.isolation.copying import COMPILED, Copier, Withheld
 from lightning_memsize.process.patching import Silent, ignore
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
-
-
-class Untouchable(Iterator[Any]):
-    """In place of an iterator, whose items the real run would miss."""
-
-    def __next__(self) -> Any:
-        raise Untraceable("it takes items from an iterator, which a rehearsal must leave for the real run")
 
 
 class HollowCopier(Copier):
@@ -84,7 +76,7 @@ class HollowCopier(Copier):
         if isinstance(value, _COPYABLE_ITERATORS):
             return copy.copy(value)
         if isinstance(value, Iterator):
-            return Untouchable()
+            return Withheld()
         if isinstance(value, type(threading.Lock())):
             return threading.Lock()
         is_logger = is_a(value, "SummaryWriter") or (is_a(value, "Logger") and hasattr(value, "log_metrics"))

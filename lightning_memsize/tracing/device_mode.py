@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_memsize._compat.torch_dispatch import function_mode_is_active
+from lightning_memsize._compat.torch_dispatch import function_mode_is_active, tree_map_only
 from lightning_memsize._compat.torch_tensors import as_class_of, is_device_parser, no_torch_function
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
-from lightning_memsize.tracing.values import map_args
 
 _CPU = torch.device("cpu")
 # Without `device=`, these make a tensor on the host.
@@ -138,7 +137,7 @@ class DeviceMode(TorchFunctionMode):
             moved = self._move(data, _as_device(kwargs.pop("device")), {})
             return function(*owner, moved, *rest, **kwargs)
         # torch reads tensors inside a list with every mode switched off.
-        data = map_args(data, Tensor, lambda tensor: self._context.read(tensor)[0])
+        data = tree_map_only(Tensor, lambda tensor: self._context.read(tensor)[0], data)
         return self._create(function, *owner, data, *rest, **kwargs)
 
     def _cuda(

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from lightning_memsize._compat.torch_dispatch import Op, aten_op
+from lightning_memsize._compat.torch_dispatch import Op, aten_op, tree_map_only
 from lightning_memsize.isolation.sandbox import Untraceable
 from lightning_memsize.kernels import bind
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import Slot, slot_of
 from lightning_memsize.tracing.op_plans import OpInfo
 from lightning_memsize.tracing.source_lines import current_line
-from lightning_memsize.tracing.values import LARGEST_BYTES, Call, Layout, Ref, Result, Source, Value, map_args
+from lightning_memsize.tracing.values import LARGEST_BYTES, Call, Layout, Ref, Result, Source, Value
 
 aten = torch.ops.aten
 
@@ -179,7 +179,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
         context.branched |= contents.thresholded and context.evaluator.overruled and tensor.numel() == 1
         return data
 
-    args, kwargs = map_args((args, kwargs), torch.Tensor, real)
+    args, kwargs = tree_map_only(torch.Tensor, real, (args, kwargs))
     if guessed and info.base_name in ("allclose", "equal") and args[0].is_floating_point():
         # Made-up values cannot tell an assertion that holds from a loop that has yet to converge.
         context.branched = True
@@ -194,7 +194,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
         known = not (guessed and data.is_floating_point())
         return _new(context, data, Source(data, Layout.of(data)) if known else None, tensors[0], info.base_name)
 
-    return map_args(result, torch.Tensor, hollow)
+    return tree_map_only(torch.Tensor, hollow, result)
 
 
 def direct_readers(context: Context) -> dict[Op, Callable[..., Any]]:

@@ -115,7 +115,7 @@ class Labels:
     def label_state(self, optimizer: torch.optim.Optimizer) -> None:
         for weight, state in optimizer.state.items():
             known = self._parameters.get(id(weight))
-            for tensor in tensors_in(state):
+            for tensor in tensors_in(state, objects=False):
                 label(tensor, "optimizer_state", known[1].name if known else "")
 
     @contextlib.contextmanager
@@ -140,7 +140,7 @@ class Labels:
             return
         name, flops = self._running.pop()
         with no_torch_function():
-            tensors = tensors_in(output)
+            tensors = tensors_in(output, objects=False)
             shapes = tuple(tuple(tensor.shape) for tensor in tensors)
             size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops))

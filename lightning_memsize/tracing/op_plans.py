@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from lightning_memsize._compat.torch_dispatch import Op, schema_of
+from lightning_memsize._compat.torch_dispatch import Op, schema_of, tree_map_only
 from lightning_memsize.kernels import bind, short_name
 from lightning_memsize.kernels.registry import OUTPUTS, POINTWISE, SCRATCH, OpCall, Output, ScratchStep, Temporary
 from lightning_memsize.records.target import Target
-from lightning_memsize.tracing.values import Layout, map_args
+from lightning_memsize.tracing.values import Layout
 
 _META = torch.device("meta")
 # They alias their input without saying so in their schema.
@@ -99,7 +99,7 @@ class Planner:
             given.append(to_meta(tensor))
             return given[-1]
 
-        args, kwargs = map_args((args, kwargs), torch.Tensor, convert)
+        args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
         kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
         if "device" in kwargs or (not given and "device" in bind(info.op, args, kwargs)):
             kwargs["device"] = _META
@@ -127,7 +127,7 @@ class Planner:
             layouts.append(layout._replace(size_bytes=tensor.untyped_storage().nbytes()) if rule else layout)
             return Fresh(len(layouts) - 1)
 
-        template = map_args(tuple(result) if isinstance(result, tuple) else result, torch.Tensor, describe)
+        template = tree_map_only(torch.Tensor, describe, tuple(result) if isinstance(result, tuple) else result)
         steps = list(scratch(OpCall(info.name, arguments, self._target, self._note, result))) if scratch else []
         formula = flop_registry.get(info.op.overloadpacket)
         return Plan(

@@ -199,6 +199,7 @@ class Recorder(DispatchMode):
 
 
 def _fill(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:
+    """A plan's result with tensors in it. This runs for most ops, so it does without pytree."""
     kind = type(template)
     if kind is Fresh or kind is Given:
         return (fresh if kind is Fresh else given)[template.position]

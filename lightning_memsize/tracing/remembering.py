@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from lightning_memsize.tracing.hollow import Slot
 from lightning_memsize.tracing.op_plans import OpInfo, Plan
-from lightning_memsize.tracing.values import Call, Ref, Result, map_args
+from lightning_memsize.tracing.values import Call, Ref, Result
 
 # They take only the shape of their tensor argument, so their result is known even if it is not.
 _SHAPE_ONLY = {
@@ -38,7 +39,8 @@ def remember(
         return
     written: list[torch.Tensor] = []
     for position, name in info.schema.written:
-        map_args(args[position] if position < len(args) else kwargs.get(name), torch.Tensor, written.append)
+        argument = args[position] if position < len(args) else kwargs.get(name)
+        written += argument if isinstance(argument, list | tuple) else [] if argument is None else [argument]
     known = all(slot.value is not None for slot in slots)
     # Of a result that depends on the weights, only the integers are worth deriving from made-up floats.
     dtypes = [layout.dtype for layout in plan.layouts] + [tensor.dtype for tensor in written]
@@ -50,7 +52,12 @@ def remember(
     call = None
     if any(wanted):
         refs = {id(tensor): Ref(tensor, slot.value) for tensor, slot in zip(tensors, slots, strict=True)}
-        args, kwargs = map_args((args, kwargs), torch.Tensor, lambda tensor: refs[id(tensor)])
+        args, kwargs = _with_refs(args, refs), dict(zip(kwargs, _with_refs(kwargs.values(), refs), strict=True))
         call = Call(info.op, args, kwargs, list(refs.values()), plan.layouts, [refs[id(item)] for item in written])
     for position, slot in enumerate(targets):
         slot.value = Result(call, position) if call and wanted[position] else None
+
+
+def _with_refs(values: Iterable[Any], refs: dict[int, Ref]) -> list[Any]:
+    """By hand, since pytree made whole estimates a tenth slower here."""
+    return [_with_refs(item, refs) if type(item) in (list, tuple) else refs.get(id(item), item) for item in values]

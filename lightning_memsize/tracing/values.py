@@ -8,12 +8,11 @@ derived from those (an expert's index, say) are computed from them, so that they
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memsize._compat.torch_dispatch import Op
+from lightning_memsize._compat.torch_dispatch import Op, tree_leaves, tree_map_only
 from lightning_memsize.units import MIB
 
 # No single tensor above this is ever computed during a rehearsal.
@@ -99,17 +98,6 @@ class Ref:
         return torch.empty(0, dtype=self.dtype).set_(contents.storage, self.offset, self.shape, self.stride)
 
 
-def map_args(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """Convert every `kind` in an op's arguments or results."""
-    if isinstance(value, kind):
-        return convert(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_args(item, kind, convert) for item in value)
-    if type(value) is dict:
-        return {key: map_args(item, kind, convert) for key, item in value.items()}
-    return value
-
-
 class Evaluator:
     """Computes contents. Call it with all torch modes switched off."""
 
@@ -169,12 +157,11 @@ class Evaluator:
             storage = contents[ref].storage
             assert storage is not None
             contents[ref] = Contents(storage.clone())
-        args, kwargs = map_args((call.args, call.kwargs), Ref, lambda ref: ref.over(contents[ref]))
+        args, kwargs = tree_map_only(Ref, lambda ref: ref.over(contents[ref]), (call.args, call.kwargs))
         kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
-        outputs: list[torch.Tensor] = []
         if guessed and name == _ASSERTION:
             return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
-        map_args(call.op(*args, **kwargs), torch.Tensor, outputs.append)
+        outputs = [item for item in tree_leaves(call.op(*args, **kwargs)) if isinstance(item, torch.Tensor)]
         if name in _UNINITIALISED:
             outputs[0].zero_()
         elif name == "rand" and outputs[0].numel() == 1:

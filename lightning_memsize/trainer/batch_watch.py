@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from lightning_memsize.data.batches import tensor_bytes, tensor_shapes
+from lightning_memsize.batches import tensor_bytes, tensor_shapes
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.records.job import Job
 from lightning_memsize.result import Estimate

@@ -194,7 +194,7 @@ class Loop:
                 self._trace.batch_size = batch_size_of(batch)
         transferred = main and self._job.transferred
         if transferred or self._job.target.kind != "cuda":
-            for tensor in tensors_in(batch, objects=True):
+            for tensor in tensors_in(batch):
                 ledger.place(tensor)
         # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
         self._loaded = None if self._trainer.training else batch
@@ -202,7 +202,7 @@ class Loop:
             batch = lightning_steps.transfer(self._trainer, batch, loader_index)
         ledger.category = category
         if main:
-            blocks = {block for tensor in tensors_in(batch, objects=True) for block in blocks_of(tensor)}
+            blocks = {block for tensor in tensors_in(batch) for block in blocks_of(tensor)}
             self._trace.input_bytes = sum(block.size_bytes for block in blocks)
         return batch
 

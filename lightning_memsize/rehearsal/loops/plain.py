@@ -51,7 +51,7 @@ class PlainModule(LightningModule):
         if isinstance(loss, torch.Tensor):
             return loss
         self.note("No loss_fn was given, so the loss is assumed to be the sum of the outputs.")
-        if not (outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]):
+        if not (outputs := [tensor for tensor in tensors_in(output, objects=False) if tensor.requires_grad]):
             raise Untraceable('no output needs a gradient. Give a loss_fn, or for inference use stage="predict"')
         return torch.stack([tensor.sum() for tensor in outputs]).sum()
 

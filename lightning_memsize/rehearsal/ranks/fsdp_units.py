@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch.plugins.precision import FSDPPrecision
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_memsize.batches import map_arrays
 from lightning_memsize.records.trace import Unit
 from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
 
@@ -142,8 +142,7 @@ def _casting(function: Callable[..., Any], request: Request) -> Callable[..., An
 
 
 def _cast(data: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return data
-    return apply_to_collection(
-        data, torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, allow_frozen=True
-    )
+    def convert(array: Any) -> Any:
+        return array.to(dtype) if isinstance(array, torch.Tensor) and array.is_floating_point() else array
+
+    return data if dtype is None else map_arrays(data, convert)
