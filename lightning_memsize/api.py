@@ -1,9 +1,5 @@
 """`estimate()`: the callback's engine, without a Trainer."""
 
-from __future__ import annotations
-
-import dataclasses
-import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,12 +12,14 @@ from lightning_memsize._compat.torch_tensors import compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
-from lightning_memsize.inputs.devices import Device, resolve_target
+from lightning_memsize.inputs.devices import Device, bytes_on_host, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.copying import COMPILED
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.trace import STAGES, Stage
+from lightning_memsize.report.messages import partial_estimate
 from lightning_memsize.result import Estimate
+from lightning_memsize.search.assessment import assess
 from lightning_memsize.units import parse_budget
 
 # Their functions and classes take an output and a target.
@@ -67,9 +65,9 @@ def estimate(
         raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
     if isinstance(batch, torch.utils.data.DataLoader):
         raise TypeError("batch must be one batch, not a DataLoader. Pass next(iter(loader)).")
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     if (eager := compiled_from(module)) is not None:
-        module, notes = eager, (COMPILED,)
+        module, notes = eager, (Omission("compiled"),)
     is_lightning = is_a(module, "LightningModule")
     if is_lightning and (optimizer or loss_fn):
         raise ValueError(
@@ -87,19 +85,19 @@ def estimate(
     for hook in _NEEDED_HOOKS[stage] if is_lightning else ():
         if not overrides(module, hook):
             raise ValueError(f"stage={stage!r} needs {hook}(), which {type(module).__name__} does not define.")
-    target = resolve_target(device, resident_bytes=_bytes_on_host(module), local_ranks=world_size)
-    precision = parse_precision(precision)
-    if precision == "16-mixed" and target.kind == "cpu":
-        precision, notes = "bf16-mixed", (*notes, "On a CPU, Lightning runs 16-mixed as bf16-mixed.")
+    target = resolve_target(device, resident_bytes=bytes_on_host(module), local_ranks=world_size)
     batches = (batch if is_lightning else _from_shapes(batch, module),)
+    validates = is_lightning and stage == "fit" and overrides(module, "validation_step")
     job = Job(
         module,
         batches,
         target,
         budget=None if budget is None else parse_budget(budget),
         stage=stage,
-        validation_batches=batches if is_lightning and overrides(module, "validation_step") else (),
-        precision=precision,
+        validation_batches=batches if validates else (),
+        # Validation only borrows the training batch, and may need one of another form.
+        validation_fallback=Omission("validation_untraced") if validates else None,
+        precision=parse_precision(precision),
         parallelism=parallelism_of(strategy, world_size),
         accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
         optimizer=optimizer,
@@ -107,31 +105,10 @@ def estimate(
         run_start_hooks=True,
         notes=notes,
     )
-    result = evaluate(job)
-    if result.method == "partial" and job.validation_batches:
-        # Validation only borrowed the training batch, and may need one of another form.
-        note = 'Validation could not be traced on this batch, and is not counted. Estimate it with stage="validate".'
-        job = dataclasses.replace(job, validation_batches=(), notes=(*notes, note))
-        if (training := evaluate(job)).method == "traced":
-            result = training
-    if result.method == "partial":
-        warnings.warn(f"The memory estimate is partial. {result.notes[0]}", MemSizeWarning, stacklevel=2)
-    if advice:
-        from lightning_memsize.search.fixes import advise
-
-        result = dataclasses.replace(result, advice=advise(job, result))
-    return result
-
-
-def _bytes_on_host(module: torch.nn.Module) -> int:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return sum(
-        item.nbytes for item in tensors if type(item) in (torch.Tensor, torch.nn.Parameter) and _dense_on_host(item)
-    )
-
-
-def _dense_on_host(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided
+    result = assess(evaluate(job), None, "always" if advice else "never")
+    if result.cause is not None:
+        warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
+    return result.estimate
 
 
 def _is_shape(value: Any) -> bool:

@@ -3,8 +3,6 @@
 `_parts` alone decides what a container is, so every function here sees the same tensors.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

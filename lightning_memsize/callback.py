@@ -1,43 +1,47 @@
-"""MemSizeCallback: when to plan, and what to do about the result."""
+"""MemSizeCallback: passes Lightning's hooks to the preflight, which plans, and to the monitor, which measures."""
 
-from __future__ import annotations
-
-import math
 import numbers
-import warnings
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, get_args
 
+import pytorch_lightning
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_memsize import report
 from lightning_memsize.data.scan import Scan
+from lightning_memsize.data.workload import VALIDATION
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
-from lightning_memsize.inputs.arguments import parse_choice
-from lightning_memsize.inputs.devices import GPU, check_device
-from lightning_memsize.monitor.choice_log import ChoiceLog
-from lightning_memsize.monitor.hooks import MeasuringCallback
+from lightning_memsize.gpus import GPU
+from lightning_memsize.inputs.arguments import check_counts, check_flags, parse_choice
+from lightning_memsize.inputs.devices import check_device
+from lightning_memsize.monitor.guard import Guard, warn
+from lightning_memsize.monitor.phases import SANITY_CHECK
+from lightning_memsize.monitor.run import MONITORING, Monitor, Plan
+from lightning_memsize.process.patching import Silent
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.result import Estimate
 from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
 from lightning_memsize.trainer import spawn
-from lightning_memsize.trainer.preflight import Options, Outcome, Preflight
-from lightning_memsize.trainer.resume import Resume
+from lightning_memsize.trainer.outcome import Outcome
+from lightning_memsize.trainer.preflight import Preflight
+from lightning_memsize.trainer.request import PlanOptions, Request
 from lightning_memsize.trainer.scaling import restore_settings
-from lightning_memsize.trainer.setup_hook import SetupHook
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
+# A second base, so that Trainers of either package accept the callback. Hooks are typed as the first has them.
+_StandaloneCallback: Any = pytorch_lightning.Callback
+# In place of the preflight and the monitor outside a run.
+_IDLE: Any = Silent()
 # Attributes that a pickle holds in another form or not at all. Lightning adds the last two, bound to the module.
-_NOT_STORED = {
-    *("estimate", "_arguments", "_options", "_layers", "_formulas", "_choice", "_home", "_guard", "_session"),
-    *("_preflight", "_resume", "_plan_is_live", "_planned_for_worst_case", "_undo_seam", "_choice_log"),
-    *("_loss_weight", "log", "log_dict"),
-}
+_NOT_STORED = {"estimate", "_arguments", "_options", "_choice", "_home", "_preflight", "_monitor", "log", "log_dict"}
 
 
-class MemSizeCallback(MeasuringCallback):
+class MemSizeCallback(Callback, _StandaloneCallback):
     """Estimates a run's memory before its weights move to the device, acts on that, and logs the measured peaks.
 
     Args:
@@ -72,17 +76,20 @@ class MemSizeCallback(MeasuringCallback):
         reset_peaks: bool = True,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        _check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
-        _check_counts(layers=layers, scan_items=scan_items)
+        check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
+        check_counts(layers=layers, scan_items=scan_items)
         if isinstance(scan_seconds, bool) or not isinstance(scan_seconds, numbers.Real) or not scan_seconds > 0:
             raise ValueError(f"scan_seconds={scan_seconds!r} must be a number of seconds above zero, such as 2.")
         if device is not None:
             check_device(device)
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
             raise TypeError("example_batch takes one batch, such as next(iter(loader)), and not a loader or dataset.")
-        super().__init__(verbose=verbose, reset_peaks=reset_peaks)
+        self.verbose: bool = verbose
+        self.reset_peaks: bool = reset_peaks
+        self.estimate: Estimate | None = None
+        self.measured: dict[str, int] = {}
         self._arguments: dict[str, Any] = arguments
-        self._options: Options = Options(
+        self._options: PlanOptions = PlanOptions(
             parse_choice(action, "action", get_args(Action)),
             None if budget is None else parse_budget(budget),
             device,
@@ -90,22 +97,14 @@ class MemSizeCallback(MeasuringCallback):
             advice,
             Scan(int(scan_items), float(scan_seconds)),
         )
-        self._layers: int = int(layers)
-        self._formulas: bool = formulas
         self._choice: Choice | None = None
         """Of the latest fit. It goes into checkpoints."""
         self._home: spawn.Address = spawn.Address.of(self)
-        self._forget_run()
-
-    def _forget_run(self) -> None:
-        self._preflight: Preflight | None = None
-        self._resume: Resume | None = None
-        self._undo_seam: Callable[[], None] | None = None
-        self._choice_log: ChoiceLog | None = None
-        self._loss_weight = 1.0
+        self._preflight: Preflight = _IDLE
+        self._monitor: Monitor = _IDLE
 
     def __getstate__(self) -> dict[str, Any]:
-        """Its arguments and results, as plain data. A copy belongs to no run, and holds no model."""
+        """Its arguments and results as plain data, and what a subclass keeps. A copy holds no run and no model."""
         own = {
             "format_version": PICKLE_VERSION,
             "arguments": self._arguments,
@@ -113,147 +112,207 @@ class MemSizeCallback(MeasuringCallback):
             "choice": state_of(self._choice),
             **({"home": tuple(spawn.Address.of(self))} if spawn.is_starting_a_process() else {}),
         }
-        return {**_stored_as_they_are(vars(self)), PICKLE_KEY: own}
+        return {**{name: value for name, value in vars(self).items() if name not in _NOT_STORED}, PICKLE_KEY: own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own, attributes = read_pickle(state)
         MemSizeCallback.__init__(self, **own["arguments"])
-        vars(self).update(_stored_as_they_are(attributes))
+        self.__dict__.update({name: value for name, value in attributes.items() if name not in _NOT_STORED})
         self.estimate = own["estimate"] and Estimate.from_dict(own["estimate"])
         self._choice = choice_in(own["choice"])
         self._home = spawn.Address(*own.get("home", self._home))
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if sum(isinstance(callback, MemSizeCallback) for callback in trainer.callbacks) > 1:
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if sum(isinstance(each, MemSizeCallback) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("A Trainer takes only one MemSizeCallback. Remove the others.")
         self._end_run()
         restore_settings(trainer)
-        super().setup(trainer, pl_module, stage)
-        self.estimate = None
-        preflight = self._preflight = Preflight(trainer, pl_module, trainer.state.fn.value, self._options)
-        self._undo_seam = SetupHook(trainer, partial(self._plan, trainer), preflight.after_setup).remove
+        self.estimate, guard = None, Guard()
+        self._monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks) or _IDLE
+        request = Request(trainer, getattr(stage, "value", stage), self._options)
+        self._preflight = Preflight(request, partial(self._act, trainer, guard))
         spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
-    def _plan(self, trainer: Any) -> None:
-        preflight, self._undo_seam = self._preflight, None
-        assert preflight is not None
-        outcome = preflight.at_seam(self._resume)
-        self._resume = None
-        if trainer.state.fn == "fit":
-            self._choice = preflight.choice if self._options.resizes else None
-            self._choice_log = ChoiceLog(trainer, self._choice) if self._choice else None
-        self._act(trainer, outcome)
-
-    def _act(self, trainer: Any, outcome: Outcome) -> None:
-        preflight = self._preflight
-        assert preflight is not None
-        target = preflight.target
+    def _act(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:
+        preflight, target = self._preflight, self._preflight.target
+        choice = preflight.choices.get("fit") if self._options.resizes else None
+        self._choice = choice if trainer.state.fn == "fit" else self._choice
         self.estimate = outcome.estimate or self.estimate
-        self._plan_is_live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
-        self._planned_for_worst_case = preflight.for_worst_case
-        if outcome.report and self.verbose and trainer.is_global_zero:
-            self._guard.run("Printing the report", report.show, self.estimate, self._layers, self._formulas)
+        live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
+        self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice)
+        if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:
+            shown = int(self._arguments["layers"]), self._arguments["formulas"]
+            guard.run("Printing the report", report.show, outcome.estimate, *shown)
         if outcome.error:
             raise MemoryBudgetError(outcome.error)
         for message in outcome.warnings:
-            warnings.warn(message, MemSizeWarning, stacklevel=2)
+            warn(message)
 
-    def _before_batch(self, trainer: Any, role: str, batch: Any) -> None:
-        if self._preflight is not None and (outcome := self._preflight.at_batch(role, batch)):
-            self._act(trainer, outcome)
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        monitor = self._monitor
+        self._end_run()
+        if self.verbose:
+            monitor.summarise()
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._before_batch(trainer, "fit", batch)
-        scaling = self._preflight and self._preflight.scaling
-        self._loss_weight = scaling.start_batch(batch_idx) if scaling else 1.0
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # Even where warnings are errors, the user's exception is the one that must come out.
+        with suppress(MemSizeWarning):
+            self._monitor.fail(exception)
+        with suppress(MemSizeWarning):
+            self._end_run()
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        super().on_before_backward(trainer, pl_module, loss)
-        if not math.isclose(self._loss_weight, 1.0) and loss.requires_grad:
-            loss.register_hook(partial(torch.mul, other=self._loss_weight))
+    def _end_run(self) -> None:
+        preflight, monitor = self._preflight, self._monitor
+        self._preflight = self._monitor = _IDLE
+        preflight.close()
+        monitor.close()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if self._choice_log is not None:
-            self._guard.run("Logging the batch size", self._choice_log.after_batch)
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._choice_log is not None:
-            self._guard.run("Logging the batch size", self._choice_log.finish)
-        super().on_train_end(trainer, pl_module)
-
-    def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._before_batch(trainer, "validation" if trainer.state.fn == "fit" else "validate", batch)
-        super().on_validation_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
-
-    def on_test_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._before_batch(trainer, "test", batch)
-        super().on_test_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
-
-    def on_predict_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        self._before_batch(trainer, "predict", batch)
-        super().on_predict_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
-
+    @override
     def state_dict(self) -> dict[str, Any]:
         return state_of(self._choice)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(trainer, pl_module, checkpoint)
-        if self._preflight is not None and self._preflight.scaling is not None:
-            self._preflight.scaling.as_requested(checkpoint)
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._monitor.checkpoint_dumped(checkpoint)
+        self._preflight.checkpoint_dumped(checkpoint)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """`load_state_dict` would not do: it is not called for a checkpoint that was written without a choice."""
-        super().on_load_checkpoint(trainer, pl_module, checkpoint)
-        if trainer.state.fn != "fit" or self._preflight is None:
-            return
-        try:
-            saved = choice_in(checkpoint.get("callbacks", {}).get(self.state_key))
-        except ValueError as error:
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Read the saved choice. `load_state_dict` is not called for a checkpoint that was written without one."""
+        self._monitor.checkpoint_loaded(checkpoint)
+        if trainer.state.fn == "fit":
             saved = None
-            warnings.warn(f"The batch size saved in this checkpoint is ignored. {error}", MemSizeWarning, stacklevel=2)
-        resume, choice = Resume.of(trainer, checkpoint, saved), self._preflight.choice
-        if self._undo_seam is not None:
-            self._resume = resume
-        # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
-        elif choice is not None and (doubt := resume.continue_with(choice)):
-            warnings.warn(doubt, MemSizeWarning, stacklevel=2)
+            try:
+                saved = choice_in(checkpoint.get("callbacks", {}).get(self.state_key))
+            except ValueError as error:
+                warn(f"The batch size saved in this checkpoint is ignored. {error}")
+            self._preflight.checkpoint_loaded(checkpoint, saved)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_run()
-        super().teardown(trainer, pl_module, stage)
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.begin_training()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._end_run()
-        super().on_exception(trainer, pl_module, exception)
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._preflight.before_batch("fit", batch, batch_idx)
+        self._monitor.begin_batch("train", batch)
 
-    def _end_run(self) -> None:
-        if self._undo_seam is not None:
-            self._undo_seam()
-        if self._preflight is not None and self._preflight.scaling is not None:
-            self._preflight.scaling.finish()
-        self._forget_run()
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self._monitor.before_backward()
+        self._preflight.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.after_backward()
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._monitor.before_optimizer_step()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._monitor.end_training_batch(outputs, batch)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.end_epoch()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.end_training()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.begin_evaluation(_validation_phase(trainer))
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._preflight.before_batch(VALIDATION if trainer.state.fn == "fit" else "validate", batch, batch_idx)
+        self._monitor.begin_batch(_validation_phase(trainer), batch, dataloader_idx)
+
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._monitor.end_evaluation_batch(outputs, batch)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.end_evaluation(_validation_phase(trainer))
+
+    @override
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.begin_evaluation("test")
+
+    @override
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._preflight.before_batch("test", batch, batch_idx)
+        self._monitor.begin_batch("test", batch, dataloader_idx)
+
+    @override
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._monitor.end_evaluation_batch(outputs, batch)
+
+    @override
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.end_evaluation("test")
+
+    @override
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.begin_evaluation("predict")
+
+    @override
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._preflight.before_batch("predict", batch, batch_idx)
+        self._monitor.begin_batch("predict", batch, dataloader_idx)
+
+    @override
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._monitor.end_evaluation_batch(outputs, batch)
+
+    @override
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.end_evaluation("predict")
 
 
-def _check_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool) and not (isinstance(value, numbers.Integral) and value in (0, 1)):
-            raise TypeError(f"{name}={value!r} must be True or False.")
+def options_of(callback: MemSizeCallback) -> PlanOptions:
+    """For the command, which takes a script's own callback as its defaults."""
+    return callback._options  # noqa: SLF001
 
 
-def _check_counts(**counts: object) -> None:
-    for name, value in counts.items():
-        if not isinstance(value, numbers.Integral) or int(value) < 0:
-            raise ValueError(f"{name}={value!r} must be a whole number, 0 or more.")
-
-
-def _stored_as_they_are(attributes: dict[str, Any]) -> dict[str, Any]:
-    """`measured`, the public flags, and whatever a subclass keeps."""
-    return {name: value for name, value in attributes.items() if name not in _NOT_STORED}
+def _validation_phase(trainer: Trainer) -> str:
+    return SANITY_CHECK if trainer.sanity_checking else "validation"

@@ -1,7 +1,5 @@
 """Cards that can be planned for by name, and `GPU` for describing any other."""
 
-from __future__ import annotations
-
 import numbers
 import re
 from dataclasses import dataclass

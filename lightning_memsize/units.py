@@ -1,7 +1,5 @@
 """Sizes as people type and read them. Everywhere else a size is an integer number of bytes."""
 
-from __future__ import annotations
-
 import numbers
 import re
 from dataclasses import dataclass

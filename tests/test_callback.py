@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
-from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
-from lightning_memsize.trainer import preflight, sizing
+from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimator, is_rehearsing
+from lightning_memsize.trainer import preflight
 from tests.trainer.runs import (
     Net,
     Steps,
@@ -152,7 +152,7 @@ def test_a_step_that_takes_the_iterator_is_only_measured():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(preflight, "resolve_target"), (preflight, "workload_of"), (sizing, "summarise")]
+    ("owner", "name"), [(preflight, "resolve_target"), (preflight, "workload_of"), (estimator, "summarise")]
 )
 def test_a_failure_of_our_own_gives_a_partial_estimate_and_one_warning(owner, name, monkeypatch):
     def broken(*args, **kwargs):
@@ -229,3 +229,8 @@ trainer:
     )
     assert (cli.model.sizes, cli.trainer.accumulate_grad_batches) == ([32, 32], 2)
     assert "action: scale" in Path("config.yaml").read_text()
+
+
+def test_every_hook_is_one_that_lightning_calls():
+    hooks = {name for name in vars(MemSizeCallback) if not name.startswith("_")}
+    assert hooks <= set(vars(pl.Callback)) & set(vars(pytorch_lightning.Callback))

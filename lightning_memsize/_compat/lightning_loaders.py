@@ -1,13 +1,10 @@
 """Where Lightning keeps a run's loaders, and the parts of a DataLoader that a copy must not share."""
 
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from torch.utils.data import DataLoader
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader
 
 
 def loop_of(trainer: Trainer, role: str) -> Any:

@@ -1,13 +1,9 @@
 """What the monitor reads from a running Trainer, its process group and its DDP wrapper."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer
 
 
 def logger_step(trainer: Trainer) -> int:

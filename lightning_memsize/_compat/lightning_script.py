@@ -1,7 +1,5 @@
 """What the command line needs in order to run a script that was written for hardware that is not here."""
 
-from __future__ import annotations
-
 import atexit
 import importlib
 import sys

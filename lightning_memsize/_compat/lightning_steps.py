@@ -1,7 +1,5 @@
 """Private Lightning names for running a step by hand, on a Trainer that is built but never fitted."""
 
-from __future__ import annotations
-
 import importlib
 from collections import OrderedDict
 from types import ModuleType

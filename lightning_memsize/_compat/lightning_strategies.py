@@ -1,7 +1,5 @@
 """Settings that Lightning's strategies and FSDP's policies keep under private names, with no public getter."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Private torch names for asking which CPU kernels a real run would get."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Private torch names for intercepting ops and following autograd."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

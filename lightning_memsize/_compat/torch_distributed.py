@@ -4,8 +4,6 @@ Users import `fully_shard` and `parallelize_module` by name, so replacing those 
 intercepted further in.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 import warnings

@@ -4,8 +4,6 @@ The profiler used is the legacy one. Unlike Kineto it has no process-wide state,
 is waiting or warming up is not disturbed, and it prints nothing when it starts.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Private torch names for making and inspecting tensors."""
 
-from __future__ import annotations
-
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -136,3 +134,8 @@ def has_storage(tensor: torch.Tensor) -> bool:
 def is_state_dict(value: object) -> bool:
     """`Module.state_dict()` leaves this attribute on its result, and it survives saving."""
     return type(value) is OrderedDict and "_metadata" in vars(value)
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    """The seven batch norms share only a private base class."""
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)

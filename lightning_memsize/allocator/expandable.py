@@ -1,7 +1,5 @@
 """``expandable_segments:True``: one address range for each pool, whose pages are mapped and unmapped on demand."""
 
-from __future__ import annotations
-
 import math
 
 from lightning_memsize.allocator.caching import SMALL_SEGMENT_BYTES, CachingAllocator, Chunk, Driver, Pool

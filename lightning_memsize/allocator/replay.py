@@ -1,7 +1,5 @@
 """Run a schedule through the allocator model, at one capacity or in search of the least that works."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

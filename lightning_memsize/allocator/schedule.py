@@ -1,7 +1,5 @@
 """A trace cut down to its allocations and frees."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 

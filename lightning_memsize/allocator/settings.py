@@ -1,7 +1,5 @@
 """The allocator's settings, read as torch reads them (c10/core/AllocatorConfig.cpp)."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

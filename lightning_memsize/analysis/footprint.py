@@ -1,7 +1,5 @@
 """What a trace costs on a device: its peak, what the allocator holds, and what must be free."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,15 +1,10 @@
 """The rules of thumb that people check an estimate against. docs/memory.md says why they miss."""
 
-from __future__ import annotations
-
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from lightning_memsize.analysis.forward_pass import ForwardPass, steady_forward
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Enter, Exit, Free, Trace
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 
 def formulas_of(trace: Trace, job: Job) -> dict[str, int]:

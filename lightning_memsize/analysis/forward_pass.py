@@ -1,7 +1,5 @@
 """The one forward pass of a trace that the per-layer table and the rules of thumb describe."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from lightning_memsize.records.trace import SETUP, Alloc, Block, Enter, Exit, Free, Phase, Step, Trace

@@ -1,7 +1,5 @@
 """Each module's share of the weights and of a steady forward pass."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a schedule holds at each point, once the sizes of its blocks are known."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator, Sequence
 

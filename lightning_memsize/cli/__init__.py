@@ -1,7 +1,5 @@
 """`lightning-memsize train.py`: run a script up to its `fit()`, print the plan, and exit without training."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A Trainer that believes it has the hardware it asked for, stays on the CPU, and stops before it trains."""
 
-from __future__ import annotations
-
 import importlib
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,6 +13,7 @@ from lightning_memsize._compat.lightning_script import AFTER_SETUP_HOOKS
 from lightning_memsize._compat.torch_distributed import fake_process_group
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware, plugins_of
+from lightning_memsize.rehearsal.loops.fake_trainer import local_environment
 
 OnReady = Callable[[Any, MemSizeCallback | None], NoReturn]
 
@@ -26,8 +25,6 @@ def fake_hardware_arguments(
     arguments: dict[str, Any], hardware: Hardware, package: ModuleType, on_ready: OnReady
 ) -> dict[str, Any]:
     """Trainer's hardware arguments, changed so that any machine accepts them and no process is launched."""
-    # Naming the environment also keeps Lightning from detecting SLURM or MPI and checking their task counts.
-    environment = importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
     plugins = [plugin for plugin in plugins_of(arguments) if isinstance(plugin, package.plugins.LayerSync)]
     precision, plugin = hardware.precision, hardware.precision_plugin
     if str(precision) in ("16", "16-mixed"):
@@ -40,7 +37,7 @@ def fake_hardware_arguments(
         "num_nodes": hardware.num_nodes,
         "strategy": _strategy(hardware, package, on_ready),
         "precision": precision,
-        "plugins": [environment, *plugins, *([plugin] if plugin else [])],
+        "plugins": [local_environment(package), *plugins, *([plugin] if plugin else [])],
     }
 
 

@@ -1,7 +1,5 @@
 """What a script's Trainer arguments ask for, once the command's overrides are applied."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import ModuleType
@@ -11,7 +9,7 @@ import torch
 
 from lightning_memsize._compat.lightning_script import own_precision_plugin
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.inputs.arguments import parse_precision
+from lightning_memsize.inputs.arguments import device_indices, parse_precision
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.parallelism import Parallelism
 
@@ -35,7 +33,8 @@ def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType
     strategy = strategy.lower() if isinstance(strategy, str) else strategy
     accelerator = getattr(arguments["strategy"], "accelerator", None) or arguments["accelerator"]
     kind = "cuda" if accelerator == "auto" and _needs_gpus(strategy, package) else _accelerator(accelerator, package)
-    indices = _indices(arguments["devices"])
+    # On a laptop, devices=torch.cuda.device_count() is 0 and list(range(...)) of it is empty.
+    indices = () if arguments["devices"] in (0, "0", []) else device_indices(arguments["devices"])
     if placed := _own_devices(arguments["strategy"], package):
         kind, indices = placed[0].type, [device.index or 0 for device in placed]
     live_gpus = torch.cuda.device_count() if kind == "cuda" and not options.gpus else 0
@@ -105,12 +104,3 @@ def _accelerator(accelerator: Any, package: ModuleType) -> str:
     if isinstance(accelerator, str):
         return "cuda" if accelerator == "gpu" else accelerator
     return next((name for name, cls in known.items() if isinstance(accelerator, cls)), type(accelerator).__name__)
-
-
-def _indices(devices: Any) -> list[int]:
-    """Empty for "all there are", and for the 0 that `torch.cuda.device_count()` gives on a laptop."""
-    if devices == "auto":
-        return []
-    if isinstance(devices, str) and "," in devices:
-        return [int(index) for index in devices.split(",") if index.strip()]
-    return list(range(int(devices))) if isinstance(devices, int | str) else list(devices)

@@ -1,7 +1,5 @@
 """Catch the script's Trainer as it is built, and end the script where training would start."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

@@ -1,7 +1,5 @@
 """The command's options. This file imports neither torch nor Lightning, so that `--help` answers at once."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import dataclass
 from pathlib import Path

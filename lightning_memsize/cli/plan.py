@@ -1,34 +1,28 @@
 """From the script's Trainer, once its setup hooks have run, to the printed plan and the exit status."""
 
-from __future__ import annotations
-
 import importlib.util
-import itertools
 import json
 import warnings
 from contextlib import redirect_stdout
-from dataclasses import replace
 from typing import Any, TextIO
 
-import torch
-
 from lightning_memsize._compat.classes import package_of
-from lightning_memsize.callback import MemSizeCallback
+from lightning_memsize.callback import MemSizeCallback, options_of
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS, progress
 from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import Workload, workload_of
-from lightning_memsize.estimator import evaluate
+from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.inputs.devices import Device, check_device, resolve_target
+from lightning_memsize.inputs.devices import Device, bytes_on_host, check_device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.report import show
 from lightning_memsize.report.gpu_table import show_comparison
-from lightning_memsize.report.messages import worst_batch
+from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
+from lightning_memsize.search.assessment import Advice, assess
 from lightning_memsize.search.batch_size import largest_batch
-from lightning_memsize.search.fixes import advise
 
 # A modest card, so that a forgotten --gpu errs towards "does not fit". It has bf16 and flash attention, as larger
 # cards do, so the tensor figures hold for those too.
@@ -52,8 +46,7 @@ def check_options(options: Options) -> None:
 
 def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, options: Options, stdout: TextIO) -> int:
     """`callback` is the script's own. Its settings are the defaults for the command's options."""
-    module = trainer.lightning_module
-    own = (callback or MemSizeCallback())._options  # noqa: SLF001
+    own = options_of(callback or MemSizeCallback())
     notes = list(hardware.guesses)
     devices: list[Device] = [*options.gpus] or [own.device or hardware.device or _ASSUMED_GPU]
     if not (options.gpus or own.device or hardware.device):
@@ -63,7 +56,9 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     if any(isinstance(each, package_of(trainer).callbacks.BatchSizeFinder) for each in trainer.callbacks):
         notes.append("This is for the batch size as requested. Lightning's batch size finder was not run.")
     try:
-        targets = [resolve_target(device, _host_bytes(module), hardware.devices) for device in devices]
+        targets = [
+            resolve_target(device, bytes_on_host(trainer.lightning_module), hardware.devices) for device in devices
+        ]
     except ValueError as error:
         raise CommandError(str(error)) from None
     with progress("Reading the data"), warnings.catch_warnings():
@@ -71,7 +66,6 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
         warnings.simplefilter("ignore", FutureWarning)
         workload = workload_of(
             trainer,
-            module,
             targets[0],
             budget=options.budget or own.budget,
             example_batch=own.example_batch,
@@ -80,21 +74,19 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
             scan=own.scan if own.scan.items else Scan(),
         )
     if options.batch_size and workload.batch_size is None:
-        raise CommandError(f"--batch-size cannot be applied. {workload.unread or 'The batch holds no tensor.'}")
-    notes += [workload.unread] if workload.unread else []
-    workload = workload.replace(
-        parallelism=hardware.parallelism, run_start_hooks=True, notes=(*notes, *workload.job.notes)
-    )
+        cause = sentence(workload.job.unread or "The batch holds no tensor.")
+        raise CommandError(f"--batch-size cannot be applied. {cause}")
+    workload = workload.replace(parallelism=hardware.parallelism, run_start_hooks=True, notes=tuple(notes))
 
     estimates, largest_batches = [], []
     for target in targets:
         on_target = workload.replace(target=target)
-        if target.kind == "cpu" and workload.job.precision == "16-mixed":
-            # As Lightning does on a CPU.
-            on_target = on_target.replace(precision="bf16-mixed")
-        estimates.append(_estimate(on_target, options, alone=len(targets) == 1))
+        with progress(f"Tracing a step for {target.name}"):
+            result = evaluate(on_target.at(options.batch_size) if options.batch_size else on_target.job)
+            advice: Advice = "always" if options.advice else "if_short" if len(targets) == 1 else "never"
+            estimates.append(assess(result, on_target, advice).estimate)
         if len(targets) > 1:
-            largest_batches.append(_largest(on_target, estimates[-1], options))
+            largest_batches.append(_largest(on_target, result, options))
 
     with redirect_stdout(stdout):
         _print(estimates, largest_batches, options)
@@ -104,32 +96,10 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     return DOES_NOT_FIT if False in verdicts else ERROR if None in verdicts else FITS
 
 
-def _host_bytes(module: torch.nn.Module) -> int:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return sum(
-        tensor.numel() * tensor.element_size()
-        for tensor in tensors
-        if not torch.nn.parameter.is_lazy(tensor) and tensor.is_cpu
-    )
-
-
-def _estimate(workload: Workload, options: Options, *, alone: bool) -> Estimate:
-    job = workload.at(options.batch_size) if options.batch_size else workload.job
-    with progress(f"Tracing a step for {job.target.name}"):
-        estimate = evaluate(job)
-        if workload.main and workload.main.varies and estimate.method == "traced":
-            first = evaluate(replace(job, batches=workload.main.batches(job.batch_size, first=True)))
-            if first.method == "traced":
-                estimate = replace(estimate, notes=(*estimate.notes, worst_batch(workload.main, estimate, first)))
-    if options.advice or (estimate.fits is False and alone):
-        with progress(f"Trying what would save memory on {job.target.name}"):
-            return replace(estimate, advice=advise(job, estimate, workload))
-    return estimate
-
-
-def _largest(workload: Workload, estimate: Estimate, options: Options) -> int | None:
+def _largest(workload: Workload, known: Evaluation, options: Options) -> int | None:
+    estimate = known.estimate
     with progress(f"Searching for the largest batch on {estimate.device}"):
-        largest = largest_batch(workload, None if options.batch_size else estimate)
+        largest = largest_batch(workload, None if options.batch_size else known)
     if largest is not None:
         return largest.batch_size
     return 0 if estimate.method == "traced" and estimate.fits is False else None

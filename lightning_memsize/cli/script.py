@@ -1,7 +1,5 @@
 """Run the user's script as `python` would, and say plainly why it never reached its Trainer."""
 
-from __future__ import annotations
-
 import os
 import re
 import runpy

@@ -1,7 +1,5 @@
 """The command's streams and exit statuses. Only the plan goes to stdout."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Feed: the batches of all the loaders of one loop."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +9,9 @@ from fractions import Fraction
 from functools import partial
 from importlib import import_module
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_loaders import gets_distributed_sampler, is_sequential, loop_of, source_of
@@ -21,9 +21,6 @@ from lightning_memsize.isolation.data_copy import data_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.job import Deferred
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 class StreamError(Exception):

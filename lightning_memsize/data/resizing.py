@@ -1,7 +1,5 @@
 """Copies of a DataLoader with another batch size. The user's loader is never changed."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import deque

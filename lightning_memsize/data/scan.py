@@ -1,7 +1,5 @@
 """The first and the worst batch of one loader, read from a private copy of it."""
 
-from __future__ import annotations
-
 import math
 import random
 import time

@@ -1,10 +1,8 @@
 """Trainer-style options, read as people type them."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -33,8 +31,8 @@ def positive_integer(value: object, name: str) -> int:
     return int(value)
 
 
-def count_devices(devices: int | str | Sequence[int]) -> int:
-    """How many devices `Trainer(devices=...)` would use."""
+def device_indices(devices: Any) -> Sequence[int]:
+    """The devices that `Trainer(devices=...)` names. Empty for "all there are"."""
     if isinstance(devices, str):
         text = devices.strip().lower()
         if "," in text:
@@ -42,7 +40,22 @@ def count_devices(devices: int | str | Sequence[int]) -> int:
         elif text == "auto" or text.lstrip("-").isdigit():
             devices = -1 if text == "auto" else int(text)
     if isinstance(devices, list | tuple | range) and devices:
-        return len(devices)
-    if devices == -1:
-        return max(torch.cuda.device_count(), 1)
-    return positive_integer(devices, "devices")
+        return devices
+    return () if devices == -1 else range(positive_integer(devices, "devices"))
+
+
+def count_devices(devices: int | str | Sequence[int]) -> int:
+    """How many devices `Trainer(devices=...)` would use."""
+    return len(device_indices(devices)) or max(torch.cuda.device_count(), 1)
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool) and not (isinstance(value, numbers.Integral) and value in (0, 1)):
+            raise TypeError(f"{name}={value!r} must be True or False.")
+
+
+def check_counts(**counts: object) -> None:
+    for name, value in counts.items():
+        if not isinstance(value, numbers.Integral) or int(value) < 0:
+            raise ValueError(f"{name}={value!r} must be a whole number, 0 or more.")

@@ -1,20 +1,17 @@
 """From what users pass as ``device=`` and ``budget=`` to a Target and a number of bytes."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
 
 import torch
 
+from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory
 from lightning_memsize.records.target import Card, Target
 from lightning_memsize.units import Budget, Share, format_bytes
-
-__all__ = ["GPU", "Device", "check_device", "resolve_budget", "resolve_target"]
 
 Device = str | torch.device | GPU
 
@@ -147,3 +144,9 @@ def _card_at(index: int) -> Card:
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
     return Card(properties.name, properties.total_memory, capability, properties.multi_processor_count)
+
+
+def bytes_on_host(module: torch.nn.Module) -> int:
+    """The module's weights and buffers that are in this machine's RAM."""
+    tensors = (item for item in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(item))
+    return sum(part.nbytes for tensor in tensors for part in inner_tensors(tensor) if part.is_cpu)

@@ -1,11 +1,7 @@
 """How much memory this process may use: the machine's, or less under a control group (containers, Slurm)."""
 
-from __future__ import annotations
-
-import ctypes
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -21,22 +17,12 @@ class HostMemory(NamedTuple):
 
 
 def host_memory() -> HostMemory:
-    if sys.platform == "win32":
-        # MEMORYSTATUSEX: two 32-bit fields, the first of them its size, then ullTotalPhys, ullAvailPhys and five more.
-        status = (ctypes.c_uint64 * 8)(64)
-        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
-            raise ctypes.WinError()
-        return HostMemory(status[1], status[2])
-    if sys.platform == "darwin":
-        report = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=True).stdout
-        return HostMemory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), macos_available_bytes(report))
-    return linux_memory(Path("/"))
+    if sys.platform == "linux":
+        return linux_memory(Path("/"))
+    import psutil
 
-
-def macos_available_bytes(report: str) -> int:
-    """From the output of ``vm_stat``, whose first number is the page size."""
-    page_bytes = int(re.findall(r"\d+", report)[0])
-    return page_bytes * sum(map(int, re.findall(r"^Pages (?:free|inactive|speculative):\s+(\d+)", report, re.M)))
+    memory = psutil.virtual_memory()
+    return HostMemory(memory.total, memory.available)
 
 
 def linux_memory(root: Path) -> HostMemory:

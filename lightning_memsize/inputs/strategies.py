@@ -1,7 +1,5 @@
 """Read a Parallelism from a strategy's name or object."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import os
@@ -10,6 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
+
+from lightning_memsize._compat.lightning_strategies import (
+    checkpointing_policy,
+    ddp_arguments,
+    ddp_comm_hook,
+    mesh_sizes,
+)
+from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Fsdp, Parallelism, Zero
 
 _NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.")
@@ -36,14 +43,15 @@ def parallelism_of(strategy: object, world_size: int) -> Parallelism:
     base = known[0].__name__
     for method in _PLACING_METHODS:
         if getattr(lineage[0], method, None) is not getattr(known[0], method, None):
-            gap = f"{name} overrides {method}, which is not modelled: the figures are those of {base}."
-            return replace(parallelism, gaps=(*parallelism.gaps, gap))
-    return replace(parallelism, notes=(*parallelism.notes, f"{name} is taken to use memory as {base} does."))
+            return _noted(parallelism, Omission("strategy_method", f"{name} overrides {method}", base))
+    return _noted(parallelism, f"{name} is taken to use memory as {base} does.")
+
+
+def _noted(parallelism: Parallelism, note: Note) -> Parallelism:
+    return replace(parallelism, notes=(*parallelism.notes, note))
 
 
 def _from_name(typed: str, world_size: int) -> Parallelism:
-    from lightning.pytorch.strategies import DeepSpeedStrategy, StrategyRegistry
-
     name = typed.strip().lower()
     if name == "auto":
         name = "ddp" if world_size > 1 else "single_device"
@@ -62,8 +70,7 @@ def _from_name(typed: str, world_size: int) -> Parallelism:
 
 
 def _unknown(name: str, world_size: int) -> Parallelism:
-    gap = f"The strategy {name} is not modelled: the figures are those of the whole model on one device."
-    return Parallelism("unknown", world_size, name, gaps=(gap,))
+    return Parallelism("unknown", world_size, name, notes=(Omission("strategy", name),))
 
 
 def _read_single(strategy: Any, world_size: int) -> Parallelism:
@@ -73,17 +80,11 @@ def _read_single(strategy: Any, world_size: int) -> Parallelism:
 
 
 def _read_ddp(strategy: Any, world_size: int) -> Parallelism:
-    from lightning_memsize._compat.lightning_strategies import ddp_arguments, ddp_comm_hook
-
     parallelism = _ddp(ddp_arguments(strategy), world_size)
     if (hook := ddp_comm_hook(strategy)) is None:
         return parallelism
     name = getattr(hook, "__name__", type(hook).__name__)
-    if name in _STATELESS_HOOKS:
-        return replace(parallelism, notes=(f"Short-lived copies of buckets in DDP's {name} are not counted.",))
-    return replace(
-        parallelism, gaps=(*parallelism.gaps, f"What DDP's communication hook {name} keeps is not modelled.")
-    )
+    return _noted(parallelism, Omission("ddp_hook_copies" if name in _STATELESS_HOOKS else "ddp_hook", name))
 
 
 def _ddp(arguments: dict[str, Any], world_size: int) -> Parallelism:
@@ -95,14 +96,12 @@ def _ddp(arguments: dict[str, Any], world_size: int) -> Parallelism:
         find_unused_parameters=bool(arguments.get("find_unused_parameters")),
         static_graph=bool(arguments.get("static_graph")),
         bucket_cap_mb=arguments.get("bucket_cap_mb"),
-        gaps=("DDP's own mixed_precision argument is not modelled.",) if arguments.get("mixed_precision") else (),
+        notes=(Omission("setting", "DDP's own mixed_precision argument"),) if arguments.get("mixed_precision") else (),
     )
 
 
 def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
     from torch.distributed.fsdp import BackwardPrefetch
-
-    from lightning_memsize._compat.lightning_strategies import checkpointing_policy
 
     arguments = strategy.kwargs
     sharding = strategy.sharding_strategy.name
@@ -124,9 +123,9 @@ def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
     )
     name = "FSDP" if sharding == "FULL_SHARD" else f"FSDP {sharding.lstrip('_')}"
     notes = (f"Hybrid sharding is taken to shard within groups of {shards} devices.",) if "HYBRID" in sharding else ()
-    gaps = ("What FSDP ignores is given as a generator, which cannot be read twice. Pass a list.",) if once else ()
+    gaps = (Omission("fsdp_generator"),) if once else ()
     name += " with offload" * fsdp.cpu_offload
-    return Parallelism("fsdp", world_size, name, fsdp=fsdp, notes=notes, gaps=gaps)
+    return Parallelism("fsdp", world_size, name, fsdp=fsdp, notes=(*notes, *gaps))
 
 
 def _shards_of(strategy: Any, world_size: int) -> int:
@@ -142,8 +141,6 @@ def _shards_of(strategy: Any, world_size: int) -> int:
 
 
 def _read_model_parallel(strategy: Any, world_size: int) -> Parallelism:
-    from lightning_memsize._compat.lightning_strategies import mesh_sizes
-
     data, tensor = mesh_sizes(strategy)
     data = strategy.num_nodes if data == "auto" else int(data)
     tensor = max(1, world_size // strategy.num_nodes) if tensor == "auto" else int(tensor)
@@ -192,9 +189,9 @@ def _deepspeed(config: dict[str, Any], world_size: int) -> Parallelism:
     )
     unmodelled = [key for key in ("pipeline", "tensor_parallel") if config.get(key)]
     unmodelled += [key for key in ("zero_hpz_partition_size", "mics_shard_size") if options.get(key, 1) > 1]
-    gaps = tuple(f"DeepSpeed's {key} setting is not modelled." for key in unmodelled)
+    gaps = tuple(Omission("setting", f"DeepSpeed's {key} setting") for key in unmodelled)
     name = f"DeepSpeed ZeRO-{stage}" + " with offload" * (zero.offload_optimizer or zero.offload_parameters)
-    return Parallelism("deepspeed", world_size, name, zero=zero, gaps=gaps)
+    return Parallelism("deepspeed", world_size, name, zero=zero, notes=gaps)
 
 
 _READERS = {

@@ -4,8 +4,6 @@
 pointing at the original.
 """
 
-from __future__ import annotations
-
 import collections
 import copy
 import enum
@@ -25,7 +23,6 @@ from lightning_memsize.isolation.sandbox import Untraceable
 from lightning_memsize.process.objects import LONGEST, attributes_of, slots_of
 from lightning_memsize.units import MIB
 
-COMPILED = "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 # How far to follow plain objects from the nearest module.

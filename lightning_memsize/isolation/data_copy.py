@@ -1,7 +1,5 @@
 """Running the user's data code without advancing anything that their run will use."""
 
-from __future__ import annotations
-
 import io
 import math
 import random

@@ -1,7 +1,5 @@
 """Data that is too large to copy whole, handed out sample by sample as copies that may be changed in place."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any

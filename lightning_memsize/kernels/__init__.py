@@ -1,7 +1,5 @@
 """What a device does for an op, where a trace on the CPU would not show it. Importing a module registers its rules."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """Questions about strides that kernels ask before they decide whether to copy a tensor."""
 
-from __future__ import annotations
-
 import torch
 
 from lightning_memsize.kernels.registry import Temporary

@@ -1,11 +1,10 @@
 """The three kinds of rule for what a device does with an op, and their registry.
 
 Rules name ops as strings, "mm" or "sum.dim_IntList". An op that the installed torch lacks is skipped, and
-tests/kernels/test_rules.py fails if the newest supported release lacks it.
+tests/kernels/test_registry.py fails if the newest supported release lacks it.
 """
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -76,7 +75,9 @@ _KINDS = ("cpu", "cuda", "mps")
 
 def _register(table: dict[tuple[str, str], _Rule], kind: str, names: tuple[str, ...]) -> Callable[[_Rule], _Rule]:
     def add(rule: _Rule) -> _Rule:
-        table.update({(each, name): rule for each in (_KINDS if kind == "any" else (kind,)) for name in names})
+        for key in itertools.product(_KINDS if kind == "any" else (kind,), names):
+            if table.setdefault(key, rule) is not rule:
+                raise ValueError(f"{key[1]} has two rules of one kind on {key[0]}")
         return rule
 
     return add

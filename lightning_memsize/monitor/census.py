@@ -1,24 +1,20 @@
 """Counts the tensor memory that can be reached from Python, and says which attribute holds it."""
 
-from __future__ import annotations
-
 import sys
 import types
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.process.objects import PLAIN, Walker, contents_of
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 # These bound the time of one walk.
 _MOST_VISITS, _DEEPEST = 8192, 5
@@ -102,8 +98,7 @@ class Census:
         owners += [
             (type(callback).__name__, callback)
             for callback in trainer.callbacks  # type: ignore[attr-defined]
-            if callback is not trainer.progress_bar_callback
-            and not is_a(callback, "MemSizeCallback", "MeasuringCallback")
+            if callback is not trainer.progress_bar_callback and not is_a(callback, "MemSizeCallback")
         ]
         elsewhere = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
         self._walker.entered.update(map(id, elsewhere), (id(owner) for _, owner in owners))

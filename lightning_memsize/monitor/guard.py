@@ -1,13 +1,12 @@
 """Keeps the monitor's own failures away from the run."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 from lightning_memsize.errors import MemSizeWarning
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -21,11 +20,11 @@ class Guard:
     def __init__(self) -> None:
         self.failed: set[str] = set()
 
-    def run(self, part: str, work: Callable[..., T], *args: Any) -> T | None:
+    def run(self, part: str, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         if part in self.failed:
             return None
         try:
-            return work(*args)
+            return work(*args, **kwargs)
         except MemSizeWarning:
             raise  # The user's filters turned it into an error.
         except Exception as error:

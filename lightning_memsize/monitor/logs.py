@@ -1,19 +1,17 @@
 """Writes windows, the report and the picture to the Trainer's loggers. docs/monitoring.md lists the keys."""
 
-from __future__ import annotations
-
 import importlib.util
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.window import Window
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _REPORT = "memsize/report"
 _PICTURE = "memsize/timeline"
@@ -27,6 +25,7 @@ class Logs:
         self._trainer = trainer
         self._guard = guard
         self._reported: Estimate | None = None
+        self._chosen: Choice | None = None
         self._step = -1
         self._written: dict[str, float] = {}
 
@@ -37,13 +36,24 @@ class Logs:
         # Training and validation can both write at one step. The second repeats a key only to make it worse.
         metrics = {key: value for key, value in metrics.items() if self._is_news(key, value)}
         self._written.update(metrics)
-        for logger in self._trainer.loggers if metrics else ():
-            self._guard.run(f"Logging memory to {type(logger).__name__}", logger.log_metrics, dict(metrics), step)
+        self._log(metrics, step)
 
     def _is_news(self, key: str, value: float) -> bool:
         if key not in self._written:
             return True
         return value < self._written[key] - 1 if key == _HEADROOM else value > self._written[key] + 1
+
+    def write_choice(self, choice: Choice | None, step: int) -> None:
+        """Log the chosen batch size once, since the hparams that Lightning logs keep the requested one."""
+        if choice is None or choice is self._chosen:
+            return
+        self._chosen, accumulation = choice, self._trainer.accumulate_grad_batches
+        self._log({"memsize/batch_size": choice.batch_size, "memsize/accumulate_grad_batches": accumulation}, step)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        for logger in self._trainer.loggers if metrics else ():
+            values = {key: float(value) for key, value in metrics.items()}
+            self._guard.run(f"Logging memory to {type(logger).__name__}", logger.log_metrics, values, step)
 
     def flush(self) -> None:
         for logger in self._trainer.loggers:

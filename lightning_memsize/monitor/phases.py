@@ -1,16 +1,13 @@
 """Turns Lightning's hooks into laps of a meter."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import is_accumulating
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.monitor.meters.protocol import Batch, Meter
 from lightning_memsize.records.trace import SETUP
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 SANITY_CHECK = "sanity_check"
 CHECKPOINT_SAVE = "checkpoint_save"

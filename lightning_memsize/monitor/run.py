@@ -5,15 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
-from lightning_memsize.monitor.diagnosis import misprediction as comparison
 from lightning_memsize.monitor.diagnosis import oom
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftovers
+from lightning_memsize.monitor.diagnosis.misprediction import misprediction, peaks_to_compare
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.logs import Logs
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
@@ -22,13 +24,14 @@ from lightning_memsize.monitor.meters.protocol import Meter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.lines import write
+from lightning_memsize.report.measured import error_pct, summary
 from lightning_memsize.result import Estimate
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
+P = ParamSpec("P")
+MONITORING = "Monitoring memory"
 _MEASURING = "Measuring memory"
 _LEAKS = "Watching for memory leaks"
 # Memory is steady from the second optimizer step, and the third leaves DDP's rebuilding behind.
@@ -38,18 +41,35 @@ _SCALER_STEPS = SETTLED_STEPS - _STEADY_STEPS
 
 
 class Plan(NamedTuple):
-    estimate: Estimate | None
-    live: bool
+    """What the measurements are held against."""
+
+    estimate: Estimate | None = None
+    live: bool = True
     """It is for the device that is being measured."""
-    for_worst_case: bool
+    for_worst_case: bool = False
+    choice: Choice | None = None
 
 
-class Session:
-    def __init__(
-        self, trainer: Trainer, plan: Callable[[], Plan], measured: dict[str, int], guard: Guard, reset_peaks: bool
-    ) -> None:
+def _guarded(event: Callable[Concatenate[Monitor, P], None]) -> Callable[Concatenate[Monitor, P], None]:
+    """Have an error in this method switch the monitor off, with a warning."""
+
+    @wraps(event)
+    def guarded(self: Monitor, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            self._guard.run(MONITORING, event, self, *args, **kwargs)
+        finally:
+            if MONITORING in self._guard.failed:
+                self.close()
+
+    return guarded
+
+
+class Monitor:
+    """Measures, logs and diagnoses one run. Each phase's highest peak also goes into `measured`."""
+
+    def __init__(self, trainer: Trainer, measured: dict[str, int], guard: Guard, reset_peaks: bool) -> None:
+        self.plan = Plan()
         self._trainer = trainer
-        self._plan = plan
         self._measured_ever = measured
         self._guard = guard
         self._resources = ExitStack()
@@ -72,11 +92,7 @@ class Session:
         self._phases = Phases(trainer, self._meter)
         self._logs = Logs(trainer, guard)
         self._leaks = LeakWatch(trainer, self._meter.resident_bytes, self._room_now_bytes)
-        self.measure_within_step: Callable[..., None] = self.measure
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the callback belongs to no run, so this pickles and deep-copies as None."""
-        return type(None), ()
+        self._measure_within_step: Callable[[Callable[[], None]], None] = self._measure
 
     def _meter_for(self, device: torch.device, reset_peaks: bool) -> Meter:
         if device.type == "cuda":
@@ -89,12 +105,13 @@ class Session:
         raise NotImplementedError(f"there is no meter for {device.type} devices")
 
     def close(self) -> None:
-        self._resources.close()
+        self._guard.failed.add(_MEASURING)
+        self._guard.run("Ending the memory measurements", self._resources.close)
 
-    def measure(self, event: Callable[..., None], *args: Any) -> None:
-        """Pass an event, one of Phases' methods, to the meter."""
+    def _measure(self, event: Callable[P, None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Call a method of Phases, unless the meter has failed."""
         try:
-            self._guard.run(_MEASURING, event, self._phases, *args)
+            self._guard.run(_MEASURING, event, *args, **kwargs)
         finally:
             if _MEASURING in self._guard.failed:
                 self._meter.close()
@@ -108,13 +125,14 @@ class Session:
         if not self._autotuning or self._phases.optimizer_steps:
             raise_to(self._compared, phase, peak_bytes)
 
+    @_guarded
     def begin_training(self) -> None:
-        self.measure(Phases.begin_loop, "forward")
+        self._measure(self._phases.begin_loop, "forward")
         for finding in self._guard.run("Looking for unexplained memory", lambda: list(leftovers(self._trainer))) or ():
             self._warn(finding)
         if not self._trainer.lightning_module.automatic_optimization:
             # manual_backward calls the hooks from inside training_step, where torch.compile would trace into them.
-            self.measure_within_step = torch.compiler.disable(self.measure)
+            self._measure_within_step = torch.compiler.disable(self._measure)
             self._guard.run("Watching the optimizers' steps", self._watch_optimizers)
 
     def _watch_optimizers(self) -> None:
@@ -123,18 +141,20 @@ class Session:
             # Wrappers such as DeepSpeed's skip Optimizer.__init__, and so cannot take hooks.
             with suppress(AttributeError):
                 for register, event in (
-                    (optimizer.register_step_pre_hook, Phases.before_optimizer_step),
-                    (optimizer.register_step_post_hook, Phases.after_optimizer_step),
+                    (optimizer.register_step_pre_hook, self._phases.before_optimizer_step),
+                    (optimizer.register_step_post_hook, self._phases.after_optimizer_step),
                 ):
-                    self._resources.enter_context(register(lambda *_, event=event: self.measure_within_step(event)))
+                    self._resources.enter_context(register(lambda *_, event=event: self._measure_within_step(event)))
 
+    @_guarded
     def begin_batch(self, kind: str, batch: Any, loader: int = 0) -> None:
         if self._phases.batch is None and self._trainer.is_global_zero:
-            self._logs.write_report(self._plan().estimate, logger_step(self._trainer))
-        self.measure(Phases.begin_batch, kind, batch, loader)
+            self._logs.write_report(self.plan.estimate, logger_step(self._trainer))
+        self._measure(self._phases.begin_batch, kind, batch, loader)
 
+    @_guarded
     def end_training_batch(self, outputs: Any, batch: Any) -> None:
-        self.measure(Phases.end_batch, batch, outputs)
+        self._measure(self._phases.end_batch, batch, outputs)
         trainer = self._trainer
         self._step = logger_step(trainer)
         if self._phases.batch is not None and _MEASURING not in self._guard.failed:
@@ -146,35 +166,60 @@ class Session:
         if not self._prediction_checked and self._phases.optimizer_steps >= _STEADY_STEPS + self._delay_steps:
             self._check_prediction()
 
-    def end_validation_in_fit(self) -> None:
-        self.measure(Phases.end_loop, "validation")
-        self._step = logger_step(self._trainer)
-        self._write(only="validation")
+    def before_backward(self) -> None:
+        self._measure_within_step(self._phases.before_backward)
 
+    def after_backward(self) -> None:
+        self._measure_within_step(self._phases.after_backward)
+
+    def before_optimizer_step(self) -> None:
+        self._measure_within_step(self._phases.before_optimizer_step)
+
+    def end_epoch(self) -> None:
+        self._measure(self._phases.settle)
+
+    def checkpoint_loaded(self, checkpoint: dict[str, Any]) -> None:
+        self._measure(self._phases.checkpoint_loaded, checkpoint)
+
+    def checkpoint_dumped(self, checkpoint: dict[str, Any]) -> None:
+        self._measure(self._phases.checkpoint_dumped, checkpoint)
+
+    def begin_evaluation(self, phase: str) -> None:
+        self._measure(self._phases.begin_loop, phase)
+
+    def end_evaluation_batch(self, outputs: Any, batch: Any) -> None:
+        self._measure(self._phases.end_batch, batch, outputs)
+
+    @_guarded
     def end_training(self) -> None:
-        self.measure(Phases.settle)
+        self._measure(self._phases.settle)
         self._warn(self._guard.run(_LEAKS, self._leaks.unreported_growth))
         self._finish(steady=self._phases.optimizer_steps >= 2 + self._delay_steps)
 
+    @_guarded
     def end_evaluation(self, phase: str) -> None:
-        self.measure(Phases.end_loop, phase)
+        self._measure(self._phases.end_loop, phase)
         self._step = logger_step(self._trainer)
-        self._finish(steady=True)
+        if self._trainer.state.fn != "fit":
+            self._finish(steady=True)
+        elif phase != SANITY_CHECK:
+            self._write(only=phase)
 
     def _finish(self, *, steady: bool) -> None:
         self._write(last=True)
         if steady and not self._prediction_checked:
             self._check_prediction()
 
+    @_guarded
     def summarise(self) -> None:
-        """Called once the progress bar is gone."""
+        """Print the closing table. Call it once the progress bar is gone."""
         if self._trainer.is_global_zero and not self._measured.keys().isdisjoint(PHASES):
-            estimate, live, _ = self._plan()
-            write(comparison.summary(self._measured, estimate, same_device=live, exact=self._meter.exact))
+            write(summary(self._measured, self.plan.estimate, same_device=self.plan.live, exact=self._meter.exact))
 
+    @_guarded
     def fail(self, error: BaseException) -> None:
         phase, shapes = self._phases.name, self._phases.shapes
-        self.measure(Phases.settle)
+        self._measure(self._phases.settle)
         if not self._finished:
             self._step = logger_step(self._trainer)
             # Other ranks may be stuck in a collective, so nobody is waited for.
@@ -213,11 +258,13 @@ class Session:
             raise_to(self._measured_ever, phase, peak_bytes)
             if not self._autotuning:
                 raise_to(self._compared, phase, peak_bytes)
+        if only is None:
+            self._logs.write_choice(self.plan.choice, self._step)
         if window.peaks:
             # The plan for a stream arrives with its first batch, which may be later than the run's first.
-            self._logs.write_report(self._plan().estimate, self._step)
+            self._logs.write_report(self.plan.estimate, self._step)
             pair = self._pair()
-            self._logs.write(window, self._step, self._plan().estimate, pair and comparison.error_pct(*pair))
+            self._logs.write(window, self._step, self.plan.estimate, pair and error_pct(*pair))
         if last:
             self._logs.flush()
 
@@ -238,20 +285,19 @@ class Session:
         return self._room_bytes(max([self._highest_reserved_bytes, *self._window.peaks.values()]))
 
     def _live_estimate(self) -> Estimate | None:
-        estimate, live, _ = self._plan()
-        return estimate if live else None
+        return self.plan.estimate if self.plan.live else None
 
     def _pair(self) -> tuple[int, int] | None:
         estimate = self._live_estimate()
         if estimate is None or estimate.method != "traced" or not self._meter.exact:
             return None
-        return comparison.peaks_to_compare(estimate, self._compared)
+        return peaks_to_compare(estimate, self._compared)
 
     def _check_prediction(self) -> None:
         self._prediction_checked = True
         pair = self._pair()
         if pair is not None and self._trainer.is_global_zero:
-            self._warn(comparison.misprediction(*pair, for_worst_case=self._plan().for_worst_case))
+            self._warn(misprediction(*pair, for_worst_case=self.plan.for_worst_case))
 
     def _warn(self, message: str | None) -> None:
         if message is not None:

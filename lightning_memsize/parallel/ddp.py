@@ -1,16 +1,11 @@
 """DistributedDataParallel: the start-up broadcast and the gradient buckets."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Phase, Step, Trace
 from lightning_memsize.units import MIB
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 # torch/csrc/distributed/c10d/reducer.hpp and torch/nn/parallel/distributed.py, 2.6 to 2.14.
 _FIRST_BUCKET_BYTES = 1 * MIB
@@ -32,7 +27,7 @@ def rewrite(trace: Trace, job: Job) -> list[Event]:
         trace.note("A parameter that this batch leaves unused is taken to be unused on every rank.")
     stream = _SETUP_STREAM if job.target.kind == "cuda" else 0
     buffers = [block for block in weights if block.category == "buffers"]
-    return [*setup, *_broadcast(weights, stream), *_train(rest, _bucketed(trace, job), buffers, job, stream)]
+    return [*setup, *_broadcast(weights, stream), *_train(rest, trace, buffers, job, stream)]
 
 
 def _end_of_weights(events: list[Event]) -> int:
@@ -46,16 +41,10 @@ def _end_of_weights(events: list[Event]) -> int:
     return end
 
 
-def _bucketed(trace: Trace, job: Job) -> list[Parameter]:
-    """Sparse gradients are reduced as they are."""
-    sparse = {name for name, module in job.module.named_modules() if getattr(module, "sparse", False) is True}
-    return [parameter for parameter in trace.parameters if parameter.trainable and sparse.isdisjoint(parameter.owners)]
-
-
-def _train(
-    events: list[Event], parameters: list[Parameter], buffers: list[Block], job: Job, stream: int
-) -> Iterator[Event]:
+def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, stream: int) -> Iterator[Event]:
     options = job.parallelism
+    # Sparse gradients are reduced as they are.
+    parameters = [each for each in trace.parameters if each.trainable and trace.sparse_modules.isdisjoint(each.owners)]
     cap = _BUCKET_BYTES if options.bucket_cap_mb is None else int(options.bucket_cap_mb * MIB)
     limits = (_FIRST_BUCKET_BYTES if options.bucket_cap_mb is None else cap, cap)
     rebuilds = options.static_graph or not options.find_unused_parameters
@@ -64,7 +53,7 @@ def _train(
 
     names = {parameter.name for parameter in parameters}
     # Only automatic optimization holds back the reduction while it accumulates.
-    always_syncs = not getattr(job.module, "automatic_optimization", True)
+    always_syncs = trace.manual_optimization
     syncs = True
     reduced: dict[str, Parameter] = {}
     in_bucket: set[Block] = set()

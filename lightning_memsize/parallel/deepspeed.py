@@ -5,18 +5,13 @@ The sources are `estimate_zero2_model_states_mem_needs` (runtime/zero/stage_1_an
 Adam; here the widths, the frozen weights and the number of moments come from the trace.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Trace
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 _FP32_BYTES = 4
 _ADAM_MOMENTS = 2
@@ -24,8 +19,6 @@ _ADAM_MOMENTS = 2
 
 def rewrite(trace: Trace, job: Job, zero: Zero) -> list[Event]:
     trace.note("DeepSpeed's model states follow its own estimator and its buckets its config: they were not measured.")
-    if any(hasattr(parameter, "ds_numel") for parameter in job.module.parameters()):
-        trace.gaps.append("Weights that DeepSpeed has already partitioned are not modelled. Use estimate() beforehand.")
     shards = job.parallelism.world_size if zero.stage else 1
     trainable = [parameter for parameter in trace.parameters if parameter.trainable and job.stage == "fit"]
     local_bytes = {p.name: 0 if zero.offload_optimizer else p.numel * _FP32_BYTES // shards for p in trainable}

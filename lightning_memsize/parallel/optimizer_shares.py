@@ -1,7 +1,5 @@
 """Shrink the optimizer's tensors to the part of each parameter that one rank updates."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

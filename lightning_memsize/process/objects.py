@@ -1,7 +1,5 @@
 """What any object holds, read without running its code. Copying, rewinding and the census all build on this."""
 
-from __future__ import annotations
-
 import types
 from collections import deque
 from collections.abc import Callable, Sequence

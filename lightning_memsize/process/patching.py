@@ -76,4 +76,4 @@ class Silent:
         return self
 
     __getitem__ = __call__
-    __setitem__ = ignore
+    __setitem__ = __setattr__ = ignore

@@ -1,7 +1,5 @@
 """The fields of an estimate, which analysis writes and the report reads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

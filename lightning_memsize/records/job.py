@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.records.target import Target
+from lightning_memsize.records.trace import Stage
+from lightning_memsize.units import Budget
 
 if TYPE_CHECKING:
     import torch
-    from lightning.pytorch import Trainer
-
-    from lightning_memsize.records.target import Target
-    from lightning_memsize.records.trace import Stage
-    from lightning_memsize.units import Budget
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,26 @@ class Deferred:
 
 
 @dataclass(frozen=True, eq=False)
+class LoopSettings:
+    """What a rehearsal takes over from the user's Trainer."""
+
+    arguments: dict[str, Any]
+    """Clipping and limits, as `Trainer` takes them."""
+    precision_plugin: Any
+    datamodule: Any
+    callbacks: tuple[Any, ...]
+    loaders: tuple[Any, Any]
+    """Of training and validation. They exist only from the first batch on."""
+    gpu_index: int
+    epoch: int
+    validates_between_steps: bool
+    """Validation never interrupts accumulation."""
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
+    """A run to estimate. The module and the batches are the user's own, and are only read."""
+
     module: torch.nn.Module
     batches: tuple[Any, ...]
     """One training batch, or one batch for each loader of another stage. None at all gives a partial estimate."""
@@ -34,6 +52,10 @@ class Job:
     stage: Stage = "fit"
     validation_batches: tuple[Any, ...] = ()
     """In `fit`, one batch for each validation loader."""
+    validation_fallback: Omission | None = None
+    """If set, validation that has no batches or fails on them is left out with this note, and is no failure."""
+    unread: Failure | None = None
+    """Why `batches` is empty."""
     transferred: bool = False
     """`batches` came from `on_*_batch_start`, so the transfer hooks have already run on them."""
     batch_size: int | None = None
@@ -41,16 +63,31 @@ class Job:
     precision: str = "32-true"
     parallelism: Parallelism = field(default_factory=Parallelism)
     accumulate_grad_batches: int = 1
-    trainer: Trainer | None = None
-    """Only read: for clipping, limits, the DataModule's transfer hooks, the precision plugin and other callbacks."""
+    loop: LoopSettings | None = None
+    """None without a Trainer."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     run_start_hooks: bool = False
     """Also rehearse `on_fit_start` and its like. Only for when no real run follows, as they often write files."""
     edit_module: Callable[[torch.nn.Module], None] | None = None
-    """Applied to the stand-in copy before the rehearsal."""
+    """Applied to the module's copy before the rehearsal."""
     edit_optimizer: Callable[[torch.optim.Optimizer], None] | None = None
-    """Applied to each of the stand-in's optimizers before its first step."""
+    """Applied to each of the copy's optimizers before its first step."""
     clear_gradients_first: bool = False
     """Drop the last step's gradients before forward, not after it as Lightning does."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+    def edited(self, edit: Callable[[torch.nn.Module], None]) -> Job:
+        """The same job with one more edit of the module's copy, after those that it has."""
+
+        def both(copy: torch.nn.Module) -> None:
+            if self.edit_module is not None:
+                self.edit_module(copy)
+            edit(copy)
+
+        return replace(self, edit_module=both)
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether `accumulate_grad_batches` has any effect."""
+        return self.stage == "fit" and getattr(self.module, "automatic_optimization", True)

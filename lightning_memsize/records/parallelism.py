@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from lightning_memsize.records.notes import Note
+
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecision
 
@@ -58,9 +60,7 @@ class Parallelism:
     zero: Zero | None = None
     mesh_shape: tuple[int, int] = (1, 1)
     """The data-parallel and tensor-parallel sizes of `ModelParallelStrategy`."""
-    notes: tuple[str, ...] = ()
-    gaps: tuple[str, ...] = ()
-    """What the strategy does that is not modelled, as sentences."""
+    notes: tuple[Note, ...] = ()
 
     @property
     def label(self) -> str:

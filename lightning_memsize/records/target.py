@@ -1,7 +1,5 @@
 """The device that a run is planned for, as plain data. `devices.resolve_target` builds one."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

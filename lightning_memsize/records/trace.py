@@ -1,13 +1,13 @@
 """The record of a rehearsal: every allocation and free on the target device, in order, as plain data.
 
-This is the seam of the package. `rehearsal` writes a Trace, `parallel` rewrites it, and everything after that
+`rehearsal` writes a Trace, `parallel` rewrites it, and everything after that
 reads it without torch.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
+
+from lightning_memsize.records.notes import Failure, Note
 
 Stage = Literal["fit", "validate", "test", "predict"]
 Category = Literal[
@@ -143,19 +143,22 @@ class Trace:
     parameters: list[Parameter] = field(default_factory=list)
     modules: dict[str, str] = field(default_factory=dict)
     """Class name by qualified name, in `named_modules()` order. The root is ``""``."""
-    notes: list[str] = field(default_factory=list)
-    failure: str | None = None
+    notes: list[Note] = field(default_factory=list)
+    failure: Failure | None = None
     """Why the step could not be traced. The events then hold only the static terms."""
-    gaps: list[str] = field(default_factory=list)
-    """What the run does that is not modelled at all, as sentences. With any of these, nothing can be said to fit."""
     batch_size: int | None = None
     input_bytes: int = 0
     """Tensors in one batch of the main stage, on the device."""
     optimizers: list[str] = field(default_factory=list)
     """Class names of what `configure_optimizers` returned."""
     units: list[Unit] | None = None
-    """Under FSDP, innermost first. None when the rehearsal did not get as far as wrapping."""
+    """Under FSDP, innermost first. None if they could not be worked out."""
+    sparse_modules: frozenset[str] = frozenset()
+    """Those whose gradients are sparse."""
+    manual_optimization: bool = False
+    meta_weights: bool = False
+    """The user's module was built on the meta device."""
 
-    def note(self, sentence: str) -> None:
-        if sentence not in self.notes:
-            self.notes.append(sentence)
+    def note(self, note: Note) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

@@ -1,91 +1,82 @@
 """Runs the user's step on a copy whose tensors have no memory, and records what the real one would allocate."""
 
-from __future__ import annotations
-
-import itertools
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from lightning_memsize.isolation.sandbox import is_rehearsing
+from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import SETUP, Alloc, Block, Free, GradientReady, Parameter, Phase, Step, Trace
+from lightning_memsize.records.notes import Failure, Omission, describe
+from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_copy
+from lightning_memsize.rehearsal.weights_only import weights_only
 
-__all__ = ["is_rehearsing", "rehearse", "static_trace"]
-
-_ELEMENT_BYTES = {"16-true": 2, "bf16-true": 2, "64-true": 8}
+_SHARDED = ("fsdp", "model_parallel")
 
 
 def rehearse(job: Job) -> Trace:
-    """Trace the job on one device. If that fails, the trace says why and holds the static terms."""
-    if not job.batches:
-        return static_trace(job, "No batch was available, so only weights, gradients and optimizer state are counted.")
+    """Trace one rank's step as if it were alone. If that fails, the trace says why and holds the static terms."""
+    job = _as_one_rank(job)
+    trace = _traced(job) if job.batches else static_trace(job, job.unread or Failure("no_batch"))
+    _describe_module(trace, job)
+    return trace
+
+
+def _as_one_rank(job: Job) -> Job:
+    """The job whose activations on one device are those of a rank under this job's strategy."""
+    if zero := job.parallelism.zero:
+        # DeepSpeed casts the whole model and uses no autocast.
+        return replace(job, precision=zero.precision or job.precision.replace("mixed", "true"))
+    return job.edited(lambda copy: wrap_copy(copy, job)) if job.parallelism.kind in _SHARDED else job
+
+
+def _traced(job: Job) -> Trace:
     try:
         # Imported here, so that a torch without some private name costs the estimate and not the import.
         from lightning_memsize.rehearsal.attempt import Attempt
 
         first = Attempt(job)
-        first.run()
-        if first.misled or (first.branched and not first.trace.failure):
+        trace = first.run()
+        if first.misled or (first.branched and not trace.failure):
             second = Attempt(job, generous=False).run()
-            if not second.failure and (first.misled or _peak(second) > _peak(first.trace)):
+            if not second.failure and (first.misled or _peak_bytes(second) > _peak_bytes(trace)):
                 return second
     except Exception as error:
-        reason = f"The step could not be traced with torch {torch.__version__}: {type(error).__name__}: {error}."
-        return static_trace(job, reason)
-    if first.trace.failure is None or first.trained:
-        return first.trace
-    trace = static_trace(job, first.trace.failure)
-    trace.batch_size = first.trace.batch_size
-    return trace
+        return static_trace(job, Failure("machinery", describe(error), versions=f"torch {torch.__version__}"))
+    if trace.failure is None or trace.failure.in_validation:
+        return trace
+    return replace(static_trace(job, trace.failure), batch_size=trace.batch_size)
 
 
-def _peak(trace: Trace) -> int:
-    changes = (
-        event.block.size_bytes * (1 if isinstance(event, Alloc) else -1)
-        for event in trace.events
-        if isinstance(event, Alloc | Free)
-    )
-    return max(itertools.accumulate(changes), default=0)
+def _peak_bytes(trace: Trace) -> int:
+    schedule = Schedule(trace)
+    return max(schedule.levels([block.size_bytes for block in schedule.blocks]))
 
 
-def static_trace(job: Job, reason: str) -> Trace:
+def static_trace(job: Job, failure: Failure) -> Trace:
     """Weights, gradients and optimizer state: a lower bound for any step that trains every unfrozen weight."""
-    try:
+    with suppress(Exception):
         from lightning_memsize.rehearsal.attempt import Attempt
 
-        trace = Attempt(job, static=True).run()
-    except Exception as error:
-        trace = Trace(failure=str(error))
-    if trace.failure:
-        trace = _read_off(job)
-    trace.failure = reason
-    return trace
+        if not (trace := Attempt(job, static=True).run()).failure:
+            return replace(trace, failure=failure)
+    return replace(weights_only(job), failure=failure)
 
 
-def _read_off(job: Job) -> Trace:
-    """The last resort, with nothing but public attributes of the real module."""
-    trace = Trace(
-        events=[Phase(SETUP)], modules={name: type(item).__name__ for name, item in job.module.named_modules()}
+def _describe_module(trace: Trace, job: Job) -> None:
+    """Add what the strategies need to know of the user's module."""
+    module = job.module
+    trace.sparse_modules = frozenset(
+        name for name, part in module.named_modules() if getattr(part, "sparse", False) is True
     )
-
-    def size_of(tensor: torch.Tensor) -> int:
-        converted = _ELEMENT_BYTES.get(job.precision) if tensor.is_floating_point() else None
-        return tensor.numel() * (converted or tensor.element_size())
-
-    for name, weight in job.module.named_parameters():
-        if not torch.nn.parameter.is_lazy(weight) and weight.numel():
-            owner, dtype = name.rpartition(".")[0], str(weight.dtype).removeprefix("torch.")
-            trace.parameters.append(
-                Parameter(name, (owner,), weight.numel(), size_of(weight), dtype, weight.requires_grad)
-            )
-            trace.events.append(Alloc(Block(size_of(weight), "parameters", owner, name)))
-    for name, buffer in job.module.named_buffers():
-        if not torch.nn.parameter.is_lazy(buffer) and buffer.numel():
-            trace.events.append(Alloc(Block(size_of(buffer), "buffers", name.rpartition(".")[0], name)))
-    if job.stage == "fit":
-        trace.events += [Step(steady=True, syncs=True), Phase("backward")]
-        for parameter in filter(lambda parameter: parameter.trainable, reversed(trace.parameters)):
-            gradient = Block(parameter.size_bytes, "gradients", parameter.owners[0], parameter.name)
-            trace.events += [Alloc(gradient), GradientReady(parameter, gradient)]
-        trace.note("The optimizer's state could not be worked out, and is not counted.")
-    return trace
+    trace.manual_optimization = not getattr(module, "automatic_optimization", True)
+    trace.meta_weights = any(weight.is_meta for weight in module.parameters())
+    if job.parallelism.zero and any(hasattr(weight, "ds_numel") for weight in module.parameters()):
+        trace.note(Omission("deepspeed_partitioned"))
+    if trace.units is None and job.parallelism.kind in _SHARDED:
+        try:
+            trace.units = units_of(module, job)
+        except Exception as error:
+            # A wrap policy is the user's code, and may well be what stopped the rehearsal.
+            trace.note(Omission("fsdp_units", describe(error)))

@@ -1,7 +1,5 @@
 """One rehearsal from start to finish: put the machinery on, run the loop, take it off and leave nothing behind."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 
@@ -9,11 +7,12 @@ import torch
 from lightning.pytorch import __version__ as lightning_version
 
 from lightning_memsize._compat.torch_dispatch import preload
-from lightning_memsize.isolation import sandbox as isolation
+from lightning_memsize.isolation import sandbox
 from lightning_memsize.isolation.sandbox import CutOff, Untraceable, Watchdog, isolated
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.loops.fake_trainer import visible_device
 from lightning_memsize.rehearsal.loops.lightning import Loop
@@ -27,10 +26,12 @@ from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
 from lightning_memsize.tracing.source_lines import failing_line
 
-_LONGEST_MESSAGE = 200
+_LONGEST_MESSAGE = 220
 
 
 class Attempt:
+    """One try at tracing a job, with one choice of placeholder values."""
+
     def __init__(self, job: Job, *, static: bool = False, generous: bool = True) -> None:
         self._job, self._static, self._generous = job, static, generous
         self.trace = Trace()
@@ -38,7 +39,7 @@ class Attempt:
         """It failed after reading a made-up value, so other made-up values might get it through."""
         self.branched = False
         """It took a branch that other made-up values would not, and the other one might need more memory."""
-        self.trained = False
+        self._trained = False
         """The main stage was traced, whatever became of validation."""
 
     def run(self) -> Trace:
@@ -50,10 +51,10 @@ class Attempt:
             try:
                 self._record(context, recorder, watchdog)
             except (Exception, SystemExit, CutOff) as error:
-                self.trace.failure = self._explain(error, recorder.failed_ops.get(str(error), ""))
+                self.trace.failure = self._failure(error, recorder.failed_ops.get(str(error), ""))
                 self.misled = context.guessed and not isinstance(error, CutOff)
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the stand-in, for as long as a notebook does.
+                traceback.clear_frames(error.__traceback__)  # They hold the copy, for as long as a notebook does.
                 raise
             finally:
                 context.close()
@@ -84,22 +85,19 @@ class Attempt:
                 try:
                     loop.hold_static_terms()
                 except Exception:
-                    trace.note("The optimizer's state could not be worked out, and is not counted.")
+                    trace.note(Omission("optimizer_state"))
             else:
                 loop.run()
-                trace.events, self.trained = list(context.ledger.events), True
+                trace.events, self._trained = list(context.ledger.events), True
                 loop.validate()
             trace.events = list(context.ledger.events)
 
-    def _explain(self, error: BaseException, op: str) -> str:
+    def _failure(self, error: BaseException, op: str) -> Failure:
         if isinstance(error, CutOff):
-            cause = f"one batch did not end within {isolation.SECONDS_PER_BATCH} s or {isolation.OPS_PER_BATCH:,} ops"
+            cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
         else:
-            message = (str(error).strip().splitlines() or [""])[0][:_LONGEST_MESSAGE].rstrip(". ")
-            cause = message if isinstance(error, Untraceable) else f"{type(error).__name__}: {message}"
+            cause = str(error) if isinstance(error, Untraceable) else describe(error)[:_LONGEST_MESSAGE]
         line = failing_line(error)
-        place = " ".join(filter(None, [op and f"in {op}", line and f"at {line}"]))
-        if not place and not isinstance(error, Untraceable):
-            place = f"with torch {torch.__version__} and Lightning {lightning_version}"
-        step = "validation step" if self.trained else "step"
-        return f"The {step} could not be traced{f' ({place})' if place else ''}: {cause}."
+        is_ours = not (op or line or isinstance(error, Untraceable))
+        versions = f"torch {torch.__version__} and Lightning {lightning_version}" if is_ours else ""
+        return Failure("untraceable", cause, op, line, versions, in_validation=self._trained)

@@ -1,7 +1,5 @@
 """What the Trainer's other callbacks add. They are not rehearsed, as most exist for their side effects."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch
@@ -9,6 +7,7 @@ import torch
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.lightning_steps import averaged_copy
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Alloc, Block, Trace
 from lightning_memsize.tracing.context import Context
 
@@ -19,7 +18,7 @@ _HOOKS_THAT_MAY_ALLOCATE = ("on_fit_start", "on_train_start", "on_train_epoch_st
 def count_callbacks(job: Job, context: Context, trace: Trace) -> None:
     own = {id(tensor) for tensor in itertools.chain(job.module.parameters(), job.module.buffers())}
     unseen = []
-    for callback in getattr(job.trainer, "callbacks", ()):
+    for callback in job.loop.callbacks if job.loop else ():
         name = type(callback).__name__
         held = [value for value in vars(callback).values() if isinstance(value, torch.nn.Module)]
         averaged = averaged_copy(callback)
@@ -36,15 +35,15 @@ def count_callbacks(job: Job, context: Context, trace: Trace) -> None:
         if sizes:
             trace.note(f"The model that {name} keeps is counted under buffers.")
         elif is_a(callback, "BaseFinetuning"):
-            trace.note(f"{name} may unfreeze layers later, which needs more memory than is counted here.")
+            trace.note(Omission("unfreezing", name))
         elif is_a(callback, "GradientAccumulationScheduler"):
-            trace.note(f"{name} may start accumulating later, which keeps gradients alive through backward.")
+            trace.note(Omission("later_accumulation", name))
         elif averaged is None and is_a(callback, "WeightAveraging", "StochasticWeightAveraging"):
-            trace.note(f"The averaged model of {name} is not counted.")
+            trace.note(Omission("averaged_model", name))
         elif package_name(callback) not in _FAMILIAR_PACKAGES and _may_allocate(callback):
             unseen.append(name)
     if unseen:
-        trace.note(f"Memory that other callbacks take is not counted: {', '.join(unseen)}.")
+        trace.note(Omission("callbacks", ", ".join(unseen)))
 
 
 def _may_allocate(callback: object) -> bool:

@@ -1,7 +1,5 @@
 """The copy that is rehearsed: the user's module or batch, with a hollow tensor in place of each real one."""
 
-from __future__ import annotations
-
 import copy
 import io
 import itertools
@@ -26,8 +24,9 @@ from lightning_memsize._compat.torch_tensors import (
     strip_compile,
     uncompiled,
 )
-from lightning_memsize.isolation.copying import COMPILED, Copier, Withheld
+from lightning_memsize.isolation.copying import Copier, Withheld
 from lightning_memsize.process.patching import Silent, ignore
+from lightning_memsize.records.notes import Omission
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
@@ -36,7 +35,7 @@ _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(it
 
 
 class HollowCopier(Copier):
-    """Use it with the recorder paused."""
+    """Copies objects, with a hollow tensor for each real one. Use it with the recorder paused."""
 
     def __init__(self, context: Context, trainer: object = None) -> None:
         super().__init__()
@@ -44,10 +43,10 @@ class HollowCopier(Copier):
         self._views: dict[Any, torch.Tensor] = {}
         self._met_weights = False
         self.resident: list[torch.Tensor] = []
-        """Stand-ins of tensors that are on the accelerator already."""
+        """Copies of tensors that are on the accelerator already."""
 
     def redirect(self, *functions: Any) -> Any:
-        """Functions that reach stand-ins in place of the models that they hold. If they hold none, the same ones."""
+        """Functions that reach copies in place of the models that they hold. If they hold none, the same ones."""
         self._met_weights = False
         duplicates = self.copy(functions)
         return duplicates if self._met_weights else functions
@@ -83,12 +82,12 @@ class HollowCopier(Copier):
         if is_logger or package_name(value) in _EXPERIMENT_TRACKERS:
             return Silent()
         if isinstance(value, types.FunctionType) and uncompiled(value) is not None:
-            self._context.note(COMPILED)
+            self._context.note(Omission("compiled"))
         return super().duplicate(value, depth)
 
     def _module(self, module: torch.nn.Module) -> torch.nn.Module:
         if strip_compile(module):
-            self._context.note(COMPILED)
+            self._context.note(Omission("compiled"))
         if is_a(module, "LightningModule"):
             vars(module).update(log=ignore, log_dict=ignore, print=ignore)
         if is_a(module, "Metric") and hasattr(module, "sync_on_compute"):
@@ -114,17 +113,17 @@ class HollowCopier(Copier):
             return as_parameter(data, tensor.requires_grad) if is_weight else data
         if is_weight and data.is_floating_point() and (slot := slot_of(data)):
             slot.value = None
-        stand_in = self.remember(tensor, as_class_of(tensor, data))
+        duplicate = self.remember(tensor, as_class_of(tensor, data))
         if tensor.device.type == self._context.target.kind != "cpu":
-            self.resident.append(stand_in)
-        vars(stand_in).update(self.copy(vars(tensor), depth))
+            self.resident.append(duplicate)
+        vars(duplicate).update(self.copy(vars(tensor), depth))
         if not isinstance(tensor, UninitializedTensorMixin):
             before, after = gradient_hooks(tensor)
             for hook in before:
-                stand_in.register_hook(self.copy(hook, depth))
+                duplicate.register_hook(self.copy(hook, depth))
             for hook in after:
-                stand_in.register_post_accumulate_grad_hook(self.copy(hook, depth))
-        return stand_in
+                duplicate.register_post_accumulate_grad_hook(self.copy(hook, depth))
+        return duplicate
 
 
 def copy_scripted(module: torch.nn.Module, copier: HollowCopier, context: Context) -> None:

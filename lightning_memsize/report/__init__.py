@@ -1,7 +1,5 @@
 """An Estimate for people: as text, in colour, and as one sentence. `report.picture` draws it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from rich.text import Text

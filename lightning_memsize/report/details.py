@@ -1,7 +1,5 @@
 """The parts of the report that come on request. Rows are never cut, so they may be wider than the screen."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

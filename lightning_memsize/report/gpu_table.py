@@ -1,7 +1,5 @@
 """One run on several devices, side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rich.text import Text

@@ -1,7 +1,5 @@
 """Styled lines, and printing them. Everything goes through `literal`, so rich never reads a user's text as markup."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence

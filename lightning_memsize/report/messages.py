@@ -1,25 +1,15 @@
 """What planning says about a choice of batch size, in notes and warnings."""
 
-from __future__ import annotations
+from collections.abc import Sequence
 
-import torch
-
-from lightning_memsize.data.loaders import Feed
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import Figures
-from lightning_memsize.report import shortfall
+from lightning_memsize.records.notes import Note, TriedFix
+from lightning_memsize.report.sentences import sentence, worded
+from lightning_memsize.report.wording import shortfall
 from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
-_BATCH_NORMS = (
-    torch.nn.BatchNorm1d,
-    torch.nn.BatchNorm2d,
-    torch.nn.BatchNorm3d,
-    torch.nn.SyncBatchNorm,
-    torch.nn.LazyBatchNorm1d,
-    torch.nn.LazyBatchNorm2d,
-    torch.nn.LazyBatchNorm3d,
-)
 
 
 def changed(role: str, choice: Choice, accumulation: int, ranks: int) -> str:
@@ -37,18 +27,14 @@ def changed(role: str, choice: Choice, accumulation: int, ranks: int) -> str:
     )
 
 
-def batch_norm(module: torch.nn.Module, choice: Choice) -> str | None:
-    if not any(isinstance(part, _BATCH_NORMS) and part.training for part in module.modules()):
-        return None
+def batch_norm(choice: Choice) -> str:
     return (
         f"BatchNorm now takes its statistics from {choice.batch_size} samples in place of {choice.requested}, "
         "so the result will differ from that of the unscaled run."
     )
 
 
-def worst_batch(feed: Feed, worst: Figures, first: Figures) -> str:
-    seen = sum(supply.seen for supply in feed.supplies)
-    total = sum(supply.samples or 0 for supply in feed.supplies)
+def worst_batch(seen: int, total: int, worst: Figures, first: Figures) -> str:
     extent = f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
     return (
         f"Sample shapes vary ({extent} samples seen). The first batch peaks at {format_bytes(first.peak_bytes)}, "
@@ -87,10 +73,14 @@ def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None)
     return f"The batch size was left as it is, because {obstacle}.{advice}"
 
 
-def way_out(estimate: Figures, *, can_scale: bool) -> str:
+def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
     """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
-    fitting = [fix for fix in estimate.advice if fix.fits]
+    fitting = [fix for fix in fixes if fix.estimate.fits]
     for fix in fitting:
-        if "batch_size=" in fix.setting:
-            return f'Use {fix.setting}, or pass action="scale".' if can_scale else f"Use {fix.setting}."
-    return f"It would fit with {fitting[0].setting}." if fitting else ""
+        if fix.kind in ("batch", "validation_batch"):
+            return f"Use {worded(fix).setting}" + (', or pass action="scale".' if can_scale else ".")
+    return f"It would fit with {worded(fitting[0]).setting}." if fitting else ""
+
+
+def partial_estimate(cause: Note) -> str:
+    return f"The memory estimate is partial. {sentence(cause)}"

@@ -1,7 +1,5 @@
 """The default report: verdict, figures, advice and notes, on one 80 x 24 screen."""
 
-from __future__ import annotations
-
 from itertools import zip_longest
 
 from rich.text import Text

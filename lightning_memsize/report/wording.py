@@ -1,7 +1,5 @@
 """The words and number formats that the report, the picture and the warnings share."""
 
-from __future__ import annotations
-
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.units import format_bytes
 

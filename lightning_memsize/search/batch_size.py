@@ -1,13 +1,12 @@
 """Finding the largest batch that fits in few rehearsals, by predicting where the answer lies before each one."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from lightning_memsize.data.workload import Workload
-from lightning_memsize.estimator import evaluate
+from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.result import Estimate
 
@@ -31,35 +30,38 @@ _OUTSIDE_THE_ALLOCATOR = ("context", "nccl")
 class Found:
     size: int | None
     """None when no size is known to fit."""
-    estimate: Estimate | None
+    estimate: Estimate
     """Of `size`, or else of the smallest size that was traced."""
-    failure: str | None = None
+    failure: Failure | Omission | None = None
     """Why smaller sizes could not be traced, when that is what ended the search."""
 
 
-def largest_batch(workload: Workload, known: Estimate | None = None) -> Estimate | None:
-    """The estimate of the largest batch that fits and that the dataset can fill. `known` is that of `workload.job`."""
+def largest_batch(workload: Workload, known: Evaluation | None = None) -> Estimate | None:
+    """The estimate of the largest batch that fits and that the dataset can fill. `known` is of `workload.job`."""
     if workload.main is None or workload.batch_size is None:
         return None
     known = known or evaluate(workload.job)
     sizes = range(1, (workload.main.most or MOST_SAMPLES) + 1)
     phases = MAIN_PHASES[workload.job.stage]
-    found = search(sizes, lambda size: evaluate(workload.at(size)), {workload.batch_size: known}, phases)
+    found = search(sizes, lambda size: evaluate(workload.at(size)), workload.batch_size, known, phases)
     return found.estimate if found.size else None
 
 
 def search(
     sizes: Sequence[int],
-    estimate_at: Callable[[int], Estimate],
-    known: Mapping[int, Estimate],
+    evaluate_at: Callable[[int], Evaluation],
+    start: int,
+    known: Evaluation,
     phases: Collection[str],
 ) -> Found:
-    """The largest of the rising `sizes` that fits. It and the next one are both traced. `phases` depend on the size."""
-    traced = {size: estimate for size, estimate in known.items() if estimate.method == "traced"}
-    if not traced:
-        first = next(iter(known.values()))
-        return Found(None, first, None if first.fits is False else first.notes[0])
-    failures: dict[int, str] = {}
+    """The largest of the rising `sizes` that fits, from the `known` result at `start`.
+
+    It and the next one are both traced. `phases` are those that depend on the size.
+    """
+    if known.cause is not None:
+        return Found(None, known.estimate, None if known.estimate.fits is False else known.cause)
+    traced = {start: known.estimate}
+    failures: dict[int, Failure | Omission] = {}
     while len(failures) < _MOST_FAILURES:
         best = max((size for size, estimate in traced.items() if estimate.fits), default=0)
         beyond = min((size for size in traced if size > best), default=sizes[-1] + 1)
@@ -67,11 +69,11 @@ def search(
         size = _next_size(open_sizes, traced, (best, beyond), phases, failures)
         if size is None:
             break
-        estimate = estimate_at(size)
-        if estimate.method == "traced":
-            traced[size] = estimate
+        result = evaluate_at(size)
+        if result.cause is None:
+            traced[size] = result.estimate
         else:
-            failures[size] = estimate.notes[0]
+            failures[size] = result.cause
     if fitting := [size for size, estimate in traced.items() if estimate.fits]:
         return Found(max(fitting), traced[max(fitting)])
     gave_up = failures and (len(failures) == _MOST_FAILURES or max(failures) > 1)
@@ -137,3 +139,7 @@ def required_at(estimate: Estimate, peak_bytes: float) -> float:
     """What the device would need for another peak, with fragmentation and margin in the same proportion."""
     outside_bytes = sum(estimate.overhead.get(name, 0) for name in _OUTSIDE_THE_ALLOCATOR)
     return outside_bytes + (estimate.required_bytes - outside_bytes) * peak_bytes / max(estimate.peak_bytes, 1)
+
+
+def peaks_in(estimate: Estimate, phase: str) -> bool:
+    return estimate.phases.get(phase) == estimate.peak_bytes

@@ -1,13 +1,11 @@
 """A callback's chosen batch size as checkpoints hold it, and the whole callback as pickles do."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lightning_memsize.records.choice import Choice
-from lightning_memsize.stored.plain_data import check_version
+from lightning_memsize.records.plain_data import check_version
 from lightning_memsize.units import Share
 
 STATE_VERSION = 1
@@ -61,7 +59,8 @@ def read_pickle(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         check_version(state.get(PICKLE_KEY), PICKLE_VERSION, "This pickled MemSizeCallback")
         return state[PICKLE_KEY], {name: value for name, value in state.items() if name != PICKLE_KEY}
     options, budget = state["_options"], state["_options"].budget
-    arguments = {
+    # A subclass's own `__getstate__` may have returned the attributes of this release.
+    arguments = state.get("_arguments") or {
         **{name: getattr(options, name) for name in ("action", "device", "example_batch", "advice")},
         **{name: state[name] for name in ("verbose", "reset_peaks")},
         "budget": f"{100 * budget.fraction:.15g}%" if isinstance(budget, Share) else budget and f"{budget}B",

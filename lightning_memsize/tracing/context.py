@@ -1,7 +1,5 @@
 """The state of one trace, which the recorder, its handlers and the device mode share."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -9,6 +7,7 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import real_kernels
 from lightning_memsize._compat.torch_tensors import has_storage, inner_tensors, no_torch_function
+from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.tracing.real_tensors import RealTensors
@@ -19,7 +18,7 @@ from lightning_memsize.tracing.values import Call, Contents, Evaluator, Layout, 
 class Context:
     """Says where tensors are, what they hold, and whether new ones count."""
 
-    def __init__(self, target: Target, note: Callable[[str], None], *, generous: bool) -> None:
+    def __init__(self, target: Target, note: Callable[[Note], None], *, generous: bool) -> None:
         self.target, self.note = target, note
         self.ledger = Ledger()
         self.real_tensors = RealTensors(self.ledger, target)

@@ -1,7 +1,5 @@
 """How hollow tensors look from Python: on the target device, and with contents on request."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

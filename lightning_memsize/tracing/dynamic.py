@@ -1,7 +1,5 @@
 """Ops whose result, or its shape, depends on the contents of a tensor."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Lets code that calls `torch.cuda` be rehearsed on a host without a GPU, and keeps it from touching a real one."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any

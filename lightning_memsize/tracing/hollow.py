@@ -5,8 +5,6 @@ views, autograd, `.data =` and exact type checks behave as in a real run, and a 
 one would.
 """
 
-from __future__ import annotations
-
 import functools
 import mmap
 

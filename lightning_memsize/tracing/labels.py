@@ -1,7 +1,5 @@
 """Gives the stream of allocations its meaning: phases, modules, and which tensors are weights, gradients or state."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import functools

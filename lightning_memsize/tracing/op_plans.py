@@ -1,7 +1,5 @@
 """What an op allocates for given shapes. Worked out once on the meta device, then reused by every identical layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Tensors that cross the edge of a rehearsal: real ones that the step reaches, and hollow ones that it leaves."""
 
-from __future__ import annotations
-
 import gc
 
 import torch

@@ -1,7 +1,5 @@
 """The dispatch mode that takes the place of every kernel: it makes hollow outputs and records what they would cost."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Keeping each op whose results could be computed, so that `values.Evaluator` can run it if the step asks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,7 +50,7 @@ def remember(
     call = None
     if any(wanted):
         refs = {id(tensor): Ref(tensor, slot.value) for tensor, slot in zip(tensors, slots, strict=True)}
-        args, kwargs = _with_refs(args, refs), dict(zip(kwargs, _with_refs(kwargs.values(), refs), strict=True))
+        args, kwargs = tuple(_with_refs(args, refs)), dict(zip(kwargs, _with_refs(kwargs.values(), refs), strict=True))
         call = Call(info.op, args, kwargs, list(refs.values()), plan.layouts, [refs[id(item)] for item in written])
     for position, slot in enumerate(targets):
         slot.value = Result(call, position) if call and wanted[position] else None

@@ -1,7 +1,5 @@
 """Finding the line of the user's code that is responsible for an op or an error."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import inspect

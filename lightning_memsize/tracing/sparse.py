@@ -4,8 +4,6 @@ A sparse tensor here is a real one over hollow indices and values, so its memory
 spelled out in dense ops on those, after aten/src/ATen/native/sparse/SparseTensor.cpp and SparseTensorMath.cpp.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,36 +1,21 @@
 """One decision for all ranks, from exactly one collective that each rank joins whatever happened to it."""
 
-from __future__ import annotations
-
-from dataclasses import astuple
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.trainer.sizing import Choices, Proposal
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-
-
-class Size(NamedTuple):
-    """A Choice for one loop, and how many loaders that loop has. All zeros when a rank has none."""
-
-    requested: int = 0
-    batch_size: int = 0
-    factor: int = 0
-    loaders: int = 0
-
-    @classmethod
-    def of(cls, choice: Choice | None, loaders: int) -> Size:
-        return cls() if choice is None else cls(*astuple(choice), loaders)  # type: ignore[call-arg]
-
-    @property
-    def choice(self) -> Choice:
-        return Choice(self.requested, self.batch_size, self.factor)
+_NO_CHOICE = Choice(0, 0, 0)
 
 
 class Vote(NamedTuple):
+    """What one rank found."""
+
     required_bytes: int
     budget_bytes: int
     short: bool
@@ -38,29 +23,45 @@ class Vote(NamedTuple):
     failed: bool
     hopeless: bool
     blocked: bool
-    """This rank's choice cannot be applied."""
-    main: Size
-    validation: Size
+    """This rank's choices cannot be applied."""
+    choices: Choices
+    loaders: dict[str, int]
+    """How many each role has."""
 
 
-def gather(trainer: Trainer, vote: Vote) -> list[Vote]:
+def gather(trainer: Trainer, vote: Vote, roles: Sequence[str]) -> list[Vote]:
     """Every rank's vote, by rank."""
     if trainer.world_size == 1:
         return [vote]
-    numbers = torch.tensor([*map(int, vote[:6]), *vote.main, *vote.validation], device=trainer.strategy.root_device)
-    rows = trainer.strategy.all_gather(numbers).reshape(-1, len(numbers)).tolist()
-    return [Vote(row[0], row[1], *map(bool, row[2:6]), Size(*row[6:10]), Size(*row[10:])) for row in rows]  # type: ignore[call-arg,arg-type]
+    sizes = [(*astuple(vote.choices.get(role, _NO_CHOICE)), vote.loaders.get(role, 0)) for role in roles]
+    numbers = torch.tensor([*map(int, vote[:6]), *sum(sizes, ())], device=trainer.strategy.root_device)
+
+    def read(row: list[Any]) -> Vote:
+        by_role = {role: row[6 + 4 * index : 10 + 4 * index] for index, role in enumerate(roles)}
+        choices = {role: Choice(*four[:3]) for role, four in by_role.items() if four[0]}
+        return Vote._make([*row[:6], choices, {role: four[3] for role, four in by_role.items()}])
+
+    return list(map(read, trainer.strategy.all_gather(numbers).reshape(-1, len(numbers)).tolist()))
 
 
-def smallest(sizes: list[Size]) -> Size | None:
-    """The size that fits on every rank. A rank that has no estimate follows the others down, but not up."""
-    known = [size for size in sizes if size.requested]
-    least = min(known, key=lambda size: size.choice.ratio, default=None)
-    if least is not None and least.batch_size > least.requested and len(known) < len(sizes):
-        return least._replace(batch_size=least.requested)
-    return least
+def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
+    """The sizes that fit on every rank. A rank that has no estimate follows the others down, but not up."""
+    agreed, alike = {}, True
+    for role in dict.fromkeys(role for vote in votes for role in vote.choices):
+        known = [vote.choices[role] for vote in votes if role in vote.choices]
+        least = min(known, key=lambda choice: choice.ratio)
+        agreed[role] = (
+            replace(least, batch_size=least.requested) if least.ratio > 1 and len(known) < len(votes) else least
+        )
+        # Ranks that asked for different sizes would not keep the same number of batches.
+        alike &= len({choice.requested for choice in known}) == 1
+    if not alike and any(choice.changes for choice in agreed.values()):
+        return Proposal(agreed, obstacle="the ranks have different batch sizes")
+    blocked = "another rank cannot change it" if any(vote.blocked for vote in votes) else None
+    return Proposal(agreed, obstacle=own.obstacle or blocked)
 
 
-def differ(sizes: list[Size]) -> bool:
-    """Ranks that asked for different sizes would not keep the same number of batches."""
-    return len({size.requested for size in sizes if size.requested}) > 1
+def speaks(votes: Sequence[Vote], rank: int) -> bool:
+    """Of ranks that have the same thing to say, the first says it."""
+    findings = [(vote.short, vote.failed) for vote in votes]
+    return len(votes) == 1 or findings.index(findings[rank]) == rank

@@ -1,7 +1,5 @@
 """Noticing, before it runs, a batch that is larger than planned and will not fit."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any
@@ -59,7 +57,7 @@ class Watch:
         if not self._rehearsals_left:
             return None
         self._rehearsals_left -= 1
-        new = evaluate(replace(self._job, batches=(batch,)))
+        new = evaluate(replace(self._job, batches=(batch,))).estimate
         if new.method != "traced":
             self._rehearsals_left = 0
             return None

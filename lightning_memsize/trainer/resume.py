@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_loaders import batch_progress_in, has_loader_state, repeats_last_batch
 from lightning_memsize.records.choice import Choice
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 
 @dataclass

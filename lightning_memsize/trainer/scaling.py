@@ -1,24 +1,22 @@
 """Applying a choice to a live run: its loaders, its accumulation, and every setting that counts batches."""
 
-from __future__ import annotations
-
 import math
 import sys
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_memsize._compat.lightning_loaders import detach_combined_loader, loop_of, untracked
 from lightning_memsize.data.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.data.scan import is_map_style
+from lightning_memsize.data.workload import holders_of, holds_size
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.choice import Choice
-
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
 
 LIMITS = {
     "fit": "limit_train_batches",
@@ -40,18 +38,6 @@ def restore_settings(trainer: Trainer) -> None:
     for name, (theirs, ours) in vars(trainer).pop(_ORIGINALS, {}).items():
         if getattr(trainer, name) == ours:
             setattr(trainer, name, theirs)
-
-
-def holders_of(size: int | None, *owners: Any) -> list[MutableMapping[str, Any]]:
-    """The attributes and hparams of a module or DataModule that hold this batch size."""
-    places = [
-        place for owner in owners if owner is not None for place in (vars(owner), getattr(owner, "hparams", None))
-    ]
-    return [place for place in places if isinstance(place, MutableMapping) and _holds(place, size)]
-
-
-def _holds(place: MutableMapping[str, Any], size: int | None) -> bool:
-    return "batch_size" in place and type(place["batch_size"]) is int and place["batch_size"] == size
 
 
 class Scaling:
@@ -114,7 +100,7 @@ class Scaling:
         """Put the requested size in a checkpoint's copies of the hparams, so that loading it gives the same run."""
         for key in ("hyper_parameters", "datamodule_hyper_parameters") if self._holders else ():
             hparams = checkpoint.get(key)
-            if self._main and isinstance(hparams, dict) and _holds(hparams, self._main.batch_size):
+            if self._main and isinstance(hparams, dict) and holds_size(hparams, self._main.batch_size):
                 checkpoint[key] = type(hparams)({**hparams, "batch_size": self._main.requested})
 
     @property
@@ -146,7 +132,7 @@ class Scaling:
         """A size that the user's code has set since is left alone."""
         if main := self._main:
             old, new = (main.requested, main.batch_size) if scaled else (main.batch_size, main.requested)
-            for holder in filter(partial(_holds, size=old), self._holders):
+            for holder in filter(partial(holds_size, size=old), self._holders):
                 holder["batch_size"] = new
 
     def _setup_data(self, role: str, alone: bool, setup_data: Callable[[], None]) -> None:

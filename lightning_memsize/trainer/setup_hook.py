@@ -1,7 +1,5 @@
 """A hook for the moment after the user's setup and before the weights move, which Lightning lacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

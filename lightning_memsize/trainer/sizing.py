@@ -1,44 +1,28 @@
 """Which batch sizes one rank would choose, and what stands in the way of setting them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.data.resizing import obstacle_in
-from lightning_memsize.data.workload import Workload, describe
-from lightning_memsize.estimator import summarise
-from lightning_memsize.parallel import rehearsal_job
+from lightning_memsize.data.workload import VALIDATION, Workload, holders_of
+from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job
-from lightning_memsize.rehearsal import rehearse, static_trace
+from lightning_memsize.records.notes import describe
+from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import MAIN_PHASES, MOST_SAMPLES, Found, required_at, search
+from lightning_memsize.search.batch_size import MAIN_PHASES, MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.trainer.resume import Resume
-from lightning_memsize.trainer.scaling import LIMITS, holders_of
+from lightning_memsize.trainer.scaling import LIMITS
 
-VALIDATION = "validation"
 Choices = dict[str, Choice]
 """By role: the stage, and in `fit` also "validation"."""
-
-
-@dataclass(frozen=True)
-class Rehearsed:
-    job: Job
-    estimate: Estimate
-    failure: str | None
-    input_bytes: int
-
-
-def rehearsed(job: Job, failure: str | None = None) -> Rehearsed:
-    """`estimator.evaluate`, with what planning also needs of the trace. With `failure`, only the static terms."""
-    trace = static_trace(job, failure) if failure else rehearse(rehearsal_job(job))
-    return Rehearsed(job, summarise(job, trace), trace.failure, trace.input_bytes)
 
 
 @dataclass(frozen=True)
@@ -53,11 +37,11 @@ class Proposal:
 class Sizer:
     """Estimates one workload at any choice of sizes, each once."""
 
-    def __init__(self, workload: Workload, resume: Resume | None = None) -> None:
-        self.workload = workload
+    def __init__(self, trainer: Trainer, workload: Workload, resume: Resume | None = None) -> None:
+        self._trainer, self.workload = trainer, workload
         self._stage = workload.job.stage
         self._resume = resume
-        self._rehearsed: dict[object, Rehearsed] = {}
+        self._evaluations: dict[object, Evaluation] = {}
         feeds = {self._stage: workload.main, VALIDATION: workload.validation}
         self.start: Choices = {role: Choice(feed.size, feed.size) for role, feed in feeds.items() if feed and feed.size}
         """The sizes as requested, or as a resumed run chose them."""
@@ -65,17 +49,16 @@ class Sizer:
         if saved and saved.requested == workload.batch_size and self._stage in workload.loaders:
             self.start = self._with_main(saved)
 
-    def at(self, choices: Choices, *, validating: bool = True) -> Rehearsed:
+    def at(self, choices: Choices, *, validating: bool = True) -> Evaluation:
         key = (frozenset(choices.items()), validating)
-        if key not in self._rehearsed:
-            self._rehearsed[key] = rehearsed(self.job_at(choices, validating=validating), self.workload.unread)
-        return self._rehearsed[key]
+        if key not in self._evaluations:
+            self._evaluations[key] = evaluate(self._job_at(choices, validating=validating))
+        return self._evaluations[key]
 
-    def job_at(self, choices: Choices, *, validating: bool = True) -> Job:
+    def _job_at(self, choices: Choices, *, validating: bool = True) -> Job:
         workload, job = self.workload, self.workload.job
         if (main := choices.get(self._stage)) and main.changes:
-            accumulates = self._stage == "fit" and getattr(job.module, "automatic_optimization", True)
-            accumulate = job.accumulate_grad_batches * (main.factor if accumulates else 1)
+            accumulate = job.accumulate_grad_batches * (main.factor if job.accumulates else 1)
             job = workload.at(main.batch_size, accumulate) if workload.batch_size else job
             job = replace(job, accumulate_grad_batches=accumulate)
         if not validating:
@@ -89,7 +72,7 @@ class Sizer:
         estimate = self.at(self.start).estimate
         grow = grow and self._resume is None
         # A validation step that cannot be traced does not keep training from being sized.
-        traces_validation = not (self.at(self.start).failure and self.workload.job.validation_batches)
+        traces_validation = not (self.at(self.start).failed and self.workload.job.validation_batches)
         if not traces_validation:
             estimate = self.at(self.start, validating=False).estimate
         if estimate.method == "partial":
@@ -102,16 +85,18 @@ class Sizer:
         sizes_itself = VALIDATION in self.start and not self._follows
         validating = traces_validation and not (sizes_itself and _validation_overflows(estimate))
         choices, found = self._size_main(grow, validating)
-        if found.size is None and validating and sizes_itself and _peaks_in_validation(found.estimate):
+        if found.size is None and validating and sizes_itself and peaks_in(found.estimate, VALIDATION):
             choices, found = self._size_main(grow, validating := False)
         if found.size and traces_validation and not validating:
             choices, found = self._size_validation(choices)
         if found.failure:
-            return Proposal(self.start, obstacle=f"the step fails at other sizes. {found.failure.rstrip('.')}")
-        if found.size is None and VALIDATION not in self.start and _peaks_in_validation(found.estimate):
+            return Proposal(
+                self.start, obstacle=f"the step fails at other sizes. {sentence(found.failure).rstrip('.')}"
+            )
+        if found.size is None and VALIDATION not in self.start and peaks_in(found.estimate, VALIDATION):
             return Proposal(self.start, obstacle="it is the validation batches that do not fit")
         if found.size is None:
-            inputs = {result.input_bytes for result in self._rehearsed.values()}
+            inputs = {result.input_bytes for result in self._evaluations.values()}
             if len(inputs) == 1 and self.start[self._stage].batch_size > 1:
                 return Proposal(self.start, obstacle="its batch cannot be cut into smaller ones to try")
             return Proposal(self.start, found.estimate)
@@ -132,13 +117,13 @@ class Sizer:
         def choices_at(size: int) -> Choices:
             return self._with_main(Choice(start.requested, size) if grow else start.split_to(size))
 
-        def estimate_at(size: int) -> Estimate:
-            return self.at(choices_at(size), validating=validating).estimate
+        def evaluate_at(size: int) -> Evaluation:
+            return self.at(choices_at(size), validating=validating)
 
         most = max(min(self._most() or start.requested, MOST_SAMPLES), start.requested)
         sizes = self._safe_for_batch_norm(range(1, most + 1) if grow else splits_of(start.batch_size), grow)
         phases = [*MAIN_PHASES[self._stage], *([VALIDATION] if self._follows else [])]
-        found = search(sizes, estimate_at, {start.batch_size: estimate_at(start.batch_size)}, phases)
+        found = search(sizes, evaluate_at, start.batch_size, evaluate_at(start.batch_size), phases)
         return choices_at(found.size or start.batch_size), found
 
     def _most(self) -> int | None:
@@ -147,7 +132,7 @@ class Sizer:
         assert workload.main is not None
         sizes = [workload.main.most]
         for role, feed in {self._stage: workload.main, VALIDATION: self._follows and workload.validation}.items():
-            share = getattr(workload.job.trainer, LIMITS[role], None)
+            share = getattr(self._trainer, LIMITS[role], None)
             if feed and feed.most and isinstance(share, float) and 0 < share < 1:
                 batches = math.ceil(1 / share)
                 sizes.append(max(feed.most // (batches if batches * share >= 1 else batches + 1), 1))
@@ -159,11 +144,11 @@ class Sizer:
         def choices_at(size: int) -> Choices:
             return {**choices, VALIDATION: start.split_to(size)}
 
-        def estimate_at(size: int) -> Estimate:
-            return self.at(choices_at(size)).estimate
+        def evaluate_at(size: int) -> Evaluation:
+            return self.at(choices_at(size))
 
-        known = {start.batch_size: estimate_at(start.batch_size)}
-        found = search(splits_of(start.batch_size), estimate_at, known, [VALIDATION])
+        size = start.batch_size
+        found = search(splits_of(size), evaluate_at, size, evaluate_at(size), [VALIDATION])
         return choices_at(found.size or start.batch_size), found
 
     def _safe_for_batch_norm(self, sizes: Sequence[int], grow: bool) -> Sequence[int]:
@@ -201,19 +186,16 @@ class Sizer:
                         loader, choice, alone=len(loaders) == 1, shapes_vary=feed.varies, training=role == "fit"
                     )
                 except Exception as error:
-                    obstacle = f"a resized copy of its loader fails with {describe(error).rstrip('.')}"
+                    obstacle = f"a resized copy of its loader fails with {describe(error)}"
                 if obstacle:
                     return obstacle
         return None
 
     def _training_obstacle(self, choice: Choice) -> str | None:
-        job = self.workload.job
-        trainer = job.trainer
-        assert trainer is not None
+        trainer = self._trainer
         obstacles = {
-            "manual optimization ignores accumulate_grad_batches": (
-                choice.factor > 1 and not getattr(job.module, "automatic_optimization", True)
-            ),
+            "manual optimization ignores accumulate_grad_batches": choice.factor > 1
+            and not self.workload.job.accumulates,
             "a GradientAccumulationScheduler sets the accumulation": (
                 choice.factor > 1 and has_callback(trainer, "GradientAccumulationScheduler")
             ),
@@ -230,7 +212,3 @@ def has_callback(trainer: Any, class_name: str) -> bool:
 
 def _validation_overflows(estimate: Estimate) -> bool:
     return required_at(estimate, estimate.phases.get(VALIDATION, 0)) > estimate.budget_bytes
-
-
-def _peaks_in_validation(estimate: Estimate | None) -> bool:
-    return estimate is not None and estimate.phases.get(VALIDATION) == estimate.peak_bytes

@@ -10,13 +10,12 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _recipients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

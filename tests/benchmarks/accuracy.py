@@ -73,7 +73,7 @@ def rows_matching(*patterns):
 
 
 def run(row):
-    estimate = evaluate(build(row))
+    estimate = evaluate(build(row)).estimate
     if estimate.method != "traced":
         raise RuntimeError(f"{row['id']}: {estimate.notes[0]}")
     return Result(row, estimate)

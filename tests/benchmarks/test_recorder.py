@@ -35,7 +35,7 @@ def replay(recording, name, *, tiny=False):
     with torch.device("meta"):
         module, batch = case.build(tiny)
     options = {"precision": case.precision, "accumulate_grad_batches": case.accumulate}
-    return evaluate(Job(module, (batch,), target, validation_batches=(batch,), **options))
+    return evaluate(Job(module, (batch,), target, validation_batches=(batch,), **options)).estimate
 
 
 def assert_close(estimate, measured):

@@ -79,3 +79,8 @@ def test_a_state_dict_is_known_after_saving():
     torch.save(nn.Linear(1, 1).state_dict(), "weights.pt")
     state = torch.load("weights.pt")
     assert (tensors.is_state_dict(state), tensors.is_state_dict(type(state)(state))) == (True, False)
+
+
+def test_batch_norms_share_a_base_that_other_norms_lack():
+    assert all(map(tensors.is_batch_norm, (nn.BatchNorm1d(1), nn.SyncBatchNorm(1), nn.LazyBatchNorm3d())))
+    assert not any(map(tensors.is_batch_norm, (nn.InstanceNorm1d(1), nn.LayerNorm(1))))

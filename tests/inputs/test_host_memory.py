@@ -1,6 +1,9 @@
+import sys
+
+import psutil
 import pytest
 
-from lightning_memsize.inputs.host_memory import host_memory, linux_memory, macos_available_bytes
+from lightning_memsize.inputs.host_memory import host_memory, linux_memory
 from lightning_memsize.units import GIB
 
 MACHINE = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemFree: {1 << 20} kB\nMemAvailable: {40 << 20} kB\n"}
@@ -68,16 +71,12 @@ def test_v1_without_a_limit_of_its_own(read_gib, inherited, expected):
     assert read_gib("4:memory:/", V1.format("/"), groups) == expected
 
 
-def test_vm_stat():
-    report = (
-        "Mach Virtual Memory Statistics: (page size of 16384 bytes)\n"
-        "Pages free:          100.\nPages active:       5000.\nPages inactive:       20.\n"
-        "Pages speculative:     3.\nPages wired down:    900.\n"
-    )
-    assert macos_available_bytes(report) == 123 * 16384
-
-
 def test_this_machine():
-    psutil = pytest.importorskip("psutil")
     memory = host_memory()
     assert 0 < memory.available_bytes < memory.total_bytes <= psutil.virtual_memory().total
+
+
+def test_other_systems_are_read_through_psutil(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    memory = host_memory()
+    assert 0 < memory.available_bytes < memory.total_bytes == psutil.virtual_memory().total

@@ -11,6 +11,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import powerSGD_h
 
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.report.sentences import sentence
+
+
+def gaps_of(parallelism):
+    return [sentence(note) for note in parallelism.notes if getattr(note, "is_gap", False)]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +36,7 @@ def test_labels(name, world_size, label):
 
 def test_every_registered_name_is_modelled_or_a_gap():
     for name in StrategyRegistry:
-        assert bool(parallelism_of(name, 1).gaps) == ("xla" in name or "tpu" in name), name
+        assert bool(gaps_of(parallelism_of(name, 1))) == ("xla" in name or "tpu" in name), name
 
 
 def test_the_default_is_one_device():
@@ -67,7 +72,7 @@ def test_objects_of_both_namespaces_are_read_and_left_alone(package):
 def test_a_generator_of_ignored_parameters_is_not_used_up():
     parameters = nn.Linear(2, 2).parameters()
     parallelism = parallelism_of(FSDPStrategy(ignored_states=parameters), 2)
-    assert "Pass a list" in parallelism.gaps[0]
+    assert "Pass a list" in gaps_of(parallelism)[0]
     assert len(list(parameters)) == 2
 
 
@@ -83,14 +88,14 @@ def test_subclasses_are_trusted_until_they_place_the_model():
     class Novel(pl.strategies.ParallelStrategy):
         root_device = barrier = broadcast = reduce = model_to_device = None
 
-    assert not parallelism_of(Quiet(), 2).gaps
-    assert "overrides configure_ddp" in parallelism_of(Pipeline(), 2).gaps[0]
-    assert "Novel is not modelled" in parallelism_of(Novel(), 2).gaps[0]
+    assert not gaps_of(parallelism_of(Quiet(), 2))
+    assert "overrides configure_ddp" in gaps_of(parallelism_of(Pipeline(), 2))[0]
+    assert "Novel is not modelled" in gaps_of(parallelism_of(Novel(), 2))[0]
 
 
 def test_a_hook_with_state_is_a_gap():
-    assert not parallelism_of(DDPStrategy(ddp_comm_hook=fp16_compress_hook), 2).gaps
-    assert "powerSGD_hook" in parallelism_of(DDPStrategy(ddp_comm_hook=powerSGD_hook), 2).gaps[0]
+    assert not gaps_of(parallelism_of(DDPStrategy(ddp_comm_hook=fp16_compress_hook), 2))
+    assert "powerSGD_hook" in gaps_of(parallelism_of(DDPStrategy(ddp_comm_hook=powerSGD_hook), 2))[0]
 
 
 def test_a_deepspeed_config_file_wins_as_it_does_in_lightning(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.inputs.trainer_settings import loop_settings_of
 from lightning_memsize.records.job import Job
 from tests.truth import QUIET, fit_peak
 
@@ -62,9 +63,9 @@ class Case:
             validation_batches=(self.batch,) if validate else (),
             precision=options.get("precision", "32-true"),
             accumulate_grad_batches=options.get("accumulate_grad_batches", 1),
-            trainer=pl.Trainer(**QUIET, **options) if "gradient_clip_val" in options else None,
+            loop=loop_settings_of(pl.Trainer(**QUIET, **options)) if "gradient_clip_val" in options else None,
         )
-        return evaluate(job)
+        return evaluate(job).estimate
 
     def error(self, **options):
         """Of the estimate, as a fraction of the real peak."""

@@ -5,7 +5,9 @@ import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
-from lightning_memsize.monitor.hooks import MeasuringCallback
+from lightning_memsize import MemSizeCallback
+from lightning_memsize.monitor.run import Plan
+from lightning_memsize.process.patching import Silent
 from lightning_memsize.result import Estimate
 from tests.truth import QUIET, loader_of
 
@@ -70,8 +72,18 @@ def trainer_with(*callbacks, **options):
     return pl.Trainer(**{**QUIET, "max_epochs": 1, "callbacks": list(callbacks), **options})
 
 
+class Unplanned(MemSizeCallback):
+    """Only measures, against the estimate that it is given."""
+
+    def setup(self, trainer, pl_module, stage):
+        given = self.estimate
+        super().setup(trainer, pl_module, stage)
+        self._preflight.close()
+        self._preflight, self.estimate, self._monitor.plan = Silent(), given, Plan(given)
+
+
 def monitor(estimate=None, **options):
-    callback = MeasuringCallback(**{"verbose": False, **options})
+    callback = Unplanned(**{"verbose": False, **options})
     callback.estimate = estimate
     return callback
 

@@ -7,7 +7,7 @@ import torch
 
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.protocol import Batch
-from lightning_memsize.monitor.run import Session
+from lightning_memsize.monitor.run import Monitor
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, trainer_with
 
 
@@ -35,7 +35,7 @@ class Counters:
 def test_cuda_counters_are_split_into_phases(reset_peaks, monkeypatch):
     counters = Counters(monkeypatch)
     monkeypatch.setattr(
-        Session,
+        Monitor,
         "_meter_for",
         lambda self, device, reset_peaks: CudaMeter(device, self._record, reset_peaks=reset_peaks),
     )

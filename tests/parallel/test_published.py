@@ -14,7 +14,7 @@ from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.estimator import evaluate, summarise
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.parallel import distribute, rehearsal_job
+from lightning_memsize.parallel import distribute
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Step
 from lightning_memsize.rehearsal import rehearse
@@ -65,7 +65,7 @@ def guide_errors():
     assert trace.failure is None
     errors = {}
     for name, (strategy, measured_mib) in rows.items():
-        peak_bytes = summarise(job_for(module, None, strategy), trace).peak_bytes
+        peak_bytes = summarise(job_for(module, None, strategy), trace).estimate.peak_bytes
         errors[name] = error_of(name, peak_bytes, measured_mib * MIB)
     return errors
 
@@ -93,7 +93,7 @@ def test_torchs_zero_recipe(name, measured_bytes):
 
     module = nn.Sequential(*(nn.Linear(2000, 2000, device="meta") for _ in range(20)))
     job = job_for(module, (torch.zeros(20, 2000), torch.zeros(20, 2000)), "ddp", optimizer=optimizer, loss_fn=loss)
-    trace = distribute(rehearse(rehearsal_job(job)), job)
+    trace = distribute(rehearse(job), job)
     second_step = [index for index, event in enumerate(trace.events) if isinstance(event, Step)][1]
     trace.events = trace.events[:second_step]
     assert abs(error_of(name, measure(trace, job.target).peak_bytes, measured_bytes)) < 0.05
@@ -114,4 +114,4 @@ def test_reserved_memory_of_a_vision_transformer():
         optimizer=torch.optim.Adam,
         loss_fn=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
     )
-    assert abs(error_of("ViT-L/16 reserved", evaluate(job).reserved_bytes, 6.59e9)) < 0.05
+    assert abs(error_of("ViT-L/16 reserved", evaluate(job).estimate.reserved_bytes, 6.59e9)) < 0.05

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,10 +16,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from lightning_memsize import MemSizeWarning, estimate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.parallel import distribute, rehearsal_job
+from lightning_memsize.parallel import distribute
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Free
-from lightning_memsize.rehearsal import rehearse, static_trace
+from lightning_memsize.rehearsal import rehearse
+from lightning_memsize.report.sentences import sentence
 from tests.parallel.scenarios import WIDTH, Layer, Model, Net, Talkative
 
 BATCH = torch.randn(8, 64)
@@ -65,10 +67,10 @@ def lasting_bytes(trace, categories=STATES):
 @pytest.mark.parametrize("traced", [True, False])
 def test_deepspeed_agrees_with_its_own_estimator(name, expected, traced):
     job = job_of(Model(), name, precision="16-mixed")
-    single = rehearse(rehearsal_job(job)) if traced else static_trace(rehearsal_job(job), "No batch.")
+    single = rehearse(job) if traced else rehearse(replace(job, batches=()))
     trace = distribute(single, job)
     assert lasting_bytes(trace) == pytest.approx(expected, rel=0.001)
-    assert any("not measured" in note for note in trace.notes)
+    assert any("not measured" in sentence(note) for note in trace.notes)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3", fsdp2()])
@@ -76,10 +78,10 @@ def test_deepspeed_agrees_with_its_own_estimator(name, expected, traced):
 def test_distribute_leaves_its_input_alone_and_frees_only_what_it_allocated(strategy, stage):
     shard = {} if isinstance(strategy, ModelParallelStrategy) else None
     job = job_of(Model(shard=shard), strategy, stage=stage, accumulate_grad_batches=2)
-    single = rehearse(rehearsal_job(job))
+    single = rehearse(job)
     before = repr(single)
     trace = distribute(single, job)
-    assert (trace.failure, trace.gaps) == (None, [])
+    assert trace.failure is None and not any(getattr(note, "is_gap", False) for note in trace.notes)
     assert lasting_bytes(trace) > 0
     assert repr(single) == before
 
@@ -87,7 +89,7 @@ def test_distribute_leaves_its_input_alone_and_frees_only_what_it_allocated(stra
 @pytest.mark.parametrize(("strategy", "shard"), [(FSDPStrategy(auto_wrap_policy={Layer}), None), (fsdp2(), {})])
 def test_a_step_that_cannot_be_traced_still_has_sharded_static_terms(strategy, shard):
     job = job_of(Model(shard=shard), strategy, precision="bf16-mixed")
-    trace = distribute(static_trace(rehearsal_job(job), "No batch."), job)
+    trace = distribute(rehearse(replace(job, batches=())), job)
     assert lasting_bytes(trace) == pytest.approx(16 * NUMEL / 8, rel=0.01)
 
 
@@ -105,7 +107,7 @@ def test_a_failed_validation_step_keeps_the_training_figures():
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 def test_mixed_precision_keeps_full_precision_shards(precision):
     job = job_of(Model(), FSDPStrategy(auto_wrap_policy={Layer}), precision=precision)
-    assert lasting_bytes(distribute(rehearse(rehearsal_job(job)), job)) == pytest.approx(16 * NUMEL / 8, rel=0.001)
+    assert lasting_bytes(distribute(rehearse(job), job)) == pytest.approx(16 * NUMEL / 8, rel=0.001)
 
 
 @pytest.mark.parametrize(
@@ -117,16 +119,16 @@ def test_mixed_precision_keeps_full_precision_shards(precision):
 )
 def test_offloading_leaves_no_model_state_on_the_gpu(strategy, shard):
     job = job_of(Model(shard=shard), strategy)
-    trace = distribute(rehearse(rehearsal_job(job)), job)
+    trace = distribute(rehearse(job), job)
     assert lasting_bytes(trace, (*STATES, "communication")) == 0
-    assert any("host memory" in note for note in trace.notes)
+    assert any("host memory" in sentence(note) for note in trace.notes)
 
 
 def test_the_fullest_rank_is_the_one_that_holds_the_trainable_weights():
     module = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))).requires_grad_(False)
     module[-1].requires_grad_(True)
     job = job_of(module, "fsdp")
-    trace = distribute(rehearse(rehearsal_job(job)), job)
+    trace = distribute(rehearse(job), job)
     assert lasting_bytes(trace, ["optimizer_state"]) == 8 * (64 * 64 + 64)
 
 
@@ -159,7 +161,7 @@ def test_ignored_modules_stay_whole():
     module = Model()
     job = job_of(module, FSDPStrategy(ignored_modules=[module.net.head]))
     head = sum(parameter.numel() for parameter in module.net.head.parameters())
-    trace = distribute(rehearse(rehearsal_job(job)), job)
+    trace = distribute(rehearse(job), job)
     assert lasting_bytes(trace) == pytest.approx(16 * (head + (NUMEL - head) / 8), rel=0.001)
 
 
@@ -168,7 +170,7 @@ def test_batch_norm_and_tied_weights_under_mixed_precision():
     module[2].weight = module[0].weight
     state = copy.deepcopy(module.state_dict())
     job = job_of(module, FSDPStrategy(auto_wrap_policy={Layer}, mixed_precision=MixedPrecision(torch.bfloat16)))
-    trace = rehearse(rehearsal_job(job))
+    trace = rehearse(job)
     assert trace.failure is None
     assert {parameter.name: parameter.dtype for parameter in trace.parameters} == {
         **dict.fromkeys(["0.weight", "0.bias", "2.bias"], "bfloat16"),

@@ -24,8 +24,8 @@ def test_the_largest_size_is_found_and_traced_in_at_most_five_traces(requested, 
     workload = workload_of_job(Job(Net(), (batch_of(requested),), resolve_target("cpu"), budget_for(fitting)))
     found = largest_batch(workload)
     assert len(traced) <= 5 and found.fits
-    assert evaluate(workload.at(found.batch_size)).peak_bytes == found.peak_bytes
-    assert not evaluate(workload.at(found.batch_size + 1)).fits
+    assert evaluate(workload.at(found.batch_size)).estimate.peak_bytes == found.peak_bytes
+    assert not evaluate(workload.at(found.batch_size + 1)).estimate.fits
 
 
 def test_memory_that_grows_with_the_square_of_the_batch():
@@ -36,7 +36,7 @@ def test_memory_that_grows_with_the_square_of_the_batch():
 
     workload = workload_of_job(Job(Contrastive(), (batch_of(2),), resolve_target("cpu"), 2**30))
     found = largest_batch(workload)
-    assert found.fits and not evaluate(workload.at(found.batch_size + 1)).fits
+    assert found.fits and not evaluate(workload.at(found.batch_size + 1)).estimate.fits
 
 
 def test_the_search_does_not_creep_where_fragmentation_falls():
@@ -47,9 +47,10 @@ def test_the_search_does_not_creep_where_fragmentation_falls():
         traced.append(size)
         required_bytes = size * (150 if size < 39 else 110)
         sizes = {"peak_bytes": 100 * size, "phases": {"forward": 100 * size}, "required_bytes": required_bytes}
-        return replace(base, **sizes, overhead={}, timeline=(), breakdown={}, fits=required_bytes <= 6000)
+        fields = {**sizes, "overhead": {}, "timeline": (), "breakdown": {}, "fits": required_bytes <= 6000}
+        return replace(base, estimate=replace(base.estimate, **fields))
 
-    assert search.search(range(1, 10_000), estimate_at, {38: estimate_at(38)}, ["forward"]).size == 54
+    assert search.search(range(1, 10_000), estimate_at, 38, estimate_at(38), ["forward"]).size == 54
     assert len(traced) <= 5
 
 

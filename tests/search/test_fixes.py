@@ -14,7 +14,7 @@ from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.job import Job
-from lightning_memsize.search.fixes import advise
+from lightning_memsize.search.assessment import assess
 from tests.trainer.runs import Validated, dataset, scaler, trainer_with
 from tests.truth import fit_peak
 
@@ -115,10 +115,13 @@ def test_a_job_without_loaders_on_several_gpus():
     with torch.device("meta"):
         module = Stack(2048)
     job = Job(module, (torch.ones(8, 256, 2048),), resolve_target("T4"), parallelism=parallelism_of("ddp", 4))
-    fixes = {fix.title: fix for fix in advise(job, evaluate(job))}
+    fixes = {fix.title: fix for fix in assess(evaluate(job), None, "always").estimate.advice}
     assert fixes["Sharding"].setting == "FSDPStrategy(auto_wrap_policy={Block})"
     sharding = pl.strategies.FSDPStrategy(auto_wrap_policy={Block})
-    assert fixes["Sharding"].peak_bytes == evaluate(replace(job, parallelism=parallelism_of(sharding, 4))).peak_bytes
+    assert (
+        fixes["Sharding"].peak_bytes
+        == evaluate(replace(job, parallelism=parallelism_of(sharding, 4))).estimate.peak_bytes
+    )
     assert "Bucket views" in fixes
     assert not any("bf16" in fix.setting for fix in fixes.values())
 
@@ -133,7 +136,7 @@ def test_blocks_that_configure_model_builds_are_found():
             self.blocks = nn.ModuleList(Block(32) for _ in range(4))
 
     job = Job(Late(), (BATCH,), resolve_target("cpu"))
-    assert "Checkpointing" in [fix.title for fix in advise(job, evaluate(job))]
+    assert "Checkpointing" in [fix.title for fix in assess(evaluate(job), None, "always").estimate.advice]
 
 
 def test_a_transformers_model_is_told_its_own_switch():

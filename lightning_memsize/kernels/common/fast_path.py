@@ -6,8 +6,6 @@ Follows transformer.cpp, attention.cpp and cuda/attention.cu under aten/src/ATen
 `nn.TransformerEncoder` drops padding by making a nested tensor. Here that is one row of all the real tokens.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

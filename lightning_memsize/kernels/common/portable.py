@@ -1,7 +1,5 @@
 """Rules for ops that torch spells out the same way on every device. Paths are under aten/src/ATen/native/."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -60,3 +58,11 @@ def linear(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     if bias is None or tensor.dim() <= 2 or tensor.is_contiguous() or torch.is_autocast_enabled("cpu"):
         return proceed()
     return torch.matmul(tensor, call["weight"].t()).add_(bias)
+
+
+@outputs("any", "_grouped_mm")
+def grouped_matmul(call: OpCall) -> torch.Tensor:
+    """The meta kernel insists on bf16, where the real op falls back to a loop of matmuls."""
+    left, right, offsets = call["self"], call["mat2"], call["offs"]
+    groups = (offsets.size(0),) if left.dim() == right.dim() == 2 else left.shape[:1] * (left.dim() == right.dim())
+    return left.new_empty((*groups, left.size(-2), right.size(-1)), dtype=call["out_dtype"] or left.dtype)

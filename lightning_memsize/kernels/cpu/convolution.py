@@ -3,8 +3,6 @@
 Follows Convolution.cpp, ConvolutionMM2d.cpp and mkldnn/Conv.cpp under aten/src/ATen/native/, and ideep's conv.hpp.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

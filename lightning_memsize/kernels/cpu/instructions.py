@@ -1,7 +1,5 @@
 """The vector instructions that oneDNN uses on this machine, which decide how it pads and copies tensors."""
 
-from __future__ import annotations
-
 import os
 import platform
 

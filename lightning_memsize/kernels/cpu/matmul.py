@@ -1,7 +1,5 @@
 """Scratch memory of CPU matmuls and attention. MKL keeps its buffers to itself, but oneDNN takes them from torch."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

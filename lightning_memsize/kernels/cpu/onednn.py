@@ -4,8 +4,6 @@ Follows src/cpu/cpu_convolution_list.cpp of oneDNN 3.5 to 3.12, and `init_conf` 
 named here, under src/cpu/x64/. Most kernels store channels in blocks as wide as a vector, padded with zeros.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Memory that torch's own CPU kernels take besides their outputs. Paths are under aten/src/ATen/native/."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from itertools import pairwise

@@ -4,8 +4,6 @@ Follows flash_attn/flash_api.cpp, attention_backward.cu and mem_eff_attention/ke
 aten/src/ATen/native/transformers/cuda/.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from lightning_memsize.kernels.layouts import contiguous

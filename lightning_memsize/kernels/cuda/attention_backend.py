@@ -3,8 +3,6 @@
 Follows aten/src/ATen/native/transformers/cuda/sdp_utils.cpp and transformers/attention.cpp (torch 2.6 to 2.14).
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any

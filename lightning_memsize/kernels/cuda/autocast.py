@@ -3,8 +3,6 @@
 The lists and the cache follow aten/src/ATen/autocast_mode.h and autocast_mode.cpp (torch 2.6 to 2.14).
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -3,8 +3,6 @@
 Paths are under aten/src/ATen/native/.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

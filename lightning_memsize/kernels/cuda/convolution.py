@@ -3,8 +3,6 @@
 Follows aten/src/ATen/native/Convolution.cpp, ConvUtils.h, cudnn/ConvShared.cpp and Normalization.cpp.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from typing import Any

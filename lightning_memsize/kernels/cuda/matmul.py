@@ -3,8 +3,6 @@
 Follows aten/src/ATen/cuda/CublasHandlePool.cpp and native/cuda/Blas.cpp (torch 2.6 to 2.14).
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

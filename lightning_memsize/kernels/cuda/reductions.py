@@ -4,8 +4,6 @@ Follows `setReduceConfig` in aten/src/ATen/native/cuda/Reduce.cuh. The buffer is
 such as a bias gradient, so reductions along the innermost dimension are left out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

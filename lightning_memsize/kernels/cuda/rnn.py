@@ -3,8 +3,6 @@
 Follows aten/src/ATen/native/RNN.cpp, native/cudnn/RNN.cpp, native/cuda/RNN.cu and cudnn/AutocastRNN.cpp.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

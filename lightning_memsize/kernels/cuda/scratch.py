@@ -1,7 +1,5 @@
 """Memory that torch's own CUDA kernels take besides their outputs. Paths are under aten/src/ATen/native/."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

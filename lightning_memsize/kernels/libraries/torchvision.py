@@ -1,7 +1,5 @@
 """torchvision's ops bring their own autocast rule (torchvision/csrc/ops/autocast): fp32 inside, and back after."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,19 +1,16 @@
 """Notices memory that grows step after step, and finds the attribute that holds it."""
 
-from __future__ import annotations
-
 import inspect
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import logged_metrics
 from lightning_memsize.monitor.census import Census, Holder
 from lightning_memsize.units import MIB, format_bytes
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _FIRST_STEP = 10
 _EARLY_STEPS, _EARLY_WINDOW, _LATE_WINDOW = 200, 25, 100

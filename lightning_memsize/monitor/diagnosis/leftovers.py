@@ -1,21 +1,17 @@
 """Memory that is in use when training starts and that the run does not explain."""
 
-from __future__ import annotations
-
 import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.torch_tensors import is_state_dict
 from lightning_memsize.monitor.census import Census, ddp_of, resident
 from lightning_memsize.units import MIB, format_bytes
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _CHECKPOINT_BYTES = 16 * MIB
 # Above cuBLAS's workspaces, which no census sees.

@@ -1,13 +1,8 @@
-"""Predicted against measured: the logged error, the warning, and the closing summary."""
-
-from __future__ import annotations
+"""Noticing a prediction that the measured peaks do not bear out."""
 
 from collections.abc import Mapping
 
-from rich.text import Text
-
-from lightning_memsize.records.trace import PHASES
-from lightning_memsize.report.lines import header, literal, paragraph, table
+from lightning_memsize.report.measured import error_pct
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB, format_bytes
 
@@ -21,11 +16,6 @@ def peaks_to_compare(estimate: Estimate, measured: Mapping[str, int]) -> tuple[i
     if not phases:
         return None
     return max(estimate.phases[phase] for phase in phases), max(measured[phase] for phase in phases)
-
-
-def error_pct(predicted_bytes: int, measured_bytes: int) -> float:
-    """Positive when the prediction is too high."""
-    return 100 * (predicted_bytes - measured_bytes) / measured_bytes
 
 
 def misprediction(predicted_bytes: int, measured_bytes: int, *, for_worst_case: bool) -> str | None:
@@ -42,27 +32,3 @@ def misprediction(predicted_bytes: int, measured_bytes: int, *, for_worst_case: 
         f"The memory prediction was off by {error_pct(predicted_bytes, measured_bytes):+.0f}%: "
         f"{format_bytes(predicted_bytes)} predicted, {format_bytes(measured_bytes)} measured. {advice}"
     )
-
-
-def summary(measured: Mapping[str, int], estimate: Estimate | None, *, same_device: bool, exact: bool) -> list[Text]:
-    predictions = {} if estimate is None else estimate.phases
-    comparable = estimate is not None and estimate.method == "traced" and same_device and exact
-    rows = [header("phase", "predicted", "measured", "error" if comparable else "")]
-    for phase in sorted(measured, key=lambda name: PHASES.index(name) if name in PHASES else len(PHASES)):
-        predicted_bytes, measured_bytes = predictions.get(phase), measured[phase]
-        cells = [phase, "-" if predicted_bytes is None else format_bytes(predicted_bytes), format_bytes(measured_bytes)]
-        has_error = comparable and predicted_bytes is not None and measured_bytes
-        cells.append(
-            f"{error_pct(predicted_bytes or 0, measured_bytes):+.1f}%".replace("-0.0", "+0.0") if has_error else ""
-        )
-        rows.append([literal(cell) for cell in cells])
-    lines = [literal("Peak memory, predicted against measured", "bold"), *table(rows, "<>>>")]
-    if estimate is not None and not same_device:
-        lines += paragraph(f"The prediction is for {estimate.device}, which is not the device that was measured.")
-    elif estimate is not None and estimate.method == "partial":
-        lines += paragraph("The prediction is partial: it leaves out what could not be traced.")
-    if not exact:
-        lines += paragraph("The measurements are approximate: the allocator's own peaks were not available.")
-    for line in lines:
-        line.rstrip()
-    return lines

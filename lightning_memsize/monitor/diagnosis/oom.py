@@ -1,7 +1,5 @@
 """The account of a real out-of-memory error."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

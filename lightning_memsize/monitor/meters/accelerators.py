@@ -1,7 +1,5 @@
 """Meters for CUDA and MPS. They read the allocator's host-side counters, so nothing waits for the device."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,13 +1,12 @@
 """The CPU meter: a few batches are recorded exactly, and resident memory is watched for spikes in all the others."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_profiler import profiler_is_active
@@ -21,9 +20,6 @@ from lightning_memsize.monitor.meters.protocol import Batch, Record
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.window import raise_to
 from lightning_memsize.units import MIB
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 _CPU = torch.device("cpu")
 # The heap's slack moves from step to step. A rise in RSS smaller than both of these is not taken for a tensor.

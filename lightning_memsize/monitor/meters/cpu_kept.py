@@ -1,16 +1,12 @@
 """What outlives a batch on the CPU, besides the training state."""
 
-from __future__ import annotations
-
 from collections import deque
-from typing import TYPE_CHECKING
+
+from lightning.pytorch import Trainer
 
 from lightning_memsize.monitor.census import Census
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.units import KIB
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 # Lightning's own bookkeeping keeps a few scalars from each step to the next.
 _BOOKKEEPING_BYTES = 4 * KIB

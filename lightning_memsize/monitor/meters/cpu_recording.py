@@ -1,21 +1,17 @@
 """One batch on the CPU, measured exactly: a census of what is there before, and the allocator's events from then on."""
 
-from __future__ import annotations
-
 import weakref
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import has_rebuilt_buckets
 from lightning_memsize._compat.torch_profiler import AllocatorEvents
 from lightning_memsize.monitor.census import Census, bucket_bytes, ddp_of
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
 
 # Events carry only a size. To place a note among them, blocks of these two sizes are allocated one after the other.
 _MARKER = (1021, 1019)

@@ -1,7 +1,5 @@
 """Which CPU batches to record, and what the others are taken to have used."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from dataclasses import dataclass

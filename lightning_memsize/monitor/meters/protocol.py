@@ -1,6 +1,4 @@
-"""What the session needs from the meter of a device."""
-
-from __future__ import annotations
+"""What the monitor needs from the meter of a device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """The process's resident memory (RSS), and its high-water mark where the kernel keeps one that can be reset."""
 
-from __future__ import annotations
-
 import mmap
 import sys
 from contextlib import ExitStack, suppress

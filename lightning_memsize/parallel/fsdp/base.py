@@ -1,18 +1,13 @@
 """What FSDP1 and FSDP2 have in common: a rank keeps shards, and holds whole gradients only until they are reduced."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import Counter
 from math import prod
-from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
 from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free, GradientReady, Step, Trace, Unit
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 # FSDP allocates on side streams, and the CUDA allocator keeps a pool for each.
 GATHER_STREAM = 1
@@ -105,7 +100,7 @@ class Sharding(ABC):
 
     def _wrap_all(self) -> None:
         """A GPU receives one unit at a time. The host holds them all from the start, unless they are on meta."""
-        at_once = self.job.target.kind == "cpu" and not any(weight.is_meta for weight in self.job.module.parameters())
+        at_once = self.job.target.kind == "cpu" and not self.trace.meta_weights
         for units in [self.units] if at_once else [[unit] for unit in self.units]:
             for unit in units:
                 for shape in unit.shapes.values():

@@ -1,7 +1,5 @@
 """Find the points in a trace at which FSDP's hooks would fire for each unit."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise

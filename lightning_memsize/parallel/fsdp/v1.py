@@ -1,18 +1,13 @@
 """FullyShardedDataParallel, after torch/distributed/fsdp/_runtime_utils.py and _flat_param.py (2.6 to 2.14)."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.fsdp.base import COPY_STREAM, GATHER_STREAM, REDUCE_STREAM, Sharding
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Fsdp
 from lightning_memsize.records.trace import Enter, Trace, Unit
 from lightning_memsize.units import round_up
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 # Each parameter starts at a multiple of this in the flat one (_get_aligned_numel).
 _ALIGNMENT_BYTES = 16

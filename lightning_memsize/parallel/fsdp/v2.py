@@ -1,16 +1,11 @@
 """`fully_shard`, after torch/distributed/fsdp/_fully_shard/ (2.6 to 2.14)."""
 
-from __future__ import annotations
-
 from math import prod
-from typing import TYPE_CHECKING
 
 from lightning_memsize.parallel.fsdp.base import GATHER_STREAM, Sharding
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Trace, Unit
 from lightning_memsize.units import round_up
-
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
 
 
 class Fsdp2(Sharding):

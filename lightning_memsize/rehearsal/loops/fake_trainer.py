@@ -1,6 +1,4 @@
-"""The Trainer that a stand-in sees: built like the user's, but it logs nothing, saves nothing and is never fitted."""
-
-from __future__ import annotations
+"""The Trainer that the module's copy sees: like the user's, but it logs nothing, saves nothing and is never fitted."""
 
 import copy
 import importlib
@@ -28,43 +26,32 @@ class _Length:
         return BATCHES_PER_EPOCH
 
 
-def _or_length(loader: Any) -> Any:
-    return _Length() if loader is None else loader
-
-
 def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
-    real: Any = job.trainer
+    arguments = job.loop.arguments if job.loop else {"max_epochs": 1000, "max_steps": -1}
+    training, validation = job.loop.loaders if job.loop else (None, None)
 
     class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
-        estimated_stepping_batches = real.max_steps if real and real.max_steps > 0 else BATCHES_PER_EPOCH
+        estimated_stepping_batches = arguments["max_steps"] if arguments["max_steps"] > 0 else BATCHES_PER_EPOCH
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
-        # The real ones exist only from the first batch on.
-        train_dataloader = property(lambda self: _or_length(sharing_copy(real and real.train_dataloader)))
-        val_dataloaders = property(lambda self: sharing_copy(real and real.val_dataloaders))
+        train_dataloader = property(lambda self: _Length() if training is None else sharing_copy(training))
+        val_dataloaders = property(lambda self: sharing_copy(validation))
 
     class Listener(package.Callback):  # type: ignore[name-defined]
         def on_before_optimizer_step(self, *args: Any) -> None:
             before_update()
 
-    # Named outright, or the Trainer would look for SLURM and start MPI.
-    environment = importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
     with patch(Effect.NO_ENTRY_POINTS, *entry_point_loader(package), answer([])):
         trainer = FakeTrainer(
             accelerator="cpu",
             strategy=package.strategies.SingleDeviceStrategy("cpu"),
-            plugins=[environment, _precision(package, job)],
+            plugins=[local_environment(package), _precision(package, job)],
             logger=package.loggers.logger.DummyLogger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
             accumulate_grad_batches=job.accumulate_grad_batches,
-            gradient_clip_val=real.gradient_clip_val if real else None,
-            gradient_clip_algorithm=real.gradient_clip_algorithm if real else None,
-            max_epochs=real.max_epochs if real and real.max_epochs else 1000,
-            max_steps=real.max_steps if real else -1,
-            log_every_n_steps=real.log_every_n_steps if real else 50,
-            default_root_dir=real.default_root_dir if real else None,
+            **arguments,
         )
     trainer.callbacks = [Listener()]
     trainer.fit_loop.setup_data = ignore
@@ -73,7 +60,7 @@ def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None
 
 def _precision(package: ModuleType, job: Job) -> Any:
     plugins = package.plugins
-    own = job.trainer.precision_plugin if job.trainer else None
+    own = job.loop.precision_plugin if job.loop else None
     tied_to_strategy = is_a(own, "FSDPPrecision", "DeepSpeedPrecision", "XLAPrecision")
     if own is not None and own.precision == job.precision and not tied_to_strategy:
         plugin = copy.copy(own)
@@ -91,8 +78,10 @@ def _precision(package: ModuleType, job: Job) -> Any:
 
 
 def visible_device(job: Job) -> torch.device:
-    """The device that stand-ins claim to be on."""
-    if job.target.kind != "cuda":
-        return torch.device("cpu")
-    root = job.trainer.strategy.root_device if job.trainer else None
-    return torch.device("cuda", (root.index or 0) if root and root.type == "cuda" else 0)
+    """The device that hollow tensors claim to be on."""
+    return torch.device("cuda", job.loop.gpu_index if job.loop else 0) if job.target.card else torch.device("cpu")
+
+
+def local_environment(package: ModuleType) -> Any:
+    """The plugin that keeps a Trainer from looking for SLURM and starting MPI."""
+    return importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()

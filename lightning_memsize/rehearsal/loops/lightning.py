@@ -1,6 +1,4 @@
-"""Lightning's loops in miniature: set the stand-in up, then run just enough batches to reach the steady state."""
-
-from __future__ import annotations
+"""Lightning's loops in miniature: set the module's copy up, then run just enough batches to reach the steady state."""
 
 import weakref
 from typing import Any
@@ -13,6 +11,7 @@ from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.batches import batch_size_of, tensors_in
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import SETUP, Step, Trace
 from lightning_memsize.rehearsal.callbacks import count_callbacks
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, visible_device
@@ -55,7 +54,7 @@ class Loop:
         copy_scripted(job.module, copier, context)
         with context.paused():
             root = copier.copy(job.module)
-            datamodule = copier.copy(getattr(job.trainer, "datamodule", None))
+            datamodule = copier.copy(job.loop and job.loop.datamodule)
             # They may name the module outright, in place of their argument, and may hold other models.
             known = set(copier.memo)
             make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
@@ -67,16 +66,16 @@ class Loop:
             if is_a(root, "LightningModule")
             else PlainModule(root, job.stage, make_optimizer, loss_fn, self._trace.note)
         )
-        epoch = job.trainer.current_epoch if job.trainer else 0
+        epoch = job.loop.epoch if job.loop else 0
         lightning_steps.attach(trainer, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
 
         with context.uncounted():
             rank.prepare(root)
-            if job.trainer is None and next(module.parameters(), None) is None:
+            if job.loop is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
-            elif job.trainer is None and overrides(module, "setup"):
-                self._trace.note("The module's setup() was not run. If it builds layers, call it before estimate().")
-            if job.trainer is None or job.run_start_hooks:
+            elif job.loop is None and overrides(module, "setup"):
+                self._trace.note(Omission("setup"))
+            if job.loop is None or job.run_start_hooks:
                 with trainer.precision_plugin.module_init_context():
                     module.configure_model()
             if job.edit_module is not None:
@@ -144,11 +143,7 @@ class Loop:
         job = self._job
         if job.stage == "fit" and job.validation_batches:
             # In the middle of an epoch, it can interrupt accumulation, and then the gradients stay.
-            # With a time-based interval the Trainer has no such attribute.
-            interval = getattr(job.trainer, "val_check_interval", None) if job.trainer else 1.0
-            requested = job.trainer.accumulate_grad_batches if job.trainer else 1  # Scaling multiplies both alike.
-            between_steps = interval % requested == 0 if isinstance(interval, int) else interval == 1.0
-            if between_steps or job.accumulate_grad_batches == 1:
+            if job.loop is None or job.loop.validates_between_steps or job.accumulate_grad_batches == 1:
                 self._module.on_validation_model_zero_grad()
             self._infer("validation", job.validation_batches)
 
@@ -269,5 +264,5 @@ class Loop:
                 getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
                 del batch, output
         labels.take_stock()
-        if phase == "predict" and self._job.trainer and self._job.target.kind == "cpu":
-            self._trace.note("Predictions that the Trainer collects over the epoch are not counted.")
+        if phase == "predict" and self._job.loop and self._job.target.kind == "cpu":
+            self._trace.note(Omission("predictions"))

@@ -1,7 +1,5 @@
 """A plain `nn.Module` as a LightningModule, so that both are rehearsed by the same loop."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Collectives that never communicate: they answer as if every rank held what this one holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any

@@ -1,23 +1,19 @@
 """Which modules FSDP is asked to wrap, and how: by a wrap policy, by `wrap` or by `fully_shard`."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_memsize._compat.lightning_strategies import full_precision_classes, policy_targets
 from lightning_memsize._compat.torch_distributed import fully_shard_arguments
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Fsdp
 
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
-
-# Where a stand-in's module keeps what an intercepted call asked for.
+# Where a copied module keeps what an intercepted call asked for.
 MARK = "_memsize_request"
 _STAYS_GATHERED = ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
 
@@ -58,7 +54,7 @@ def fsdp2_request(arguments: dict[str, Any], world_size: int) -> Request:
 
 
 def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:
-    """By module name, from intercepted calls on a stand-in or from a module that is really sharded."""
+    """By module name, from intercepted calls on a copy or from a module that is really sharded."""
     requests: dict[str, Request] = {}
     by_unit: dict[object, Request] = {}
     for name, module in root.named_modules():

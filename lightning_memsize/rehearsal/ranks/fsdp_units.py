@@ -1,10 +1,8 @@
-"""Group a module's parameters into FSDP's units, and make a stand-in compute as those units would."""
-
-from __future__ import annotations
+"""Group a module's parameters into FSDP's units, and make its copy compute as those units would."""
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch.plugins.precision import FSDPPrecision
@@ -12,39 +10,37 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize.batches import map_arrays
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Unit
 from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
 
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
-
-# Where a stand-in keeps its units. They are read before its parameters change dtype.
+# Where the copy keeps its units. They are read before its parameters change dtype.
 UNITS = "_memsize_units"
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 def units_of(module: nn.Module, job: Job) -> list[Unit]:
-    """Only reads the module."""
+    """The units that the strategy would make of a module, which is only read."""
     return list(_units(module, job))
 
 
-def wrap_stand_in(stand_in: nn.Module, job: Job) -> None:
-    """Give the stand-in FSDP's dtypes and activation checkpointing. Names stay as they are, as nothing is wrapped."""
-    units = _units(stand_in, job)
-    vars(stand_in)[UNITS] = list(units)
-    parameters = dict(stand_in.named_parameters())
+def wrap_copy(copy: nn.Module, job: Job) -> None:
+    """Give the module's copy FSDP's dtypes and activation checkpointing. Nothing is wrapped, so names stay."""
+    units = _units(copy, job)
+    vars(copy)[UNITS] = list(units)
+    parameters = dict(copy.named_parameters())
     dtypes = {parameters[name]: request.param_dtype for unit, request in units.items() for name in unit.shapes}
-    _materialise(stand_in, dtypes)
+    _materialise(copy, dtypes)
 
     options = job.parallelism.fsdp
     if options and options.checkpointing_policy is not None:
-        for module in picked_by(options.checkpointing_policy, stand_in):
+        for module in picked_by(options.checkpointing_policy, copy):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     settled: set[nn.Module] = set()
     for unit, request in units.items():
         for name in unit.modules:
-            module = stand_in.get_submodule(name)
+            module = copy.get_submodule(name)
             _cast_buffers([child for child in module.modules() if child not in settled], request.buffer_dtype)
             settled.update(module.modules())
             if request.input_dtype or request.output_dtype:

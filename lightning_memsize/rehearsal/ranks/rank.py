@@ -1,12 +1,10 @@
 """Rehearse one rank of a distributed run, without a process group and without ever communicating."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,16 +14,13 @@ from lightning_memsize._compat import torch_distributed
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
+from lightning_memsize.records.job import Job
+from lightning_memsize.records.notes import Omission
+from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
 from lightning_memsize.rehearsal.ranks.fsdp_requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 
-if TYPE_CHECKING:
-    from lightning_memsize.records.job import Job
-    from lightning_memsize.records.trace import Trace
-
-_TENSOR_PARALLEL = "Tensor parallelism is not modelled: the figures are those of a model that is not split that way."
-_POINT_TO_POINT = "The step sends tensors between ranks, as pipeline parallelism does, which is not modelled."
 # Methods of FSDPModule that change what is held, with the first argument that leaves it as it is by default.
 _UNMODELLED_CONTROLS = {
     "set_requires_gradient_sync": True,
@@ -38,33 +33,33 @@ _UNMODELLED_CONTROLS = {
 
 
 class Rank:
-    """Makes a stand-in behave as one rank's module, and records how it asks to be sharded."""
+    """Makes the module's copy behave as one rank's, and records how it asks to be sharded."""
 
     def __init__(self, job: Job, trace: Trace) -> None:
         self._job = job
         self._trace = trace
-        self._stand_in: nn.Module | None = None
+        self._copy: nn.Module | None = None
         self._mesh: Any = None
         self._sharded: dict[str, Request] = {}
         self.shared: list[object] = []
         """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
 
-    def prepare(self, stand_in: nn.Module) -> None:
+    def prepare(self, copy: nn.Module) -> None:
         """Call this on the copy, before its `configure_model`."""
-        self._stand_in = stand_in
+        self._copy = copy
         parallelism = self._job.parallelism
-        if parallelism.world_size > 1 and is_a(stand_in, "LightningModule"):
-            # The stand-in's own all_gather ends here too.
-            shell: Any = stand_in.trainer
-            shell.strategy.all_gather = partial(_all_gather, parallelism.world_size)
+        if parallelism.world_size > 1 and is_a(copy, "LightningModule"):
+            # The copy's own all_gather ends here too.
+            trainer: Any = copy.trainer
+            trainer.strategy.all_gather = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
-            torch_distributed.set_device_mesh(stand_in, self._mesh)
+            torch_distributed.set_device_mesh(copy, self._mesh)
             # The copy no longer knows which of its parameters are which of the original's.
             originals = self._job.module.named_parameters()
-            copies = {original: stand_in.get_parameter(name) for name, original in originals}
+            copies = {original: copy.get_parameter(name) for name, original in originals}
             for request in set(self._sharded.values()):
                 request.ignored = frozenset(copies[original] for original in request.ignored)
-            for name, module in stand_in.named_modules():
+            for name, module in copy.named_modules():
                 torch_distributed.strip_parallelism(module)
                 if name in self._sharded:
                     self._mark(module, self._sharded[name])
@@ -77,10 +72,10 @@ class Rank:
             if parallelism.kind == "single":
                 return
             stack.enter_context(torch_distributed.fake_process_group(parallelism.world_size))
-        stack.enter_context(silent_collectives(partial(self._gap, _POINT_TO_POINT)))
+        stack.enter_context(silent_collectives(partial(self._trace.note, Omission("point_to_point"))))
         # Its own kernels need a real GPU. It saves what a plain batch norm does, apart from a count for each rank.
         stack.enter_context(patch(Effect.ONE_RANK, nn.SyncBatchNorm, "forward", _plain_batch_norm))
-        overlap = partial(self._gap, "ZeroRedundancyOptimizer's overlap_with_ddp is not modelled.")
+        overlap = partial(self._trace.note, Omission("setting", "ZeroRedundancyOptimizer's overlap_with_ddp"))
         stack.enter_context(torch_distributed.fullest_zero_rank(parallelism.world_size, overlap))
         stack.callback(self._finish)
         if parallelism.kind == "model_parallel":
@@ -102,9 +97,9 @@ class Rank:
         self._check_weights(self._job.module)
 
     def _finish(self) -> None:
-        if self._stand_in is not None:
-            self._trace.units = vars(self._stand_in).get(UNITS)
-            self._check_weights(self._stand_in)
+        if self._copy is not None:
+            self._trace.units = vars(self._copy).get(UNITS)
+            self._check_weights(self._copy)
 
     def _check_weights(self, root: nn.Module) -> None:
         """Find what is already split in a way that the copy hides."""
@@ -114,7 +109,7 @@ class Rank:
         from torch.distributed.tensor import DTensor
 
         if any(isinstance(module, FullyShardedDataParallel) for module in root.modules()):
-            self._gap("Modules that FSDP has already wrapped are not modelled. Use estimate() before they are.")
+            self._trace.note(Omission("fsdp_wrapped"))
         for name, parameter in root.named_parameters():
             if not isinstance(parameter, DTensor):
                 continue
@@ -122,12 +117,12 @@ class Rank:
             mesh = parameter.device_mesh
             pieces = [mesh.size(dim) for dim, place in enumerate(parameter.placements) if not place.is_replicate()]
             if torch.Size(pieces).numel() != (1 if owner is None else self._sharded[owner].shards):
-                self._gap(_TENSOR_PARALLEL)
+                self._trace.note(Omission("tensor_parallel"))
 
     def _fully_shard(self, arguments: dict[str, Any]) -> None:
         request = fsdp2_request(arguments, self._job.parallelism.world_size)
         if arguments.get("dp_mesh_dims") is not None:
-            self._gap("fully_shard's dp_mesh_dims is not modelled.")
+            self._trace.note(Omission("setting", "fully_shard's dp_mesh_dims"))
         modules = arguments["module"]
         for module in [modules] if isinstance(modules, nn.Module) else modules:
             self._mark(module, request)
@@ -141,7 +136,7 @@ class Rank:
                 vars(module)[name] = partial(self._control, module, name)
 
     def _control(self, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
-        """Stands in for the methods that `fully_shard` adds to a module."""
+        """In place of the methods that `fully_shard` adds to a module."""
         recurse = kwargs.pop("recurse", args[1] if len(args) > 1 else True)
         value = next(iter([*args, *kwargs.values()]), None)
         if name == "set_reshard_after_forward":
@@ -149,7 +144,7 @@ class Rank:
                 if MARK in vars(child):
                     vars(child)[MARK].reshard_after_forward = value
         elif name in _UNMODELLED_CONTROLS and value != _UNMODELLED_CONTROLS[name]:
-            self._gap(f"What FSDP2's {name} keeps in memory is not modelled.")
+            self._trace.note(Omission("fsdp_control", name))
 
     def _wrap(self, module: nn.Module, **overrides: Any) -> nn.Module:
         assert self._job.parallelism.fsdp is not None
@@ -158,11 +153,7 @@ class Rank:
 
     def _parallelize(self, mesh: Any) -> None:
         if mesh.size() > 1:
-            self._gap(_TENSOR_PARALLEL)
-
-    def _gap(self, sentence: str) -> None:
-        if sentence not in self._trace.gaps:
-            self._trace.gaps.append(sentence)
+            self._trace.note(Omission("tensor_parallel"))
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Dataclasses as JSON data with a format version, and back."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 from collections.abc import Collection, Mapping
