@@ -3,6 +3,7 @@
 import numbers
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning_memsize.records.target import Card
 from lightning_memsize.units import MIB, parse_size
@@ -65,54 +66,48 @@ def _capability(value: object) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-@dataclass(frozen=True)
-class _Listing:
-    card: Card
+class _Listing(NamedTuple):
+    """A card and the ways to write its name. Patterns are in lower case, with no separators."""
+
+    name: str
     model: str
-    """A pattern for the model, in lower case with no separators."""
     gigabytes: int
-    variants: str
-    """A pattern for the other words that may follow it and still mean this card."""
-    needs: str
-    """A pattern for what must follow it to tell it from its siblings."""
+    total_mib: int
+    capability: tuple[int, int]
+    multiprocessors: int
+    variants: str = ""
+    """The other words that may follow the model and still mean this card."""
+    needs: str = ""
+    """What must follow it to tell it from its siblings."""
 
-
-def _listing(
-    name: str,
-    model: str,
-    gigabytes: int,
-    total_mib: int,
-    capability: tuple[int, int],
-    multiprocessors: int,
-    variants: str = "",
-    needs: str = "",
-) -> _Listing:
-    return _Listing(Card(name, total_mib * MIB, capability, multiprocessors), model, gigabytes, variants, needs)
+    @property
+    def card(self) -> Card:
+        return Card(self.name, self.total_mib * MIB, self.capability, self.multiprocessors)
 
 
 # Totals are the low end of what torch reports across drivers. docs/devices.md gives the sources.
 _TABLE = (
-    _listing("T4", "t4", 16, 14930, (7, 5), 40),
-    _listing("V100-16GB", "v100", 16, 16130, (7, 0), 80, "sxm2?|pcie"),
-    _listing("V100-32GB", "v100", 32, 32494, (7, 0), 80, "sxm[23]?|pcie", needs="32g"),
-    _listing("A10G", "a10g", 24, 22587, (8, 6), 80),
-    _listing("L4", "l4", 24, 22563, (8, 9), 58),
-    _listing("L40S", "l40s", 48, 45468, (8, 9), 142),
-    _listing("GTX 1650", "(gtx)?1650", 4, 3716, (7, 5), 14),
-    _listing("RTX 3060", "(rtx)?3060", 12, 11931, (8, 6), 28),
-    _listing("RTX 3090", "(rtx)?3090", 24, 24259, (8, 6), 82),
-    _listing("RTX 4060", "(rtx)?4060", 8, 7808, (8, 9), 24),
-    _listing("RTX 4070 Ti SUPER", "(rtx)?4070tisuper", 16, 15928, (8, 9), 66),
-    _listing("RTX 4090", "(rtx)?4090", 24, 24111, (8, 9), 128),
-    _listing("RTX 5090", "(rtx)?5090", 32, 32102, (12, 0), 170),
-    _listing("RTX A6000", "(rtx)?a6000", 48, 48532, (8, 6), 84),
-    _listing("A100-40GB", "a100", 40, 40326, (8, 0), 108, "sxm4?|pcie", needs="40g"),
-    _listing("A100-80GB", "a100", 80, 81038, (8, 0), 108, "sxm4?|pcie", needs="80g"),
-    _listing("A800-80GB", "a800", 80, 81038, (8, 0), 108, "sxm4?|pcie", needs="80g"),
-    _listing("H100", "h100", 80, 81079, (9, 0), 132, "sxm5?|hbm3"),
-    _listing("H100 PCIe", "h100", 80, 81049, (9, 0), 114, "pcie", needs="pcie"),
-    _listing("H200", "h200", 141, 143156, (9, 0), 132, "sxm5?|hbm3e"),
-    _listing("B200", "b200", 180, 182631, (10, 0), 148, "sxm6?|hbm3e"),
+    _Listing("T4", "t4", 16, 14930, (7, 5), 40),
+    _Listing("V100-16GB", "v100", 16, 16130, (7, 0), 80, "sxm2?|pcie"),
+    _Listing("V100-32GB", "v100", 32, 32494, (7, 0), 80, "sxm[23]?|pcie", needs="32g"),
+    _Listing("A10G", "a10g", 24, 22587, (8, 6), 80),
+    _Listing("L4", "l4", 24, 22563, (8, 9), 58),
+    _Listing("L40S", "l40s", 48, 45468, (8, 9), 142),
+    _Listing("GTX 1650", "(gtx)?1650", 4, 3716, (7, 5), 14),
+    _Listing("RTX 3060", "(rtx)?3060", 12, 11931, (8, 6), 28),
+    _Listing("RTX 3090", "(rtx)?3090", 24, 24259, (8, 6), 82),
+    _Listing("RTX 4060", "(rtx)?4060", 8, 7808, (8, 9), 24),
+    _Listing("RTX 4070 Ti SUPER", "(rtx)?4070tisuper", 16, 15928, (8, 9), 66),
+    _Listing("RTX 4090", "(rtx)?4090", 24, 24111, (8, 9), 128),
+    _Listing("RTX 5090", "(rtx)?5090", 32, 32102, (12, 0), 170),
+    _Listing("RTX A6000", "(rtx)?a6000", 48, 48532, (8, 6), 84),
+    _Listing("A100-40GB", "a100", 40, 40326, (8, 0), 108, "sxm4?|pcie", needs="40g"),
+    _Listing("A100-80GB", "a100", 80, 81038, (8, 0), 108, "sxm4?|pcie", needs="80g"),
+    _Listing("A800-80GB", "a800", 80, 81038, (8, 0), 108, "sxm4?|pcie", needs="80g"),
+    _Listing("H100", "h100", 80, 81079, (9, 0), 132, "sxm5?|hbm3"),
+    _Listing("H100 PCIe", "h100", 80, 81049, (9, 0), 114, "pcie", needs="pcie"),
+    _Listing("H200", "h200", 141, 143156, (9, 0), 132, "sxm5?|hbm3e"),
+    _Listing("B200", "b200", 180, 182631, (10, 0), 148, "sxm6?|hbm3e"),
 )
 CARDS = tuple(listing.card for listing in _TABLE)
 

@@ -3,16 +3,52 @@ import os
 # Tests run side by side on few cores, and the truth about CPU scratch memory depends on the thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import hypothesis
 import pytest
 import torch
+
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=hypothesis.HealthCheck,
+)
+hypothesis.settings.load_profile("quick")
+
+NO_GPU, NOT_ZOO = "needs a real GPU", "third-party models run with -m zoo"
+# With --only-known-skips, a skip for any other reason fails.
+KNOWN_SKIPS = (
+    NO_GPU,
+    NOT_ZOO,
+    "needs two GPUs",
+    "no recording from a real GPU",
+    "allocator traces cannot be redistributed",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-known-skips", action="store_true", help="fail a test that skips for an unlisted reason")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))
         if item.get_closest_marker("zoo") and "zoo" not in config.getoption("markexpr"):
-            item.add_marker(pytest.mark.skip(reason="third-party models run with -m zoo"))
+            item.add_marker(pytest.mark.skip(reason=NOT_ZOO))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    is_skip = report.skipped and isinstance(report.longrepr, tuple)
+    if is_skip and item.config.getoption("--only-known-skips"):
+        reason = report.longrepr[2]
+        if not any(known in reason for known in KNOWN_SKIPS):
+            report.outcome, report.longrepr = "failed", f"This skip is not in KNOWN_SKIPS. {reason}"
+    return report
 
 
 @pytest.fixture(autouse=True)

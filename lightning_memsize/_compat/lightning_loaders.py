@@ -25,7 +25,7 @@ def source_of(loop: Any) -> tuple[Any, str | None]:
 
 
 def is_sequential(combined: Any) -> bool:
-    """A CombinedLoader does not say in public whether it yields its loaders' batches together or in turn."""
+    """Whether a CombinedLoader's loaders take turns, which it does not say in public."""
     return bool(combined._mode == "sequential")
 
 
@@ -75,7 +75,7 @@ def batch_progress_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def repeats_last_batch(trainer: Trainer) -> bool:
-    """Before 2.5, resuming from a checkpoint written in `on_train_batch_end` runs that batch again."""
+    """Whether a checkpoint from `on_train_batch_end` resumes with that batch again, as before Lightning 2.5."""
     return not hasattr(type(trainer.fit_loop.epoch_loop), "restarted_on_train_batch_end")
 
 

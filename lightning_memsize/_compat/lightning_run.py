@@ -12,14 +12,14 @@ def logger_step(trainer: Trainer) -> int:
 
 
 def is_accumulating(trainer: Trainer) -> bool:
-    """The running training batch does not end in an optimizer step, so Lightning logs nothing after it."""
+    """Whether the running batch ends in no optimizer step, so that Lightning logs nothing after it."""
     if trainer.accumulate_grad_batches == 1:
         return False
     return trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
 
 
 def may_have_asked_for_fp16(trainer: Trainer) -> bool:
-    """On a CPU, Lightning overwrites precision="16-mixed" with "bf16-mixed". A plugin is taken as it is."""
+    """Whether "bf16-mixed" may be a "16-mixed" that Lightning overwrote on a CPU. A plugin is taken as it is."""
     by_name = trainer._accelerator_connector._precision_plugin_flag is None
     return by_name and trainer.strategy.root_device.type == "cpu" and trainer.precision == "bf16-mixed"
 
@@ -35,5 +35,5 @@ def default_store() -> Any:
 
 
 def has_rebuilt_buckets(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """DDP replaces its buckets once, and nothing in Python refers to the old or the new ones."""
+    """Whether DDP has replaced its buckets, which it does once. Nothing in Python refers to them."""
     return ddp._has_rebuilt_buckets

@@ -45,7 +45,7 @@ def train_on(trainer: Any, batch: Any, index: int) -> Any:
 
 
 def set_batch_index(trainer: Any, index: int) -> None:
-    """The loop decides from this counter whether a batch ends in an optimizer step."""
+    """Set the counter from which the loop decides whether a batch ends in an optimizer step."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
     progress.current.ready = progress.total.ready = index + 1
 
@@ -60,7 +60,7 @@ def averaged_copy(callback: object) -> tuple[torch.nn.Module, torch.device | Non
 
 
 def stop_syncing(metric: Any) -> None:
-    """A torchmetrics Metric reads `sync_on_compute` once, into `_to_sync`."""
+    """Keep a torchmetrics Metric local. It reads `sync_on_compute` only once, into `_to_sync`."""
     metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
 
 

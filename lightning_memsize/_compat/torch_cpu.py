@@ -6,12 +6,12 @@ import torch
 
 
 def has_avx512() -> bool:
-    """Of the hardware. The public `get_cpu_capability` follows ATEN_CPU_CAPABILITY, which oneDNN ignores."""
+    """Whether the hardware has it. The public `get_cpu_capability` follows a variable that oneDNN ignores."""
     return torch.cpu._is_avx512_supported()
 
 
 def has_avx512_bf16() -> bool:
-    """`torch.cpu.get_capabilities` is missing from older releases."""
+    """Whether the hardware multiplies bfloat16. `torch.cpu.get_capabilities` is missing from older releases."""
     return torch.cpu._is_avx512_bf16_supported()
 
 

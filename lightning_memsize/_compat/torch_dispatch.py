@@ -1,6 +1,7 @@
 """Private torch names for intercepting ops and following autograd."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +44,7 @@ class Schema:
 
 
 def schema_of(op: Op) -> Schema:
-    """Argument aliasing is only exposed through `_schema`."""
+    """What the op writes and returns, which only `_schema` exposes."""
     schema = op._schema
     written = [(index, arg) for index, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write]
     return Schema(
@@ -55,16 +56,14 @@ def schema_of(op: Op) -> Schema:
     )
 
 
-def argument_names(op: Op) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-def argument_defaults(op: Op) -> dict[str, Any]:
-    return {argument.name: argument.default_value for argument in op._schema.arguments if argument.has_default_value()}
+@functools.cache
+def parameters_of(op: Op) -> dict[str, Any]:
+    """Each of the op's parameters, in order, with its default."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def has_kernel(op: Op, key: str) -> bool:
-    """Asks the dispatcher, so that rules follow the installed release."""
+    """Whether the installed release has a kernel for the op on this dispatch key."""
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
@@ -75,7 +74,7 @@ def run_kernel(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _rule_key() -> Any:
-    """The Python enum of dispatch keys leaves this one out."""
+    """The dispatch key for our rules, which the Python enum leaves out."""
     return torch._C._parse_dispatch_key(_RULE_KEY)
 
 
@@ -121,7 +120,7 @@ _PASS_THROUGH: list[torch.library.Library] = []
 
 
 def function_mode_is_active(mode: torch.overrides.TorchFunctionMode) -> bool:
-    """torch takes a mode off its stack while the mode handles a call, and so for all of `backward()`."""
+    """Whether the mode is on torch's stack. It is not while it handles a call, and so for all of `backward()`."""
     return any(active is mode for active in torch.overrides._get_current_function_mode_stack())
 
 
@@ -131,7 +130,7 @@ def backward_entry() -> tuple[object, str]:
 
 
 def next_node_number() -> int:
-    """Autograd numbers its nodes in order of creation, which ties each to the module that was running."""
+    """The number of autograd's next node. They count up, which ties each node to the module that was running."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -153,7 +152,7 @@ def call_aten(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def preload() -> None:
-    """Optimizers import this on first use. Inside a rehearsal, its import-time tensors would be hollow."""
+    """Import what optimizers import on first use, whose tensors would be hollow if that came inside a rehearsal."""
     import torch._dynamo  # noqa: F401
 
 

@@ -51,12 +51,12 @@ def fake_process_group(world_size: int) -> Iterator[None]:
 
 
 def redirected_new_group(replacement: Callable[..., Any]) -> Patch:
-    """Every way to make a subgroup ends here, under whatever name `new_group` was imported."""
+    """Patch the function that every way to make a subgroup ends in, under whatever name it was imported."""
     return patch(Effect.ONE_RANK, dist.distributed_c10d, "_new_group_with_tag", replacement)
 
 
 def set_device_mesh(module: torch.nn.Module, mesh: Any) -> None:
-    """`LightningModule.device_mesh` has no setter."""
+    """Set `LightningModule.device_mesh`, which has no setter."""
     module._device_mesh = mesh
 
 

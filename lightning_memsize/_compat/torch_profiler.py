@@ -80,7 +80,7 @@ _recording: list[AllocatorEvents] = []
 
 
 def _stop_in_child() -> None:
-    """A loader's worker that is forked during a batch would otherwise record, and grow, for as long as it lives."""
+    """Stop recording in a forked child. A loader's worker would otherwise grow for as long as it lives."""
     for events in list(_recording):
         events._step_aside()
 
@@ -91,7 +91,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def _without_cpp_warnings() -> Iterator[None]:
-    """c10/core/CPUAllocator.cpp logs a warning when a block older than the profiler is freed, which every step does."""
+    """Mute c10, whose CPUAllocator.cpp warns when a block older than the profiler is freed, as in every step."""
     level = _cpp_log_level()
     before = level.value
     level.value = max(before, _GLOG_ERROR)
@@ -103,7 +103,7 @@ def _without_cpp_warnings() -> Iterator[None]:
 
 @functools.cache
 def _cpp_log_level() -> ctypes.c_int:
-    """Python can set this flag only through the environment, before torch is imported."""
+    """c10's log level, which Python can otherwise set only through the environment, before torch is imported."""
     for path in (Path(torch.__file__).parent / "lib").glob("*c10.*"):
         for symbol in ("FLAGS_caffe2_log_level", "?FLAGS_caffe2_log_level@@3HA"):  # the second is MSVC's spelling
             try:

@@ -27,7 +27,7 @@ def no_torch_function() -> AbstractContextManager[Any]:
 
 
 def is_view(tensor: torch.Tensor) -> bool:
-    """Autograd sums gradients in place only into tensors that are not views."""
+    """Whether it is a view. Autograd sums gradients in place only into tensors that are not."""
     return tensor._is_view()
 
 
@@ -55,7 +55,7 @@ def intercepts_dispatch(cls: type) -> bool:
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Without importing torch.distributed.tensor, which is slow and which no DTensor can exist without."""
+    """Whether it is a DTensor, without the slow import that none can exist without."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -91,7 +91,7 @@ def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size
 
 
 def is_device_parser(function: object) -> bool:
-    """`Module.to` parses its arguments with this. It takes a `device`, yet creates nothing."""
+    """Whether it is what `Module.to` parses its arguments with, which takes a `device` and creates nothing."""
     return function is torch._C._nn._parse_to
 
 
@@ -122,20 +122,20 @@ def uncompiled(function: object) -> Any:
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A gradient flows through a view into its base, which may be reached in no other way."""
+    """The tensor that it is a view of. A gradient flows into that, which may be reached in no other way."""
     return tensor._base
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """`untyped_storage()` raises for sparse, oneDNN and functorch tensors."""
+    """Whether `untyped_storage()` works, which it does not for sparse, oneDNN and functorch tensors."""
     return torch._C._has_storage(tensor)
 
 
 def is_state_dict(value: object) -> bool:
-    """`Module.state_dict()` leaves this attribute on its result, and it survives saving."""
+    """Whether it came from `Module.state_dict()`, which leaves an attribute that survives saving."""
     return type(value) is OrderedDict and "_metadata" in vars(value)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
-    """The seven batch norms share only a private base class."""
+    """Whether it is one of the seven batch norms, which share only a private base class."""
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)

@@ -24,7 +24,7 @@ Driver = Callable[[int], int]
 
 
 def simulated_driver(*, rising: bool) -> Driver:
-    """Addresses only break ties between free chunks of one size: rising ones favour the oldest segment."""
+    """A source of addresses. They only break ties between free chunks: rising ones favour the oldest segment."""
     edge = 1 << (ADDRESS_BITS - 1)
 
     def place(size_bytes: int) -> int:

@@ -33,7 +33,7 @@ class ExpandableAllocator(CachingAllocator):
         return True
 
     def _best_fit(self, pool: Pool, smallest: int) -> int:
-        """A chunk that can grow counts as the size that it can grow to, so it is kept for last."""
+        """The index of the chunk to use. One that can grow counts as the size that it can grow to."""
         keys, chunks, index = pool.keys, pool.chunks, smallest
         while index + 1 < len(keys) and self._reach(chunks[keys[index + 1]]) < self._reach(chunks[keys[index]]):
             index += 1

@@ -16,7 +16,7 @@ from lightning_memsize.records.trace import (
 
 
 class Schedule:
-    """A position counts the changes made so far, so position 0 is the empty device."""
+    """A trace's allocations and frees. A position counts the changes so far, so 0 is the empty device."""
 
     def __init__(self, trace: Trace) -> None:
         self.blocks: list[Block] = []

@@ -64,7 +64,7 @@ def _ancestors(name: str) -> Iterator[str]:
 
 
 def _count_weights(trace: Trace, tallies: defaultdict[str, _Tally]) -> None:
-    """A tied weight shows in every module that holds it, and once in a module that holds it twice."""
+    """Tally the weights. A tied one shows in every module that holds it, and once in each."""
     for parameter in trace.parameters:
         for name in {"", *parameter.owners, *(name for owner in parameter.owners for name in _ancestors(owner))}:
             tally = tallies[name]
@@ -76,7 +76,7 @@ def _count_weights(trace: Trace, tallies: defaultdict[str, _Tally]) -> None:
 
 
 def _count_calls(forward: ForwardPass, tallies: defaultdict[str, _Tally]) -> None:
-    """Work follows the call stack, not the names, so a shared module's calls go to whoever made them."""
+    """Tally the work along the call stack, so that a shared module's calls go to whoever made them."""
     called = {event.module for event in forward.events if isinstance(event, Enter)}
     # A training_step need not call the root's forward, yet all of its work is the root's.
     stack = [_Call("", [""])]

@@ -14,7 +14,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` this is the program itself, and it ends the process as soon as the plan is printed."""
+    """Run the command. Without `argv` this is the program itself, which ends the process once the plan is printed."""
     options = parse(list(sys.argv[1:] if argv is None else argv))
     stdout = reserve_stdout() if argv is None else sys.stdout
     try:

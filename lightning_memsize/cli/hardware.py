@@ -92,7 +92,7 @@ def _precision_plugin(arguments: dict[str, Any], package: ModuleType) -> Any:
 
 
 def _accelerator(accelerator: Any, package: ModuleType) -> str:
-    """A Mac's own GPU stands in only for "auto": "gpu" is nearly always written with NVIDIA's in mind."""
+    """The kind of device. Only "auto" can mean a Mac's GPU: "gpu" is nearly always written with NVIDIA's in mind."""
     accelerators = package.accelerators
     known = {
         "cuda": accelerators.CUDAAccelerator,

@@ -123,7 +123,7 @@ class Interception:
         self._finish(status)
 
     def _finish(self, status: int) -> NoReturn:
-        """Unwinding would run the script's ``finally: trainer.save_checkpoint(...)`` over a real checkpoint."""
+        """End the script at once. Unwinding would run its ``finally: trainer.save_checkpoint(...)`` over a real one."""
         self._status = status
         if not self._owns_process:
             raise _Stop

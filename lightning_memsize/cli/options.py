@@ -124,5 +124,5 @@ def _budget(text: str) -> Budget:
 
 
 def _path(text: str) -> Path:
-    """Absolute, because the script may change directory."""
+    """An absolute path, because the script may change directory."""
     return Path(text).expanduser().absolute()

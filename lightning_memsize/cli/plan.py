@@ -45,7 +45,7 @@ def check_options(options: Options) -> None:
 
 
 def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, options: Options, stdout: TextIO) -> int:
-    """`callback` is the script's own. Its settings are the defaults for the command's options."""
+    """Print the plan and return the exit status. The script's own `callback` gives the defaults."""
     own = options_of(callback or MemSizeCallback())
     notes = list(hardware.guesses)
     devices: list[Device] = [*options.gpus] or [own.device or hardware.device or _ASSUMED_GPU]

@@ -67,10 +67,6 @@ class Loaders:
     ranks: list[int]
     """How many ranks share each loader's samples."""
 
-    def check_map_style(self) -> None:
-        if not all(map(is_map_style, self.each)):
-            raise StreamError("the data is a stream")
-
     def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
         """The largest batch size, as `Feed.size` counts it, that every loader can fill."""
         counts = [
@@ -82,10 +78,10 @@ class Loaders:
 
 
 def loaders_of(trainer: Trainer, role: str) -> Loaders:
-    """A `*_dataloader` hook runs on a private copy of its owner, so the real one runs as often as it would have."""
+    """A loop's loaders. A `*_dataloader` hook runs on a copy of its owner, so the real one runs no more often."""
     source, hook = source_of(loop_of(trainer, role))
     if hook is not None:
-        with _private_owner(source, trainer) as owner:
+        with _copy_of_owner(source, trainer) as owner:
             source = getattr(owner, hook)()
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
     if not isinstance(source, combined_type):
@@ -99,7 +95,7 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
 
 
 @contextmanager
-def _private_owner(source: Any, trainer: Any) -> Iterator[Any]:
+def _copy_of_owner(source: Any, trainer: Any) -> Iterator[Any]:
     """A copy of a hook's owner. Its Trainer leads to copies of the module and the DataModule, and logs nothing."""
     copies: dict[int, Any] = {}
 
@@ -140,8 +136,8 @@ def _assemble(structure: Any, batches: list[Any]) -> Any:
 
 
 def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> Feed:
-    if not consume_streams:
-        loaders.check_map_style()
+    if not (consume_streams or all(map(is_map_style, loaders.each))):
+        raise StreamError("the data is a stream")
     supplies = [
         supply_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
         for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)

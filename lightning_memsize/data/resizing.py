@@ -66,7 +66,7 @@ class SplitBatches(_Wrapper):
         return sum((len(self._edges(size)) - 1) * times for size, times in self._lengths())
 
     def _edges(self, size: int) -> list[int]:
-        """Pieces of one sample are avoided where the size allows, because BatchNorm refuses them."""
+        """Where to cut a batch. Pieces of one sample are avoided where possible, because BatchNorm refuses them."""
         if not self.in_step and size % self.batch_size != 1:
             return [*range(0, size, self.batch_size), size]
         count = max(math.ceil(size / self.batch_size), size // 2 if self.in_step else 1, 1)

@@ -20,6 +20,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     TensorDataset,
+    default_collate,
 )
 
 from lightning_memsize._compat.lightning_loaders import copy_loader
@@ -32,9 +33,10 @@ from lightning_memsize.batches import (
     rebatch,
     shapes_in,
     tensor_bytes,
-    tensor_shapes,
+    tensors_in,
 )
 from lightning_memsize.isolation.data_copy import data_copy, rewinding
+from lightning_memsize.records.job import Deferred
 
 T = TypeVar("T")
 
@@ -77,7 +79,7 @@ class _Item(NamedTuple):
 
 
 def is_map_style(loader: object) -> bool:
-    """Only these can be read without taking data away from the run."""
+    """Whether it is a DataLoader that can be read without taking data away from the run."""
     is_built = isinstance(loader, DataLoader) and hasattr(loader, "batch_sampler")
     return is_built and not isinstance(getattr(loader, "dataset", None), IterableDataset)
 
@@ -87,11 +89,11 @@ def iterates_itself(loader: DataLoader) -> bool:
 
 
 def supply_of_batch(batch: Any, size: int | None) -> Supply:
-    return Supply(size, partial(_resize, batch, size), input_bytes=tensor_bytes(batch))
+    return Supply(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch))
 
 
 def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
-    """`ranks` processes will share the loader's samples."""
+    """Scan a loader whose samples `ranks` processes will share."""
     with data_copy(original) as loader:
         deadline = time.monotonic() + scan.seconds
         if loader.batch_sampler is None:
@@ -153,7 +155,9 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
     halfway = (time.monotonic() + deadline) / 2
     first = [_read(loader, key) for key in _until(halfway, batches[0][: max(scan.items // 2, 1)])]
     known = {repr(item.key) for item in first}
-    room = 0 if type(loader.dataset) is TensorDataset and _is_default(loader) else scan.items - len(first)
+    room = (
+        0 if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate else scan.items - len(first)
+    )
     spread = _spread(keys, len(keys) if len(keys) <= scan.items else room) if room > 0 else []
     leaders = _Leaders()
     for item in first:
@@ -168,7 +172,7 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
         batch = draw(loader, batch_sampler=[indices])
         if not has_dimension(batch, size):
             raise ValueError(f"{type(loader).__name__} makes its batches without its batch sampler")
-        return partial(_resize, batch, size)
+        return partial(resize_share, batch, size, size)
 
     largest = leaders.largest
     worst = builder(leaders.batch(), largest) if leaders.vary else builder(first, None)
@@ -176,12 +180,8 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
     return Supply(size, worst, first_batch, samples, leaders.seen, largest.size_bytes * size)
 
 
-def _is_default(loader: DataLoader) -> bool:
-    return loader.collate_fn is torch.utils.data.default_collate
-
-
 def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, deadline: float) -> Supply:
-    """For a sampler that fills each batch up to a number of tokens, and for a dataset that yields whole batches."""
+    """Scan by batch, for a sampler that fills each up to a number of tokens or a dataset that yields whole ones."""
     batched = loader.batch_sampler is not None
     extremes = [max(batches, key=len), min(batches[:-1], key=len)] if batched else []
     items: list[_Item] = []
@@ -189,7 +189,7 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     for indices in _until(deadline, [batches[0], *extremes, *_spread(batches, max(scan.items - 1, 1))]):
         batch = draw(loader, **{"batch_sampler" if batched else "sampler": [indices]})
         count = len(indices) if batched else batch_size_of(batch)
-        item = _Item(count, batch, _tensor_shapes(batch), tensor_bytes(batch))
+        item = _Item(count, batch, shapes_in(tensors_in(batch)), tensor_bytes(batch))
         # Only the first and the largest stay in memory.
         items = [*items[:1], max([*items, item], key=lambda kept: kept.size_bytes)] if items else [item]
         seen += count or 1
@@ -256,11 +256,7 @@ def _read(loader: DataLoader, key: Any) -> _Item:
     except Exception:
         # Mixup and its like need more than one sample.
         return _Item(key, samples[0], shapes_in(samples[0]), 0)
-    return _Item(key, samples[0], _tensor_shapes(alone) or shapes_in(samples[0]), tensor_bytes(alone))
-
-
-def _tensor_shapes(batch: Any) -> Shapes:
-    return {(index,): shape for index, shape in enumerate(tensor_shapes(batch))}
+    return _Item(key, samples[0], shapes_in(tensors_in(alone)) or shapes_in(samples[0]), tensor_bytes(alone))
 
 
 def _spread(values: Sequence[T], count: int) -> list[T]:
@@ -289,10 +285,7 @@ def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any
         return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
 
 
-def _resize(batch: Any, size: int | None, new_size: int | None) -> Any:
-    return rebatch(batch, size, new_size) if size and new_size else batch
-
-
 def resize_share(batch: Any, count: int | None, size: int | None, new_size: int | None) -> Any:
     """Resize a batch of `count` samples in the proportion in which the loader's fullest batch is resized."""
-    return _resize(batch, count, math.ceil(count * new_size / size) if count and size and new_size else None)
+    batch = batch.build() if isinstance(batch, Deferred) else batch
+    return rebatch(batch, count, math.ceil(count * new_size / size)) if count and size and new_size else batch

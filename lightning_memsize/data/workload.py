@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memsize.batches import batch_size_of, has_dimension, rebatch
+from lightning_memsize.batches import batch_size_of, has_dimension
 from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
 from lightning_memsize.data.scan import Scan, Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation.copying import OneShotError
-from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
@@ -111,7 +111,7 @@ def workload_of(
 
 
 def _example_feed(example: Any, real: Feed | Failure | None) -> Feed:
-    """When the loader is to be resized, the example follows its size."""
+    """Batches like the example. When the `real` loader is to be resized, they follow its size."""
     count = batch_size_of(example)
     if not isinstance(real, Feed) or real.size is None:
         return Feed((supply_of_batch(example, count),))
@@ -121,16 +121,11 @@ def _example_feed(example: Any, real: Feed | Failure | None) -> Feed:
 
 
 def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
-    """For a Job that has no loaders: other sizes cut or repeat its batch."""
+    """The workload of a Job that has no loaders: other sizes cut or repeat its batch."""
     size = job.batch_size or batch_size or batch_size_of(job.batches)
     if not job.batches or size is None:
         return Workload(job)
-    supplies = [Supply(size, partial(_rebatch, batch, size)) for batch in job.batches]
-    return Workload(job, Feed(tuple(supplies)))
-
-
-def _rebatch(batch: Any, size: int, new_size: int | None) -> Any:
-    return rebatch(batch.build() if isinstance(batch, Deferred) else batch, size, new_size or size)
+    return Workload(job, Feed(tuple(supply_of_batch(batch, size) for batch in job.batches)))
 
 
 def takes_iterator(job: Job) -> bool:

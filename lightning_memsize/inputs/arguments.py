@@ -1,6 +1,8 @@
 """Trainer-style options, read as people type them."""
 
 import numbers
+import re
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -26,19 +28,16 @@ def parse_precision(value: object) -> str:
 
 
 def positive_integer(value: object, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= sys.maxsize:
         raise ValueError(f"{name}={value!r} must be a whole number, 1 or more.")
     return int(value)
 
 
 def device_indices(devices: Any) -> Sequence[int]:
     """The devices that `Trainer(devices=...)` names. Empty for "all there are"."""
-    if isinstance(devices, str):
-        text = devices.strip().lower()
-        if "," in text:
-            devices = [int(index) for index in text.split(",") if index.strip().isdigit()]
-        elif text == "auto" or text.lstrip("-").isdigit():
-            devices = -1 if text == "auto" else int(text)
+    if isinstance(devices, str) and re.fullmatch(r"\s*(auto|-1|\d+(\s*,\s*\d*)*)\s*", devices.lower()):
+        indices = [int(index) for index in re.findall(r"-?\d+", devices)] or [-1]
+        devices = indices if "," in devices else indices[0]
     if isinstance(devices, list | tuple | range) and devices:
         return devices
     return () if devices == -1 else range(positive_integer(devices, "devices"))

@@ -53,7 +53,7 @@ def _groups(root: Path) -> Iterator[Path]:
 
 
 def _group_memory(group: Path) -> HostMemory | None:
-    """Names are those of the kernel's cgroup-v2.rst, or else of cgroup-v1/memory.rst."""
+    """One group's limit, if it has one. Names are from the kernel's cgroup-v2.rst, or else cgroup-v1/memory.rst."""
     limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
     if not limit.isdigit():
         return None
@@ -74,12 +74,12 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def _unescaped(field: str) -> str:
-    """mountinfo writes spaces and backslashes in octal."""
+    """A field of mountinfo as text. It writes spaces and backslashes in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 def _text(path: Path) -> str:
-    """Empty where the file is absent or closed to us: which ones exist depends on the kernel and the container."""
+    """A file's text, or nothing if it is absent or closed to us, which depends on the kernel and the container."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

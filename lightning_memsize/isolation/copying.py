@@ -24,7 +24,7 @@ from lightning_memsize.process.objects import LONGEST, attributes_of, slots_of
 from lightning_memsize.units import MIB
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 # How far to follow plain objects from the nearest module.
 _DEEPEST = 12
 # Their objects stand for something outside the process's memory, and a copy would not work.
@@ -74,7 +74,7 @@ class Copier:
             return value
         if isinstance(value, np.ndarray):
             return value.copy() if type(value) is np.ndarray and value.nbytes <= MIB else value
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             return value if isinstance(value, random.SystemRandom) else copy.deepcopy(value)
         if isinstance(value, torch.Generator):
             return torch.Generator(value.device).set_state(value.get_state())
@@ -139,7 +139,7 @@ class Copier:
         return self._function(value, depth)
 
     def _function(self, value: types.FunctionType, depth: int) -> types.FunctionType:
-        """A hook that closes over the module, or names it as a global, must reach the copy instead."""
+        """Copy a function, so that a hook which closes over the module, or names it as a global, reaches the copy."""
         scope = value.__globals__
         modules = [name for name in value.__code__.co_names if isinstance(scope.get(name), torch.nn.Module)]
         if not (value.__closure__ or value.__defaults__ or modules):

@@ -1,31 +1,32 @@
 """Running the user's data code without advancing anything that their run will use."""
 
+import dataclasses
 import io
 import math
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.batches import map_arrays
-from lightning_memsize.isolation.copying import Copier, Withheld
-from lightning_memsize.isolation.lazy_samples import CopiesOnIndexing, copied_lazily, copy_of_array
+from lightning_memsize.isolation.copying import GENERATORS, Copier, Withheld
 from lightning_memsize.isolation.sandbox import isolated_rng
 from lightning_memsize.process.objects import Walker, contents_of
 from lightning_memsize.units import MIB
 
 T = TypeVar("T")
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_GENERATORS = (*GENERATORS, torch.Generator)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _CLOSED = (*_GENERATORS, torch.Tensor, io.IOBase, type, ModuleType)
 _LIBRARIES = {"builtins", "torch", "lightning", "pytorch_lightning", "typing", "abc"}
@@ -34,6 +35,8 @@ _MOST_VISITS, _DEEPEST = 50_000, 50
 _MOST_SAMPLES_COPIED = 64
 # Arrays up to this size are counters or orders more often than data, and cost nothing to copy.
 _SMALL_BYTES = MIB
+# A larger piece is a part of the dataset, such as a split, and not a sample.
+_LARGEST_SAMPLE_BYTES = 64 * MIB
 
 
 @contextmanager
@@ -123,12 +126,9 @@ def _leads_to(root: Any, value: Any) -> Sequence[Any]:
     return [*contents_of(value), *_class_generators(type(value))]
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # The variable is not assigned yet.
-            continue
+def _closure(function: FunctionType) -> list[Any]:
+    """The variables that it closes over, but for those not yet assigned."""
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
 
 
 def _global_generators(function: FunctionType) -> list[Any]:
@@ -146,3 +146,52 @@ def _class_generators(cls: type) -> Iterator[Any]:
                     yield from (value for value in _closure(member) if isinstance(value, _GENERATORS))
                 elif isinstance(member, _GENERATORS):
                     yield member
+
+
+def copy_of_array(value: Any, largest_bytes: float = _LARGEST_SAMPLE_BYTES) -> Any:
+    """A copy of a plain array or CPU tensor up to this size. Anything else is returned as it is."""
+    if isinstance(value, np.ndarray) and value.nbytes <= largest_bytes:
+        return np.array(value) if isinstance(value, _Array) else value.copy()
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_cpu and not value.is_nested
+    return value.clone() if is_plain and value.nbytes <= largest_bytes else value
+
+
+class _List(list[Any]):
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return item if isinstance(key, slice) else map_arrays(item, copy_of_array)
+
+
+class _Dict(dict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return map_arrays(super().__getitem__(key), copy_of_array)
+
+
+class _Array(np.ndarray):
+    def __getitem__(self, key: Any) -> Any:
+        return copy_of_array(super().__getitem__(key))
+
+
+def copied_lazily(data: Any) -> Any:
+    """An array, or a list or dict of samples, that hands out copies when it is indexed. Anything else as it is."""
+    if type(data) is np.ndarray and data.ndim > 1:
+        return data.view(_Array)
+    if type(data) in (list, dict) and data:
+        first = next(iter(data.values() if isinstance(data, dict) else data))
+        if isinstance(first, list | tuple | dict | np.ndarray | torch.Tensor) or dataclasses.is_dataclass(first):
+            return _Dict(data) if isinstance(data, dict) else _List(data)
+    return data
+
+
+class CopiesOnIndexing(TorchFunctionMode):
+    """Indexing one of these tensors gives a copy in place of a view."""
+
+    def __init__(self, ids: Container[int]) -> None:
+        super().__init__()
+        self._ids = ids
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return copy_of_array(result) if func is torch.Tensor.__getitem__ and id(args[0]) in self._ids else result

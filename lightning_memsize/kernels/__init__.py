@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_memsize._compat.torch_dispatch import Op, argument_defaults, argument_names, aten_op, intercept
+from lightning_memsize._compat.torch_dispatch import Op, aten_op, intercept, parameters_of
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.kernels.registry import COMPOSITES, OpCall
 from lightning_memsize.records.target import Target
@@ -23,15 +23,10 @@ def short_name(op: Op) -> str:
     return op.name().removeprefix("aten::")
 
 
-@functools.cache
-def _parameters(op: Op) -> tuple[list[str], dict[str, Any]]:
-    return argument_names(op), argument_defaults(op)
-
-
 def bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument under its name."""
-    names, defaults = _parameters(op)
-    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+    defaults = parameters_of(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 @contextlib.contextmanager

@@ -110,7 +110,7 @@ class Census:
         if tensor.grad_fn is not None:
             self.graphs += round(weight)
         for inner in inner_tensors(tensor):
-            if not _same_device(inner.device, self._device):
+            if inner.device.type != self._device.type or (inner.device.index or 0) != (self._device.index or 0):
                 continue
             try:
                 storage = inner.untyped_storage()
@@ -139,7 +139,7 @@ def ddp_of(trainer: Trainer) -> DistributedDataParallel | None:
 
 
 def bucket_bytes(trainer: Trainer) -> int:
-    """DDP's buckets live in C++, and are as large as the dense gradients that it reduces."""
+    """The size of DDP's buckets. They live in C++, and are as large as the dense gradients that it reduces."""
     ddp = ddp_of(trainer)
     if ddp is None:
         return 0
@@ -160,7 +160,3 @@ def _leads_to(value: Any) -> Sequence[Any]:
     if issubclass(type(value), torch.nn.Module):
         return (*value.parameters(), *value.buffers())
     return () if issubclass(type(value), _NOT_ENTERED) else contents_of(value)
-
-
-def _same_device(one: torch.device, other: torch.device) -> bool:
-    return one.type == other.type and (one.index or 0) == (other.index or 0)

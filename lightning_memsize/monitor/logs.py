@@ -19,7 +19,7 @@ _HEADROOM = "memsize/headroom_mib"
 
 
 class Logs:
-    """Calls the loggers directly: `self.log` would change `callback_metrics` and what `validate()` returns."""
+    """Writes straight to the loggers, since `self.log` would change `callback_metrics` and `validate()`'s result."""
 
     def __init__(self, trainer: Trainer, guard: Guard) -> None:
         self._trainer = trainer

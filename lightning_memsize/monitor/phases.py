@@ -18,7 +18,7 @@ _SHAPES_KEPT = 4
 
 
 class Phases:
-    """Any hook may be missing (a skipped step, a raw `backward()`) or repeated (LBFGS, several optimizers)."""
+    """Tracks the phase. A hook may be missing (a raw `backward()`) or repeated (LBFGS, several optimizers)."""
 
     def __init__(self, trainer: Trainer, meter: Meter) -> None:
         self.current = SETUP
@@ -46,7 +46,7 @@ class Phases:
         self.current, self.shapes = phase, []
 
     def end_loop(self, phase: str) -> None:
-        """Epoch-end hooks often concatenate every batch's results."""
+        """Take one more lap, as epoch-end hooks often concatenate every batch's results."""
         self.settle()
         self._meter.lap(phase)
         self.current, self.shapes = "forward", []
@@ -54,11 +54,9 @@ class Phases:
     def begin_batch(self, kind: str, data: Any, loader: int) -> None:
         if self._in_batch or self._saving:
             self.settle()
-        size_bytes, self.shapes = 0, []
-        for tensor in tensors_in(data):
-            size_bytes += tensor.numel() * tensor.element_size()
-            if len(self.shapes) < _SHAPES_KEPT and not tensor.is_nested:
-                self.shapes.append(tensor.shape)
+        tensors = tensors_in(data)
+        size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        self.shapes = [tensor.shape for tensor in tensors[:_SHAPES_KEPT] if not tensor.is_nested]
         if kind == "train" and self._epoch != self._trainer.current_epoch:
             self._notice_unfreezing()
         # Optimizer state and DDP's final buckets exist from the third step on.
@@ -74,7 +72,7 @@ class Phases:
         self._meter.begin_batch(self.batch, data)
 
     def _notice_unfreezing(self) -> None:
-        """New gradients and optimizer state make this like the start of a run."""
+        """Count steps anew once weights are unfrozen, which brings new gradients and optimizer state."""
         self._epoch = self._trainer.current_epoch
         trainable = sum(parameter.requires_grad for parameter in self._trainer.lightning_module.parameters())
         if trainable != self._trainable:
@@ -115,7 +113,7 @@ class Phases:
         self._meter.lap(CHECKPOINT_RESTORE, checkpoint)
 
     def checkpoint_dumped(self, checkpoint: dict[str, Any]) -> None:
-        """The file is written after this hook, and no hook follows it: the phase lasts until the next one."""
+        """Open the saving phase. The file is written after this hook and none follows, so it lasts until the next."""
         if not self._in_batch:
             self._meter.lap(CHECKPOINT_SAVE, checkpoint)
             self._saving = True

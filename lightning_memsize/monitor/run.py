@@ -136,7 +136,7 @@ class Monitor:
             self._guard.run("Watching the optimizers' steps", self._watch_optimizers)
 
     def _watch_optimizers(self) -> None:
-        """Manual optimization has no hook after a step, and none at all around a raw optimizer."""
+        """Hook the optimizers: manual optimization has no hook after a step, and none around a raw optimizer."""
         for optimizer in self._trainer.optimizers:
             # Wrappers such as DeepSpeed's skip Optimizer.__init__, and so cannot take hooks.
             with suppress(AttributeError):

@@ -8,7 +8,7 @@ from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Ph
 
 
 def is_static(trace: Trace) -> bool:
-    """It holds no step. A failure alone does not say so, as that may be of validation only."""
+    """Whether the trace holds no step. A failure alone does not say so, as that may be of validation only."""
     return not any(isinstance(event, Enter) for event in trace.events)
 
 

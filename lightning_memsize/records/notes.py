@@ -22,33 +22,13 @@ class Failure:
 
 
 Unmodelled = Literal[
-    "setting",
-    "strategy",
-    "strategy_method",
-    "tensor_parallel",
-    "point_to_point",
-    "ddp_hook",
-    "fsdp_wrapped",
-    "fsdp_generator",
-    "fsdp_units",
-    "fsdp_unused",
-    "fsdp_control",
-    "deepspeed_partitioned",
-]
+    "setting", "strategy", "strategy_method", "tensor_parallel", "point_to_point", "ddp_hook", "fsdp_wrapped",
+    "fsdp_generator", "fsdp_units", "fsdp_unused", "fsdp_control", "deepspeed_partitioned",
+]  # fmt: skip
 Uncounted = Literal[
-    "validation_unread",
-    "validation_untraced",
-    "optimizer_state",
-    "compiled",
-    "setup",
-    "predictions",
-    "unfreezing",
-    "later_accumulation",
-    "averaged_model",
-    "callbacks",
-    "ddp_hook_copies",
-    "offloaded",
-]
+    "validation_unread", "validation_untraced", "optimizer_state", "compiled", "setup", "predictions", "unfreezing",
+    "later_accumulation", "averaged_model", "callbacks", "ddp_hook_copies", "offloaded",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -69,19 +49,9 @@ Note = str | Failure | Omission
 """Plain text is for an assumption, which nothing but the report reads."""
 
 FixKind = Literal[
-    "batch",
-    "validation_batch",
-    "single_precision",
-    "mixed_precision",
-    "half_precision",
-    "checkpointing_switch",
-    "checkpointing_blocks",
-    "fused_optimizer",
-    "clear_gradients",
-    "bucket_views",
-    "sharding",
-    "allocator",
-]
+    "batch", "validation_batch", "single_precision", "mixed_precision", "half_precision", "checkpointing_switch",
+    "checkpointing_blocks", "fused_optimizer", "clear_gradients", "bucket_views", "sharding", "allocator",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ Category = Literal[
 STAGES: tuple[Stage, ...] = get_args(Stage)
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 PHASES = ("forward", "backward", "optimizer", "validation", "test", "predict")
+MAIN_PHASES = {"fit": PHASES[:3], "validate": ("validation",), "test": ("test",), "predict": ("predict",)}
 # Moving the weights and building the optimizers. It counts towards the peak but is not a reported phase.
 SETUP = "setup"
 

@@ -62,7 +62,7 @@ class Attempt:
                 fill_survivors(context.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
         self.branched = context.branched
         if context.guessed and not context.guessed_shapes:
-            self.trace.note("The step reads values that depend on the weights, and was given stand-ins for them.")
+            self.trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
         return self.trace
 
     def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog) -> None:

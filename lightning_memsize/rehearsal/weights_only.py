@@ -5,8 +5,7 @@ import torch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import SETUP, Alloc, Block, GradientReady, Parameter, Phase, Step, Trace
-
-_ELEMENT_BYTES = {"16-true": 2, "bf16-true": 2, "64-true": 8}
+from lightning_memsize.rehearsal.ranks.fsdp_units import TRUE_DTYPES
 
 
 def weights_only(job: Job) -> Trace:
@@ -16,8 +15,8 @@ def weights_only(job: Job) -> Trace:
     )
 
     def size_of(tensor: torch.Tensor) -> int:
-        converted = _ELEMENT_BYTES.get(job.precision) if tensor.is_floating_point() else None
-        return tensor.numel() * (converted or tensor.element_size())
+        converted = TRUE_DTYPES.get(job.precision) if tensor.is_floating_point() else None
+        return tensor.numel() * (converted or tensor.dtype).itemsize
 
     for name, weight in job.module.named_parameters():
         if not torch.nn.parameter.is_lazy(weight) and weight.numel():

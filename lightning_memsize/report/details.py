@@ -81,7 +81,7 @@ def _short_path(source: str) -> str:
 
 
 def rules_of_thumb(estimate: Figures) -> list[Text]:
-    """A partial estimate has no peak to hold the rules against."""
+    """The rules' table, with their errors unless the estimate is partial and so has no peak."""
     traced = estimate.method == "traced" and estimate.peak_bytes > 0
     rows = [
         (_RULES.get(name, name), format_bytes(size), f"{size / estimate.peak_bytes - 1:+.0%}" if traced else "")

@@ -14,7 +14,7 @@ from lightning_memsize.units import format_bytes
 def show_comparison(
     estimates: Sequence[Figures], largest_batches: Sequence[int | None], layers: int = 0, formulas: bool = False
 ) -> None:
-    """`largest_batches` holds 0 where no batch fits, and None where that is not known."""
+    """Print the table. `largest_batches` holds 0 where no batch fits, and None where that is not known."""
     first = estimates[0]
     kind = "Partial estimate (see the notes)" if any(one.method == "partial" for one in estimates) else "Memory"
     sections = [paragraph(f"{kind} per device for {settings(first)}."), _table(estimates, largest_batches)]

@@ -11,7 +11,7 @@ from lightning_memsize.units import format_bytes
 
 
 def error_pct(predicted_bytes: int, measured_bytes: int) -> float:
-    """Positive when the prediction is too high."""
+    """The prediction's error, which is positive when it is too high."""
     return 100 * (predicted_bytes - measured_bytes) / measured_bytes
 
 

@@ -13,7 +13,7 @@ ONE_BATCH = "This is for the first batch. A later one that is larger is checked 
 
 
 def changed(role: str, choice: Choice, accumulation: int, ranks: int) -> str:
-    """`accumulation` is the one that was requested."""
+    """What became of the batch size. `accumulation` is the one that was requested."""
     sizes = f"from {choice.requested} to {choice.batch_size}"
     if role != "fit":
         return f"The {'validation' if role == 'validate' else role} batch size was changed {sizes}."
@@ -61,7 +61,7 @@ def hopeless(smallest: Figures) -> str:
 
 
 def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None) -> str:
-    """`accumulation` is the requested one, or None where the Trainer's setting has no effect."""
+    """What to set by hand. `accumulation` is the requested one, or None where it has no effect."""
     settings = []
     for role, choice in choices.items():
         if choice.changes:

@@ -7,15 +7,9 @@ from dataclasses import dataclass
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.records.notes import Failure, Omission
-from lightning_memsize.records.trace import PHASES
+from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
 
-MAIN_PHASES = {
-    "fit": PHASES[:3],
-    "validate": ("validation",),
-    "test": ("test",),
-    "predict": ("predict",),
-}
 # Without a dataset to bound it, the search stops here.
 MOST_SAMPLES = 1 << 20
 # Memory that is not linear in the batch size could make predictions creep. After this many, every other step halves.
@@ -106,7 +100,8 @@ def _predictor(traced: dict[int, Estimate], ends: tuple[int, int], phases: Colle
     others.remove(near := next(size for size in others if size in ends))
     base = traced[near]
     # Accumulation keeps gradients through forward and backward, so only like is compared with like.
-    alike = [size for size in others if _accumulates(traced[size]) == _accumulates(base)]
+    accumulates = base.accumulate_grad_batches > 1
+    alike = [size for size in others if (traced[size].accumulate_grad_batches > 1) == accumulates]
     if not alike:
         return lambda size: required_at(base, peak_when_grown(base, phases, size / near))
     other = traced[alike[0]]
@@ -116,10 +111,6 @@ def _predictor(traced: dict[int, Estimate], ends: tuple[int, int], phases: Colle
         return required_at(base, max(peak + max(slopes[name], 0) * (size - near) for name, peak in base.phases.items()))
 
     return predict
-
-
-def _accumulates(estimate: Estimate) -> bool:
-    return estimate.accumulate_grad_batches > 1
 
 
 def peak_when_grown(estimate: Estimate, phases: Collection[str], growth: float) -> float:

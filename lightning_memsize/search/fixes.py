@@ -17,9 +17,10 @@ from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, FixKind, TriedFix
+from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.rehearsal import static_trace
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import MAIN_PHASES, Found, peaks_in, search
+from lightning_memsize.search.batch_size import Found, peaks_in, search
 
 # A change that saves less than this share is not worth a line.
 _LEAST_SAVING = 0.005

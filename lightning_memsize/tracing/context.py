@@ -103,7 +103,7 @@ class Context:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """For work that the real run does before the weights or the batch reach the device."""
+        """Count nothing, as for work that the real run does before the weights or the batch reach the device."""
         self.counting = False
         try:
             yield

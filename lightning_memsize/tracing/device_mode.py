@@ -89,12 +89,12 @@ class DeviceMode(TorchFunctionMode):
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
-        """For the user's code that torch calls back while this mode is busy with the outer call."""
+        """Enter the mode again, for the user's code that torch calls back while it is busy with the outer call."""
         with contextlib.nullcontext() if function_mode_is_active(self) else self:
             yield
 
     def unnoticed(self) -> contextlib.AbstractContextManager[object]:
-        """Transformer layers leave their fused inference path if they see any mode, so show them only subclasses."""
+        """Hide this mode from transformer layers, which leave their fused inference path if they see any."""
 
         def has_override(original: Function, arguments: Any) -> bool:
             others = [item for item in arguments if type(item) not in (Tensor, torch.nn.Parameter)]
@@ -192,7 +192,7 @@ class DeviceMode(TorchFunctionMode):
             )
 
     def _deepcopy(self, function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-        """torch's own copies the storage, and an error halfway through that can crash the process later."""
+        """Clone a hollow tensor. torch's own way copies the storage, and an error there can crash the process later."""
         with no_torch_function():
             copy = as_class_of(tensor, tensor.detach().clone())
         vars(copy).update(vars(tensor))

@@ -139,7 +139,7 @@ def _pack(context: Context, padded: torch.Tensor, lengths: torch.Tensor, batch_f
 
 
 def _unique(context: Context, info: OpInfo, arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
-    """Of values that depend on the weights, all may differ."""
+    """The outputs of `unique` for values that depend on the weights, which may all differ."""
     context.note_guessed_shapes()
     tensor = arguments["self"]
     flat = arguments.get("dim") is None
@@ -151,7 +151,7 @@ def _unique(context: Context, info: OpInfo, arguments: dict[str, Any]) -> tuple[
 
 
 def can_run_for_real(info: OpInfo, tensors: list[torch.Tensor]) -> bool:
-    """Only kernels that are known to have no side effects, and only on small tensors."""
+    """Whether the kernel is known to have no side effects, and its tensors are small."""
     small = all(tensor.untyped_storage().nbytes() <= LARGEST_BYTES for tensor in tensors)
     return info.op.namespace in ("aten", "torchvision") and small and bool(tensors) and not info.schema.written
 

@@ -184,7 +184,7 @@ class Labels:
             self.label_state(optimizer)
 
     def _wrap_saving_hooks(self, original: Callable[..., None], hooks: Any, *args: Any, **kwargs: Any) -> None:
-        """Offloading and checkpointing look at devices from these hooks, which run in the middle of an op."""
+        """Resume the device mode in these hooks, from which offloading and checkpointing look at devices."""
         original(hooks, *args, **kwargs)
         hooks.pack_hook = functools.partial(self._call_back, hooks.pack_hook)
         hooks.unpack_hook = functools.partial(self._call_back, hooks.unpack_hook)

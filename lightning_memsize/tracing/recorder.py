@@ -171,7 +171,7 @@ class Recorder(DispatchMode):
     def _watch_for_reuse(
         self, info: OpInfo, tensors: list[torch.Tensor], slots: list[Slot], made: tuple[torch.Tensor, Slot], since: int
     ) -> None:
-        """Autograd sums a gradient into one that nothing else holds, but under a dispatch mode it makes a new one."""
+        """Note a possible sum in place: autograd adds into a gradient that nothing else holds, except under a mode."""
         if not slots or (old := slots[0].block) is None or torch.is_grad_enabled():
             return
         summed = info.name == "add.Tensor" and slots[0].node != self._node and not is_view(tensors[0])

@@ -57,5 +57,5 @@ def remember(
 
 
 def _with_refs(values: Iterable[Any], refs: dict[int, Ref]) -> list[Any]:
-    """By hand, since pytree made whole estimates a tenth slower here."""
+    """The arguments with a Ref for each tensor. pytree is too slow for what runs on every op."""
     return [_with_refs(item, refs) if type(item) in (list, tuple) else refs.get(id(item), item) for item in values]

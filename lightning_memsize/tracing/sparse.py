@@ -89,14 +89,14 @@ def _compute(context: Context, name: str, info: OpInfo, args: tuple[Any, ...], k
 
 
 def _is_being_stored(gradient: Tensor) -> bool:
-    """Autograd keeps a weight's first gradient as it is, but under a dispatch mode it looks shared and is cloned."""
+    """Whether this clone is of a first gradient, which autograd keeps as it is except under a dispatch mode."""
     # Nodes that write `.grad` all have the largest possible number.
     storing = (running_node_number() or 0) > next_node_number()
     return storing and all(part.is_contiguous() for part in inner_tensors(gradient))
 
 
 def _scatter(dense: Tensor, sparse: Tensor) -> Tensor:
-    """Adding into a dense tensor takes no memory, but its contents are no longer known."""
+    """Add into a dense tensor. That takes no memory, but its contents are no longer known."""
     values = inner_tensors(sparse)[1]
     return dense.add_(values.flatten()[0]) if values.numel() and values.is_contiguous() else dense
 

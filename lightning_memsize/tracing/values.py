@@ -206,7 +206,7 @@ def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
 
 
 def _made_up(ref: Ref) -> torch.UntypedStorage:
-    """Stand-in contents: zeros for integers, and for floats numbers that are valid as scores and as probabilities."""
+    """Placeholder contents: zeros for integers, and floats that are valid as scores and as probabilities."""
     count = ref.storage_bytes // ref.dtype.itemsize
     if not ref.dtype.is_floating_point:
         return torch.zeros(count, dtype=ref.dtype).untyped_storage()

@@ -62,6 +62,6 @@ def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
 
 
 def speaks(votes: Sequence[Vote], rank: int) -> bool:
-    """Of ranks that have the same thing to say, the first says it."""
+    """Whether this rank is the first of those that have the same thing to say."""
     findings = [(vote.short, vote.failed) for vote in votes]
     return len(votes) == 1 or findings.index(findings[rank]) == rank

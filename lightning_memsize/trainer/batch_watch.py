@@ -7,8 +7,9 @@ from typing import Any
 from lightning_memsize.batches import tensor_bytes, tensor_shapes
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import MAIN_PHASES, peak_when_grown, required_at
+from lightning_memsize.search.batch_size import peak_when_grown, required_at
 from lightning_memsize.units import format_bytes
 
 # A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
@@ -16,7 +17,7 @@ _MOST_REHEARSALS = 4
 
 
 class Watch:
-    """Most batches cost one comparison. Only one that might not fit is rehearsed."""
+    """Checks each batch against the plan. Most cost one comparison, and only one that might not fit is rehearsed."""
 
     def __init__(self, job: Job, estimate: Estimate, planned_bytes: int, *, validation: bool = False) -> None:
         """`planned_bytes` is the size of the batch that `estimate` is for. `validation`: that inside `fit`."""

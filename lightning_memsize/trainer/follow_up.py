@@ -72,7 +72,7 @@ class FollowUp:
         return Outcome(warnings=[warning])
 
     def _for_each_loader(self, role: str, batch: Any) -> tuple[Any, ...]:
-        """A step that serves several loaders in turn has to be rehearsed with its `dataloader_idx`."""
+        """The batch once for each loader that takes a turn, as a step for several needs its `dataloader_idx`."""
         return (batch,) * (1 if role == "fit" else count_turns(loop_of(self._request.trainer, role)))
 
     def _at_first_batch(self, workload: Workload, batches: tuple[Any, ...], choices: Choices) -> Outcome:

@@ -44,7 +44,7 @@ class Announcer:
     def outcome(
         self, result: Evaluation, proposal: Proposal = _NO_PROPOSAL, votes: Sequence[Vote] = (), *, final: bool = True
     ) -> Outcome:
-        """`votes` are those of all ranks, if they still describe the run. Unless `final`, another estimate follows."""
+        """What to say. `votes` count if they still describe the run, and unless `final` another estimate follows."""
         is_short = result.estimate.fits is False
         short_ranks = [(rank, vote) for rank, vote in enumerate(votes) if vote.short and not is_short]
         elsewhere = [messages.short_on(rank, vote.required_bytes, vote.budget_bytes) for rank, vote in short_ranks[:1]]

@@ -161,7 +161,7 @@ class Preflight:
         return [doubt] if doubt else []
 
     def checkpoint_loaded(self, checkpoint: dict[str, Any], saved: Choice | None) -> None:
-        self._resume = Resume.of(self._request.trainer, checkpoint, saved)
+        self._resume = Resume(self._request.trainer, checkpoint, saved)
         # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
         if not self._hook.pending:
             self._deliver(Outcome(warnings=self._continue_checkpoint()))

@@ -1,9 +1,6 @@
-"""The choice as a checkpoint holds it, and resuming at another batch size than the checkpoint's."""
-
-from __future__ import annotations
+"""Resuming at another batch size than the checkpoint's."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -13,21 +10,16 @@ from lightning_memsize._compat.lightning_loaders import batch_progress_in, has_l
 from lightning_memsize.records.choice import Choice
 
 
-@dataclass
 class Resume:
     """What planning needs of a checkpoint. It holds none of its tensors."""
 
-    saved: Choice | None
-    progress: dict[str, Any] | None
-    """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
-    is_pinned: bool
-    """A loader saved its position, in a form that only it can read, so the batch size must stay."""
-    repeats: bool
-    """This release of Lightning runs a batch again that had not quite ended when the checkpoint was written."""
-
-    @classmethod
-    def of(cls, trainer: Trainer, checkpoint: dict[str, Any], saved: Choice | None) -> Resume:
-        return cls(saved, batch_progress_in(checkpoint), has_loader_state(checkpoint), repeats_last_batch(trainer))
+    def __init__(self, trainer: Trainer, checkpoint: dict[str, Any], saved: Choice | None) -> None:
+        self.saved = saved
+        self.progress = batch_progress_in(checkpoint)
+        """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
+        self.is_pinned = has_loader_state(checkpoint)
+        """A loader saved its position, in a form that only it can read, so the batch size must stay."""
+        self.repeats = repeats_last_batch(trainer)
 
     def continue_with(self, choice: Choice) -> str | None:
         """Count the batches already done in the new size, so that the epoch has as many samples left as it had.

@@ -41,7 +41,7 @@ def restore_settings(trainer: Trainer) -> None:
 
 
 class Scaling:
-    """Loaders are resized as Lightning takes them in, after it has put in its distributed sampler.
+    """Resizes loaders as Lightning takes them in, after it has put in its distributed sampler.
 
     So the user's hooks build what they always do, wherever they keep the size, and nothing can build it back.
     """
@@ -129,7 +129,7 @@ class Scaling:
         return vars(self._trainer).get(_ORIGINALS, {}).get(name, [getattr(self._trainer, name, None)])[0]
 
     def _set_holders(self, *, scaled: bool) -> None:
-        """A size that the user's code has set since is left alone."""
+        """Set the user's `batch_size` attributes, but for any that their code has set since."""
         if main := self._main:
             old, new = (main.requested, main.batch_size) if scaled else (main.batch_size, main.requested)
             for holder in filter(partial(holds_size, size=old), self._holders):
@@ -184,7 +184,7 @@ class Scaling:
         return process(taken[-1])
 
     def _fit_counts_to(self, original: Any, loader: Any, alone: bool) -> None:
-        """Rounding must neither add an optimizer step nor put validation beyond the end of the epoch."""
+        """Adjust the limits, so that rounding neither adds an optimizer step nor puts validation past the epoch."""
         try:
             before, after = len(original), len(loader)
         except TypeError:
@@ -215,7 +215,7 @@ class Scaling:
             self._validates_every = every if batches % factor else None
 
     def _time_validation(self, batch_idx: int) -> None:
-        """An epoch whose last batch has fewer pieces throws off Lightning's count, so each batch is decided here."""
+        """Decide whether validation follows this batch. A last batch with fewer pieces throws Lightning's count off."""
         if self._validates_every is None:
             return
         trainer, factor = self._trainer, self._factor

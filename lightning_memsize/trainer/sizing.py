@@ -15,9 +15,10 @@ from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import describe
+from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import MAIN_PHASES, MOST_SAMPLES, Found, peaks_in, required_at, search
+from lightning_memsize.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.trainer.resume import Resume
 from lightning_memsize.trainer.scaling import LIMITS
 

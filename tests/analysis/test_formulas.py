@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import lightning_memsize
+from lightning_memsize import MemSizeWarning
 
 SGD = functools.partial(torch.optim.SGD, lr=0.1)
 
@@ -61,4 +62,6 @@ def test_inference_is_the_weights():
 
 
 def test_partial_estimate_leaves_out_the_rules_that_need_a_forward_pass():
-    assert formulas(nn.Linear(100, 50), torch.ones(1, 100), loss_fn=lambda module, x: 1 / 0) == {"weights": 20_200}
+    with pytest.warns(MemSizeWarning, match="ZeroDivisionError"):
+        rules = formulas(nn.Linear(100, 50), torch.ones(1, 100), loss_fn=lambda module, x: 1 / 0)
+    assert rules == {"weights": 20_200}

@@ -21,7 +21,7 @@ VARIANTS = {
 
 
 def named():
-    for name, (build, _) in CASES.items():
+    for name, build in CASES.items():
         case = build()
         errors = [percent(case.error(**options)) if case.takes(options) else "" for options in VARIANTS.values()]
         yield [name, f"{case.real_bytes() / 2**20:.1f}", *errors]

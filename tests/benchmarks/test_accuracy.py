@@ -1,45 +1,32 @@
-"""The quick part of the accuracy benchmark, which needs neither torchvision nor timm."""
+"""The quick part of the accuracy benchmark, which needs no timm."""
 
-import statistics
+import json
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.benchmarks import accuracy
 
-
-@pytest.fixture(scope="module")
-def grade_a():
-    rows = [row for row in accuracy.ROWS if row["grade"] == "A" and "allocated" in row["metric"]]
-    return [accuracy.run(row) for row in rows]
-
-
-def run(*patterns):
-    return [accuracy.run(row) for row in accuracy.rows_matching(*patterns)]
+# An estimate is deterministic, so each is held to its recorded error. A better model changes the file.
+RECORDED = json.loads(Path(__file__).with_name("recorded_errors.json").read_text())
+# Backward is the installed release's own. That of torch 2.16 really takes less for these than 2.4 did.
+SMALLER_SINCE_2_16 = ("liger/rmsnorm-1024", "liger/rmsnorm-16384")
 
 
-def test_grade_a_allocated_peaks(grade_a):
-    assert len(grade_a) == 25
-    assert statistics.median(abs(result.error) for result in grade_a) <= 0.003
-    misses = {result.row["id"] for result in grade_a if abs(result.error) > 0.01}
-    # Backward is the installed release's own. That of torch 2.16 really takes less for these than 2.4 did.
-    assert misses == ({"liger/rmsnorm-1024", "liger/rmsnorm-16384"} if torch.__version__ >= "2.16" else set())
+def test_every_fully_described_run_is_recorded():
+    grade_a = {row["id"] for row in accuracy.ROWS if row["grade"] == "A" and "allocated" in row["metric"]}
+    assert len(grade_a) == 25 and grade_a <= set(RECORDED)
 
 
-def test_grade_a_phases(grade_a):
-    errors = [error for result in grade_a for error in result.phase_errors.values()]
-    assert len(errors) == 39
-    assert max(map(abs, errors)) <= 0.02
-
-
-def test_grade_b_allocated_peaks():
-    results = run("torch-zero-recipe/*", "amp-recipe/*", "erees/peak", "cs336/512-bf16-mixed")
-    assert statistics.median(abs(result.error) for result in results) <= 0.02
-    assert max(abs(error) for result in results for error in result.phase_errors.values()) <= 0.02
-
-
-def test_reserved_memory_of_a_gpt():
-    assert max(abs(result.error) for result in run("rasbt-gpt/fp32", "rasbt-gpt/bf16", "rasbt-gpt/bf16-sdpa")) <= 0.01
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_error_is_the_recorded_one(name):
+    (result,) = map(accuracy.run, accuracy.rows_matching(name))
+    if name in SMALLER_SINCE_2_16 and torch.__version__ >= "2.16":
+        assert result.error == pytest.approx(-0.1, abs=0.01)
+    else:
+        assert result.error == pytest.approx(RECORDED[name], abs=0.0005)
+    assert [phase for phase, error in result.phase_errors.items() if abs(error) > 0.003] == []
 
 
 def test_the_command_prints_a_table_for_each_source(capsys):

@@ -61,6 +61,7 @@ def test_recordings_from_real_gpus(stem, name, monkeypatch):
     assert all(required_bytes > each["limit_bytes"] for each in result["verdicts"] if not each["survived"])
 
 
+@pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
 def test_the_recorder_end_to_end_on_the_cpu(tmp_path):
     assert record.main([str(tmp_path / "new folder"), "--cpu", "--cases", "mlp", "mlp-d*"]) == 0
     (path,) = (tmp_path / "new folder").iterdir()
@@ -72,6 +73,7 @@ def test_the_recorder_end_to_end_on_the_cpu(tmp_path):
         assert [(each["fits"], each["survived"]) for each in result["verdicts"]] == [(True, None), (False, None)]
 
 
+@pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
 def test_a_case_that_fails_is_recorded_and_the_rest_still_run(tmp_path, monkeypatch):
     monkeypatch.setitem(CASES, "mlp", dataclasses.replace(CASES["mlp"], precision="7-true"))
     assert record.main([str(tmp_path), "--cpu", "--cases", "mlp", "mlp-double"]) == 1

@@ -25,8 +25,7 @@ def test_schemas():
     assert dispatch.schema_of(aten.add_.Tensor) == dispatch.Schema(((0, "self"),), False, 1, True, False)
     assert dispatch.schema_of(aten.add.out).has_out
     assert dispatch.schema_of(aten.linear.default).composite
-    assert dispatch.argument_names(aten.add.Tensor) == ["self", "other", "alpha"]
-    assert dispatch.argument_defaults(aten.add.Tensor) == {"alpha": 1}
+    assert list(dispatch.parameters_of(aten.add.Tensor).items()) == [("self", None), ("other", None), ("alpha", 1)]
     assert (dispatch.aten_op("sum.dim_IntList"), dispatch.aten_op("no_such_op")) == (aten.sum.dim_IntList, None)
     assert dispatch.has_kernel(aten.mm.default, "AutocastCUDA")
 

@@ -1,31 +1,42 @@
 """`peak_bytes` against the CPU allocator's own events over a real `Trainer.fit`."""
 
 import pytest
+from torch import nn
 
-from tests.kernels.cpu_cases import CASES
+from tests.kernels import cpu_models as models
+from tests.kernels.cpu_cases import CASES, DENSE
 from tests.kernels.cpu_random import FAMILIES, random_run
 
-EXACT = [name for name, (_, tolerance) in CASES.items() if tolerance == 0.01]
+EXACT = 0.001
+# oneDNN's small scratch buffers differ between processors.
+THROUGH_ONEDNN = 0.01
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_in_fp32(name):
-    build, tolerance = CASES[name]
-    assert abs(build().error()) < tolerance
+    assert abs(CASES[name]().error()) < (EXACT if name in DENSE else THROUGH_ONEDNN)
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", DENSE)
 def test_with_accumulation_clipping_and_validation(name):
-    assert abs(CASES[name][0]().error(accumulate_grad_batches=3, gradient_clip_val=1.0, validate=True)) < 0.01
+    assert abs(CASES[name]().error(accumulate_grad_batches=3, gradient_clip_val=1.0, validate=True)) < EXACT
 
 
-@pytest.mark.parametrize("name", [*EXACT, "CNN", "ResNet"])
+@pytest.mark.parametrize("name", [*DENSE, "CNN", "ResNet"])
 def test_under_autocast(name):
-    assert abs(CASES[name][0]().error(precision="bf16-mixed")) < 0.03
+    assert abs(CASES[name]().error(precision="bf16-mixed")) < THROUGH_ONEDNN
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_models(family, seed):
     case, options = random_run(family, seed)
-    assert abs(case.error(**options)) < 0.03
+    assert abs(case.error(**options)) < THROUGH_ONEDNN
+
+
+@pytest.mark.parametrize(("window", "size"), [(3, 2), (5, 4), (5, 5)])
+def test_a_window_that_is_larger_than_the_image(window, size):
+    def layers():
+        return [nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, window, padding=window // 2)]
+
+    assert abs(models._images(layers, 128, (16, 3, size, size), False).error()) < THROUGH_ONEDNN

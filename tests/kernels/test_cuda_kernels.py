@@ -180,8 +180,8 @@ def outputs(model, x):
 
 
 @pytest.mark.parametrize(("kind", "printed_bytes"), [(nn.LSTM, 736_000_000), (nn.GRU, 864_000_000)])
-def test_cudnns_reserve_is_the_one_printed_in_pytorch_issue_2895(kind, printed_bytes):
-    """The rule was derived from these two. The layer sizes follow from the parameter counts printed there."""
+def test_the_rule_for_cudnns_reserve_still_gives_the_two_sizes_that_it_came_from(kind, printed_bytes):
+    """This catches a change, and is no evidence of accuracy. Both are printed in pytorch/pytorch#2895."""
     assert reserve_of(trace_of(kind(123, 320, 4, device="meta"), outputs, (meta(1000, 25, 123),))) == printed_bytes
 
 

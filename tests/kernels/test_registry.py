@@ -1,8 +1,9 @@
 import pytest
 import torch
+import torchvision  # noqa: F401
 
 import lightning_memsize.kernels  # noqa: F401
-from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH
+from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, scratch
 
 
 def schema_exists(name):
@@ -22,5 +23,9 @@ def test_every_rule_names_an_op_that_torch_has():
 
 
 def test_every_torchvision_rule_names_one_of_its_ops():
-    pytest.importorskip("torchvision")
     assert [name for name in registered("torchvision") if not schema_exists(name)] == []
+
+
+def test_a_second_rule_for_an_op_is_refused():
+    with pytest.raises(ValueError, match="mm has two rules"):
+        scratch("cuda", "mm")(lambda call: ())

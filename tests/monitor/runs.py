@@ -75,11 +75,13 @@ def trainer_with(*callbacks, **options):
 class Unplanned(MemSizeCallback):
     """Only measures, against the estimate that it is given."""
 
+    plan_fields = {}
+
     def setup(self, trainer, pl_module, stage):
         given = self.estimate
         super().setup(trainer, pl_module, stage)
         self._preflight.close()
-        self._preflight, self.estimate, self._monitor.plan = Silent(), given, Plan(given)
+        self._preflight, self.estimate, self._monitor.plan = Silent(), given, Plan(given, **self.plan_fields)
 
 
 def monitor(estimate=None, **options):

@@ -88,7 +88,7 @@ def test_the_highest_phase_is_max_memory_allocated(reset_peaks):
     truth, callback = run(), monitor(reset_peaks=reset_peaks)
     users_reading = run(callback)
     assert max(callback.measured.values()) == pytest.approx(truth, rel=0.01)
-    assert reset_peaks or users_reading == pytest.approx(truth, rel=0.01)
+    assert (users_reading == pytest.approx(truth, rel=0.01)) != reset_peaks
 
 
 @pytest.mark.cuda

@@ -1,6 +1,7 @@
 """The CPU meter against the allocator's events over a separate, whole run."""
 
 import multiprocessing
+import os
 import sys
 
 import pytest
@@ -83,7 +84,7 @@ def test_highest_phase_is_the_allocators_peak(case):
     truth = fit_peak(make, batch, steps=4, **options)
     callback = fit(make(), loader_of(batch, 4 * options.get("accumulate_grad_batches", 1)), **options)
     assert set(callback.measured) == {"forward", "backward", "optimizer"}
-    assert max(callback.measured.values()) == pytest.approx(truth, rel=0.01)
+    assert max(callback.measured.values()) == pytest.approx(truth, rel=0.001)
 
 
 def test_validation_is_measured_on_top_of_the_training_state():
@@ -204,3 +205,17 @@ def test_a_torch_without_the_profiler_call_still_gets_a_census(monkeypatch):
         callback = fit(Net(256), batches(4))
     assert sum(issubclass(item.category, MemSizeWarning) for item in caught) == 1
     assert callback.measured["optimizer"] >= 4 * 4 * 256 * 256
+
+
+def test_batches_that_a_step_fetches_itself_are_not_taken_for_a_leak():
+    """Each is allocated in one recording and freed after the next, which looked like growth whenever RSS rose."""
+    ballast = []
+
+    class Growing(Iterating):
+        def training_step(self, dataloader_iter):
+            ballast.append(os.urandom(MIB))
+            return super().training_step(dataloader_iter)
+
+    batch = torch.ones(256, 32)
+    truth = fit_peak(lambda: Iterating(256), batch, steps=6)
+    assert max(fit(Growing(256), loader_of(batch, 6)).measured.values()) == pytest.approx(truth, rel=0.001)

@@ -1,5 +1,6 @@
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import CatMetric
 
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from tests.monitor.runs import MIB, Net, batches, fit
 
 KEPT = []
@@ -30,6 +32,13 @@ def leak_warning(keep, **options):
         callback = fit(Keeping(keep), batches(200, rows=512), **options)
     (message,) = [str(item.message) for item in caught if issubclass(item.category, MemSizeWarning)]
     return message, callback
+
+
+def assert_no_leak(module, loader, **options):
+    """No warning comes, although the watch did look at the level throughout the run."""
+    with mock.patch.object(LeakWatch, "_close_window", autospec=True, side_effect=LeakWatch._close_window) as looks:
+        fit(module, loader, **options)
+    assert looks.call_count >= 7
 
 
 @pytest.mark.parametrize(
@@ -66,14 +75,16 @@ def test_a_list_that_each_epoch_clears_is_no_leak():
             self.outputs.clear()
 
     # Each look at the level falls one step later in an epoch of this length.
-    fit(Clearing(lambda self, output: self.outputs.append(output.detach())), batches(24, rows=2048), max_epochs=9)
+    assert_no_leak(
+        Clearing(lambda self, output: self.outputs.append(output.detach())), batches(24, rows=2048), max_epochs=9
+    )
 
 
 def test_a_bounded_buffer_is_no_leak():
     def keep(self, output):
         self.outputs = [*self.outputs[-99:], output.detach()]
 
-    fit(Keeping(keep), batches(200, rows=256))
+    assert_no_leak(Keeping(keep), batches(200, rows=256))
 
 
 @pytest.mark.parametrize("order", [list, sorted])
@@ -82,7 +93,7 @@ def test_variable_lengths_are_no_leak(order):
         self.outputs = output.detach().repeat(64, 1)
 
     rows = order(random.Random(0).choices(range(1, 400), k=200))
-    fit(Keeping(keep), DataLoader(rows, batch_size=None, collate_fn=lambda count: torch.ones(count, 32)))
+    assert_no_leak(Keeping(keep), DataLoader(rows, batch_size=None, collate_fn=lambda count: torch.ones(count, 32)))
 
 
 def test_a_running_total_is_named():
@@ -103,7 +114,7 @@ class Collecting(Keeping):
 
 
 def test_a_list_that_a_long_epoch_clears_is_no_leak():
-    fit(Collecting(clears=True), batches(200, rows=512), max_epochs=2)
+    assert_no_leak(Collecting(clears=True), batches(200, rows=512), max_epochs=2)
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
@@ -123,4 +134,4 @@ def test_a_metric_that_lightning_resets_is_no_leak():
 
     module = Keeping(keep)
     module.metric = Mean()
-    fit(module, batches(200, rows=512), max_epochs=2)
+    assert_no_leak(module, batches(200, rows=512), max_epochs=2)

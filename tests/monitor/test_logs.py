@@ -103,9 +103,9 @@ def test_summary(verbose, capsys):
         (1.5, {}, {}, r"off by \+50%"),
         (0.5, {}, {}, "off by -50%"),
         (0.5, {"method": "partial"}, {}, None),
-        (0.5, {}, {"_plan_is_live": False}, None),
-        (1.5, {}, {"_planned_for_worst_case": True}, None),
-        (0.5, {}, {"_planned_for_worst_case": True}, "off by -50%"),
+        (0.5, {}, {"live": False}, None),
+        (1.5, {}, {"for_worst_case": True}, None),
+        (0.5, {}, {"for_worst_case": True}, "off by -50%"),
     ],
 )
 def test_a_wrong_prediction_warns_once(factor, fields, attributes, warning, recwarn):
@@ -115,9 +115,9 @@ def test_a_wrong_prediction_warns_once(factor, fields, attributes, warning, recw
             return super().loss(batch)
 
     logger, callback = Rows(), monitor(planned({"forward": int(factor * 40 * MIB)}, **fields))
-    vars(callback).update(attributes)
+    callback.plan_fields = attributes
     fit(Wide(), batches(6), None, callback, logger=logger)
     messages = [str(item.message) for item in recwarn if issubclass(item.category, MemSizeWarning)]
     assert [bool(re.search(warning, message)) for message in messages] == ([True] if warning else [])
-    comparable = "method" not in fields and "_plan_is_live" not in attributes
+    comparable = "method" not in fields and "live" not in attributes
     assert bool(logger.steps("memsize/prediction_error_pct")) == comparable

@@ -9,9 +9,10 @@ from lightning.pytorch.demos import Transformer
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torchvision import models
 
 from lightning_memsize.analysis.footprint import measure
-from lightning_memsize.estimator import evaluate, summarise
+from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.parallel import distribute
@@ -60,27 +61,27 @@ def guide_errors():
         "SHARD_GRAD_OP": (FSDPStrategy(auto_wrap_policy=LAYERS, sharding_strategy="SHARD_GRAD_OP"), 11_772),
         "CPU offload": (FSDPStrategy(auto_wrap_policy=LAYERS, cpu_offload=True), 2_790),
     }
-    # In full precision the strategies rehearse the same step.
-    trace = rehearse(job_for(module, (tokens, tokens.clone()), "ddp"))
-    assert trace.failure is None
     errors = {}
     for name, (strategy, measured_mib) in rows.items():
-        peak_bytes = summarise(job_for(module, None, strategy), trace).estimate.peak_bytes
+        peak_bytes = evaluate(job_for(module, (tokens, tokens.clone()), strategy)).estimate.peak_bytes
         errors[name] = error_of(name, peak_bytes, measured_mib * MIB)
     return errors
 
 
 def test_lightnings_fsdp_guide(guide_errors):
-    assert [name for name, error in guide_errors.items() if abs(error) > 0.05 and name != "CPU offload"] == []
+    recorded = {"DDP": 0, "NO_SHARD": -0.0009, "FULL_SHARD": 0.0032, "SHARD_GRAD_OP": 0.0001, "CPU offload": -0.064}
+    assert guide_errors == pytest.approx(recorded, abs=0.001)
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a miss of unknown cause, reported in docs/strategies.md")
+@pytest.mark.xfail(raises=AssertionError, reason="a miss of unknown cause, reported in docs/strategies.md")
 def test_cpu_offload_in_lightnings_fsdp_guide(guide_errors):
     assert abs(guide_errors["CPU offload"]) < 0.05
 
 
-@pytest.mark.parametrize(("name", "measured_bytes"), [("Adam", 1_697e6), ("ZeroRedundancyOptimizer", 1_361e6)])
-def test_torchs_zero_recipe(name, measured_bytes):
+@pytest.mark.parametrize(
+    ("name", "measured_bytes", "recorded"), [("Adam", 1_697e6, 0.0104), ("ZeroRedundancyOptimizer", 1_361e6, 0.0255)]
+)
+def test_torchs_zero_recipe(name, measured_bytes, recorded):
     """recipes_source/zero_redundancy_optimizer.rst at 01c6302 of pytorch/tutorials: one step, before foreach."""
 
     def optimizer(parameters):
@@ -96,13 +97,12 @@ def test_torchs_zero_recipe(name, measured_bytes):
     trace = distribute(rehearse(job), job)
     second_step = [index for index, event in enumerate(trace.events) if isinstance(event, Step)][1]
     trace.events = trace.events[:second_step]
-    assert abs(error_of(name, measure(trace, job.target).peak_bytes, measured_bytes)) < 0.05
+    assert error_of(name, measure(trace, job.target).peak_bytes, measured_bytes) == pytest.approx(recorded, abs=0.001)
 
 
 @pytest.mark.xfail(raises=AssertionError, reason="FSDP1's delayed reuse of freed buffers is not modelled")
 def test_reserved_memory_of_a_vision_transformer():
     """logs.md at f6eddcd of rasbt/pytorch-memory-optim."""
-    models = pytest.importorskip("torchvision.models")
     with torch.device("meta"):
         module = models.vit_l_16(num_classes=10)
     blocks = {models.vision_transformer.EncoderBlock}

@@ -55,8 +55,7 @@ def test_against_two_real_ranks(tmp_path):
     estimates = {name: estimate_of(SCENARIOS[name]) for name in ranks[0]["peaks"]}
     assert {name: result.notes for name, result in estimates.items() if result.method != "traced"} == {}
     errors = errors_of(ranks, {name: result.peak_bytes for name, result in estimates.items()})
-    limits = {name: 0.01 if name.startswith("ddp") else 0.05 for name in errors}
-    assert {name: error for name, error in errors.items() if abs(error) > limits[name]} == {}
+    assert {name: error for name, error in errors.items() if abs(error) > 0.003} == {}
 
     for rank in ranks:
         assert set(rank["callback"]) == set(IN_CALLBACK) & set(estimates)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_memsize import MemSizeCallback, estimate
+from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
@@ -59,7 +59,9 @@ BATCH = torch.ones(16, 32, 32)
 @pytest.fixture(scope="module")
 def tight():
     required_bytes = estimate(Stack(), BATCH).required_bytes
-    return *advice_for(Stack(), BATCH, budget=int(required_bytes * 0.5)), fit_peak(Stack, BATCH)
+    with pytest.warns(MemSizeWarning, match="short by"):
+        advice = advice_for(Stack(), BATCH, budget=int(required_bytes * 0.5))
+    return *advice, fit_peak(Stack, BATCH)
 
 
 @pytest.mark.parametrize(

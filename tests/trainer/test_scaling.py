@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter, GradientAccumulati
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
+from packaging.version import Version
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
@@ -445,7 +446,7 @@ def test_a_schedule_from_the_length_of_the_trainers_loader():
     assert (module.sizes, module.steps) == ([8] * 8, 2)
 
 
-@pytest.mark.skipif(pl.__version__ < "2.6", reason="this Lightning has no time-based validation")
+@pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="this Lightning has no time-based validation")
 def test_validation_by_the_clock():
     module, loader = Validated(), DataLoader(dataset(64), 32)
     trainer_with(callback := scaler(8), val_check_interval="00:00:10:00").fit(module, loader, loader)

@@ -12,7 +12,7 @@ from tests.rehearsal.cases import Lit
 MODELS = {}
 
 
-def model(name, tolerance=0.03):
+def model(name, tolerance=0.01):
     return lambda build: MODELS.setdefault(name, (build, tolerance))[0]
 
 
@@ -123,7 +123,7 @@ def from_transformers(name, options, batch):
     return lambda: Lit(cls(cls.config_class(**copy.deepcopy(options))), own_loss), batch()
 
 
-for table, tolerance in ((TRANSFORMERS, 0.03), (ROUTED, 0.10)):
+for table, tolerance in ((TRANSFORMERS, 0.01), (ROUTED, 0.10)):
     for name, (options, batch) in table.items():
         model(f"transformers {name}", tolerance)(functools.partial(from_transformers, name, options, batch))
 
@@ -236,4 +236,4 @@ for name, options in (
     ("fasterrcnn_mobilenet_v3_large_fpn", {"min_size": 256, "max_size": 256}),
     ("ssdlite320_mobilenet_v3_large", {}),
 ):
-    model(f"torchvision {name}", 0.10)(functools.partial(from_detection, name, **options))
+    model(f"torchvision {name}", 0.03)(functools.partial(from_detection, name, **options))

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 
 from lightning_memsize._compat.torch_dispatch import call_aten
-from lightning_memsize.kernels.cuda.attention_backend import choose_backend
+from lightning_memsize.kernels.cuda.attention import choose_backend
 from lightning_memsize.kernels.registry import OpCall, composite
 from lightning_memsize.units import round_up
 
-# On the stand-in for a nested tensor: its batch size and its longest sequence.
+# On the dense tensor that takes a nested one's place: its batch size and its longest sequence.
 _PADDED = "lightning_memsize_padded"
 # CUDA pads nested sequences to this, and fuses attention only for heads that are a multiple of it.
 _CUDA_ALIGNMENT = 8

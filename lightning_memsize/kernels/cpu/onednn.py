@@ -5,6 +5,7 @@ named here, under src/cpu/x64/. Most kernels store channels in blocks as wide as
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -226,6 +227,7 @@ def weights_kernel(problem: Problem) -> Kernel:
         (halves and few and not problem.channels_last and problem.outputs % lanes() > 0)
         or (problem.is_dilated and (problem.is_strided or problem.is_deep or block == 8))
         or (block == 8 and problem.is_deep and problem.padding[0] > 0)
+        or (block == 8 and any(map(operator.gt, problem.window, problem.source)))
     )
     if block is None or unsupported:
         # It books four times what it needs for the threads' own sums.

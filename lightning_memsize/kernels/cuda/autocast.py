@@ -1,4 +1,4 @@
-"""CUDA's autocast, applied to CPU tensors. CPU autocast has other lists, so it is no stand-in.
+"""CUDA's autocast, applied to CPU tensors. CPU autocast has other lists, so it will not do.
 
 The lists and the cache follow aten/src/ATen/autocast_mode.h and autocast_mode.cpp (torch 2.6 to 2.14).
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_memsize._compat.torch_dispatch import Op, argument_names, aten_op, has_kernel
+from lightning_memsize._compat.torch_dispatch import Op, aten_op, has_kernel, parameters_of
 from lightning_memsize._compat.torch_tensors import is_view
 
 LOWER_PRECISION = """
@@ -107,7 +107,7 @@ class CudaAutocast:
     def _float32_result(self, op: Op, proceed: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._eligible(args[0]) or any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
             return proceed(*args, **kwargs)
-        if "dtype" in argument_names(op):
+        if "dtype" in parameters_of(op):
             return proceed(*args, **{**kwargs, "dtype": torch.float32})
         # `norm` takes a dtype only in other overloads.
         return op.overloadpacket(*args, *(() if len(args) > 1 else (2,)), **kwargs, dtype=torch.float32)

@@ -34,7 +34,7 @@ def rms_norm(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     """The fused kernel (pytorch/pytorch#153666) saves only its input and one number for each row.
 
     A CPU tensor cannot reach it. Layer norm runs the same kernel and saves one more number for each row, so it
-    stands in.
+    is used.
     """
     tensor, weight = call["input"], call["weight"]
     if call.target.torch_version < (2, 9) or (weight is not None and weight.dtype is not tensor.dtype):

@@ -76,13 +76,13 @@ class LeakWatch:
         return None
 
     def unreported_growth(self) -> str | None:
-        """For a run that is ending: shorter evidence has to do."""
+        """The warning for a run that is ending, for which shorter evidence has to do."""
         if self._done or not self._is_growing(_FEW_RISES + 1) or self._level_bytes() < self._floors[-1].level_bytes:
             return None
         return self._describe()
 
     def growth_so_far(self) -> str | None:
-        """For a run that ran out of memory."""
+        """The growth, if any, before a run ran out of memory."""
         return self._describe() if self._is_growing(_FEW_RISES) else None
 
     def _start_over(self) -> None:
@@ -91,7 +91,7 @@ class LeakWatch:
         self._awaits_clearing = False
 
     def _may_be_cleared_in_time(self) -> bool:
-        """Outputs that are collected for the end of the epoch are no leak, if memory lasts until then."""
+        """Whether the growth is outputs that are collected for the epoch's end, and memory lasts until then."""
         trainer, holder = self._trainer, self._suspect()
         if holder is None or not trainer.num_training_batches < self._steps_left():
             return False
@@ -157,7 +157,7 @@ class LeakWatch:
 
 
 def _is_handled_each_epoch(trainer: Any, holder: Holder) -> bool:
-    """A hook between epochs names the attribute, or it belongs to a metric that Lightning resets."""
+    """Whether a hook between epochs names the attribute, or it belongs to a metric that Lightning resets."""
     module = trainer.lightning_module
     logged = set(map(id, logged_metrics(trainer)))
     if any(
@@ -171,7 +171,7 @@ def _is_handled_each_epoch(trainer: Any, holder: Holder) -> bool:
 
 
 def _guess(holders: list[Holder]) -> str:
-    """For growth that no attribute's own tensors explain."""
+    """Where to look for growth that no attribute's own tensors explain."""
     elsewhere = "look for a global, a closure or a hook that keeps tensors from every step."
     if names := [holder.name for holder in holders if holder.graphs][:3]:
         return (

@@ -72,7 +72,7 @@ class _Counter:
 
 
 class MpsMeter:
-    """`torch.mps` keeps no peak, so this sees the level at each phase's two ends: a lower bound."""
+    """Reads the level at each phase's two ends, a lower bound, since `torch.mps` keeps no peak."""
 
     exact = False
 

@@ -42,6 +42,8 @@ class _Running:
     levels: dict[str, int] | None = None
     """The census at each phase's end, when the batch is neither recorded nor stood for."""
     cost_seconds: float = 0.0
+    data: Any = None
+    """What a recorded batch began with. Under `dataloader_iter` that is the previous batch, which outlives the step."""
 
 
 class CpuMeter:
@@ -65,7 +67,7 @@ class CpuMeter:
         self._profiler_configured = is_a(trainer.profiler, "PyTorchProfiler")  # type: ignore[attr-defined]
 
     def begin_batch(self, batch: Batch, data: Any) -> None:
-        known = self._sampling.stand_in(batch)
+        known = self._sampling.recorded_like(batch)
         if known is not None:
             running = _Running(batch, known, known.start_bytes + self._kept.attribute_bytes, {})
         else:
@@ -79,7 +81,7 @@ class CpuMeter:
         census.add_training_state(self._trainer)
         census.add(data, whole=False)
         self._kept.count(census)
-        running = _Running(batch, None, census.total_bytes, {})
+        running = _Running(batch, None, census.total_bytes, {}, data=data)
         if not self._profiler_configured and not profiler_is_active():
             running.sample = self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
         if running.sample is None:
@@ -132,7 +134,7 @@ class CpuMeter:
         reading = running.sample.finish() if running.sample is not None else None
         peaks = reading.peaks if reading is not None else self._approximated(running)
         if reading is not None and self._follows_sample and running.batch.kind == "train":
-            reachable_bytes = resident(self._trainer, _CPU, *passing).total_bytes - running.start_bytes
+            reachable_bytes = resident(self._trainer, _CPU, running.data, *passing).total_bytes - running.start_bytes
             self._kept.unreachable_per_batch.append(reading.net_bytes - reachable_bytes)
         self._follows_sample = reading is not None
         held_bytes = self._kept.attribute_bytes
@@ -142,7 +144,7 @@ class CpuMeter:
         return peaks
 
     def _carried(self, running: _Running, known: Known) -> dict[str, int]:
-        """The stand-in's peaks, raised where resident memory rose beyond what recent batches explain."""
+        """The recorded batch's peaks, raised where resident memory rose beyond what recent batches explain."""
         held_bytes = self._kept.attribute_bytes
         peaks = {phase: known.peaks.get(phase, known.start_bytes) + held_bytes for phase in running.rss_bytes}
         if peaks.keys() - known.peaks.keys():

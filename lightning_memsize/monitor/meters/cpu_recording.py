@@ -25,7 +25,7 @@ class Reading:
 
 
 class Sample:
-    """Starts recording when it is made."""
+    """The recording of one batch, which starts when this is made."""
 
     def __init__(self, trainer: Trainer, census: Census) -> None:
         self.start_bytes = census.total_bytes
@@ -41,7 +41,7 @@ class Sample:
         self._note(phase)
 
     def finish(self) -> Reading | None:
-        """None if another profiler took over, or the markers cannot be told from the step's own allocations."""
+        """The batch's peaks, or None if another profiler took over or the step's allocations look like markers."""
         self._watched.clear()
         events = _with_markers(self._events.stop())
         if self._events.interrupted or events.count(None) != len(self._notes):

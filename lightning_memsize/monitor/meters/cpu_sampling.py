@@ -33,7 +33,7 @@ class Sampling:
         self._repeating = False
         self._found: tuple[Batch | None, Known | None] = (None, None)
 
-    def stand_in(self, batch: Batch) -> Known | None:
+    def recorded_like(self, batch: Batch) -> Known | None:
         """The sample that stands for this batch, or None if the batch should be recorded itself."""
         if self._again or time.perf_counter() > self._routine_at:
             return None

@@ -41,7 +41,7 @@ class ProcessMemory:
         return self._clear_refs is not None
 
     def current_bytes(self) -> int:
-        """Zero where the system does not tell."""
+        """Resident memory now, or zero where the system does not tell."""
         if self._statm is None:
             return 0
         self._statm.seek(0)

@@ -99,7 +99,7 @@ class Sharding(ABC):
         return self.events
 
     def _wrap_all(self) -> None:
-        """A GPU receives one unit at a time. The host holds them all from the start, unless they are on meta."""
+        """Shard every unit. A GPU receives one at a time, and the host holds them all unless they are on meta."""
         at_once = self.job.target.kind == "cpu" and not self.trace.meta_weights
         for units in [self.units] if at_once else [[unit] for unit in self.units]:
             for unit in units:
@@ -146,7 +146,7 @@ class Sharding(ABC):
         return list(self._written.pop(unit, ()))
 
     def offloads(self, unit: Unit) -> bool:
-        """Offloading to the host frees nothing when the host is the device."""
+        """Whether the unit's shard leaves the device, which it cannot when the device is the host."""
         return unit.offload and self.job.target.kind != "cpu"
 
     def shard_numel(self, unit: Unit) -> int:
@@ -176,7 +176,7 @@ class Sharding(ABC):
         self.events.extend(map(Free, self._held.pop((role, unit), ())))
 
     def collective(self, unit: Unit, whole_bytes: int) -> None:
-        """Gloo gathers into, and reduces in, a copy of the whole tensor (ProcessGroupGloo.cpp). NCCL needs none."""
+        """Count the copy of the whole tensor that gloo works in (ProcessGroupGloo.cpp). NCCL needs none."""
         if self.job.target.kind == "cpu" and unit.shards > 1:
             self.hold("copy in gloo", unit, whole_bytes)
             self.release("copy in gloo", unit)

@@ -94,7 +94,7 @@ class Fsdp2(Sharding):
         self._reducing.clear()
 
     def _start_gather(self, unit: Unit) -> bool:
-        """Returns whether there is anything to copy out."""
+        """Gather into a buffer, and return whether there is anything to copy out."""
         if not unit.shapes or self.holds("gathered weights", unit):
             return False
         if unit is self._copied_out:

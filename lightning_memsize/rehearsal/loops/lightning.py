@@ -12,7 +12,7 @@ from lightning_memsize.batches import batch_size_of, tensors_in
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import Omission
-from lightning_memsize.records.trace import SETUP, Step, Trace
+from lightning_memsize.records.trace import MAIN_PHASES, SETUP, Step, Trace
 from lightning_memsize.rehearsal.callbacks import count_callbacks
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, visible_device
 from lightning_memsize.rehearsal.loops.plain import PlainModule
@@ -27,7 +27,6 @@ from lightning_memsize.tracing.source_lines import definition_line
 
 # Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
 _MOST_MANUAL_BATCHES = 12
-_PHASE_OF_STAGE = {"validate": "validation", "test": "test", "predict": "predict"}
 
 
 class Loop:
@@ -120,7 +119,7 @@ class Loop:
     def run(self) -> None:
         job = self._job
         if job.stage != "fit":
-            self._infer(_PHASE_OF_STAGE[job.stage], job.batches)
+            self._infer(MAIN_PHASES[job.stage][0], job.batches)
             return
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in real_optimizers(self._trainer)):
             line = definition_line(job.optimizer or type(self._module).configure_optimizers)
@@ -151,7 +150,7 @@ class Loop:
         """Gradients and optimizer state without the step: what any step that trains every weight must hold."""
         if self._job.stage != "fit":
             self._labels.emit(Step(steady=True))
-            self._labels.start(_PHASE_OF_STAGE[self._job.stage])
+            self._labels.start(MAIN_PHASES[self._job.stage][0])
             return
         self._labels.emit(Step(steady=True, syncs=True))
         self._labels.start("backward")

@@ -52,7 +52,7 @@ def _gather(original: Any, group: Any, outputs: Any, inputs: Any, *args: Any, **
 
 @contextmanager
 def silent_collectives(on_point_to_point: Callable[[], None]) -> Iterator[None]:
-    """For this thread only, on every process group."""
+    """Answer this thread's collectives locally, on every process group."""
 
     def point_to_point(*args: Any, **kwargs: Any) -> _Done:
         on_point_to_point()

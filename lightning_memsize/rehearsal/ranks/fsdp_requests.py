@@ -116,7 +116,7 @@ def _ignored(root: nn.Module, job: Job, options: Fsdp) -> frozenset[nn.Parameter
 
 
 def mixed_precision(job: Job, options: Fsdp) -> Any:
-    """Ask Lightning, whose answer for the mixed precisions differs between its releases."""
+    """FSDP's MixedPrecision. Lightning is asked, as its answer differs between releases."""
     from lightning.pytorch.plugins.precision import FSDPPrecision
 
     if options.mixed_precision is not None:

@@ -17,7 +17,7 @@ from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_reque
 # Where the copy keeps its units. They are read before its parameters change dtype.
 UNITS = "_memsize_units"
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
-_TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 def units_of(module: nn.Module, job: Job) -> list[Unit]:
@@ -91,11 +91,11 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
 def _converted_dtype(job: Job) -> torch.dtype | None:
     """What the precision plugin turns the weights into before they are sharded."""
     if job.parallelism.fsdp is None:
-        return _TRUE_DTYPES.get(job.precision)
+        return TRUE_DTYPES.get(job.precision)
     # In older releases of Lightning, FSDP's plugin leaves them as they are.
     if "convert_module" not in vars(FSDPPrecision):
         return None
-    return torch.float32 if job.precision == "32-true" else _TRUE_DTYPES.get(job.precision)
+    return torch.float32 if job.precision == "32-true" else TRUE_DTYPES.get(job.precision)
 
 
 def _lineage(name: str) -> list[str]:

@@ -113,7 +113,9 @@ class Rank:
         for name, parameter in root.named_parameters():
             if not isinstance(parameter, DTensor):
                 continue
-            owner = max((module for module in self._sharded if _within(name, module)), key=len, default=None)
+            owner = max(
+                (module for module in self._sharded if name.startswith(f"{module}.".lstrip("."))), key=len, default=None
+            )
             mesh = parameter.device_mesh
             pieces = [mesh.size(dim) for dim, place in enumerate(parameter.placements) if not place.is_replicate()]
             if torch.Size(pieces).numel() != (1 if owner is None else self._sharded[owner].shards):
@@ -164,10 +166,6 @@ def single_rank(job: Job, trace: Trace) -> Iterator[Rank]:
         if dist.is_available():
             rank.enter(stack)
         yield rank
-
-
-def _within(name: str, module: str) -> bool:
-    return not module or name.startswith(f"{module}.")
 
 
 def _refuse_new_group(*args: Any, **kwargs: Any) -> None:
