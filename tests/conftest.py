@@ -5,7 +5,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import pytest
-import torch
+
+from tests.null_gpu import plugin
 
 hypothesis.settings.register_profile(
     "quick",
@@ -17,15 +18,18 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-NO_GPU, NOT_ZOO = "needs a real GPU", "third-party models run with -m zoo"
+NOT_ZOO = "third-party models run with -m zoo"
 # With --only-known-skips, a skip for any other reason fails.
 KNOWN_SKIPS = (
-    NO_GPU,
+    plugin.NO_GPU,
     NOT_ZOO,
-    "needs two GPUs",
     "no recording from a real GPU",
     "allocator traces cannot be redistributed",
 )
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(plugin)
 
 
 def pytest_addoption(parser):
@@ -34,8 +38,6 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason=NO_GPU))
         if item.get_closest_marker("zoo") and "zoo" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason=NOT_ZOO))
 

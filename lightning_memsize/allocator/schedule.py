@@ -10,6 +10,7 @@ from lightning_memsize.records.trace import (
     EmptyCache,
     Free,
     Phase,
+    Retire,
     Step,
     Trace,
 )
@@ -18,7 +19,8 @@ from lightning_memsize.records.trace import (
 class Schedule:
     """A trace's allocations and frees. A position counts the changes so far, so 0 is the empty device."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, *, until_reusable: bool = False) -> None:
+        """A block lasts as long as it counts as allocated or, for the allocator, `until_reusable`."""
         self.blocks: list[Block] = []
         self.changes: list[int | None] = []
         """``i`` allocates ``blocks[i]``, ``~i`` frees it, and None empties the cache."""
@@ -32,7 +34,7 @@ class Schedule:
                     live[event.block] = len(self.blocks)
                     self.changes.append(len(self.blocks))
                     self.blocks.append(event.block)
-            elif type(event) is Free:
+            elif type(event) is Free or (type(event) is Retire and not until_reusable):
                 if event.block in live:
                     self.changes.append(~live.pop(event.block))
             elif type(event) is Phase:

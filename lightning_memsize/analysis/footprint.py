@@ -118,7 +118,7 @@ def measure(trace: Trace, target: Target, ranks: int = 1) -> Footprint:
     schedule = Schedule(trace)
     if target.card is None:
         return _on_host(schedule, target)
-    return _on_card(schedule, target, target.card, ranks)
+    return _on_card(trace, schedule, target, target.card, ranks)
 
 
 def context_bytes(card: Card) -> int:
@@ -130,9 +130,9 @@ def context_bytes(card: Card) -> int:
     return GIB if card.capability == (8, 0) or card.capability >= (9, 0) else 512 * MIB
 
 
-def _on_card(schedule: Schedule, target: Target, card: Card, ranks: int) -> Footprint:
+def _on_card(trace: Trace, schedule: Schedule, target: Target, card: Card, ranks: int) -> Footprint:
     settings = parse_settings(target.allocator_config)
-    replayer = Replayer(schedule, settings, target.torch_version)
+    replayer = Replayer(Schedule(trace, until_reusable=True), settings, target.torch_version)
     # A live card's context exists by the time that its free memory is read.
     outside = {"context": 0 if target.live else context_bytes(card), "nccl": NCCL_BYTES if ranks > 1 else 0}
     # The peak is that on an otherwise empty card, so that it does not move with what other processes hold.

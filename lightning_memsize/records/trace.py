@@ -87,6 +87,15 @@ class Free(NamedTuple):
     block: Block
 
 
+class Retire(NamedTuple):
+    """The block stops counting as allocated, but its memory can be reused only from its Free on.
+
+    That is how the allocator treats a tensor that another stream has yet to finish with.
+    """
+
+    block: Block
+
+
 class Phase(NamedTuple):
     """One of PHASES, or SETUP, starts here and lasts until the next."""
 
@@ -133,7 +142,7 @@ class EmptyCache(NamedTuple):
     """The user's code called `torch.cuda.empty_cache()`."""
 
 
-Event = Alloc | Free | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache
+Event = Alloc | Free | Retire | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache
 
 
 @dataclass(slots=True)

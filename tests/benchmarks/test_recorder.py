@@ -103,6 +103,7 @@ def test_every_case_traces_at_full_size_and_fits_a_24_gb_card(name):
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
 @pytest.mark.parametrize("name", ["mlp", "encoder", "gpt2-accumulated", "llama-checkpointed"])
 def test_live_estimates_and_verdicts(name):
     result = record.record_case(gpu_truth.CudaMeter(), CASES[name])

@@ -8,6 +8,7 @@ import torch
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.protocol import Batch
 from lightning_memsize.monitor.run import Monitor
+from tests import null_gpu
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, trainer_with
 
 
@@ -91,7 +92,7 @@ def test_the_highest_phase_is_max_memory_allocated(reset_peaks):
     assert (users_reading == pytest.approx(truth, rel=0.01)) != reset_peaks
 
 
-@pytest.mark.cuda
+@pytest.mark.cuda(real=True)
 def test_the_cuda_meter_never_synchronises():
     meter = CudaMeter(torch.device("cuda", 0), lambda phase, size: None, reset_peaks=True)
     torch.ones(1, device="cuda")
@@ -100,3 +101,13 @@ def test_the_cuda_meter_never_synchronises():
     meter.room_bytes(meter.take_reserved_bytes())
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
+
+
+@pytest.mark.cuda(lag=True)
+def test_measuring_adds_no_wait_for_the_device():
+    def waits_in(*callbacks):
+        before = null_gpu.waits()
+        trainer_with(*callbacks, accelerator="cuda", logger=Rows(), log_every_n_steps=1).fit(Net(), batches(6))
+        return null_gpu.waits() - before
+
+    assert waits_in() == waits_in(monitor()) > 0

@@ -39,8 +39,7 @@ def test_a_state_dict_that_shares_the_weights_costs_nothing():
     assert state
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.cuda(count=2)
 def test_memory_on_another_gpu_is_reported():
     stray = torch.ones(32 << 20, dtype=torch.uint8, device="cuda:1")
     with pytest.warns(MemSizeWarning, match=r"32.0 MiB on cuda:1.*map_location"):
