@@ -94,6 +94,8 @@ class Retire(NamedTuple):
     """
 
     block: Block
+    reclaimable: bool = True
+    """An allocator that runs out waits for the stream and frees the block early. False if a reference holds it."""
 
 
 class Phase(NamedTuple):
@@ -142,7 +144,22 @@ class EmptyCache(NamedTuple):
     """The user's code called `torch.cuda.empty_cache()`."""
 
 
-Event = Alloc | Free | Retire | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache
+class Needs(NamedTuple):
+    """A step's first use of a workspace that exists already. Had the step come first, it would be allocated here."""
+
+    block: Block
+
+
+class Section(NamedTuple):
+    """The training or inference steps of one kind start here.
+
+    Those on "smaller" batches come last. They only show how each tensor shrinks, and are no part of any figure.
+    """
+
+    name: Literal["inference", "smaller inference", "smaller training"]
+
+
+Event = Alloc | Free | Retire | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache | Needs | Section
 
 
 @dataclass(slots=True)
@@ -166,6 +183,10 @@ class Trace:
     sparse_modules: frozenset[str] = frozenset()
     """Those whose gradients are sparse."""
     manual_optimization: bool = False
+    counted_addresses: set[int] = field(default_factory=set)
+    """Of the real tensors on the accelerator whose copies the events count."""
+    used_addresses: set[int] = field(default_factory=set)
+    """Of the others there that the step reaches, as through a global."""
     meta_weights: bool = False
     """The user's module was built on the meta device."""
 
