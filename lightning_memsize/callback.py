@@ -140,7 +140,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._choice = choice if trainer.state.fn == "fit" else self._choice
         self.estimate = outcome.estimate or self.estimate
         live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
-        self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice)
+        self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
         if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:
             shown = int(self._arguments["layers"]), self._arguments["formulas"]
             guard.run("Printing the report", report.show, outcome.estimate, *shown)

@@ -28,6 +28,8 @@ class Evaluation:
     cause: Failure | Omission | None = None
     """Why the estimate is partial."""
     input_bytes: int = 0
+    used_addresses: frozenset[int] = frozenset()
+    """Of the tensors on the GPU that the step reaches outside the module."""
     fixes: tuple[TriedFix, ...] = ()
 
     @property
@@ -56,7 +58,7 @@ def evaluate(job: Job) -> Evaluation:
 def summarise(job: Job, single: Trace) -> Evaluation:
     """Estimate a job from the trace of its step on one device."""
     trace = distribute(single, job)
-    footprint = measure(trace, job.target, ranks=job.parallelism.world_size)
+    footprint = measure(trace, job.target, job.parallelism.world_size, job.course)
     budget_bytes = resolve_budget(job.budget, job.target)
     gaps = [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
     causes: list[Failure | Omission] = [trace.failure, *gaps] if trace.failure else [*gaps]
@@ -66,6 +68,8 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         fits = None
     left_out = [job.validation_fallback] if job.validation_fallback and not job.validation_batches else []
     notes = [*causes, *job.notes, *left_out, *trace.notes, *footprint.notes, *job.target.notes]
+    if job.target.live and job.target.card and job.budget is not None and budget_bytes == job.target.free_bytes:
+        notes.append(f"The budget is what {job.target.name} has free, which is less than the one that was given.")
     if fits and job.target.card and footprint.required_bytes > job.target.total_bytes:
         notes.insert(
             0, f"It fits the budget, but not {job.target.name}, which has {format_bytes(job.target.total_bytes)}."
@@ -92,4 +96,4 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         timeline=footprint.timeline,
         formulas=formulas_of(single, job),
     )
-    return Evaluation(job, estimate, next(iter(causes), None), single.input_bytes)
+    return Evaluation(job, estimate, next(iter(causes), None), single.input_bytes, frozenset(single.used_addresses))

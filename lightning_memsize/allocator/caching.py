@@ -97,6 +97,8 @@ class CachingAllocator:
         self.capacity_bytes = capacity_bytes
         self.reserved_bytes = 0
         self.peak_reserved_bytes = 0
+        self.wait_for_streams: Callable[[], None] = lambda: None
+        """Frees the blocks that only another stream still uses. torch does that before it empties the cache."""
         self._settings = settings
         self._driver = driver
         self._max_split_bytes = settings.max_split_bytes or 1 << ADDRESS_BITS
@@ -172,6 +174,7 @@ class CachingAllocator:
         if chunk is None and self._release_oversize(pool, size_bytes):
             chunk = self._grow(pool, size_bytes)
         if chunk is None:
+            self.wait_for_streams()
             self.empty_cache()
             chunk = self._grow(pool, size_bytes)
         return chunk

@@ -1,6 +1,7 @@
 """Run a schedule through the allocator model, at one capacity or in search of the least that works."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 from lightning_memsize.allocator.caching import CachingAllocator, Chunk, simulated_driver
@@ -22,7 +23,10 @@ class Replay:
 
 
 class Replayer:
-    def __init__(self, schedule: Schedule, settings: Settings, torch_version: tuple[int, int]) -> None:
+    def __init__(
+        self, schedule: Schedule, settings: Settings, torch_version: tuple[int, int], *, takes_optional: bool = True
+    ) -> None:
+        self._takes_optional = takes_optional
         self._schedule = schedule
         self._settings = settings
         # From 2.14 ties go to the oldest segment (pytorch/pytorch#183591). Before, they go to the lowest address,
@@ -55,22 +59,46 @@ class Replayer:
                 high = replay.reserved_bytes
         return high
 
-    def _run(self, capacity_bytes: float) -> Replay | None:
+    def capacity_from(self, least_bytes: int) -> int:
+        """The capacity that the run ends on, if it starts from this one and gets more whenever it would fail."""
+        replay = self._run(least_bytes, grows=True) if least_bytes < self.roomy.reserved_bytes else self.roomy
+        assert replay is not None
+        return replay.reserved_bytes
+
+    def _run(self, capacity_bytes: float, *, grows: bool = False) -> Replay | None:
         kind = ExpandableAllocator if self._settings.expandable_segments else CachingAllocator
         allocator = kind(self._settings, simulated_driver(rising=self._rising), capacity_bytes)
         allocate, free, blocks = allocator.allocate, allocator.free, self._schedule.blocks
         chunks: list[Chunk | None] = [None] * len(blocks)
         granted_bytes = [0] * len(blocks)
-        for change in self._schedule.changes:
+        retirements, position = deque(self._schedule.retirements), 0
+
+        def wait_for_streams() -> None:
+            while retirements and retirements[0][0] <= position:
+                index = retirements.popleft()[1]
+                if (retired := chunks[index]) is not None:
+                    chunks[index] = None
+                    free(retired)
+
+        allocator.wait_for_streams = wait_for_streams
+        for position, change in enumerate(self._schedule.changes):  # noqa: B007
             if change is None:
+                wait_for_streams()
                 allocator.empty_cache()
             elif change >= 0:
                 block = blocks[change]
+                if block.optional and not self._takes_optional:
+                    continue
                 chunk = allocate(block.size_bytes, block.stream)
+                if chunk is None and grows and not block.optional:
+                    allocator.capacity_bytes = math.inf
+                    chunk = allocate(block.size_bytes, block.stream)
+                    allocator.capacity_bytes = allocator.reserved_bytes
                 if chunk is not None:
                     chunks[change], granted_bytes[change] = chunk, chunk.size_bytes
                 elif not block.optional:
                     return None
             elif (chunk := chunks[~change]) is not None:
+                chunks[~change] = None
                 free(chunk)
         return Replay(granted_bytes, allocator.peak_reserved_bytes)

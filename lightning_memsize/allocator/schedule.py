@@ -11,6 +11,7 @@ from lightning_memsize.records.trace import (
     Free,
     Phase,
     Retire,
+    Section,
     Step,
     Trace,
 )
@@ -24,6 +25,8 @@ class Schedule:
         self.blocks: list[Block] = []
         self.changes: list[int | None] = []
         """``i`` allocates ``blocks[i]``, ``~i`` frees it, and None empties the cache."""
+        self.retirements: list[tuple[int, int]] = []
+        """The position from which the allocator can take a block back early, and the block's index."""
         self.phase_starts: list[tuple[int, str]] = [(0, SETUP)]
         self.steady_start: int | None = None
         live: dict[Block, int] = {}
@@ -37,10 +40,14 @@ class Schedule:
             elif type(event) is Free or (type(event) is Retire and not until_reusable):
                 if event.block in live:
                     self.changes.append(~live.pop(event.block))
+            elif type(event) is Retire and event.reclaimable and event.block in live:
+                self.retirements.append((len(self.changes), live[event.block]))
             elif type(event) is Phase:
                 self.phase_starts.append((len(self.changes), event.name))
             elif type(event) is EmptyCache:
                 self.changes.append(None)
+            elif type(event) is Section and event.name != "inference":
+                break
             elif type(event) is Step and event.steady and self.steady_start is None:
                 self.steady_start = len(self.changes)
 

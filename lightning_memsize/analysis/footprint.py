@@ -3,15 +3,18 @@
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from lightning_memsize.allocator.held import HELD, held_pieces, layout_of
 from lightning_memsize.allocator.replay import Replayer
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import parse_settings
+from lightning_memsize.allocator.whole_run import whole_runs
+from lightning_memsize.records.course import Course
 from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
-from lightning_memsize.records.trace import CATEGORIES, PHASES, Trace
-from lightning_memsize.units import GIB, MIB
+from lightning_memsize.records.trace import CATEGORIES, PHASES, Alloc, Block, Trace
+from lightning_memsize.units import GIB, MIB, format_bytes
 
 # Safety margin, as a share of the memory that the allocator needs. docs/devices.md says what it covers.
 MARGIN = 0.03
@@ -23,6 +26,7 @@ HEAP_REQUEST_BYTES = 32 * MIB
 # Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
 # the worst run, since the same run grows by very different amounts from one time to the next.
 HEAP_SLACK = 1.3
+_ANY_COURSE = Course()
 _TIMELINE_MOMENTS = 300
 _LARGEST_TENSORS = 10
 
@@ -113,12 +117,11 @@ class Usage:
                 yield name, position
 
 
-def measure(trace: Trace, target: Target, ranks: int = 1) -> Footprint:
-    """Memory on one device of `ranks`."""
-    schedule = Schedule(trace)
+def measure(trace: Trace, target: Target, ranks: int = 1, course: Course = _ANY_COURSE) -> Footprint:
+    """The memory of one device of `ranks`, over a run that takes this `course`."""
     if target.card is None:
-        return _on_host(schedule, target)
-    return _on_card(trace, schedule, target, target.card, ranks)
+        return _on_host(Schedule(trace), target)
+    return _on_card(trace, target, target.card, ranks, course)
 
 
 def context_bytes(card: Card) -> int:
@@ -130,20 +133,44 @@ def context_bytes(card: Card) -> int:
     return GIB if card.capability == (8, 0) or card.capability >= (9, 0) else 512 * MIB
 
 
-def _on_card(trace: Trace, schedule: Schedule, target: Target, card: Card, ranks: int) -> Footprint:
+def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Course) -> Footprint:
     settings = parse_settings(target.allocator_config)
-    replayer = Replayer(Schedule(trace, until_reusable=True), settings, target.torch_version)
-    # A live card's context exists by the time that its free memory is read.
-    outside = {"context": 0 if target.live else context_bytes(card), "nccl": NCCL_BYTES if ranks > 1 else 0}
-    # The peak is that on an otherwise empty card, so that it does not move with what other processes hold.
-    empty_bytes = card.total_bytes - context_bytes(card) - outside["nccl"]
+    nccl_bytes = NCCL_BYTES if ranks > 1 else 0
+    # What a live card's process has set up is already missing from its free memory.
+    outside = {"context": 0 if target.live else context_bytes(card), "nccl": 0 if target.has_nccl else nccl_bytes}
     room_bytes = target.free_bytes - sum(outside.values())
-    alone = replayer.within(empty_bytes)
-    here = alone if room_bytes == empty_bytes else replayer.within(room_bytes)
-    usage = Usage(schedule, (alone or replayer.roomy).granted_bytes)
+    held = held_pieces(target.segments, trace)
+    held_bytes = sum(piece.size_bytes for piece in held)
+
+    # The peak is that on an otherwise empty card, so that it does not move with what other processes hold.
+    steps = replace(trace, events=[Alloc(Block(held_bytes, "buffers", name=HELD)), *trace.events])
+    replayer = Replayer(Schedule(steps, until_reusable=True), settings, target.torch_version)
+    alone = replayer.within(card.total_bytes - context_bytes(card) - nccl_bytes) or replayer.roomy
+    schedule = Schedule(steps)
+    usage = Usage(schedule, alone.granted_bytes)
+
     floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
-    capacity_bytes = replayer.least_capacity(floor_bytes - 1 if here else max(floor_bytes - 1, room_bytes))
-    return _footprint(usage, (here or replayer.roomy).reserved_bytes, capacity_bytes, outside, settings.notes)
+    runs = whole_runs(trace, course, list(layout_of(target.segments, held)))
+    # Only the library knows whether it takes a workspace, and either choice can leave the worse gaps.
+    choices = (True, False) if any(block.optional for block in schedule.blocks) else (True,)
+    replayers = (Replayer(run, settings, target.torch_version, takes_optional=each) for run in runs for each in choices)
+    needs = [_needs(replayer, floor_bytes, room_bytes, is_random=len(runs) > 1) for replayer in replayers]
+    reserved_bytes, capacity_bytes = max(each for each, _ in needs[:: len(choices)]), max(each for _, each in needs)
+    notes = settings.notes
+    if held_bytes > card.total_bytes // 100:
+        notes += (f"The {format_bytes(held_bytes)} that this process already holds on the GPU is counted as buffers.",)
+    return _footprint(usage, max(reserved_bytes, usage.peak_bytes), capacity_bytes, outside, notes)
+
+
+def _needs(replayer: Replayer, floor_bytes: int, room_bytes: int, *, is_random: bool) -> tuple[int, int]:
+    """What the allocator reserves in this much room, and the capacity that the run needs."""
+    here = replayer.within(room_bytes)
+    if is_random:
+        # Success at one capacity may be luck, so the run is given only what its worst moment takes.
+        capacity_bytes = replayer.capacity_from(floor_bytes if here else max(floor_bytes, room_bytes))
+    else:
+        capacity_bytes = replayer.least_capacity(floor_bytes - 1 if here else max(floor_bytes - 1, room_bytes))
+    return (here or replayer.roomy).reserved_bytes, capacity_bytes
 
 
 def _on_host(schedule: Schedule, target: Target) -> Footprint:

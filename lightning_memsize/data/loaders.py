@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from importlib import import_module
@@ -46,13 +46,19 @@ class Feed:
 
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
         """What `Job.batches` holds at this batch size: the worst batches, or the first."""
-        builds = [
-            partial((first and supply.first) or supply.worst, supply.size_at(self.ratio(size)))
-            for supply in self.supplies
-        ]
+        batches = []
+        for supply in self.supplies:
+            own = supply.size_at(self.ratio(size))
+            build = partial((first and supply.first) or supply.worst, own)
+            batches.append(Deferred(build) if first else Deferred(build, supply.epoch(own)))
         if (assemble := self.assemble) is None:
-            return tuple(map(Deferred, builds))
-        return (Deferred(lambda: assemble([build() for build in builds])),)
+            return tuple(batches)
+
+        def together(smaller: bool) -> Any:
+            return assemble([((smaller and batch.epoch.smaller) or batch.build)() for batch in batches])
+
+        epoch = min((batch.epoch for batch in batches), key=lambda epoch: epoch.smaller_share)
+        return (Deferred(partial(together, False), replace(epoch, smaller=epoch.smaller and partial(together, True))),)
 
     def ratio(self, size: int | None) -> Fraction:
         return Fraction(size, self.size) if size and self.size else Fraction(1)

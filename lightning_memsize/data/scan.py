@@ -36,12 +36,14 @@ from lightning_memsize.batches import (
     tensors_in,
 )
 from lightning_memsize.isolation.data_copy import data_copy, rewinding
+from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.job import Deferred
 
 T = TypeVar("T")
 
 # Of a sampler that picks its own indices, only this many are looked at.
 _MOST_INDICES = 200_000
+_BATCHES_DRAWN, _MOST_DRAWN = 64, 1024
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class Scan:
 
     items: int = 256
     seconds: float = 2.0
+
+
+class Spread(NamedTuple):
+    """How the sizes of a loader's batches vary."""
+
+    sizes: tuple[int, ...]
+    """Of each sample or batch that was seen."""
+    padded: bool
+    """They are samples, and a batch is as large as its largest makes it."""
+    smallest: Callable[[int | None], Any]
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,24 @@ class Supply:
     seen: int = 0
     input_bytes: int = 0
     """Of the worst batch at `size`, or 0 when that is not known."""
+    ranks: int = 1
+    drops_last: bool = False
+    spread: Spread | None = None
+
+    def epoch(self, size: int | None) -> Epoch:
+        """What one rank's pass over the loader is like at this batch size."""
+        if not (size and self.samples):
+            return Epoch()
+        full, rest = divmod(math.ceil(self.samples / self.ranks), size)
+        rest = 0 if self.drops_last or not full else rest
+        epoch = Epoch(max(full + bool(rest), 1), rest / size or 1.0)
+        if self.spread is None:
+            return replace(epoch, smaller=partial(self.worst, rest), smaller_share=rest / size) if rest else epoch
+        sizes, picker = self.spread.sizes, random.Random(0)
+        drawn = min(size, _MOST_DRAWN) if self.spread.padded else 1
+        shares = tuple(max(picker.choices(sizes, k=drawn)) / max(sizes) for _ in range(_BATCHES_DRAWN))
+        smaller = partial(self.spread.smallest, size)
+        return replace(epoch, shares=shares, smaller=smaller, smaller_share=min(sizes) / max(sizes))
 
     def size_at(self, ratio: Fraction) -> int | None:
         return self.size and math.ceil(self.size * ratio)
@@ -103,6 +133,7 @@ def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
         if any(len(batch) != size for batch in batches[:-1]) and declared_size(loader) != size:
             return _from_whole_batches(loader, batches, scan, deadline)
         supply = _from_samples(loader, batches, size, scan, deadline)
+        supply = replace(supply, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
         share = math.ceil((supply.samples or size) / ranks)
         return replace(supply, size=share, input_bytes=supply.input_bytes * share // size) if share < size else supply
 
@@ -158,11 +189,11 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
     room = (
         0 if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate else scan.items - len(first)
     )
-    spread = _spread(keys, len(keys) if len(keys) <= scan.items else room) if room > 0 else []
+    others = _spread(keys, len(keys) if len(keys) <= scan.items else room) if room > 0 else []
     leaders = _Leaders()
     for item in first:
         leaders.add(item)
-    for key in _until(deadline, (key for key in spread if repr(key) not in known)):
+    for key in _until(deadline, (key for key in others if repr(key) not in known)):
         leaders.add(_read(loader, key))
 
     def builder(items: list[_Item], filler: _Item | None) -> Callable[[int | None], Any]:
@@ -177,7 +208,9 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
     largest = leaders.largest
     worst = builder(leaders.batch(), largest) if leaders.vary else builder(first, None)
     first_batch = builder(first, None) if leaders.vary else None
-    return Supply(size, worst, first_batch, samples, leaders.seen, largest.size_bytes * size)
+    sizes = tuple(leaders.sizes)
+    spread = Spread(sizes, True, builder([leaders.smallest], None)) if min(sizes) < max(sizes) else None
+    return Supply(size, worst, first_batch, samples, len(sizes), largest.size_bytes * size, spread=spread)
 
 
 def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, deadline: float) -> Supply:
@@ -185,20 +218,24 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     batched = loader.batch_sampler is not None
     extremes = [max(batches, key=len), min(batches[:-1], key=len)] if batched else []
     items: list[_Item] = []
+    sizes: list[int] = []
     seen = 0
     for indices in _until(deadline, [batches[0], *extremes, *_spread(batches, max(scan.items - 1, 1))]):
         batch = draw(loader, **{"batch_sampler" if batched else "sampler": [indices]})
         count = len(indices) if batched else batch_size_of(batch)
         item = _Item(count, batch, shapes_in(tensors_in(batch)), tensor_bytes(batch))
-        # Only the first and the largest stay in memory.
-        items = [*items[:1], max([*items, item], key=lambda kept: kept.size_bytes)] if items else [item]
+        # Only the first, the smallest and the largest stay in memory.
+        by_size = sorted([item, *items], key=lambda kept: kept.size_bytes)
+        items = [items[0] if items else item, by_size[0], by_size[-1]]
+        sizes.append(max(item.size_bytes, 1))
         seen += count or 1
         if batched and seen >= scan.items and indices is not batches[0] and indices is not extremes[0]:
             break
-    first, largest = items[0], items[-1]
+    first, smallest, largest = items
     size = max(map(len, batches)) if batched else largest.key
     samples = sum(map(len, batches)) if batched else size and size * len(batches)
     varies = first.shapes != largest.shapes
+    spread = Spread(tuple(sizes), False, partial(resize_share, smallest.value, smallest.key, size))
     return Supply(
         size,
         partial(resize_share, largest.value, largest.key, size),
@@ -206,6 +243,7 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
         samples,
         min(seen, samples or seen),
         largest.size_bytes,
+        spread=spread if min(sizes) < max(sizes) else None,
     )
 
 
@@ -213,7 +251,7 @@ class _Leaders:
     """The samples that set the size of a padded batch: the largest, and the longest in each dimension of each field."""
 
     def __init__(self) -> None:
-        self.seen = 0
+        self.sizes: list[int] = []
         self.vary = False
         self._by_size: dict[int, _Item] = {}
         self._by_dimension: dict[tuple[Any, int], tuple[int, _Item]] = {}
@@ -223,8 +261,10 @@ class _Leaders:
         return self._by_size[max(self._by_size)]
 
     def add(self, item: _Item) -> None:
-        self.vary = self.vary or (self.seen > 0 and item.shapes != self.largest.shapes)
-        self.seen += 1
+        self.vary = self.vary or (bool(self.sizes) and item.shapes != self.largest.shapes)
+        if not self.sizes or elements_in(item.shapes) < elements_in(self.smallest.shapes):
+            self.smallest: _Item = item
+        self.sizes.append(max(elements_in(item.shapes), 1))
         self._by_size.setdefault(elements_in(item.shapes), item)
         self._by_size = {size: self._by_size[size] for size in sorted(self._by_size)[-2:]}
         for path, shape in item.shapes.items():

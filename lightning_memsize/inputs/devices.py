@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from itertools import accumulate
 
 import torch
 
@@ -10,7 +11,7 @@ from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory
-from lightning_memsize.records.target import Card, Target
+from lightning_memsize.records.target import Card, Piece, Segment, Target
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -49,7 +50,9 @@ def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1
 def resolve_budget(budget: Budget | None, target: Target) -> int:
     if budget is None:
         return target.free_bytes
-    return int(budget.fraction * target.total_bytes) if isinstance(budget, Share) else budget
+    budget_bytes = int(budget.fraction * target.total_bytes) if isinstance(budget, Share) else budget
+    # No budget gives a run more of a live GPU than is free.
+    return min(budget_bytes, target.free_bytes) if target.live and target.card else budget_bytes
 
 
 def _local(device: str | torch.device) -> re.Match[str] | None:
@@ -119,12 +122,6 @@ def _live(index: int | None) -> Target:
     if torch.version.hip:
         notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
     free_bytes = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
-    held_bytes = torch.cuda.memory_allocated(index)
-    if held_bytes > card.total_bytes // 100:
-        notes.append(
-            f"The {format_bytes(held_bytes)} of tensors already on the GPU are taken to be this run's, "
-            "so the default budget includes them. Free any that are not."
-        )
     allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * card.total_bytes)
     if allowed_bytes < free_bytes:
         notes.append(f"The memory fraction limits this process to {format_bytes(allowed_bytes)}.")
@@ -137,7 +134,31 @@ def _live(index: int | None) -> Target:
         allocator_config=config,
         torch_version=_torch_version(),
         notes=tuple(notes),
+        segments=_segments_in_use(index) if torch.cuda.memory_allocated(index) else (),
+        has_nccl=torch.distributed.is_available() and torch.distributed.is_initialized() and _uses_nccl(),
     )
+
+
+def _uses_nccl() -> bool:
+    """Lightning's barriers around `setup` have made the communicator by the time that a run is planned."""
+    return "nccl" in torch.distributed.get_backend()
+
+
+def _segments_in_use(index: int) -> tuple[Segment, ...]:
+    if torch.cuda.get_allocator_backend() != "native":
+        return (Segment(0, False, (Piece(0, *[torch.cuda.memory_allocated(index)] * 2),)),)
+    segments = []
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] == index and segment["active_size"]:
+            blocks = segment["blocks"]
+            addresses = accumulate((block["size"] for block in blocks), initial=segment["address"])
+            pieces = tuple(
+                Piece(address, block["size"], 0 if block["state"] == "inactive" else block["requested_size"])
+                for address, block in zip(addresses, blocks, strict=False)
+            )
+            is_fixed = segment["segment_type"] == "large" and not segment["is_expandable"]
+            segments.append(Segment(segment["stream"], is_fixed, pieces))
+    return tuple(segments)
 
 
 def _card_at(index: int) -> Card:

@@ -1,5 +1,6 @@
 """From a Trainer to a Job."""
 
+import sys
 from typing import Any
 
 from lightning_memsize.inputs.strategies import parallelism_of
@@ -18,6 +19,7 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         target,
         budget,
         trainer.state.fn.value,
+        sanity_batches=int(min(trainer.num_sanity_val_steps, sys.maxsize)),
         precision=str(trainer.precision),
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
         accumulate_grad_batches=trainer.accumulate_grad_batches,

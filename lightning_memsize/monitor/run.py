@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     """It is for the device that is being measured."""
     for_worst_case: bool = False
     choice: Choice | None = None
+    used_bytes: int = 0
 
 
 def _guarded(event: Callable[Concatenate[Monitor, P], None]) -> Callable[Concatenate[Monitor, P], None]:
@@ -128,7 +129,8 @@ class Monitor:
     @_guarded
     def begin_training(self) -> None:
         self._measure(self._phases.begin_loop, "forward")
-        for finding in self._guard.run("Looking for unexplained memory", lambda: list(leftovers(self._trainer))) or ():
+        findings = leftovers(self._trainer, self.plan.used_bytes)
+        for finding in self._guard.run("Looking for unexplained memory", list, findings) or ():
             self._warn(finding)
         if not self._trainer.lightning_module.automatic_optimization:
             # manual_backward calls the hooks from inside training_step, where torch.compile would trace into them.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize.records.course import Course, Epoch
 from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
@@ -21,6 +22,12 @@ class Deferred:
     """A batch that is built once inside the rehearsal, where stacking or indexing real samples costs no memory."""
 
     build: Callable[[], Any]
+    epoch: Epoch = field(default_factory=Epoch)
+    """Of the loader that it stands for."""
+
+
+def epoch_of(batch: Any) -> Epoch:
+    return batch.epoch if isinstance(batch, Deferred) else Epoch()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +59,8 @@ class Job:
     stage: Stage = "fit"
     validation_batches: tuple[Any, ...] = ()
     """In `fit`, one batch for each validation loader."""
+    sanity_batches: int = 2
+    """How many of those run before training."""
     validation_fallback: Omission | None = None
     """If set, validation that has no batches or fails on them is left out with this note, and is no failure."""
     unread: Failure | None = None
@@ -86,6 +95,17 @@ class Job:
             edit(copy)
 
         return replace(self, edit_module=both)
+
+    @property
+    def course(self) -> Course:
+        training, inference = (self.batches, self.validation_batches) if self.stage == "fit" else ((), self.batches)
+        accumulate = self.accumulate_grad_batches if self.accumulates else 1
+        course = Course(epoch_of(next(iter(training), None)), tuple(map(epoch_of, inference)))
+        course = replace(course, accumulate=accumulate, sanity_batches=self.sanity_batches)
+        if self.loop is None:
+            return course
+        epochs, steps = (self.loop.arguments[name] for name in ("max_epochs", "max_steps"))
+        return replace(course, epochs=max(epochs, 0), steps=max(steps, 0))
 
     @property
     def accumulates(self) -> bool:

@@ -1,7 +1,7 @@
 """The device that a run is planned for, as plain data. `devices.resolve_target` builds one."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,22 @@ class Card:
     """As torch reports it, before the context is subtracted."""
     capability: tuple[int, int]
     multiprocessors: int
+
+
+class Piece(NamedTuple):
+    """A stretch of a segment of the live allocator."""
+
+    address: int
+    size_bytes: int
+    requested_bytes: int
+    """Zero if it is free."""
+
+
+class Segment(NamedTuple):
+    stream: int
+    is_fixed: bool
+    """It is a large one that can be neither shrunk nor released while any piece is in use."""
+    pieces: tuple[Piece, ...]
 
 
 @dataclass(frozen=True)
@@ -32,3 +48,7 @@ class Target:
     torch_version: tuple[int, int] = (2, 13)
     """Kernel and allocator rules follow this release. It is the installed one, except in benchmarks."""
     notes: tuple[str, ...] = field(default=())
+    segments: tuple[Segment, ...] = ()
+    """Those of a live card in which this process has tensors already."""
+    has_nccl: bool = False
+    """The ranks have connected, so NCCL's memory is already missing from `free_bytes`."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission, describe
@@ -71,6 +72,10 @@ def _describe_module(trace: Trace, job: Job) -> None:
         name for name, part in module.named_modules() if getattr(part, "sparse", False) is True
     )
     trace.manual_optimization = not getattr(module, "automatic_optimization", True)
+    if job.target.segments:
+        tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
+        parts = (part for tensor in tensors for part in inner_tensors(tensor) if part.is_cuda)
+        trace.counted_addresses |= {part.untyped_storage().data_ptr() for part in parts}
     trace.meta_weights = any(weight.is_meta for weight in module.parameters())
     if job.parallelism.zero and any(hasattr(weight, "ds_numel") for weight in module.parameters()):
         trace.note(Omission("deepspeed_partitioned"))

@@ -91,6 +91,14 @@ class Attempt:
                 trace.events, self._trained = list(context.ledger.events), True
                 loop.validate()
             trace.events = list(context.ledger.events)
+            trace.used_addresses = context.real_tensors.addresses()
+            if target.card and not self._static:
+                notes = list(trace.notes)
+                # Without these steps, how a tensor shrinks with the batch is taken from its category.
+                with contextlib.suppress(Exception, CutOff):
+                    loop.run_smaller_batches()
+                    trace.events = list(context.ledger.events)
+                trace.notes[:] = notes
 
     def _failure(self, error: BaseException, op: str) -> Failure:
         if isinstance(error, CutOff):

@@ -1,5 +1,6 @@
 """The copy that is rehearsed: the user's module or batch, with a hollow tensor in place of each real one."""
 
+import ast
 import copy
 import io
 import itertools
@@ -31,7 +32,7 @@ from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
 _EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
-_COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))), itertools.count)
+_COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 class HollowCopier(Copier):
@@ -44,6 +45,8 @@ class HollowCopier(Copier):
         self._met_weights = False
         self.resident: list[torch.Tensor] = []
         """Copies of tensors that are on the accelerator already."""
+        self.addresses: set[int] = set()
+        """Of those tensors' storages."""
 
     def redirect(self, *functions: Any) -> Any:
         """Functions that reach copies in place of the models that they hold. If they hold none, the same ones."""
@@ -62,6 +65,8 @@ class HollowCopier(Copier):
             return value  # Replaced by `copy_scripted`, as it can only be copied through ops.
         if isinstance(value, torch.nn.Module):
             return self._module(super().duplicate(value, depth))
+        if type(value).__module__.startswith("torch.distributed.fsdp"):
+            return value  # FSDP's own state leads to the shards, which the trace counts through the parameters.
         if is_a(value, "Trainer"):
             return self._trainer
         if isinstance(value, Dataset | DataLoader):
@@ -74,6 +79,8 @@ class HollowCopier(Copier):
             return io.StringIO() if isinstance(value, io.TextIOBase) else io.BytesIO()
         if isinstance(value, _COPYABLE_ITERATORS):
             return copy.copy(value)
+        if type(value) is itertools.count:  # Python 3.14 no longer copies one, but it still prints its state.
+            return itertools.count(*ast.literal_eval(repr(value).removeprefix("count")[:-1] + ",)"))
         if isinstance(value, Iterator):
             return Withheld()
         if isinstance(value, type(threading.Lock())):
@@ -116,6 +123,7 @@ class HollowCopier(Copier):
         duplicate = self.remember(tensor, as_class_of(tensor, data))
         if tensor.device.type == self._context.target.kind != "cpu":
             self.resident.append(duplicate)
+            self.addresses.add(tensor.untyped_storage().data_ptr())
         vars(duplicate).update(self.copy(vars(tensor), depth))
         if not isinstance(tensor, UninitializedTensorMixin):
             before, after = gradient_hooks(tensor)

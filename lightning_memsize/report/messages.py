@@ -42,6 +42,14 @@ def worst_batch(seen: int, total: int, worst: Figures, first: Figures) -> str:
     )
 
 
+def fragmentation(estimate: Figures, expandable: Figures, config: str) -> str:
+    return (
+        f"Fragmentation takes {format_bytes(estimate.overhead['fragmentation'])}. With "
+        f"PYTORCH_CUDA_ALLOC_CONF={config} the run needs {format_bytes(expandable.required_bytes)}"
+        + (", which leaves room for a larger batch." if estimate.fits else ", and fits.")
+    )
+
+
 def fp16_assumed(card: str) -> str:
     return (
         f"This plan is for 16-mixed, since {card} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "

@@ -8,13 +8,15 @@ from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.records.notes import describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import worded
-from lightning_memsize.search.fixes import fixes_for
+from lightning_memsize.search.fixes import fixes_for, with_expandable_segments
 
 Advice = Literal["always", "if_short", "never"]
+# A run that fits is told about fragmentation when that takes this share of the budget, and less than it is left.
+_NOTABLE_FRAGMENTATION = 0.1
 
 
 def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) -> Evaluation:
-    """Add what takes further estimates: how the first batch compares with the worst, and the advice.
+    """Add what takes further estimates: the first batch beside the worst, fragmentation, and the advice.
 
     Without a `workload`, other batch sizes are made from the job's own batch.
     """
@@ -24,7 +26,8 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
         if not first.failed:
             seen, total = (sum(getattr(supply, name) or 0 for supply in feed.supplies) for name in ("seen", "samples"))
             evaluation = evaluation.with_notes(messages.worst_batch(seen, total, estimate, first.estimate))
-            estimate = evaluation.estimate
+    evaluation = _with_fragmentation(evaluation)
+    estimate = evaluation.estimate
     if advice == "never" or (advice == "if_short" and estimate.fits is not False):
         return evaluation
     try:
@@ -33,3 +36,18 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
         notes = (*estimate.notes, f"There is no advice, after {describe(error)}.")
         return replace(evaluation, estimate=replace(estimate, notes=notes))
     return replace(evaluation, estimate=replace(estimate, advice=tuple(map(worded, fixes))), fixes=fixes)
+
+
+def _with_fragmentation(evaluation: Evaluation) -> Evaluation:
+    """Where fragmentation is what keeps the run, or a larger batch, from fitting: say what it takes without."""
+    estimate = evaluation.estimate
+    lost_bytes, spare_bytes = estimate.overhead.get("fragmentation", 0), estimate.budget_bytes - estimate.required_bytes
+    limits = 0 <= spare_bytes < _NOTABLE_FRAGMENTATION * estimate.budget_bytes < lost_bytes
+    job = with_expandable_segments(evaluation.job)
+    if evaluation.cause or job is None or not (limits or 0 < -spare_bytes < lost_bytes):
+        return evaluation
+    expandable = evaluate(job).estimate
+    if not expandable.fits or expandable.required_bytes >= estimate.required_bytes:
+        return evaluation
+    note = messages.fragmentation(estimate, expandable, job.target.allocator_config)
+    return replace(evaluation, estimate=replace(estimate, notes=(*estimate.notes, note)))

@@ -1,5 +1,6 @@
 """What would save memory in this run, each figure from a new estimate with the change made."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -195,7 +196,16 @@ def _strategies(job: Job, structure: _Structure) -> _Changes:
 
 
 def _segments(job: Job) -> _Changes:
-    config = job.target.allocator_config
-    if job.target.kind == "cuda" and not parse_settings(config).expandable_segments:
-        config = ",".join(filter(None, (config, "expandable_segments:True")))
-        yield "allocator", config, replace(job, target=replace(job.target, allocator_config=config))
+    if (changed := with_expandable_segments(job)) is not None:
+        yield "allocator", changed.target.allocator_config, changed
+
+
+def with_expandable_segments(job: Job) -> Job | None:
+    """The job with that allocator setting, or None if it is on already or torch would ignore it."""
+    target, config = job.target, job.target.allocator_config
+    ignored = target.live and sys.platform == "win32"
+    if target.kind != "cuda" or ignored or parse_settings(config).expandable_segments:
+        return None
+    config = ",".join(filter(None, (config, "expandable_segments:True")))
+    segments = tuple(segment._replace(is_fixed=False) for segment in target.segments)
+    return replace(job, target=replace(target, allocator_config=config, segments=segments))

@@ -9,6 +9,7 @@ from lightning_memsize._compat.torch_dispatch import real_kernels
 from lightning_memsize._compat.torch_tensors import has_storage, inner_tensors, no_torch_function
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
+from lightning_memsize.records.trace import Block
 from lightning_memsize.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.tracing.real_tensors import RealTensors
 from lightning_memsize.tracing.source_lines import current_line
@@ -33,6 +34,7 @@ class Context:
         self.in_backward = False
         self.on_node: Callable[[int], None] = lambda number: None
         self.flops = 0
+        self.workspaces_of_step: set[Block] = set()
         self.guessed = False
         """The step has read a placeholder value."""
         self.guessed_shapes = False

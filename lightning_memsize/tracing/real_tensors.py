@@ -44,6 +44,10 @@ class RealTensors:
             self._slots[id(storage)] = (storage, slot)
         return self._slots[id(storage)][1]
 
+    def addresses(self) -> set[int]:
+        """Of the storages that the step has reached."""
+        return {storage.data_ptr() for storage, slot in self._slots.values() if slot.on_target}
+
     def restore(self) -> None:
         """Undo what autograd, `Module.to` and assignments did to them, above the level at which ops are stopped."""
         for tensor, data, requires_grad, grad in self._leaves.values():

@@ -17,8 +17,8 @@ from lightning_memsize._compat.torch_tensors import (
     no_torch_function,
 )
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
-from lightning_memsize.kernels.registry import Output, Temporary
-from lightning_memsize.records.trace import Alloc, Block, Free
+from lightning_memsize.kernels.registry import Output, Temporary, Workspace
+from lightning_memsize.records.trace import Alloc, Block, Free, Needs
 from lightning_memsize.tracing import dynamic, sparse
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import Slot, slot_of
@@ -45,7 +45,7 @@ class Recorder(DispatchMode):
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
-        self._workspaces: set[tuple[str, bool]] = set()
+        self._workspaces: dict[tuple[str, bool], Block] = {}
         context.recording = self
 
     def __torch_dispatch__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -163,10 +163,19 @@ class Recorder(DispatchMode):
                         block.category, block.optional = "workspace", True
                     held[step] = block
                     ledger.events.append(Alloc(block))
-            elif (step.library, self._context.in_backward) not in self._workspaces:  # Backward has a thread of its own.
-                self._workspaces.add((step.library, self._context.in_backward))
-                ledger.events.append(Alloc(Block(step.size_bytes, "workspace", name=step.library)))
+            else:
+                self._use(step)
         ledger.category = category
+
+    def _use(self, workspace: Workspace) -> None:
+        # Backward has a thread, and so a workspace, of its own.
+        key, events = (workspace.library, self._context.in_backward), self._ledger.events
+        if (block := self._workspaces.get(key)) is None:
+            block = self._workspaces[key] = Block(workspace.size_bytes, "workspace", name=workspace.library)
+            events.append(Alloc(block))
+        elif block not in self._context.workspaces_of_step:
+            events.append(Needs(block))
+        self._context.workspaces_of_step.add(block)
 
     def _watch_for_reuse(
         self, info: OpInfo, tensors: list[torch.Tensor], slots: list[Slot], made: tuple[torch.Tensor, Slot], since: int

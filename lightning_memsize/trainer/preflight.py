@@ -43,6 +43,8 @@ class Preflight:
         self.target: Target | None = None
         self.choices: Choices = {}
         self.for_worst_case = request.options.example_batch is not None
+        self.used_bytes = 0
+        """What was on the GPU before the run and serves it, such as a dataset or a teacher."""
         self._request, self._deliver = request, deliver
         self._announcer = Announcer(request)
         self._follow_up = FollowUp(request, self._announcer)
@@ -139,6 +141,8 @@ class Preflight:
         workload, result = sizer.workload, sizer.at(self.choices)
         self._follow_up.start_from(result, workload, self.choices)
         self.for_worst_case |= not result.failed and any(f and f.varies for f in (workload.main, workload.validation))
+        pieces = (piece for segment in result.job.target.segments for piece in segment.pieces)
+        self.used_bytes = sum(piece.size_bytes for piece in pieces if piece.address in result.used_addresses)
         return assess(result, workload, self._announcer.advice)
 
     def _after(self, error: Exception) -> Evaluation:

@@ -25,7 +25,9 @@ from tests.benchmarks.loops import Passes, Training
 
 def job(module, batch, gpu, version, *, strategy="auto", devices=1, **options):
     target = dataclasses.replace(resolve_target(gpu), torch_version=version, allocator_config="")
-    return Job(module, (batch,), target, parallelism=parallelism_of(strategy, devices), run_start_hooks=True, **options)
+    # None of the published loops validates before it trains.
+    options |= {"run_start_hooks": True, "sanity_batches": 0}
+    return Job(module, (batch,), target, parallelism=parallelism_of(strategy, devices), **options)
 
 
 def tokens(*shape):

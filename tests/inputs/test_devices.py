@@ -14,6 +14,7 @@ from lightning_memsize.inputs.devices import GPU, Device, check_device, resolve_
 from lightning_memsize.inputs.host_memory import HostMemory
 from lightning_memsize.records.target import Card
 from lightning_memsize.units import GIB, Share
+from tests import null_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,7 @@ def two_cards(monkeypatch):
         "mem_get_info": lambda index: ((10, 3)[index] * GIB, properties[index].total_memory),
         "memory_reserved": lambda index: (2, 1)[index] * GIB,
         "memory_allocated": lambda index: (1, 0)[index] * GIB,
+        "memory_snapshot": list,
         "get_per_process_memory_fraction": lambda index: state.fraction,
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
@@ -158,8 +160,6 @@ def test_a_live_budget_is_free_plus_own_reserved(two_cards):
     first, second = resolve_target("cuda"), resolve_target(torch.device("cuda:1"))
     assert (first.live, first.free_bytes, second.free_bytes) == (True, 12 * GIB, 4 * GIB)
     assert first.card == Card("NVIDIA GeForce RTX 4060 Ti", 16 * GIB, (8, 9), 34)
-    assert "1.00 GiB of tensors already on the GPU" in first.notes[0]
-    assert second.notes == ()
     two_cards.fraction = 0.5
     assert (resolve_target("cuda").free_bytes, resolve_target("cuda:1").free_bytes) == (8 * GIB, 4 * GIB)
     with pytest.raises(ValueError, match='"cuda:1"'):
@@ -211,3 +211,11 @@ def test_a_real_card_s_budget_keeps_this_process_s_own_memory():
     held = torch.empty(GIB // 2, dtype=torch.uint8, device="cuda")
     assert resolve_target("cuda").free_bytes == pytest.approx(before.free_bytes, abs=held.numel() // 4)
     assert 0 < before.free_bytes < before.total_bytes
+
+
+@pytest.mark.cuda(card="L4", mib=8000)
+def test_no_budget_exceeds_what_a_live_card_has_free():
+    null_gpu.occupy(5000 << 20)
+    target = resolve_target("cuda")
+    assert [resolve_budget(budget, target) >> 20 for budget in (None, Share(0.9), 20 * GIB, GIB)] == [2500] * 3 + [1024]
+    assert resolve_budget(100 * GIB, resolve_target("H100")) == 100 * GIB

@@ -1,5 +1,6 @@
 """Calls functions on a new emulated device each, in forks of one process that has imported torch already."""
 
+import gc
 import importlib
 import multiprocessing.connection
 import os
@@ -14,9 +15,10 @@ PRELOADED = ("torch", "torch._dynamo", "lightning.pytorch", "pytorch_lightning",
 
 
 class Emulator:
-    def __init__(self):
+    def __init__(self, *modules):
+        """`modules` are imported once for all calls, and so must not start CUDA."""
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        command = [sys.executable, "-m", __name__, str(theirs.fileno()), *modules]
         with theirs:
             options = {"env": library.environment(), "cwd": library.HERE.parents[1], "pass_fds": [theirs.fileno()]}
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
@@ -43,9 +45,10 @@ class Emulator:
         self.close()
 
 
-def _serve(connection):
-    for name in PRELOADED:
+def _serve(connection, modules):
+    for name in (*PRELOADED, *modules):
         importlib.import_module(name)
+    gc.freeze()  # Or each child's first collection would copy every page.
     while True:
         try:
             os.environ.update(connection.recv())
@@ -71,4 +74,4 @@ def _answer(connection):
 
 
 if __name__ == "__main__":
-    _serve(multiprocessing.connection.Connection(int(sys.argv[1])))
+    _serve(multiprocessing.connection.Connection(int(sys.argv[1])), sys.argv[2:])

@@ -19,7 +19,8 @@ _UNKNOWN_BYTES = 128 * MIB
 _SHARE = 0.1
 
 
-def leftovers(trainer: Trainer) -> Iterator[str]:
+def leftovers(trainer: Trainer, used_bytes: int) -> Iterator[str]:
+    """A warning for each kind. `used_bytes` are outside the module, but the step is known to use them."""
     device = trainer.strategy.root_device
     checkpoint = _referenced_checkpoint(trainer, device)
     if checkpoint is not None:
@@ -41,7 +42,7 @@ def leftovers(trainer: Trainer) -> Iterator[str]:
     # Sharding engines keep flat buffers of their own, which would look unexplained.
     if checkpoint is None and (trainer.model is trainer.lightning_module or ddp_of(trainer) is not None):
         known_bytes = resident(trainer, device).total_bytes
-        unknown_bytes = torch.cuda.memory_allocated(device) - known_bytes
+        unknown_bytes = torch.cuda.memory_allocated(device) - known_bytes - used_bytes
         if unknown_bytes >= max(_UNKNOWN_BYTES, _SHARE * known_bytes):
             yield (
                 f"{format_bytes(unknown_bytes)} on {device} belongs to neither the model nor its optimizers. If it is "

@@ -12,7 +12,7 @@ from lightning_memsize.batches import batch_size_of, tensors_in
 from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import Omission
-from lightning_memsize.records.trace import MAIN_PHASES, SETUP, Step, Trace
+from lightning_memsize.records.trace import MAIN_PHASES, SETUP, Section, Step, Trace
 from lightning_memsize.rehearsal.callbacks import count_callbacks
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, visible_device
 from lightning_memsize.rehearsal.loops.plain import PlainModule
@@ -40,6 +40,8 @@ class Loop:
         self._module: Any = None
         self._loaded: Any = None
         self._steps: list[int] = []
+        self._modes: dict[torch.nn.Module, bool] = {}
+        self._is_planned_batch = True
 
     def set_up(self, rank: Rank) -> None:
         """Copy the module, move it to the device and build its optimizers."""
@@ -59,6 +61,7 @@ class Loop:
             make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
             held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
         resident = [weakref.ref(tensor) for tensor in copier.resident]
+        self._trace.counted_addresses |= copier.addresses
         del copier
         module = self._module = (
             root
@@ -119,6 +122,7 @@ class Loop:
     def run(self) -> None:
         job = self._job
         if job.stage != "fit":
+            self._labels.emit(Section("inference"))
             self._infer(MAIN_PHASES[job.stage][0], job.batches)
             return
         if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in real_optimizers(self._trainer)):
@@ -136,15 +140,37 @@ class Loop:
             self._train_manually(batch)
         if real_optimizers(self._trainer) and not self._labels.backward_passes:
             raise Untraceable("it never ran backward")
+        self._modes = {module: module.training for module in self._module.modules()}
 
     def validate(self) -> None:
         """Validation inside `fit`, on top of the optimizer's state."""
         job = self._job
         if job.stage == "fit" and job.validation_batches:
             # In the middle of an epoch, it can interrupt accumulation, and then the gradients stay.
+            self._labels.emit(Section("inference"))
             if job.loop is None or job.loop.validates_between_steps or job.accumulate_grad_batches == 1:
                 self._module.on_validation_model_zero_grad()
             self._infer("validation", job.validation_batches)
+
+    def run_smaller_batches(self) -> None:
+        """Where a loader also yields smaller batches than the planned one, run one of those."""
+        job, course = self._job, self._job.course
+        phase, planned = (
+            ("validation", job.validation_batches) if job.stage == "fit" else (MAIN_PHASES[job.stage][0], job.batches)
+        )
+        self._is_planned_batch = False
+        if any(epoch.smaller for epoch in course.inference):
+            self._labels.emit(Section("smaller inference"))
+            pairs = zip(course.inference, planned, strict=True)
+            self._infer(phase, tuple(Deferred(epoch.smaller) if epoch.smaller else batch for epoch, batch in pairs))
+        if course.training.smaller:
+            self._labels.emit(Section("smaller training"))
+            self._trainer.training = True
+            for module, mode in self._modes.items():
+                module.training = mode
+            batch, accumulate = self._template(Deferred(course.training.smaller)), course.accumulate
+            for offset in sorted({0, accumulate - 1}):
+                self._train_on(batch, 2 * accumulate + offset, Step(steady=False, syncs=offset == accumulate - 1))
 
     def hold_static_terms(self) -> None:
         """Gradients and optimizer state without the step: what any step that trains every weight must hold."""
@@ -181,6 +207,8 @@ class Loop:
         """A new batch on the device."""
         context, ledger = self._context, self._context.ledger
         self._watchdog.restart()
+        context.workspaces_of_step.clear()
+        main = main and self._is_planned_batch
         category, ledger.category = ledger.category, "inputs"
         with context.paused():
             batch = HollowCopier(context).copy(template)
@@ -202,10 +230,10 @@ class Loop:
 
     def _train_on(self, template: Any, index: int, step: Step, clear_first: bool = False) -> None:
         module, labels = self._module, self._labels
-        if clear_first:
-            module.zero_grad()
         self._steps.append(len(self._context.ledger.events))
         labels.emit(step)
+        if clear_first:
+            module.zero_grad()
         labels.start("forward")
         batch = self._fetch(template, 0, main=True)
         lightning_steps.set_batch_index(self._trainer, index)
@@ -250,11 +278,12 @@ class Loop:
         getattr(module, f"on_{phase}_model_eval")()
         # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
         with torch.no_grad():
-            self._start_hooks(f"on_{phase}_start", f"on_{phase}_epoch_start")
+            if self._is_planned_batch:
+                self._start_hooks(f"on_{phase}_start", f"on_{phase}_epoch_start")
             for loader_index, template in enumerate(batches):
                 template = self._template(template)
                 where = (0, loader_index) if len(batches) > 1 else (0,)
-                labels.emit(Step(steady=True))
+                labels.emit(Step(steady=self._is_planned_batch))
                 labels.start(phase)
                 batch = self._fetch(template, loader_index, main=self._job.stage != "fit" and loader_index == 0)
                 getattr(module, f"on_{phase}_batch_start")(batch, *where)

@@ -1,0 +1,209 @@
+"""A whole run for the allocator to replay, put together from the few steps that were rehearsed.
+
+What the allocator can reuse depends on everything that it was asked for before. So the steps come in their real order:
+the sanity check, training, a short last batch, validation, and the next epoch.
+"""
+
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lightning_memsize.allocator.schedule import Schedule
+from lightning_memsize.records.course import Course, Epoch
+from lightning_memsize.records.trace import (
+    Alloc,
+    Block,
+    EmptyCache,
+    Event,
+    Free,
+    Needs,
+    Phase,
+    Retire,
+    Section,
+    Step,
+    Trace,
+)
+
+# Batches that are alike soon repeat one pattern in the allocator, so this many of them stand for any more.
+_MOST_EPOCHS, _MOST_STEPS, _MOST_REPEATS = 3, 4, 2
+# Each run has about this many allocations and frees, which bounds the time for a large model.
+_CHANGES = 40_000
+_RUNS_IF_RANDOM = 4
+_SHRINKING = ("activations", "inputs")
+
+
+class _Piece(NamedTuple):
+    """The allocations and frees of one batch, or of what lies between two."""
+
+    step: Step | None
+    events: list[Event]
+
+
+class WholeRun(Schedule):
+    """A schedule that grows by pieces, each of which may be played many times and in any order."""
+
+    def __init__(self, lasting: dict[Block, Any], exponents: dict[Any, float]) -> None:
+        super().__init__(Trace())
+        self._lasting, self._exponents = lasting, exponents
+        self._held: defaultdict[Any, deque[int]] = defaultdict(deque)
+
+    def play(self, piece: _Piece, share: float = 1.0, *, update: bool = True) -> None:
+        """Without `update`, leave out the optimizer's step."""
+        blocks, changes, held = self.blocks, self.changes, self._held
+        allocates = True
+        for event in piece.events:
+            if isinstance(event, Phase):
+                allocates = update or event.name != "optimizer"
+            elif isinstance(event, EmptyCache):
+                changes.append(None)
+            elif isinstance(event, Retire):
+                if event.reclaimable and (indices := held[self._lasting.get(event.block, event.block)]):
+                    self.retirements.append((len(changes), indices[0]))
+            elif isinstance(event, Alloc | Free | Needs):
+                block = event.block
+                key = self._lasting.get(block, block)
+                if type(event) is Free:
+                    if held[key]:
+                        changes.append(~held[key].popleft())
+                # A block that is its own key and is still held is one that a run makes only once.
+                elif allocates and not (key is block and held[key]):
+                    held[key].append(len(blocks))
+                    changes.append(len(blocks))
+                    blocks.append(block if share == 1 else self._shrunk(block, share))
+
+    def _shrunk(self, block: Block, share: float) -> Block:
+        exponent = self._exponents.get((*_origin(block), block.size_bytes), block.category in _SHRINKING)
+        if not exponent:
+            return block
+        size_bytes = max(round(block.size_bytes * share**exponent), 1)
+        return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
+
+
+def whole_runs(trace: Trace, course: Course, before: Sequence[Event] = ()) -> list[WholeRun]:
+    """The run, after the events that came `before` it. If its batches vary at random, several draws of it."""
+    sections = _sections(trace.events)
+    setup, *training = sections["training"]
+    clearing, *inference = sections.get("inference", [_Piece(None, [])])
+    epochs = [*course.inference, *[Epoch()] * (len(inference) - len(course.inference))]
+    steady = [piece for piece in training if piece.step and piece.step.steady]
+    exponents = _exponents(steady, sections.get("smaller training", []), course.training.smaller_share)
+    for piece, smaller, epoch in zip(inference, sections.get("smaller inference", [])[1:], epochs, strict=False):
+        exponents |= _exponents([piece], [smaller], epoch.smaller_share)
+    lasting = _lasting([setup, *training, clearing, *inference], [*steady, clearing, *inference])
+    is_random = any(epoch.shares for epoch in (course.training, *epochs))
+    affordable = _CHANGES // max(sum(len(piece.events) for piece in steady or inference), 1)
+
+    def evaluate(run: WholeRun, draws: list[Iterator[float]], most: float = math.inf) -> None:
+        run.play(clearing)
+        for piece, epoch, shares in zip(inference, epochs, draws, strict=False):
+            batches = epoch.batches or _MOST_REPEATS
+            limit = max(affordable // (_MOST_EPOCHS * 2 if steady else 1), 2) if epoch.shares else _MOST_REPEATS + 1
+            count = int(min(batches, most, limit))
+            for index in range(count):
+                run.play(piece, next(shares) * (epoch.last_share if index == count - 1 and batches <= most else 1))
+
+    def one_run(draw: int) -> WholeRun:
+        run = WholeRun(lasting, exponents)
+        shares, *draws = (_shares(epoch, draw) for epoch in (course.training, *epochs))
+        run.play(_Piece(None, [*before, *setup.events]))
+        evaluate(run, draws, course.sanity_batches if training else math.inf)
+        cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
+        for steps in _epochs(course, affordable, bool(inference)) if training else ():
+            for batches, last_share in steps:
+                _optimizer_step(run, next(cycles), batches, shares, last_share)
+            evaluate(run, draws)
+        return run
+
+    return [one_run(draw) for draw in range(_RUNS_IF_RANDOM if is_random else 1)]
+
+
+def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[tuple[int, float]]]:
+    """For each epoch, its optimizer steps: how many batches each has, and the share of the last of them."""
+    epoch, accumulate = course.training, course.accumulate
+    count = min(course.epochs or _MOST_EPOCHS, _MOST_EPOCHS if affordable >= _MOST_EPOCHS * 2 else 2)
+    count = count if validates or epoch.last_share < 1 else 1
+    most = max(affordable // count, 2 if count > 1 else 3)
+    most = most if epoch.shares else min(most, _MOST_STEPS * _MOST_EPOCHS // count)
+    full, rest = divmod((epoch.batches or most * accumulate) - 1, accumulate)
+    steps = [(accumulate, 1.0)] * min(full, most - 1) + [(rest + 1, epoch.last_share)]
+    # The rehearsed steps are always played, however short the run is.
+    steps = steps if len(steps) * count > 1 else steps * 2
+    left = max(course.steps or count * (full + 2), 2)
+    for _ in range(count):
+        yield steps if left > full else [(accumulate, 1.0)] * min(left, most)
+        if (left := left - full - 1) <= 0:
+            return
+
+
+def _optimizer_step(
+    run: WholeRun, pieces: list[_Piece], batches: int, shares: Iterator[float], last_share: float
+) -> None:
+    """Under accumulation the pieces are the first batch and the last, and those between are like the last."""
+    *first, last = pieces
+    for piece in first:
+        run.play(piece, next(shares))
+    for _ in range(min(batches - 2, _MOST_REPEATS)):
+        run.play(last, next(shares), update=False)
+    run.play(last, next(shares) * last_share)
+
+
+def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
+    """Random batches, each followed by the worst. A long run meets that order sooner or later, and it fails first."""
+    if not epoch.shares:
+        return itertools.repeat(1.0)
+    start = draw * len(epoch.shares) // _RUNS_IF_RANDOM
+    return (each for share in itertools.cycle(epoch.shares[start:] + epoch.shares[:start]) for each in (share, 1.0))
+
+
+def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
+    """Each section's pieces. The first is what comes before its first batch."""
+    pieces = [last := _Piece(None, [])]
+    sections, retired = {"training": pieces}, set()
+    for event in events:
+        if isinstance(event, Section):
+            pieces = sections[event.name] = [_Piece(None, [])]
+        elif isinstance(event, Step):
+            pieces.append(last := _Piece(event, []))
+        elif isinstance(event, Phase | EmptyCache):
+            pieces[-1].events.append(event)
+        elif isinstance(event, Alloc | Free | Needs | Retire) and event.block.size_bytes:
+            # Other streams finish with a batch's blocks before the next batch, whatever that is.
+            (last if event.block in retired else pieces[-1]).events.append(event)
+            if isinstance(event, Retire):
+                retired.add(event.block)
+    return sections
+
+
+def _lasting(pieces: list[_Piece], repeated: list[_Piece]) -> dict[Block, Any]:
+    """A key for each block that one batch leaves for another to free, which its like in other batches share."""
+
+    def crossing(piece: _Piece, kind: type) -> set[Block]:
+        made, freed = ({event.block for event in piece.events if type(event) is each} for each in (Alloc, Free))
+        return made - freed if kind is Alloc else freed - made
+
+    def key(block: Block) -> Any:
+        return block.category, block.name, block.module, block.size_bytes, block.stream
+
+    replaced = {key(block) for piece in repeated for block in crossing(piece, Free)}
+    return {block: key(block) for piece in pieces for block in crossing(piece, Alloc) if key(block) in replaced}
+
+
+def _origin(block: Block) -> tuple[str, str, str]:
+    return block.name, block.module, block.source
+
+
+def _exponents(planned: list[_Piece], smaller: list[_Piece], share: float) -> dict[Any, float]:
+    """By origin and size, the power of the batch's size that a block goes with: 0 for weights, 2 for attention."""
+    sizes: list[defaultdict[Any, list[int]]] = [defaultdict(list), defaultdict(list)]
+    for pieces, by_origin in zip((planned, smaller), sizes, strict=True):
+        for event in itertools.chain.from_iterable(piece.events for piece in pieces):
+            if isinstance(event, Alloc):
+                by_origin[_origin(event.block)].append(event.block.size_bytes)
+    return {
+        (*origin, large): max(math.log(small / large, share), 0)
+        for origin, larger in sizes[0].items()
+        if share < 1 and len(larger) == len(sizes[1][origin])
+        for large, small in zip(larger, sizes[1][origin], strict=True)
+    }
