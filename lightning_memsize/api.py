@@ -13,7 +13,9 @@ from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
 from lightning_memsize.inputs.devices import Device, bytes_on_host, resolve_target
+from lightning_memsize.inputs.run_device import likely_device
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.isolation.forking import apart
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.trace import STAGES, Stage
@@ -102,13 +104,19 @@ def estimate(
         accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
         optimizer=optimizer,
         loss_fn=loss_fn,
+        run_device=likely_device(device, target, module),
         run_start_hooks=True,
         notes=notes,
     )
-    result = assess(evaluate(job), None, "always" if advice else "never")
-    if result.cause is not None:
-        warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
-    return result.estimate
+
+    def work() -> tuple[Estimate, Note | None]:
+        assessed = assess(evaluate(job), None, "always" if advice else "never")
+        return assessed.estimate, assessed.cause
+
+    result, cause = apart(work)
+    if cause is not None:
+        warnings.warn(partial_estimate(cause), MemSizeWarning, stacklevel=2)
+    return result
 
 
 def _is_shape(value: Any) -> bool:

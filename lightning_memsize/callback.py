@@ -152,17 +152,24 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         monitor = self._monitor
+        self._forget_module()
         self._end_run()
         if self.verbose:
             monitor.summarise()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._forget_module()
         # Even where warnings are errors, the user's exception is the one that must come out.
         with suppress(MemSizeWarning):
             self._monitor.fail(exception)
         with suppress(MemSizeWarning):
             self._end_run()
+
+    def _forget_module(self) -> None:
+        """Drop the module's methods, which Lightning binds to every callback at the start of each run."""
+        for name in ("log", "log_dict"):
+            vars(self).pop(name, None)
 
     def _end_run(self) -> None:
         preflight, monitor = self._preflight, self._monitor

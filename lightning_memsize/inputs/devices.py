@@ -11,6 +11,7 @@ from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory
+from lightning_memsize.isolation.forking import apart
 from lightning_memsize.records.target import Card, Piece, Segment, Target
 from lightning_memsize.units import Budget, Share, format_bytes
 
@@ -80,8 +81,8 @@ def _mps() -> Target:
 
 def _named(name: str) -> Target:
     listed = named_card(name)
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        card = _card_at(index)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index, card in enumerate(apart(lambda: [_card_at(index) for index in range(count)])):
         if find_card(card.name) == listed:
             return _planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
     if listed.name == "V100-16GB" and "16" not in name:

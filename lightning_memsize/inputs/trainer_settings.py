@@ -24,11 +24,11 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         loop=loop_settings_of(trainer),
+        run_device=str(trainer.strategy.root_device),
     )
 
 
 def loop_settings_of(trainer: Any) -> LoopSettings:
-    device = trainer.strategy.root_device
     # With a time-based interval the Trainer has no such attribute. Scaling multiplies it as it does accumulation.
     interval = getattr(trainer, "val_check_interval", None)
     return LoopSettings(
@@ -37,7 +37,6 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
         getattr(trainer, "datamodule", None),
         tuple(trainer.callbacks),
         (trainer.train_dataloader, trainer.val_dataloaders),
-        gpu_index=(device.index or 0) if device.type == "cuda" else 0,
         epoch=trainer.current_epoch,
         validates_between_steps=(
             interval % trainer.accumulate_grad_batches == 0 if isinstance(interval, int) else interval == 1.0

@@ -16,17 +16,21 @@ class Effect(Enum):
     SILENCE = "thread", "print, logging, torch.save and CUDA's seeding do nothing"
     FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
+    NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
     HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode"
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
     ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO, fully_shard and parallel styles stay local"
     TIME_LIMIT = "thread", "an overrun raises CutOff asynchronously, which can land in the user's clean-up code"
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
+    HOST_FLAGS = "process", "transformers forgets this machine's MPS, XPU or NPU while a CUDA card is planned for"
     FORCE_EAGER = "process", "torch.compile runs eagerly"
     FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections"
     # While a step is rehearsed, or data is read.
     NO_WARNINGS = "process", "warnings are ignored"
     REWOUND_RNG = "process", "the global random states are put back afterwards"
     MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
+    # While a GPU of this machine is not in use yet.
+    FORK = "process", "estimate() and the search for a named card run in a fork, so at-fork handlers run"
     # After a rehearsal.
     SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
     # From first use on.

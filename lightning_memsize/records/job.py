@@ -41,7 +41,6 @@ class LoopSettings:
     callbacks: tuple[Any, ...]
     loaders: tuple[Any, Any]
     """Of training and validation. They exist only from the first batch on."""
-    gpu_index: int
     epoch: int
     validates_between_steps: bool
     """Validation never interrupts accumulation."""
@@ -74,6 +73,8 @@ class Job:
     accumulate_grad_batches: int = 1
     loop: LoopSettings | None = None
     """None without a Trainer."""
+    run_device: str = "cpu"
+    """Where the real run takes place, which need not be the target."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     run_start_hooks: bool = False

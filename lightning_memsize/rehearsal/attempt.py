@@ -14,13 +14,13 @@ from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.loops.fake_trainer import visible_device
+from lightning_memsize.rehearsal.devices import run_device, visible_device
 from lightning_memsize.rehearsal.loops.lightning import Loop
 from lightning_memsize.rehearsal.ranks.rank import single_rank
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.dynamic import direct_readers
-from lightning_memsize.tracing.fake_cuda import fake_cuda
+from lightning_memsize.tracing.fake_cuda import fake_cuda, idle_accelerator
 from lightning_memsize.tracing.labels import Labels
 from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
@@ -58,8 +58,7 @@ class Attempt:
                 raise
             finally:
                 context.close()
-                live_gpu = self._job.target.live and self._job.target.kind == "cuda"
-                fill_survivors(context.ledger, visible_device(self._job) if live_gpu else torch.device("cpu"))
+                fill_survivors(context.ledger, run_device(self._job))
         self.branched = context.branched
         if context.guessed and not context.guessed_shapes:
             self.trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
@@ -74,6 +73,7 @@ class Attempt:
         autocast = CudaAutocast(target.torch_version, context.on_target) if target.card else None
         with contextlib.ExitStack() as stack:
             rank = stack.enter_context(single_rank(job, trace))
+            stack.enter_context(idle_accelerator())
             if target.card and autocast:
                 stack.enter_context(fake_cuda(target.card, device.index, context.ledger, autocast))
             stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(context)))

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_memsize._compat.torch_dispatch import function_mode_is_active, tree_map_only
-from lightning_memsize._compat.torch_tensors import as_class_of, is_device_parser, no_torch_function
+from lightning_memsize._compat.torch_dispatch import function_mode_is_active, tree_leaves, tree_map_only
+from lightning_memsize._compat.torch_tensors import as_class_of, has_storage, is_device_parser, no_torch_function
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
 _CPU = torch.device("cpu")
+STAND_IN = torch.device("cpu", 0)
+"""Shown for a GPU that is rehearsed as a CPU, as MPS is, so that caches and we can tell it from the host."""
 # Without `device=`, these make a tensor on the host.
 _FACTORIES = {
     getattr(torch, name)
@@ -67,6 +69,9 @@ class DeviceMode(TorchFunctionMode):
         self._handlers.update(dict.fromkeys(_FROM_DATA, self._from_data))
         setters = [getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")]
         self._handlers.update(dict.fromkeys([*setters, Tensor.requires_grad_], self._change))
+        if device == STAND_IN:
+            self._handlers[_getter("device")] = lambda function, tensor: self._device_of(tensor)
+        self._follows_host = device == STAND_IN
         if device.type != "cpu":
             answers: dict[Function, Function] = {
                 _getter("device"): lambda place: place,
@@ -78,6 +83,28 @@ class DeviceMode(TorchFunctionMode):
                 self._handlers[getter] = lambda function, tensor, answer=answer: answer(self._device_of(tensor))
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._follows_host:
+            return self._handle(function, args, kwargs)
+        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
+        with self._making(on_host=bool(tensors) and all(map(self._is_on_host, tensors))):
+            return self._handle(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def _making(self, *, on_host: bool) -> Iterator[None]:
+        ledger = self._context.ledger
+        before, ledger.on_host = ledger.on_host, on_host and self._follows_host
+        try:
+            yield
+        finally:
+            ledger.on_host = before
+
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        with no_torch_function():
+            if not has_storage(tensor):
+                return False
+            return tensor.is_cpu if (slot := slot_of(tensor)) is None else slot.on_host
+
+    def _handle(self, function: Function, args: Any, kwargs: Any) -> Any:
         handler = self._handlers.get(function)
         if handler is not None:
             return handler(function, *args, **(kwargs or {}))
@@ -106,21 +133,25 @@ class DeviceMode(TorchFunctionMode):
         return patch(Effect.HIDDEN_MODE, torch.overrides, "has_torch_function", has_override)
 
     def _device_of(self, tensor: Tensor) -> torch.device:
+        if self._follows_host and self._is_on_host(tensor):
+            return _CPU
         with no_torch_function():
             return self._device if self._context.on_target(tensor) else tensor.device
 
     def _is_target(self, device: torch.device) -> bool:
         if device.type == self._device.type == "cuda" and device.index not in (None, 0, self._device.index):
             self._context.note("The step uses more than one GPU. All of its tensors are counted on one.")
+        if self._context.target.card:
+            return device.type != "cpu"  # Code that picks this machine's MPS would pick the card on another.
         # MPS shares the host's memory, and is rehearsed as a CPU.
-        return device.type == self._device.type or device.type == self._context.target.kind
+        return self._follows_host or device.type in (self._device.type, self._context.target.kind)
 
     def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else _CPU)
         if device.type == "meta" or function is torch.device:
             return function(*args, **kwargs)
         kwargs.pop("pin_memory", None)
-        with self._context.placing(self._is_target(device)):
+        with self._context.placing(self._is_target(device)), self._making(on_host=device == _CPU):
             return function(*args, **{**kwargs, "device": _CPU})
 
     def _from_data(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +197,9 @@ class DeviceMode(TorchFunctionMode):
         if wanted and self._device.type == "cpu":
             if self.counts_what_moves:
                 context.ledger.place(tensor)
+            if self._follows_host and self._is_on_host(tensor) != (device == _CPU):
+                with self._making(on_host=device == _CPU):
+                    return tensor.to(**{**options, "copy": True})
             return tensor.to(**options) if options else tensor
         if wanted != context.on_target(tensor):
             options = {**options, "copy": True}

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.torch_dispatch import cudnn_check
+from lightning_memsize._compat.transformers_host import accelerator_flags
+from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, ignore, patch
+from lightning_memsize.process.patching import Patch, answer, ignore, patch
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
 from lightning_memsize.tracing.hollow import Ledger
@@ -24,6 +26,25 @@ class _Properties:
 
     def __getattr__(self, name: str) -> int:
         return 0
+
+
+class _IdleStream:
+    """What `torch.accelerator.current_stream` returns. Optimizers ask it whether a graph is being captured."""
+
+    is_capturing = staticmethod(answer(False))
+    synchronize = staticmethod(ignore)
+
+
+@contextlib.contextmanager
+def idle_accelerator() -> Iterator[None]:
+    """Keep the calls that any step may make, whatever its device, from starting a context on this machine's GPU."""
+    with (
+        patch(Effect.NO_ACCELERATOR, torch.accelerator, "current_stream", answer(_IdleStream())),
+        patch(Effect.NO_ACCELERATOR, torch.accelerator, "synchronize", ignore),
+        patch(Effect.NO_ACCELERATOR, torch.cuda, "is_current_stream_capturing", answer(False)),
+        patch(Effect.NO_ACCELERATOR, torch.cuda, "synchronize", ignore),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -48,9 +69,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         (torch.cuda.device, "__exit__"): ignore,
         (torch.cuda.nvtx, "range_push"): ignore,
         (torch.cuda.nvtx, "range_pop"): ignore,
-        (torch.cuda, "is_current_stream_capturing"): answer(False),
         (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
-        (torch.cuda, "synchronize"): ignore,
         (torch.cuda, "reset_peak_memory_stats"): ignore,
         (torch.cuda, "get_rng_state"): ignore,
         (torch.cuda, "set_rng_state"): ignore,
@@ -58,7 +77,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         cudnn_check(): answer(False),
     }
     # Libraries cache these answers, so a host with a GPU gives its own, which the real run can go on using.
-    if not torch.cuda.is_available():
+    if is_apart() or not torch.cuda.is_available():
         replacements[torch.cuda, "is_bf16_supported"] = answer(True)
         replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
         replacements[torch.cuda, "get_device_name"] = answer(card.name)
@@ -66,5 +85,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
     with contextlib.ExitStack() as stack:
         for (owner, name), replacement in replacements.items():
             stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, replacement))
+        for owner, name in accelerator_flags():
+            stack.enter_context(Patch(Effect.HOST_FLAGS, owner, name, False))
         stack.callback(autocast.clear_cache)
         yield

@@ -14,6 +14,7 @@ import torch
 from lightning_memsize._compat.torch_tensors import forbid_writes, inner_tensors, no_torch_function, storage_at
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
 from lightning_memsize.tracing.values import Layout, Value
+from lightning_memsize.tracing.zeros import map_zeros
 
 _SLOT = "lightning_memsize_slot"
 # Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
@@ -23,7 +24,7 @@ _GUESS_ALLOWANCE = 20
 class Slot:
     """What is known about one storage. It hangs on the storage, and so dies with it."""
 
-    __slots__ = ("block", "events", "guessed_rows", "node", "on_target", "pages", "value")
+    __slots__ = ("block", "events", "guessed_rows", "node", "on_host", "on_target", "pages", "value")
 
     def __init__(self, events: list[Event], value: Value | None, pages: mmap.mmap | None = None) -> None:
         self.events = events
@@ -33,6 +34,8 @@ class Slot:
         """The zeros that a hollow storage points at. None for a real one."""
         self.block: Block | None = None
         self.on_target = False
+        self.on_host = False
+        """The real run keeps it on the host, though the target counts it. See `device_mode.STAND_IN`."""
         self.node: int | None = None
         """The autograd node that made it, if backward did."""
         self.guessed_rows = 0
@@ -59,12 +62,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _map_zeros(size_bytes: int) -> mmap.mmap:
-    if hasattr(mmap, "MAP_PRIVATE"):
-        return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    return mmap.mmap(-1, size_bytes, access=mmap.ACCESS_READ)
-
-
 class Ledger:
     """Makes hollow tensors and writes their allocations down. Call it with all torch modes switched off."""
 
@@ -72,6 +69,8 @@ class Ledger:
         self.events: list[Event] = []
         self.category: Category = "temporaries"
         self.module = ""
+        self.on_host = False
+        """What `Slot.on_host` is for new tensors."""
         self.maybe_in_place: tuple[Block, Slot, int] | None = None
         """The last op's input and output, and where its events start, if a real run might reuse that input."""
         self._grow(1 << 24)
@@ -80,7 +79,7 @@ class Ledger:
         # All hollow storages point at one read-only mapping of zeros, which takes address space but no memory.
         # With a null pointer, code that reads one behind our back (another thread, say) would kill the process.
         self._capacity = 1 << size_bytes.bit_length()
-        self._pages = _map_zeros(self._capacity)
+        self._pages = map_zeros(self._capacity)
         self._address = np.frombuffer(self._pages, np.uint8).ctypes.data
 
     def hollow(self, layout: Layout, value: Value | None = None) -> tuple[torch.Tensor, Slot]:
@@ -89,6 +88,7 @@ class Ledger:
             self._grow(layout.size_bytes)
         storage = storage_at(self._address, layout.size_bytes)
         slot = Slot(self.events, value, self._pages)
+        slot.on_host = self.on_host
         setattr(storage, _SLOT, slot)
         tensor = torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
         forbid_writes(tensor)

@@ -84,7 +84,9 @@ def fill_survivors(ledger: Ledger, device: torch.device) -> None:
                 storage = evaluator.contents(ref).storage
                 if storage is None:
                     continue
-                storages[id(slot)] = (slot, _copy_to(storage, device if slot.on_target else "cpu"))
+                # MPS has no 64-bit floats, so the real run cannot have had this one there.
+                stays = slot.on_host or not slot.on_target or (device.type == "mps" and ref.dtype is torch.float64)
+                storages[id(slot)] = (slot, _copy_to(storage, "cpu" if stays else device))
             storage = storages[id(slot)][1]
             with torch.inference_mode(tensor.is_inference()):
                 real = torch.empty(0, dtype=ref.dtype, device=storage.device)
@@ -92,4 +94,5 @@ def fill_survivors(ledger: Ledger, device: torch.device) -> None:
 
 
 def _copy_to(storage: torch.UntypedStorage, device: torch.device | str) -> torch.UntypedStorage:
-    return torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return data.to(device, copy=True).untyped_storage()

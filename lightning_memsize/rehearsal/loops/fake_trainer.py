@@ -6,8 +6,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_steps import entry_point_loader
 from lightning_memsize.isolation.copying import sharing_copy
@@ -75,11 +73,6 @@ def _precision(package: ModuleType, job: Job) -> Any:
         # A GradScaler holds only scalars, and unscales in place. MPS is rehearsed under the CPU's autocast.
         plugin.scaler, plugin.device = None, "cuda" if job.target.kind == "cuda" else "cpu"
     return plugin
-
-
-def visible_device(job: Job) -> torch.device:
-    """The device that hollow tensors claim to be on."""
-    return torch.device("cuda", job.loop.gpu_index if job.loop else 0) if job.target.card else torch.device("cpu")
 
 
 def local_environment(package: ModuleType) -> Any:

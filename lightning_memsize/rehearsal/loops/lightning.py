@@ -14,7 +14,8 @@ from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import MAIN_PHASES, SETUP, Section, Step, Trace
 from lightning_memsize.rehearsal.callbacks import count_callbacks
-from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, visible_device
+from lightning_memsize.rehearsal.devices import visible_device
+from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer
 from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
 from lightning_memsize.rehearsal.ranks.rank import Rank

@@ -1,0 +1,109 @@
+"""Doing work in a short-lived fork, so that this process can still fork its ranks afterwards.
+
+On a machine with a GPU, the first backward of any tensor starts autograd's device threads and the CUDA driver
+(torch/csrc/autograd/engine.cpp). Neither survives a fork, and nothing stops them again.
+"""
+
+import gc
+import os
+import pickle
+import select
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import torch
+
+from lightning_memsize._compat.torch_fork import is_bad_fork
+
+T = TypeVar("T")
+# A fork has none of its parent's threads. One that uses no processor time for this long is waiting for one of them.
+IDLE_SECONDS = 10.0
+
+_is_apart = False
+
+
+def is_apart() -> bool:
+    """Whether this process is such a fork, in which nothing lasts."""
+    return _is_apart
+
+
+def apart(work: Callable[[], T]) -> T:
+    """`work()`, whose result must pickle. It runs here if a fork would save nothing, or cannot do it."""
+    outcome = _in_fork(work) if _has_unused_gpu() else []
+    return outcome[0] if outcome else work()
+
+
+def _has_unused_gpu() -> bool:
+    if sys.platform != "linux" or _is_apart or torch.cuda.is_initialized():
+        return False
+    is_launched = torch.distributed.is_available() and torch.distributed.is_initialized()
+    # `device_count` asks NVML, which leaves the driver alone.
+    return not is_launched and torch.cuda.device_count() > 0
+
+
+def _in_fork(work: Callable[[], T]) -> list[T]:
+    """The result, or nothing."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # The fork would write what is buffered a second time.
+            stream.flush()
+    reading, writing = os.pipe()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # About other threads, which `_receive` allows for.
+            child = os.fork()  # Effect.FORK
+    except OSError:
+        child = None
+    if child == 0:
+        _answer(work, writing)
+    os.close(writing)
+    try:
+        return [] if child is None else pickle.loads(_receive(child, reading))
+    except Exception:
+        return []
+    finally:
+        os.close(reading)
+        if child is not None:
+            with suppress(OSError):  # A program that ignores SIGCHLD has no children to wait for.
+                if not os.waitpid(child, os.WNOHANG)[0]:
+                    os.kill(child, signal.SIGKILL)
+                    os.waitpid(child, 0)
+
+
+def _answer(work: Callable[[], object], writing: int) -> NoReturn:
+    global _is_apart
+    try:
+        _is_apart = True
+        gc.freeze()  # The parent's garbage may have finalizers that delete its files.
+        signal.set_wakeup_fd(-1)
+        torch.set_num_threads(1)  # OpenMP would wait for the parent's threads.
+        if not is_bad_fork():
+            with open(writing, "wb") as pipe:
+                pickle.dump([work()], pipe)
+    finally:
+        os._exit(0)
+
+
+def _receive(child: int, reading: int) -> bytes:
+    """All that the child writes, or as much as it has written when it stalls."""
+    poll = select.poll()
+    poll.register(reading, select.POLLIN)
+    data, ticks, last_busy = b"", 0, time.monotonic()
+    while time.monotonic() - last_busy < IDLE_SECONDS:
+        if poll.poll(200):
+            if not (chunk := os.read(reading, 1 << 20)):
+                break
+            data += chunk
+        elif (now := _processor_ticks(child)) != ticks:
+            ticks, last_busy = now, time.monotonic()
+    return data
+
+
+def _processor_ticks(process: int) -> int:
+    """utime and stime, fields 14 and 15 in proc(5)."""
+    return sum(map(int, Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[11:13]))
