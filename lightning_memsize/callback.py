@@ -26,6 +26,7 @@ from lightning_memsize.records.choice import Choice
 from lightning_memsize.result import Estimate
 from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
 from lightning_memsize.trainer import spawn
+from lightning_memsize.trainer.other_accelerators import is_supported, no_estimate, unsupported
 from lightning_memsize.trainer.outcome import Outcome
 from lightning_memsize.trainer.preflight import Preflight
 from lightning_memsize.trainer.request import PlanOptions, Request
@@ -129,9 +130,16 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._end_run()
         restore_settings(trainer)
         self.estimate, guard = None, Guard()
-        self._monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks) or _IDLE
-        request = Request(trainer, getattr(stage, "value", stage), self._options)
-        self._preflight = Preflight(request, partial(self._act, trainer, guard))
+        device, is_named = trainer.strategy.root_device, self._options.device is not None
+        if is_supported(device):
+            self._monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks) or _IDLE
+        else:
+            self.estimate = None if is_named else no_estimate(device)
+            if trainer.is_global_zero:
+                warn(unsupported(device, plans_for_another=is_named))
+        if is_supported(device) or is_named:
+            request = Request(trainer, getattr(stage, "value", stage), self._options)
+            self._preflight = Preflight(request, partial(self._act, trainer, guard))
         spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
     def _act(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:

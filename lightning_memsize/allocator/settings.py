@@ -9,7 +9,7 @@ from lightning_memsize.units import MIB
 # kRoundUpPowerOfTwoIntervals: one for each power of two from 1 MiB to 64 GiB.
 _INTERVALS = 16
 _OPTION = re.compile(r"(\w+):(\[[^\]]*\]|[^,\[\]]+)(?:,|$)")
-_OLD_NAME, _NEW_NAME = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+_OLD_NAME, _HIP_NAME, _NEW_NAME = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 # These are about host memory, locks, graphs or error messages, so device memory is the same with them.
 _IRRELEVANT = ("pinned_", "release_lock_on_", "graph_capture_", "throw_on_")
 
@@ -27,15 +27,21 @@ class Settings:
     notes: tuple[str, ...] = ()
 
 
-def config_from(environment: Mapping[str, str], torch_version: tuple[int, int]) -> tuple[str, list[str]]:
+def config_from(
+    environment: Mapping[str, str], torch_version: tuple[int, int], *, rocm: bool = False
+) -> tuple[str, list[str]]:
     """The settings string that this release of torch obeys, and notes on variables that do not act as they seem to."""
     notes = []
+    # In the order of c10/cuda/CUDAAllocatorConfig.h.
+    known = [_OLD_NAME, _HIP_NAME, _NEW_NAME] if rocm else [_OLD_NAME, _NEW_NAME]
     # 2.9 knows the new name, but its CUDA allocator does not act on it (pytorch/pytorch#183387).
-    names = (_OLD_NAME, _NEW_NAME) if torch_version >= (2, 10) else (_OLD_NAME,)
-    config = next((environment[name] for name in names if name in environment), "")
-    if environment.get(_NEW_NAME, config) not in (config, ""):
-        reason = f"{_OLD_NAME} takes precedence" if _OLD_NAME in environment else f"this torch needs {_OLD_NAME}"
-        notes.append(f"{_NEW_NAME} is not applied, because {reason}.")
+    names = known if torch_version >= (2, 10) else known[:-1]
+    obeyed = next((name for name in names if name in environment), None)
+    config = environment[obeyed] if obeyed else ""
+    for name in known:
+        if environment.get(name, config) not in (config, ""):
+            reason = f"{obeyed} takes precedence" if obeyed else f"this torch needs {_OLD_NAME}"
+            notes.append(f"{name} is not applied, because {reason}.")
     if environment.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
         notes.append(_voided("PYTORCH_NO_CUDA_MEMORY_CACHING"))
     return config, notes
@@ -63,11 +69,11 @@ def _apply(settings: Settings, key: str, value: str) -> Settings:
         case "expandable_segments":
             return replace(settings, expandable_segments=bool(("False", "True").index(value)))
         case "large_segment_size_mb":
-            return replace(settings, large_segment_bytes=_megabytes(value))
+            return replace(settings, large_segment_bytes=_megabytes(value, 11 * MIB))
         case "max_split_size_mb":
-            return replace(settings, max_split_bytes=_megabytes(value))
+            return replace(settings, max_split_bytes=_megabytes(value, settings.large_segment_bytes))
         case "max_non_split_rounding_mb":
-            return replace(settings, max_non_split_rounding_bytes=_megabytes(value))
+            return replace(settings, max_non_split_rounding_bytes=_megabytes(value, settings.large_segment_bytes))
         case "roundup_power2_divisions":
             return replace(settings, divisions=_divisions(value))
         case "per_process_memory_fraction" if 0 <= float(value) <= 1:
@@ -84,10 +90,10 @@ def _apply(settings: Settings, key: str, value: str) -> Settings:
     raise ValueError(key)
 
 
-def _megabytes(value: str) -> int:
+def _megabytes(value: str, least_bytes: int) -> int:
     # torch uses std::stoull, which stops at the first other character: "128MB" is 128.
     digits = re.match(r"\d+", value)
-    if digits is None or int(digits[0]) <= 10:
+    if digits is None or int(digits[0]) * MIB < least_bytes:
         raise ValueError(value)
     return int(digits[0]) * MIB
 

@@ -82,7 +82,7 @@ def _mps() -> Target:
 def _named(name: str) -> Target:
     listed = named_card(name)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    for index, card in enumerate(apart(lambda: [_card_at(index) for index in range(count)])):
+    for index, card in enumerate(apart(lambda: list(map(_card_at, range(count))))):
         if find_card(card.name) == listed:
             return _planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
     if listed.name == "V100-16GB" and "16" not in name:
@@ -115,7 +115,7 @@ def _live(index: int | None) -> Target:
     if index >= (count := torch.cuda.device_count()):
         raise ValueError(f'device="cuda:{index}" does not exist: the last GPU that torch sees is "cuda:{count - 1}".')
     card = _card_at(index)
-    config, notes = config_from(os.environ, _torch_version())
+    config, notes = config_from(os.environ, _torch_version(), rocm=bool(torch.version.hip))
     if sys.platform == "win32" and parse_settings(config).expandable_segments:
         # c10/cuda/CUDAAllocatorConfig.h turns it off where the driver API is not built in.
         config = config.rstrip(", ") + ",expandable_segments:False"

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.monitor.guard import Guard
+from lightning_memsize.monitor.wandb_rows import joining_next_row
 from lightning_memsize.monitor.window import Window
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.result import Estimate
@@ -26,6 +27,7 @@ class Logs:
         self._guard = guard
         self._reported: Estimate | None = None
         self._chosen: Choice | None = None
+        self._run = object()
         self._step = -1
         self._written: dict[str, float] = {}
 
@@ -53,7 +55,11 @@ class Logs:
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self._trainer.loggers if metrics else ():
             values = {key: float(value) for key, value in metrics.items()}
-            self._guard.run(f"Logging memory to {type(logger).__name__}", logger.log_metrics, values, step)
+            self._guard.run(f"Logging memory to {type(logger).__name__}", self._log_to, logger, values, step)
+
+    def _log_to(self, logger: Any, values: dict[str, float], step: int) -> None:
+        with joining_next_row(logger, (self._run, step)):
+            logger.log_metrics(values, step)
 
     def flush(self) -> None:
         for logger in self._trainer.loggers:
@@ -88,12 +94,15 @@ def _metrics(window: Window, estimate: Estimate | None, error_pct: float | None)
 
 def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
     if is_a(logger, "WandbLogger"):
-        logger.log_text(key=_REPORT, columns=["report"], data=[[estimate.report()]], step=step)
+        with joining_next_row(logger, None):
+            logger.log_text(key=_REPORT, columns=["report"], data=[[estimate.report()]], step=step)
     elif is_a(logger, "MLFlowLogger"):
         logger.experiment.log_text(logger.run_id, estimate.report(), f"{_REPORT}.txt")
     elif is_a(logger, "CometLogger"):
         logger.experiment.log_text(estimate.report(), step=step, metadata={"key": _REPORT})
-    elif is_a(logger, "NeptuneLogger"):
+    elif is_a(logger, "LitLogger"):
+        logger.log_metadata({_REPORT: estimate.report()})
+    elif is_a(logger, "NeptuneLogger"):  # Only older releases of Lightning can build one.
         logger.experiment[_REPORT] = estimate.report()
     elif hasattr(getattr(logger, "experiment", None), "add_text"):
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as backticks could end a fence.

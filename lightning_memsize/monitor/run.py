@@ -100,10 +100,7 @@ class Monitor:
             return CudaMeter(device, self._record, reset_peaks=reset_peaks)
         if device.type == "mps":
             return MpsMeter(self._record)
-        if device.type == "cpu":
-            return CpuMeter(self._trainer, self._record, self._process, self._guard)
-        self.close()
-        raise NotImplementedError(f"there is no meter for {device.type} devices")
+        return CpuMeter(self._trainer, self._record, self._process, self._guard)
 
     def close(self) -> None:
         self._guard.failed.add(_MEASURING)
@@ -238,6 +235,7 @@ class Monitor:
             self._measured,
             self._live_estimate(),
             self._guard.run(_LEAKS, self._leaks.growth_so_far),
+            self._trainer.world_size,
         )
         text = oom.account(error, scene, self._trainer.strategy.root_device)
         if hasattr(error, "add_note"):

@@ -40,6 +40,7 @@ class Effect(Enum):
     # During the live run.
     PEAK_RESETS = "process", "CUDA's peak counters and the kernel's RSS high-water mark are reset"
     PROFILER = "process", "in a recorded CPU batch the legacy profiler runs, yields to others, and mutes c10's warnings"
+    WANDB_ROW = "thread", "while we write to a WandbLogger, its run's log commits no row"
     SETUP_HOOK = "object", "strategy.setup plans first"
     SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
     SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"

@@ -1,9 +1,10 @@
 import pytest
+import torch
 
 from lightning_memsize.allocator.settings import Settings, config_from, parse_settings
 from lightning_memsize.units import MIB
 
-OLD, NEW = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+OLD, HIP, NEW = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,35 @@ def test_what_is_not_modelled_is_left_out_and_named(config):
     (note,) = settings.notes
     assert config in note
     assert settings == Settings(notes=(note,))
+
+
+@pytest.mark.cuda(card="L4")
+def test_sizes_are_refused_where_torch_refuses_them():
+    torch.cuda.init()
+    sizes = (10, 11, 19, 20, 21, 64)
+    configs = [f"{key}:{size}" for key in ("max_split_size_mb", "max_non_split_rounding_mb") for size in sizes]
+    configs += [f"large_segment_size_mb:{size}" for size in sizes]
+    configs += [f"large_segment_size_mb:{large},max_split_size_mb:{size}" for large in (12, 40) for size in sizes]
+    for config in configs:
+        try:
+            torch._C._accelerator_setAllocatorSettings(config)
+        except (RuntimeError, ValueError):
+            assert parse_settings(config).notes, config
+        else:
+            assert not parse_settings(config).notes, config
+
+
+@pytest.mark.parametrize(
+    ("environment", "rocm", "config", "notes"),
+    [
+        ({HIP: "h"}, True, "h", []),
+        ({HIP: "h"}, False, "", []),
+        ({HIP: "h", NEW: "b"}, True, "h", [f"{NEW} is not applied, because {HIP} takes precedence."]),
+        ({HIP: "h", OLD: "a"}, True, "a", [f"{HIP} is not applied, because {OLD} takes precedence."]),
+    ],
+)
+def test_rocm_has_a_variable_of_its_own(environment, rocm, config, notes):
+    assert config_from(environment, (2, 14), rocm=rocm) == (config, notes)
 
 
 def test_garbage_collection_is_noted():

@@ -1,22 +1,28 @@
 """The account of a real out-of-memory error."""
 
+import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.inputs.host_memory import host_memory
+from lightning_memsize.monitor.diagnosis.card_state import SIZE, CardState, card_state, size_in
 from lightning_memsize.result import Estimate
-from lightning_memsize.units import GIB, KIB, MIB, format_bytes
+from lightning_memsize.units import format_bytes
 
 # c10/core/impl/alloc_cpu.cpp, the CUDA runtime and its libraries, and aten/src/ATen/mps/MPSAllocator.mm.
 _HOST = re.compile(r"DefaultCPUAllocator: (can't allocate memory|not enough memory)")
-_DEVICE = re.compile(r"(CUDA|HIP|MPS backend)( error:)? out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
-_SIZE = r"([\d.]+) (bytes|[KMG]i?B)"
-_UNITS = {"b": 1, "K": KIB, "M": MIB, "G": GIB}
-# A context with NCCL's buffers stays below this, so more outside the allocator points at someone else.
-_OWN_OVERHEAD_BYTES = 2 * GIB
+_DEVICE = re.compile(
+    r"(CUDA|HIP|MPS backend)( error:)? out of memory|(CU|HIP)(BLAS|DNN|SPARSE|SOLVER)_STATUS_ALLOC_FAILED"
+    r"|CUFFT_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|Cuda failure (2 )?'out of memory'"
+    r"|Invalid buffer size: "
+)
+# Any full card has a little in the cache and with others, which would hold one more small tensor and no whole step.
+_NOTABLE_SHARE = 0.05
 _SHORTAGE_FIX = "a smaller batch with more accumulation, lower precision, or activation checkpointing"
 
 
@@ -31,6 +37,7 @@ class Scene:
     measured: Mapping[str, int]
     estimate: Estimate | None
     leak: str | None
+    ranks: int = 1
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,9 +50,9 @@ def account(error: BaseException, scene: Scene, device: torch.device) -> str:
     where = f"Out of memory in {scene.phase}, on rank {scene.rank} at step {scene.step}"
     if scene.shapes:
         where += ", with a batch of shape " + ", ".join(str(list(shape)) for shape in scene.shapes)
-    cause, fix = _cause(error, device)
-    if scene.estimate is not None and scene.estimate.advice and fix == _SHORTAGE_FIX:
-        fix = "; or ".join(item.setting for item in scene.estimate.advice[:3])
+    cause, fix = _cause(error, scene, device)
+    if scene.estimate is not None and scene.estimate.advice:
+        fix = fix.replace(_SHORTAGE_FIX, "; or ".join(item.setting for item in scene.estimate.advice[:3]))
     lines = [f"MemSize: {where}.", _comparison(scene), f"Cause: {cause}.", scene.leak, f"Try: {fix}."]
     return "\n  ".join(filter(None, lines))
 
@@ -60,57 +67,60 @@ def _comparison(scene: Scene) -> str:
     )
 
 
-def _cause(error: BaseException, device: torch.device) -> tuple[str, str]:
-    text = str(error)
-    request_bytes = _size(rf"[Tt]ried to allocate {_SIZE}", text)
+def _cause(error: BaseException, scene: Scene, device: torch.device) -> tuple[str, str]:
+    text = " ".join(str(error).split())
+    request_bytes = size_in(rf"(?:[Tt]ried to allocate|Invalid buffer size:) {SIZE}", text)
     asked = f"{format_bytes(request_bytes)} more was asked for" if request_bytes else "an allocation failed"
     if isinstance(error, MemoryError) or _HOST.search(text):
         available = format_bytes(host_memory().available_bytes)
         return f"shortage of host memory: {asked}, with {available} available", _SHORTAGE_FIX
-    state = _cuda_state(text, device)
+    state = card_state(text, device, scene.ranks)
     if state is None:
         return f"shortage: {asked}", _SHORTAGE_FIX
-    free_bytes, cached_bytes, others_bytes = state
-    if request_bytes and cached_bytes and cached_bytes + free_bytes >= request_bytes > free_bytes:
-        return (
-            f"fragmentation: {asked}, and {format_bytes(cached_bytes)} is reserved but free only in smaller pieces",
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or padding batches to a few fixed shapes",
-        )
-    if request_bytes > free_bytes and others_bytes and others_bytes + cached_bytes + free_bytes >= request_bytes:
-        return (
-            f"another process: {asked}, and {format_bytes(others_bytes)} of this GPU is in use outside this run",
-            "nvidia-smi to find it, or another GPU",
-        )
-    return f"shortage: {asked}, with {format_bytes(free_bytes)} free", _SHORTAGE_FIX
+    # The run needs this much, whatever became of this request.
+    need_bytes = max(state.allocated_bytes + request_bytes, scene.estimate.peak_bytes if scene.estimate else 0)
+    return _on_card(state, request_bytes, need_bytes, asked)
 
 
-def _cuda_state(text: str, device: torch.device) -> tuple[int, int, int] | None:
-    """Bytes free to this process, cached, and used by others.
+def _on_card(state: CardState, request_bytes: int, need_bytes: int, asked: str) -> tuple[str, str]:
+    room_bytes = state.reserved_bytes + state.free_bytes
+    limit_bytes = state.allowed_bytes or state.total_bytes
+    is_capped = limit_bytes < room_bytes
+    room_bytes = min(room_bytes, limit_bytes)
+    notable_bytes = _NOTABLE_SHARE * limit_bytes
+    by_others = (
+        not is_capped
+        # What is not listed has been reduced by a generous share for this process already.
+        and state.others_bytes >= (notable_bytes if state.is_listed else _NOTABLE_SHARE * notable_bytes)
+        and need_bytes <= room_bytes + state.others_bytes + (0 if state.is_listed else state.outside_bytes // 2)
+    )
+    by_cache = state.cached_bytes >= _NOTABLE_SHARE * room_bytes and need_bytes <= room_bytes
+    if by_others and not (by_cache and state.cached_bytes > state.others_bytes):
+        held = f"{'' if state.is_listed else 'about '}{format_bytes(state.others_bytes)}"
+        cause = f"another process: {asked}, and {held} of this GPU is in use outside this run"
+        return cause, "nvidia-smi to find it, or another GPU"
+    cached = format_bytes(state.cached_bytes)
+    if by_cache and request_bytes:
+        return f"fragmentation: {asked}, and {cached} is reserved but free only in smaller pieces", _against_pieces()
+    if by_cache:
+        cause = f"torch's cache: {asked} outside torch's allocator, which keeps {cached} reserved but unused"
+        return cause, "torch.cuda.set_per_process_memory_fraction(0.9), which leaves room for CUDA's libraries"
+    cause = f"shortage: {asked}, with {format_bytes(max(0, room_bytes - state.reserved_bytes))} free"
+    if is_capped:
+        cause += f" under the memory fraction's limit of {format_bytes(limit_bytes)}"
+        return cause, f"a higher memory fraction; or {_SHORTAGE_FIX}"
+    if state.is_listed and state.outside_bytes >= 2 * notable_bytes:
+        cause += f", and {format_bytes(state.outside_bytes)} held by this process outside torch's allocator"
+    if state.others_bytes >= notable_bytes:
+        cause += f"; the {format_bytes(state.others_bytes)} in use outside this run would not be enough either"
+    return cause, _SHORTAGE_FIX
 
-    They come from the message (c10/cuda/CUDACachingAllocator.cpp), which was written before the stack unwound.
-    """
-    total_bytes = _size(rf"total capac[it]+y of {_SIZE}", text)
-    if not total_bytes:
-        if device.type != "cuda" or not torch.cuda.is_available():
-            return None
-        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-        allocated_bytes = torch.cuda.memory_allocated(device)
-        cached_bytes = torch.cuda.memory_reserved(device) - allocated_bytes
-    else:
-        free_bytes = _size(rf"of which {_SIZE} is free", text)
-        allocated_bytes = _size(rf"{_SIZE} is allocated by PyTorch", text)
-        cached_bytes = _size(rf"{_SIZE} is reserved by PyTorch but unallocated", text)
-    reserved_bytes = allocated_bytes + cached_bytes
-    own_bytes = _size(rf"this process has {_SIZE} memory in use", text)
-    others_bytes = total_bytes - free_bytes - (own_bytes or reserved_bytes)
-    if others_bytes < (256 * MIB if own_bytes else _OWN_OVERHEAD_BYTES):
-        others_bytes = 0
-    allowed_bytes = _size(rf"{_SIZE} allowed", text)
-    if allowed_bytes and allowed_bytes - reserved_bytes < free_bytes:
-        return max(0, allowed_bytes - reserved_bytes), cached_bytes, 0
-    return free_bytes, cached_bytes, others_bytes
 
-
-def _size(pattern: str, text: str) -> int:
-    match = re.search(pattern, text)
-    return round(float(match[1]) * _UNITS[match[2][0]]) if match else 0
+def _against_pieces() -> str:
+    padding = "padding batches to a few fixed shapes"
+    major, minor = map(int, re.findall(r"\d+", torch.__version__)[:2])
+    config, _ = config_from(os.environ, (major, minor), rocm=bool(torch.version.hip))
+    # torch ignores the setting on Windows.
+    if sys.platform == "win32" or parse_settings(config).expandable_segments:
+        return f"{padding}; or {_SHORTAGE_FIX}"
+    return f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {padding}"
