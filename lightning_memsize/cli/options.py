@@ -53,7 +53,7 @@ def parse(argv: list[str]) -> Options:
     script, *arguments = (command[1:] if command[:1] == ["--"] else command) or [""]
     if not script:
         parser().error("name the training script, as in: lightning-memsize train.py")
-    return Options(script=script, arguments=arguments, **{**values, "gpus": list(dict.fromkeys(values["gpus"]))})
+    return Options(script=script, arguments=arguments, **values)
 
 
 def parser() -> argparse.ArgumentParser:

@@ -14,6 +14,7 @@ from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS, progress
 from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import Workload, workload_of
 from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.gpus import find_card
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import Device, bytes_on_host, check_device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
@@ -48,7 +49,7 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     """Print the plan and return the exit status. The script's own `callback` gives the defaults."""
     own = options_of(callback or MemSizeCallback())
     notes = list(hardware.guesses)
-    devices: list[Device] = [*options.gpus] or [own.device or hardware.device or _ASSUMED_GPU]
+    devices: list[Device] = [*_distinct(options.gpus)] or [own.device or hardware.device or _ASSUMED_GPU]
     if not (options.gpus or own.device or hardware.device):
         notes.insert(0, f"The script asks for a GPU and there is none here, so {_ASSUMED_GPU} is assumed. Use --gpu.")
     if own.resizes:
@@ -94,6 +95,14 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     _save_pictures(estimates, options)
     verdicts = {estimate.fits for estimate in estimates}
     return DOES_NOT_FIT if False in verdicts else ERROR if None in verdicts else FITS
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """The first spelling of each device."""
+    spellings: dict[object, str] = {}
+    for name in names:
+        spellings.setdefault(find_card(name) or "".join(name.lower().split()).removesuffix(":0"), name)
+    return list(spellings.values())
 
 
 def _largest(workload: Workload, known: Evaluation, options: Options) -> int | None:

@@ -258,6 +258,11 @@ def test_several_gpus(command, planned):
     assert verdicts == [True, False]
 
 
+def test_one_card_spelt_twice_is_planned_once(command):
+    _, out, _ = command(FIT, "--gpu", "l4,L4,T4", "--gpu", "NVIDIA L4,T4", "--json")
+    assert [row["device"] for row in json.loads(out)] == ["L4", "T4"]
+
+
 def test_comparison_with_details_and_pictures(command):
     status, out, _ = command(FIT, "--gpu", "T4, RTX 4090", "--layers", "2", "--formulas", "--plot", "out/step.png")
     assert status == 0

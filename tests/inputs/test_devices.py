@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +73,19 @@ def two_cards(monkeypatch):
         ("rtx-4090", "RTX 4090"),
         ("RTX3060 12GB", "RTX 3060"),
         ("NVIDIA RTX A6000", "RTX A6000"),
+        ("NVIDIA A10", "A10"),
+        ("NVIDIA L40", "L40"),
+        ("NVIDIA H20", "H20"),
+        ("NVIDIA H100 NVL", "H100 NVL"),
+        ("H100 94GB", "H100 NVL"),
+        ("H200 141GB", "H200"),
+        ("Tesla P100-PCIE-16GB", "P100"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000"),
+        ("4060 ti 16gb", "RTX 4060 Ti-16GB"),
+        ("RTX 4070 Ti", "RTX 4070 Ti"),
         ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti SUPER"),
     ],
 )
@@ -84,13 +98,13 @@ def test_names_as_people_type_them(typed, name):
 @pytest.mark.parametrize(
     "typed",
     [
-        *("RTX 4060 Ti", "RTX 4070 Ti", "RTX 3060 8GB", "RTX 4090 D", "NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 6000"),
-        *("A10", "L40", "T400", "GH200", "GB200", "H100 NVL", "H20", "V100S", "A100-20GB", "A100 40GB 80GB"),
+        *("RTX 3060 8GB", "RTX 4090 D", "NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 6000", "RTX 4070 Laptop GPU"),
+        *("T400", "V100S", "A100-20GB", "A100 40GB 80GB", "A10M", "L40G", "H800 PCIe", "GH200 144GB", "P100 12GB"),
         *("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "", "gpu", "cuda:-1", "cuda:x", torch.device("meta")),
     ],
 )
 def test_another_card_never_matches_a_near_one(typed):
-    with pytest.raises(ValueError, match=r"not a known device.*RTX 4090.*GPU\("):
+    with pytest.raises(ValueError, match=r"not a known device.*(nearest|RTX 4090).*GPU\("):
         check_device(typed)
 
 
@@ -98,6 +112,28 @@ def test_another_card_never_matches_a_near_one(typed):
 def test_an_ambiguous_name_is_refused_with_its_choices(typed):
     with pytest.raises(ValueError, match=r'"A100-40GB" or "A100-80GB"\.$'):
         check_device(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 'nearest: "RTX 4090"'),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 'nearest: "A100-40GB"'),
+        ("RTX 4009", '"RTX 4090"'),
+        ("RTX 4060 Ti", '"RTX 4060 Ti-8GB" or "RTX 4060 Ti-16GB"'),
+        ("xla:0", "xla devices are not modelled"),
+    ],
+)
+def test_a_refusal_points_the_way(typed, words):
+    with pytest.raises(ValueError, match=words):
+        check_device(typed)
+
+
+def test_the_docs_list_every_card_as_it_is():
+    text = (Path(__file__).parents[2] / "docs/cards.md").read_text()
+    for card in CARDS:
+        major, minor = card.capability
+        assert f"| {card.name} | {card.total_bytes >> 20} | {major}.{minor} | {card.multiprocessors} |" in text
 
 
 def test_plain_v100_says_which_it_took():
