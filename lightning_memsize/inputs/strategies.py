@@ -119,6 +119,7 @@ def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
         cpu_offload=strategy.cpu_offload.offload_params,
         backward_prefetch=prefetch.name if prefetch else None,
         forward_prefetch=bool(arguments.get("forward_prefetch")),
+        limit_all_gathers=bool(arguments.get("limit_all_gathers", True)),
         ignored=tuple(item for items in ignored if items not in once for item in items),
     )
     name = "FSDP" if sharding == "FULL_SHARD" else f"FSDP {sharding.lstrip('_')}"

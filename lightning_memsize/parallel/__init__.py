@@ -34,8 +34,6 @@ def _shard(trace: Trace, job: Job) -> list[Event]:
     if any(unit.offload for unit in units):
         trace.note(Omission("offloaded"))
     options = job.parallelism.fsdp
-    if options and job.target.kind == "cuda":
-        trace.note("FSDP can reserve more than this where there is room: its buffers are reused only once sent.")
     if options and len(units) == 1 and units[0].shards > 1:
         trace.note("FSDP has one unit, so it gathers the whole model at once. An auto_wrap_policy would split it.")
     return (Fsdp1(trace, units, job, options) if options else Fsdp2(trace, units, job)).rewrite()

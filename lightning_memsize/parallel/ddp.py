@@ -4,7 +4,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import Alloc, Block, Event, Free, GradientReady, Parameter, Phase, Step, Trace
+from lightning_memsize.records.trace import (
+    Alloc,
+    Block,
+    Event,
+    Free,
+    GradientReady,
+    Parameter,
+    Phase,
+    Retire,
+    Step,
+    Trace,
+)
 from lightning_memsize.units import MIB
 
 # torch/csrc/distributed/c10d/reducer.hpp and torch/nn/parallel/distributed.py, 2.6 to 2.14.
@@ -72,7 +83,7 @@ def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, st
             if rebuilds and reduced:
                 rebuilds = False
                 order = [*reduced.values(), *(parameter for parameter in parameters if parameter.name not in reduced)]
-                release: list[Event] = list(map(Free, buckets))
+                release: list[Event] = [_drop(bucket, job) for bucket in buckets]
                 allocate: list[Event] = list(map(Alloc, _buckets(order, limits, stream=0)))
                 # Gradients that are views keep the old buckets alive until they have been copied to the new ones.
                 at_start += allocate + release if in_bucket else release + allocate
@@ -83,6 +94,14 @@ def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, st
             if options.gradient_as_bucket_view and block and block.category == "gradients" and block not in in_bucket:
                 in_bucket.add(block)
                 yield Free(block)
+
+
+def _drop(bucket: Block, job: Job) -> Event:
+    """NCCL's watchdog holds the last all-reduce, and so its bucket, until it next polls (ProcessGroupNCCL.cpp).
+
+    That is up to 100 ms later, and nothing says how far the run has come by then, so the memory is never counted on.
+    """
+    return Retire(bucket, reclaimable=False) if job.target.kind == "cuda" else Free(bucket)
 
 
 def _buckets(parameters: list[Parameter], limits: tuple[float, ...], stream: int) -> list[Block]:

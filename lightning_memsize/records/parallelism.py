@@ -24,6 +24,7 @@ class Fsdp:
     cpu_offload: bool = False
     backward_prefetch: str | None = "BACKWARD_PRE"
     forward_prefetch: bool = False
+    limit_all_gathers: bool = True
     ignored: tuple[Any, ...] = ()
     """Modules and parameters of the user's own module, not of a copy, that stay whole."""
 

@@ -1,5 +1,6 @@
 """One of two real ranks: `python -m tests.parallel.ranks FOLDER RANK` writes what it measured to FOLDER/RANK.json."""
 
+import contextlib
 import gc
 import json
 import os
@@ -51,10 +52,11 @@ def fsdp_peak(scenario, strategy):
         optimizer = module.configure_optimizers()
         for _ in range(STEPS):
             for index in range(scenario.accumulate):
-                loss = wrapped(batch.clone())
-                if index == 0:
-                    optimizer.zero_grad()
-                loss.backward()
+                with wrapped.no_sync() if index < scenario.accumulate - 1 else contextlib.nullcontext():
+                    loss = wrapped(batch.clone())
+                    if index == 0:
+                        optimizer.zero_grad()
+                    loss.backward()
             optimizer.step()
     return peak.bytes
 

@@ -1,13 +1,26 @@
 """What FSDP1 and FSDP2 have in common: a rank keeps shards, and holds whole gradients only until they are reduced."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from math import prod
 
 from lightning_memsize.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
 from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free, GradientReady, Step, Trace, Unit
+from lightning_memsize.records.trace import (
+    Alloc,
+    Block,
+    Category,
+    Event,
+    Free,
+    GradientReady,
+    Phase,
+    Retire,
+    Section,
+    Step,
+    Trace,
+    Unit,
+)
 
 # FSDP allocates on side streams, and the CUDA allocator keeps a pool for each.
 GATHER_STREAM = 1
@@ -33,6 +46,12 @@ class Sharding(ABC):
         self._gradients: dict[Block, Unit] = {}
         self._gradient_counts: Counter[Unit] = Counter()
         self._written: dict[Unit, dict[str, None]] = {}
+        # Blocks that another stream may still be using, oldest first, and how many have ever been.
+        self._retired: deque[Block] = deque()
+        self.retirements = 0
+        self.syncs = True
+        """Whether this batch ends in an optimizer step."""
+        self._infers = False
 
     @abstractmethod
     def local_numel(self, unit: Unit) -> dict[str, int]:
@@ -96,6 +115,7 @@ class Sharding(ABC):
             if largest.shards > 1:
                 self.hold("gathered weights", largest, self.whole_numel(largest) * largest.compute_itemsize)
                 self.release("gathered weights", largest)
+        self._end_step()
         return self.events
 
     def _wrap_all(self) -> None:
@@ -123,11 +143,21 @@ class Sharding(ABC):
             unit = self._gradients.pop(event.block)
             self._gradient_counts[unit] -= 1
             if not self._gradient_counts[unit]:
-                self.release("gradient shard", unit)
+                self.drop_gradient_shard(unit)
             return
+        if isinstance(event, Step | Section):
+            self._end_step()
         self.events.append(event)
-        if isinstance(event, Step):
+        if isinstance(event, Section):
+            self._infers = "inference" in event.name
+        elif isinstance(event, Step):
+            self.syncs = event.syncs or self.trace.manual_optimization
             self.start_step()
+        elif isinstance(event, Phase) and self._infers:
+            # Every batch but the first finds these gathered.
+            for unit in self.units:
+                if unit.reshard_after_forward is False and unit.shards > 1:
+                    self.recompute(unit)
         elif isinstance(event, GradientReady) and event.parameter.name in self._unit_of:
             name, block = event.parameter.name, event.block
             unit = self._unit_of[name]
@@ -140,6 +170,13 @@ class Sharding(ABC):
                 # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
                 self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
             written[name] = None
+
+    def _end_step(self) -> None:
+        # Without a backward some units stay gathered. The next batch takes them over, so they count as its own.
+        for unit in self.units if self._infers else ():
+            self.release("gathered weights", unit)
+        # Lightning reads a flag that the ranks share before each training batch, which waits for the device.
+        self.wait()
 
     def take_written(self, unit: Unit) -> list[str]:
         """The unit's parameters that have been given a gradient since the last call."""
@@ -174,6 +211,24 @@ class Sharding(ABC):
 
     def release(self, role: str, unit: Unit) -> None:
         self.events.extend(map(Free, self._held.pop((role, unit), ())))
+
+    def retire(self, role: str, unit: Unit) -> None:
+        """Release what a second stream has used. At worst it can be reused only once the host has waited."""
+        if self.job.target.kind != "cuda":
+            self.release(role, unit)
+        for block in self._held.pop((role, unit), ()):
+            self.events.append(Retire(block))
+            self._retired.append(block)
+            self.retirements += 1
+
+    def wait(self, retirements: int | None = None) -> None:
+        """The host waits for the device to come to where this many blocks had been retired, or to catch up."""
+        later = 0 if retirements is None else self.retirements - retirements
+        while len(self._retired) > later:
+            self.events.append(Free(self._retired.popleft()))
+
+    def drop_gradient_shard(self, unit: Unit) -> None:
+        self.release("gradient shard", unit)
 
     def collective(self, unit: Unit, whole_bytes: int) -> None:
         """Count the copy of the whole tensor that gloo works in (ProcessGroupGloo.cpp). NCCL needs none."""

@@ -5,7 +5,18 @@ from functools import cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from lightning_memsize.records.trace import Backward, Enter, Event, Exit, Free, GradientReady, Phase, Step, Unit
+from lightning_memsize.records.trace import (
+    Backward,
+    Enter,
+    Event,
+    Exit,
+    Free,
+    GradientReady,
+    Phase,
+    Section,
+    Step,
+    Unit,
+)
 
 
 class Hook(NamedTuple):
@@ -91,7 +102,7 @@ def with_hooks(
         yield EndOfBackward(done.get(len(part), []))
 
     phase = ""
-    starts = [index for index, event in enumerate(events) if index == 0 or isinstance(event, Phase | Step)]
+    starts = [index for index, event in enumerate(events) if index == 0 or isinstance(event, Phase | Step | Section)]
     for start, stop in pairwise([*starts, len(events)]):
         part = events[start:stop]
         phase = part[0].name if isinstance(part[0], Phase) else phase
