@@ -177,7 +177,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def _forget_module(self) -> None:
         """Drop the module's methods, which Lightning binds to every callback at the start of each run."""
         for name in ("log", "log_dict"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _end_run(self) -> None:
         preflight, monitor = self._preflight, self._monitor

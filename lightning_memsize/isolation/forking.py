@@ -7,6 +7,7 @@ On a machine with a GPU, the first backward of any tensor starts autograd's devi
 import gc
 import os
 import pickle
+import random
 import select
 import signal
 import sys
@@ -15,11 +16,13 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from lightning_memsize._compat.torch_fork import is_bad_fork
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import answer, patch
 
 T = TypeVar("T")
 # A fork has none of its parent's threads. One that uses no processor time for this long is waiting for one of them.
@@ -52,15 +55,16 @@ def _in_fork(work: Callable[[], T]) -> list[T]:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # The fork would write what is buffered a second time.
             stream.flush()
+    random_state = random.getstate()  # Python seeds a fork afresh.
     reading, writing = os.pipe()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # About other threads, which `_receive` allows for.
-            child = os.fork()  # Effect.FORK
+            child = os.fork()
     except OSError:
         child = None
     if child == 0:
-        _answer(work, writing)
+        _answer(work, writing, random_state)
     os.close(writing)
     try:
         return [] if child is None else pickle.loads(_receive(child, reading))
@@ -75,13 +79,16 @@ def _in_fork(work: Callable[[], T]) -> list[T]:
                     os.waitpid(child, 0)
 
 
-def _answer(work: Callable[[], object], writing: int) -> NoReturn:
+def _answer(work: Callable[[], object], writing: int, random_state: tuple[Any, ...]) -> NoReturn:
     global _is_apart
     try:
         _is_apart = True
         gc.freeze()  # The parent's garbage may have finalizers that delete its files.
         signal.set_wakeup_fd(-1)
-        torch.set_num_threads(1)  # OpenMP would wait for the parent's threads.
+        random.setstate(random_state)
+        # OpenMP would wait for the parent's threads. The CPU's scratch memory must still be worked out for them all.
+        patch(Effect.FORK, torch, "get_num_threads", answer(torch.get_num_threads()))
+        torch.set_num_threads(1)
         if not is_bad_fork():
             with open(writing, "wb") as pipe:
                 pickle.dump([work()], pipe)

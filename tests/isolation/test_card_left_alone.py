@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -58,6 +59,11 @@ def test_work_that_a_fork_cannot_do_is_done_here(monkeypatch):
     with pytest.warns(MemSizeWarning, match="ZeroDivisionError"):
         assert estimate(nn.Linear(4, 4), (2, 4), loss_fn=lambda module, batch: 1 / 0).method == "partial"
     assert forking.apart(os.getpid) != here
+    torch.set_num_threads(3)
+    assert torch.ones(1 << 20).sum() == 1 << 20  # Starts OpenMP's threads.
+    seen = forking.apart(lambda: (torch.ones(1 << 20).sum(), torch.get_num_threads(), random.random(), os.getpid()))
+    assert seen[1:3] == (3, random.random())
+    assert seen[3] != here
     assert forking.apart(lambda: os.getpid() == here or os._exit(1)) is True
     assert forking.apart(lambda: lambda: "does not pickle")() == "does not pickle"
     with pytest.raises(KeyError):

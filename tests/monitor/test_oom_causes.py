@@ -110,11 +110,12 @@ def error_of(request, processes, allocated="75.21 GiB", cached="412.45 MiB"):
         (error_of("30.00 MiB", {"Process 2": "31.09 GiB"}, "30.00 GiB"), "another process"),
         (error_of("30.00 MiB", {"this process": "17179869184.00 GiB"}, "30.00 GiB"), "another process"),
         (error_of("30.00 MiB", {"this process": "0 bytes"}, "78.00 GiB"), "shortage"),
+        (error_of("30.00 MiB", {}), "shortage"),
         (error_of("30.00 MiB", {"this process": "79.09 GiB"}, "30.00 GiB"), "outside torch's allocator"),
         (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), "shortage"),
         (RuntimeError("Invalid buffer size: 24.00 GB"), "shortage: 24.0 GiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_messages_from_containers_other_drivers_and_libraries(error, cause):
     assert cause in account(error).partition("Cause: ")[2].partition("\n")[0]

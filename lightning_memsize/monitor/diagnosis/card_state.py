@@ -11,6 +11,7 @@ SIZE = r"([\d.]+) (bytes|[KMG]i?B)"
 _UNITS = {"b": 1, "K": KIB, "M": MIB, "G": GIB}
 # A context stays below this, and so do NCCL's buffers. More outside the allocator points at someone else.
 _OWN_OVERHEAD_BYTES = 3 * GIB // 2
+_LEAST_CONTEXT_BYTES = 256 * MIB
 # The message gives GiB to two decimals.
 _ROUNDING_BYTES = 16 * MIB
 
@@ -32,6 +33,12 @@ class CardState(NamedTuple):
     @property
     def reserved_bytes(self) -> int:
         return self.allocated_bytes + self.cached_bytes
+
+    @property
+    def others_at_most_bytes(self) -> int:
+        if self.is_listed or not self.others_bytes:
+            return self.others_bytes
+        return self.others_bytes + self.outside_bytes - _LEAST_CONTEXT_BYTES
 
 
 def card_state(text: str, device: torch.device, ranks: int) -> CardState | None:

@@ -88,15 +88,10 @@ def _on_card(state: CardState, request_bytes: int, need_bytes: int, asked: str) 
     is_capped = limit_bytes < room_bytes
     room_bytes = min(room_bytes, limit_bytes)
     notable_bytes = _NOTABLE_SHARE * limit_bytes
-    by_others = (
-        not is_capped
-        # What is not listed has been reduced by a generous share for this process already.
-        and state.others_bytes >= (notable_bytes if state.is_listed else _NOTABLE_SHARE * notable_bytes)
-        and need_bytes <= room_bytes + state.others_bytes + (0 if state.is_listed else state.outside_bytes // 2)
-    )
+    by_others = not is_capped and state.others_at_most_bytes >= max(notable_bytes, need_bytes - room_bytes)
     by_cache = state.cached_bytes >= _NOTABLE_SHARE * room_bytes and need_bytes <= room_bytes
     if by_others and not (by_cache and state.cached_bytes > state.others_bytes):
-        held = f"{'' if state.is_listed else 'about '}{format_bytes(state.others_bytes)}"
+        held = " to ".join(map(format_bytes, sorted({state.others_bytes, state.others_at_most_bytes})))
         cause = f"another process: {asked}, and {held} of this GPU is in use outside this run"
         return cause, "nvidia-smi to find it, or another GPU"
     cached = format_bytes(state.cached_bytes)
