@@ -73,6 +73,20 @@ def run_kernel(op: Op, key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
 
 
+def portable_key(op: Op) -> str | None:
+    """The key of the one C++ kernel, written in other ops, that serves the op on every device, if there is one."""
+    if has_kernel(op, "CPU") or has_kernel(op, "CUDA"):
+        return None
+    keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    return next((key for key in keys if has_kernel(op, key)), None)
+
+
+def attention_priority() -> list[str]:
+    """The attention backends in the order that `sdpa_kernel(set_priority=True)` sets, which has no public getter."""
+    names = {int(backend): name for name, backend in torch._C._SDPBackend.__members__.items()}
+    return [names[number].removesuffix("_ATTENTION").lower() for number in torch._C._get_sdp_priority_order()]
+
+
 def _rule_key() -> Any:
     """The dispatch key for our rules, which the Python enum leaves out."""
     return torch._C._parse_dispatch_key(_RULE_KEY)

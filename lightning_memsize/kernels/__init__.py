@@ -10,6 +10,7 @@ from typing import Any
 from lightning_memsize._compat.torch_dispatch import Op, aten_op, intercept, parameters_of
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.kernels.registry import COMPOSITES, OpCall
+from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 
 Kernel = Callable[..., Any]
@@ -31,7 +32,7 @@ def bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any
 
 @contextlib.contextmanager
 def device_rules(
-    target: Target, note: Callable[[str], None], autocast: CudaAutocast | None, extra: dict[Op, Kernel]
+    target: Target, note: Callable[[Note], None], autocast: CudaAutocast | None, extra: dict[Op, Kernel]
 ) -> Iterator[None]:
     """Apply, on this thread and in this order: `extra`, CUDA's autocast, and the target's composite rules."""
 

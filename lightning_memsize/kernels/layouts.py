@@ -12,6 +12,11 @@ def contiguous(tensor: torch.Tensor, memory_format: torch.memory_format = torch.
     return Temporary(0 if tensor.is_contiguous(memory_format=memory_format) else tensor.nbytes)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether some order of its dimensions is contiguous."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
 def suggested_format(tensor: torch.Tensor) -> torch.memory_format:
     """`Tensor::suggest_memory_format`, which Python lacks (c10/core/MemoryFormat.h)."""
     if tensor.dim() not in CHANNELS_LAST or not tensor.stride(1) or not tensor.numel():

@@ -1,4 +1,4 @@
-"""The three kinds of rule for what a device does with an op, and their registry.
+"""The four kinds of rule for what a device does with an op, and their registry.
 
 Rules name ops as strings, "mm" or "sum.dim_IntList". An op that the installed torch lacks is skipped, and
 tests/kernels/test_registry.py fails if the newest supported release lacks it.
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Card, Target
 
 POINTWISE = "<pointwise>"
@@ -17,13 +18,13 @@ POINTWISE = "<pointwise>"
 
 @dataclass(frozen=True)
 class OpCall:
-    """One call of an op. In `outputs` and `scratch` rules its tensors are on the meta device."""
+    """One call of an op. In all but `composite` rules its tensors are on the meta device."""
 
     name: str
     arguments: dict[str, Any]
     """Every argument under its name in the op's schema, defaults included."""
     target: Target
-    note: Callable[[str], None]
+    note: Callable[[Note], None]
     result: Any = None
     """For `scratch` rules: what the op returns."""
 
@@ -68,6 +69,7 @@ CompositeRule = Callable[[OpCall, Callable[[], Any]], Any]
 SCRATCH: dict[tuple[str, str], ScratchRule] = {}
 OUTPUTS: dict[tuple[str, str], OutputRule] = {}
 COMPOSITES: dict[tuple[str, str], CompositeRule] = {}
+SPELLED: dict[tuple[str, str], CompositeRule] = {}
 
 _Rule = TypeVar("_Rule")
 _KINDS = ("cpu", "cuda", "mps")
@@ -91,6 +93,15 @@ def scratch(kind: str, *names: str) -> Callable[[ScratchRule], ScratchRule]:
 def outputs(kind: str, *names: str) -> Callable[[OutputRule], OutputRule]:
     """The op's results as meta tensors, where torch's meta kernel is missing or differs from the device's."""
     return _register(OUTPUTS, kind, names)
+
+
+def spelled(kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:
+    """A kernel that calls other ops, written in those ops: `rule(call, proceed)` returns the op's result.
+
+    Every meta tensor that it makes counts for as long as it lives, and every op that it calls brings its own rules.
+    `proceed()` makes the outputs, by the op's `outputs` and `scratch` rules.
+    """
+    return _register(SPELLED, kind, names)
 
 
 def composite(kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:

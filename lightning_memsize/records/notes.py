@@ -28,6 +28,7 @@ Unmodelled = Literal[
 Uncounted = Literal[
     "validation_unread", "validation_untraced", "optimizer_state", "compiled", "setup", "predictions", "unfreezing",
     "later_accumulation", "averaged_model", "callbacks", "ddp_hook_copies", "offloaded",
+    "unknown_op", "library_workspace",
 ]  # fmt: skip
 
 

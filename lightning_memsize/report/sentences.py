@@ -43,6 +43,8 @@ _OMISSIONS: dict[Unmodelled | Uncounted, str] = {
     "later_accumulation": "{} may start accumulating later, which keeps gradients alive through backward.",
     "averaged_model": "The averaged model of {} is not counted.",
     "callbacks": "Memory that other callbacks take is not counted: {}.",
+    "unknown_op": "Only the outputs of the op {} are counted: what else its kernel allocates is not known.",
+    "library_workspace": "The workspaces of {} are not counted: only that library knows their size.",
     "ddp_hook_copies": "Short-lived copies of buckets in DDP's {} are not counted.",
     "offloaded": "The host memory for offloaded weights, gradients and optimizer state is not checked.",
 }

@@ -4,6 +4,7 @@ import threading
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 from lightning_memsize._compat import torch_dispatch as dispatch
@@ -78,3 +79,15 @@ def test_the_function_mode_stack():
 def test_the_check_for_cudnn_is_the_one_that_layers_call(monkeypatch):
     monkeypatch.setattr(*dispatch.cudnn_check(), lambda tensor: "ours")
     assert torch.backends.cudnn.is_acceptable(torch.ones(1)) == "ours"
+
+
+def test_an_op_written_in_other_ops_has_a_portable_kernel():
+    assert dispatch.portable_key(aten._euclidean_dist.default) == "CompositeExplicitAutograd"
+    assert dispatch.portable_key(aten._trilinear.default) == "CompositeExplicitAutogradNonFunctional"
+    assert dispatch.portable_key(aten.mm.default) is None
+
+
+def test_the_priority_of_attention_backends_can_be_read():
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+        assert dispatch.attention_priority()[:2] == ["math", "efficient"]
+        assert {"flash", "cudnn"} < {*dispatch.attention_priority()}

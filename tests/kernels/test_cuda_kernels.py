@@ -98,7 +98,10 @@ def test_counting_a_mask_copies_it_as_integers():
     assert temporaries(trace, "sum") == [8000]
 
 
-@pytest.mark.parametrize(("shape", "dim", "bytes_each"), [((4, 4096), 1, 0), ((4, 5000), 1, 20), ((5000, 4), 0, 36)])
+@pytest.mark.parametrize(
+    ("shape", "dim", "bytes_each"),
+    [((4, 4096), 1, 0), ((128, 5000), 1, 20), ((5000, 128), 0, 36), ((4, 5120), 1, 32.25)],
+)
 def test_long_sorts_need_scratch(shape, dim, bytes_each):
     trace = trace_of(weights(shape), lambda model: model[0].sort(dim).values)
     assert sum(temporaries(trace, "sort")) == bytes_each * shape[0] * shape[1]

@@ -3,7 +3,7 @@ import torch
 import torchvision  # noqa: F401
 
 import lightning_memsize.kernels  # noqa: F401
-from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, scratch
+from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, SPELLED, scratch
 
 
 def schema_exists(name):
@@ -12,7 +12,7 @@ def schema_exists(name):
 
 
 def registered(namespace):
-    names = {name for table in (SCRATCH, OUTPUTS, COMPOSITES) for _, name in table} - {POINTWISE}
+    names = {name for table in (SCRATCH, OUTPUTS, COMPOSITES, SPELLED) for _, name in table} - {POINTWISE}
     return sorted(name for name in names if (name.rpartition("::")[0] or "aten") == namespace)
 
 

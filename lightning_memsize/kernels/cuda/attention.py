@@ -1,59 +1,26 @@
-"""Which backend `scaled_dot_product_attention` picks on a GPU, and what the fused kernels take during backward.
+"""Which backend `scaled_dot_product_attention` picks on a GPU, and how it prepares the arguments.
 
-Follows attention.cpp, cuda/sdp_utils.cpp, cuda/flash_attn/flash_api.cpp, cuda/attention_backward.cu and
-cuda/mem_eff_attention/kernel_backward.h under aten/src/ATen/native/transformers/ (torch 2.6 to 2.14).
+Follows attention.cpp, sdp_utils_cpp.h and cuda/sdp_utils.cpp under aten/src/ATen/native/transformers/ (torch 2.6 to
+2.14).
 """
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from lightning_memsize._compat.torch_dispatch import call_aten
-from lightning_memsize.kernels.layouts import contiguous
-from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, composite, scratch
-from lightning_memsize.units import round_up
+from lightning_memsize._compat.torch_dispatch import attention_priority, call_aten
+from lightning_memsize.kernels.common.attention import additive_mask, math_attention
+from lightning_memsize.kernels.cuda.platform import has_flash_attention, is_rocm
+from lightning_memsize.kernels.registry import OpCall, composite
 
-_FLOAT_BYTES = 4
-# The efficient kernel adds the query's gradient up in square tiles, each with a lock.
-_TILE = 64
-_TILE_BYTES = _TILE * _TILE * _FLOAT_BYTES + 16
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def _ungrouped_gradients(call: OpCall) -> Iterator[Temporary]:
-    """With grouped queries, each query head first gets key and value gradients of its own."""
-    group = call["query"].size(1) // call["key"].size(1)
-    if group > 1:
-        yield from (Temporary(call[name].nbytes * group) for name in ("key", "value"))
-
-
-@scratch("cuda", "_scaled_dot_product_flash_attention_backward", "_scaled_dot_product_cudnn_attention_backward")
-def flash_backward(call: OpCall) -> Iterator[ScratchStep]:
-    """cuDNN's workspace is not documented. It runs the same algorithm, so it is given the same buffers."""
-    batch, heads, length, width = call["query"].shape
-    rows = batch * heads * round_up(length, 128)
-    if "flash" in call.name:
-        yield from (contiguous(call[name].transpose(1, 2)) for name in ("grad_out", "out"))
-    yield from map(Output, range(3))
-    yield Temporary(rows * _FLOAT_BYTES)
-    yield Temporary(rows * round_up(width, 32 if width <= 128 else 64) * _FLOAT_BYTES)
-    yield from _ungrouped_gradients(call)
-
-
-@scratch("cuda", "_scaled_dot_product_efficient_attention_backward")
-def efficient_backward(call: OpCall) -> Iterator[ScratchStep]:
-    batch, heads, length, width = call["query"].shape
-    yield contiguous(call["grad_out_"].transpose(1, 2))
-    yield from map(Output, range(3))
-    yield from _ungrouped_gradients(call)
-    # Each row's sum of grad * output, which only the half-precision kernels work out for themselves.
-    product = Temporary(call["out"].nbytes if call["out"].element_size() == _FLOAT_BYTES else 0)
-    yield from (product, Temporary(batch * heads * length * _FLOAT_BYTES), product)
-    tiles = round_up(length, _TILE) * round_up(width, _TILE) // _TILE**2
-    yield Temporary(batch * heads * tiles * _TILE_BYTES)
+_INPUTS = ("query", "key", "value")
+_DEFAULT_ORDER = ["flash", "efficient", "math", "cudnn"]
+_LARGEST_CUDNN_GRID = 65535
 
 
 def _why_none_is_fused(call: OpCall) -> str | None:
@@ -64,8 +31,13 @@ def _why_none_is_fused(call: OpCall) -> str | None:
         return "its inputs are not contiguous in their last dimension"
     if len({tensor.size(0) for tensor in tensors}) > 1 or any(tensor.numel() == 0 for tensor in tensors):
         return "its inputs are broadcast or empty"
-    if _grouped(call) and not call["enable_gqa"]:
-        return "keys are broadcast over heads"
+    one_key_head = call["key"].size(1) == call["value"].size(1) == 1 and call.target.torch_version >= (2, 14)
+    if len({tensor.size(1) for tensor in tensors}) > 1 and not (call["enable_gqa"] or one_key_head):
+        return "its inputs are broadcast over heads"
+    # AOTriton's kernels for Radeon cards have long been experimental, and older cards have none.
+    major, experimental = call.card.capability[0], os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
+    if is_rocm(call) and major != 9 and not (major >= 11 and experimental):
+        return "ROCm is not known to have a fused kernel switched on for this card"
     return None
 
 
@@ -85,6 +57,7 @@ def _flash_serves(call: OpCall) -> bool:
     too_wide = width > 192 and (width <= 224 or call["dropout_p"] > 0)
     return bool(
         torch.backends.cuda.flash_sdp_enabled()
+        and has_flash_attention(call)
         and capability >= (8, 0)
         and query.dtype in _HALVES
         and call["attn_mask"] is None
@@ -103,11 +76,23 @@ def _why_not_efficient(call: OpCall) -> str | None:
     alignment = (8 if capability >= (7, 0) else 1) if query.dtype in _HALVES else (4 if capability >= (8, 0) else 1)
     if query.size(-1) % alignment or call["value"].size(-1) % alignment:
         return f"the head size is not a multiple of {alignment}"
-    if _grouped(call) and call.target.torch_version < (2, 14):
-        return "grouped queries need half precision and no mask before torch 2.14"
+    if _grouped(call) and (call.target.torch_version < (2, 14) or is_rocm(call)):
+        if not has_flash_attention(call):
+            return "grouped queries need flash attention, which this build of torch lacks"
+        return f"grouped queries need half precision and no mask {'on ROCm' if is_rocm(call) else 'before torch 2.14'}"
+    if is_rocm(call) and not query.size(-1) == call["value"].size(-1) <= 256:
+        return "ROCm's fused kernels need heads of one size, up to 256"
     if mask is not None and mask.dim() and mask.stride(-1) != 1:
         return "its mask is not contiguous in its last dimension"
     return None
+
+
+def _cudnn_takes_heads(call: OpCall, widths: tuple[int, int]) -> bool:
+    """Wider heads came with the cuDNN that each release bundles."""
+    version, recent = call.target.torch_version, call.card.capability[0] in (9, 10)
+    if recent and version >= (2, 14) and max(widths) <= 256 and (widths == (256, 256) or not _trains(call)):
+        return True
+    return max(widths) <= 128 or (recent and widths == (192, 128) and version >= (2, 11))
 
 
 def _cudnn_serves(call: OpCall) -> bool:
@@ -116,10 +101,12 @@ def _cudnn_serves(call: OpCall) -> bool:
     strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     return bool(
         torch.backends.cuda.cudnn_sdp_enabled()
+        and not is_rocm(call)
         and call.card.capability >= (8, 0)
         and query.dtype in _HALVES
         and all(width % 8 == 0 for width in widths)
-        and (max(widths) <= 128 or (widths == (192, 128) and call.target.torch_version >= (2, 11)))
+        and _cudnn_takes_heads(call, widths)
+        and max(query.shape[:2]) <= _LARGEST_CUDNN_GRID
         and call["key"].size(2) > 1
         and not (mask is not None and mask.requires_grad)
         and not strict
@@ -127,38 +114,41 @@ def _cudnn_serves(call: OpCall) -> bool:
     )
 
 
+def _priority(call: OpCall) -> list[str]:
+    order = [name for name in attention_priority() if name in _DEFAULT_ORDER]
+    version = call.target.torch_version
+    # The wheels of 2.10 bundle a cuDNN that torch considers too old to put first.
+    cudnn_first = call.card.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
+    if order == _DEFAULT_ORDER and cudnn_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
+        return ["cudnn", *order]
+    return order
+
+
 def choose_backend(call: OpCall) -> tuple[str, str | None]:
     """The backend, and for "math" why no fused kernel serves."""
     if reason := _why_none_is_fused(call):
         return "math", reason
-    version = call.target.torch_version
-    # The wheels of 2.10 bundle a cuDNN that torch considers too old to put first.
-    cudnn_first = call.card.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
-    if cudnn_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1" and _cudnn_serves(call):
-        return "cudnn", None
-    if _flash_serves(call):
-        return "flash", None
     reason = _why_not_efficient(call)
-    if reason is None:
-        return "efficient", None
-    # Elsewhere cuDNN comes after the math kernel.
-    if not torch.backends.cuda.math_sdp_enabled() and _cudnn_serves(call):
-        return "cudnn", None
-    return "math", reason
+    serves = {
+        "flash": _flash_serves(call),
+        "efficient": reason is None,
+        "math": torch.backends.cuda.math_sdp_enabled(),
+        "cudnn": _cudnn_serves(call),
+    }
+    backend = next((name for name in _priority(call) if serves[name]), "math")
+    return backend, (reason or "sdpa_kernel puts it first") if backend == "math" else None
 
 
 @composite("cuda", "scaled_dot_product_attention")
 def attention(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    if call.target.torch_version >= (2, 14) and all(call[name].dim() == 3 for name in _INPUTS):
+        batched = {name: call[name].unsqueeze(0) for name in _INPUTS}
+        return attention(dataclasses.replace(call, arguments=call.arguments | batched), proceed).squeeze(0)
     backend, reason = choose_backend(call)
-    query, key, value, mask = call["query"], call["key"], call["value"], call["attn_mask"]
-    dropout, causal, scale = call["dropout_p"], call["is_causal"], call["scale"]
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, query.new_zeros(()), float("-inf"))
-
     if backend == "math":
-        call.note(f"Attention takes the quadratic math kernel on this GPU, because {reason}.")
-        options = {"scale": scale, "enable_gqa": call["enable_gqa"]}
-        return call_aten("_scaled_dot_product_attention_math", query, key, value, mask, dropout, causal, **options)[0]
+        return math_attention(call, f"{reason}")
+    query, key, value, mask = call["query"], call["key"], call["value"], additive_mask(call)
+    dropout, causal, scale = call["dropout_p"], call["is_causal"], call["scale"]
     if backend == "flash":
         width = query.size(-1)
         if width % 8:

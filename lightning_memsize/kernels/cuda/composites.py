@@ -45,7 +45,11 @@ def rms_norm(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
 
 @composite("cuda", "group_norm")
 def group_norm(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
-    """Only the CPU kernel takes channels last, so on a GPU a copy is made and saved (group_norm.cpp)."""
+    """Only the CPU kernel takes channels last, so on a GPU a copy is made, and before 2.14 saved (group_norm.cpp)."""
     if call["input"].is_contiguous():
         return proceed()
+    if call.target.torch_version >= (2, 14):
+        tensor = call["input"]
+        sizes = tensor.size(0), tensor.size(1), tensor.shape[2:].numel(), call["num_groups"]
+        return torch.native_group_norm(tensor, call["weight"], call["bias"], *sizes, call["eps"])[0]
     return torch.group_norm(**{**call.arguments, "input": call["input"].contiguous()})

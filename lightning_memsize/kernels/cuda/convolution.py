@@ -11,7 +11,16 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
 from lightning_memsize.kernels.layouts import contiguous, suggested_format
-from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, composite, outputs, scratch
+from lightning_memsize.kernels.registry import (
+    OpCall,
+    Output,
+    ScratchStep,
+    Temporary,
+    composite,
+    outputs,
+    scratch,
+    spelled,
+)
 from lightning_memsize.units import MIB
 
 # Tensor cores read eight 16-bit channels at a time.
@@ -89,6 +98,15 @@ def convolution_backward(call: OpCall) -> Iterator[ScratchStep]:
             yield from [_workspace(call, call["grad_output"])] * 2
 
 
+@spelled("cuda", "convolution_backward")
+def bias_gradient(call: OpCall, proceed: Callable[[], Any]) -> Any:
+    """It is a sum, which in channels last runs down columns."""
+    result, gradient = proceed(), call["grad_output"]
+    if result[2] is not None:
+        torch.sum(gradient, [0, *range(2, gradient.dim())], out=result[2])
+    return result
+
+
 def _cudnn_normalises(tensor: torch.Tensor, weight: torch.Tensor | None) -> bool:
     suitable = tensor.dim() >= 3 and tensor.dtype is not torch.bfloat16 and torch.backends.cudnn.enabled
     return suitable and weight is not None and weight.dtype is not torch.float16
@@ -102,6 +120,18 @@ def batch_norm(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     if tensor.is_contiguous(memory_format=layout) or not _cudnn_normalises(tensor, call["weight"]):
         return proceed()
     return torch.batch_norm(**{**call.arguments, "input": tensor.contiguous(memory_format=layout)})
+
+
+@spelled("cuda", "native_batch_norm")
+def batch_statistics(call: OpCall, proceed: Callable[[], Any]) -> Any:
+    """For other layouts than its two, torch's own kernel takes the variance of an fp32 copy (cuda/Normalization.cu)."""
+    result, tensor = proceed(), call["input"]
+    if call["training"] and not (
+        tensor.is_contiguous() or tensor.is_contiguous(memory_format=suggested_format(tensor))
+    ):
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        torch.var_mean(wide, [0, *range(2, tensor.dim())], correction=0)
+    return result
 
 
 @scratch("cuda", "native_batch_norm_backward")

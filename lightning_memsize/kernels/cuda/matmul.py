@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from lightning_memsize.kernels.cuda.platform import is_rocm
 from lightning_memsize.kernels.layouts import blas_can_read
 from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, Workspace, scratch
 from lightning_memsize.units import KIB, MIB
@@ -14,10 +15,18 @@ from lightning_memsize.units import KIB, MIB
 _OPERANDS = ("self", "mat1", "mat2", "batch1", "batch2")
 
 
+def _setting(call: OpCall, name: str, *on_rocm: str) -> str:
+    names = (name, *on_rocm) if is_rocm(call) else (name,)
+    return next((os.environ[name].strip() for name in names if name in os.environ), "")
+
+
 def _workspace_bytes(call: OpCall) -> int:
     # Trainer(deterministic=True) sets this variable.
-    if pools := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+    config = _setting(call, "CUBLAS_WORKSPACE_CONFIG", "HIPBLAS_WORKSPACE_CONFIG", "ROCBLAS_WORKSPACE_CONFIG")
+    if pools := re.findall(r":(\d+):(\d+)", config):
         return sum(int(size) * KIB * int(count) for size, count in pools)
+    if is_rocm(call):
+        return 128 * MIB if call.card.capability in ((9, 4), (9, 5)) else 32 * MIB
     # Blackwell since pytorch/pytorch#175344.
     roomy = (9, 10, 12) if call.target.torch_version >= (2, 12) else (9,)
     return 32 * MIB if call.card.capability[0] in roomy else 8 * MIB + 128 * KIB
@@ -25,12 +34,12 @@ def _workspace_bytes(call: OpCall) -> int:
 
 def _lt_workspace(call: OpCall) -> Iterator[ScratchStep]:
     """Taken for each call at first, kept since pytorch/pytorch#151163, and shared with cuBLAS since #168175."""
-    size, version = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "").strip(), call.target.torch_version
-    size_bytes = int(size) * KIB if size.isdecimal() else MIB
+    size, version = _setting(call, "CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE"), call.target.torch_version
+    size_bytes = int(size) * KIB if size.isdecimal() else 76 * MIB if is_rocm(call) else MIB
     shared = {"0": False, "1": True}.get(os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", ""), version >= (2, 11))
     if version < (2, 8):
         yield Temporary(size_bytes)
-    elif not shared:
+    elif not shared or is_rocm(call):
         yield Workspace("cuBLASLt", size_bytes)
 
 
@@ -38,12 +47,12 @@ def _lt_workspace(call: OpCall) -> Iterator[ScratchStep]:
 def matmul(call: OpCall) -> Iterator[ScratchStep]:
     *addend, left, right = (call[name] for name in _OPERANDS if name in call.arguments)
     yield from (Temporary(matrix.nbytes) for matrix in (right, left) if not blas_can_read(matrix))
-    # A bias vector is fused into the product, which only cuBLASLt can do.
-    if addend and addend[0].dim() == 1 and right.dim() == 2 and min(right.shape) > 1:
+    # A bias vector is fused into the product, which only cuBLASLt can do. ROCm prefers it for every product.
+    if is_rocm(call) or (addend and addend[0].dim() == 1 and right.dim() == 2 and min(right.shape) > 1):
         yield from _lt_workspace(call)
     yield Workspace("cuBLAS", _workspace_bytes(call))
 
 
-@scratch("cuda", "mv", "addmv", "dot", "vdot")
-def vector_product(call: OpCall) -> Iterator[ScratchStep]:
+@scratch("cuda", "mv", "addmv", "dot", "vdot", "linalg_solve_triangular", "triangular_solve", "linalg_lu_solve")
+def other_routines(call: OpCall) -> Iterator[ScratchStep]:
     yield Workspace("cuBLAS", _workspace_bytes(call))

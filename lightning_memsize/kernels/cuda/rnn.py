@@ -10,7 +10,16 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
 from lightning_memsize.kernels.layouts import contiguous
-from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, composite, outputs, scratch
+from lightning_memsize.kernels.registry import (
+    OpCall,
+    Output,
+    ScratchStep,
+    Temporary,
+    composite,
+    outputs,
+    scratch,
+    spelled,
+)
 
 
 class _Cell(NamedTuple):
@@ -141,11 +150,10 @@ def lstm_cell(call: OpCall) -> tuple[torch.Tensor, ...]:
     return tuple(call[name].new_empty(call[name].shape) for name in ("cx", "cx", "input_gates"))
 
 
-@outputs("cuda", "_thnn_fused_lstm_cell_backward_impl")
-def lstm_cell_backward(call: OpCall) -> tuple[torch.Tensor | None, ...]:
-    gates = call["workspace"]
-    bias = gates.new_empty(gates.size(1)) if call["has_bias"] else None
-    return torch.empty_like(gates), gates.new_empty(call["cx"].shape), bias
+@spelled("cuda", "_thnn_fused_lstm_cell_backward_impl")
+def lstm_cell_backward(call: OpCall, proceed: Callable[[], Any]) -> tuple[torch.Tensor | None, ...]:
+    gates, state = torch.empty_like(call["workspace"]), call["cx"].new_empty(call["cx"].shape)
+    return gates, state, gates.sum(0) if call["has_bias"] else None
 
 
 @outputs("cuda", "_thnn_fused_gru_cell")
@@ -154,8 +162,8 @@ def gru_cell(call: OpCall) -> tuple[torch.Tensor, ...]:
     return call["hx"].new_empty((batch, width)), call["hx"].new_empty((batch, 5 * width))
 
 
-@outputs("cuda", "_thnn_fused_gru_cell_backward")
-def gru_cell_backward(call: OpCall) -> tuple[torch.Tensor | None, ...]:
+@spelled("cuda", "_thnn_fused_gru_cell_backward")
+def gru_cell_backward(call: OpCall, proceed: Callable[[], Any]) -> tuple[torch.Tensor | None, ...]:
     (batch, width), new = call["grad_hy"].shape, call["workspace"].new_empty
-    biases = [new(3 * width) if call["has_bias"] else None for _ in range(2)]
-    return new((batch, 3 * width)), new((batch, 3 * width)), new((batch, width)), *biases
+    gates, state = [new((batch, 3 * width)) for _ in range(2)], new((batch, width))
+    return *gates, state, *(part.sum(0) if call["has_bias"] else None for part in gates)

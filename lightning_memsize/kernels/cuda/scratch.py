@@ -1,29 +1,21 @@
 """Memory that torch's own CUDA kernels take besides their outputs. Paths are under aten/src/ATen/native/."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
+from lightning_memsize._compat.torch_dispatch import call_aten, real_kernels
 from lightning_memsize.kernels.layouts import contiguous
-from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, outputs, scratch
+from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, outputs, scratch, spelled
 
-_INDEX_BYTES = 8
-# cuda/Embedding.cu and cuda/EmbeddingBackwardKernel.cu.
-_MOST_UNSORTED_INDICES = 3072
-_ROWS_PER_PARTIAL_SUM = 10
-# cuda/Sort.h, should_use_small_sort.
-_LONGEST_ROW_SORTED_IN_PLACE = 4096
+_LARGE_CTC_PROBLEM = 450
 
 
 def accumulator_bytes(dtype: torch.dtype) -> int:
     """Kernels add 16-bit numbers up in 32 bits."""
     return max(dtype.itemsize, 4)
-
-
-@scratch("cuda", "_softmax", "_log_softmax")
-def softmax(call: OpCall) -> Iterator[ScratchStep]:
-    """cuda/SoftMax.cu."""
-    yield contiguous(call["self"])
 
 
 @scratch("cuda", "_softmax_backward_data")
@@ -32,11 +24,6 @@ def softmax_backward(call: OpCall) -> Iterator[ScratchStep]:
     product = call["grad_output"] * call["output"]
     yield Temporary(product.nbytes)
     yield contiguous(product)
-
-
-@scratch("cuda", "_log_softmax_backward_data")
-def log_softmax_backward(call: OpCall) -> Iterator[ScratchStep]:
-    yield contiguous(call["grad_output"])
 
 
 @scratch("cuda", "native_layer_norm", "native_layer_norm_backward")
@@ -48,39 +35,67 @@ def layer_norm(call: OpCall) -> Iterator[ScratchStep]:
         yield contiguous(call["grad_out"])
 
 
-@scratch("cuda", "embedding_dense_backward")
-def embedding_backward(call: OpCall) -> Iterator[ScratchStep]:
-    """Many indices are sorted first, and each run of equal ones is added up in pieces."""
-    gradient, count = call["grad_output"], call["indices"].numel()
-    yield contiguous(gradient)
-    if count <= _MOST_UNSORTED_INDICES and not call["scale_grad_by_freq"]:
-        yield Output()
-        return
-    runs = min(count, call["num_weights"])
-    pieces = count // _ROWS_PER_PARTIAL_SUM + runs
-    yield from (Temporary(count * _INDEX_BYTES) for _ in ("sorted", "original"))
-    yield Output()
-    yield from (Temporary(length * _INDEX_BYTES) for length in (count, runs, runs, pieces))
-    yield Temporary(pieces * gradient.size(-1) * accumulator_bytes(gradient.dtype))
+@outputs("cuda", "native_group_norm")
+def group_norm(call: OpCall) -> tuple[torch.Tensor, ...]:
+    """The result is contiguous whatever the input is (group_norm.cpp)."""
+    tensor = call["input"]
+    return tensor.new_empty(tensor.shape), *(tensor.new_empty((call["N"], call["group"])) for _ in ("mean", "rstd"))
 
 
-@scratch("cuda", "sort", "sort.stable")
-def sort(call: OpCall) -> Iterator[ScratchStep]:
-    """Long rows go to CUB's radix sort, which wants a second buffer of keys and of positions (cuda/Sort.cpp)."""
-    tensor, dim = call["self"], call["dim"]
-    if not tensor.dim() or tensor.size(dim) <= _LONGEST_ROW_SORTED_IN_PLACE:
-        return
-    positions_bytes = tensor.numel() * _INDEX_BYTES
-    if tensor.stride(dim) != 1:
-        yield from map(Temporary, (tensor.nbytes, tensor.nbytes, positions_bytes))
-    yield Temporary(positions_bytes)
-    yield Temporary(tensor.nbytes + positions_bytes)
+@spelled("cuda", "cumsum", "cumprod", "_logcumsumexp")
+def scan(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """The input is cast to the result's dtype (ReduceOps.cpp), and then made dense (cuda/ScanKernels.cpp)."""
+    result = proceed()
+    _held = call["self"].to(result.dtype).contiguous()
+    return result
 
 
-@scratch("cuda", "cumsum", "cumprod")
-def scan(call: OpCall) -> Iterator[ScratchStep]:
-    """The input is cast to the result's dtype first (ReduceOps.cpp)."""
-    yield contiguous(call["self"]) if call["self"].dtype is call.result.dtype else Temporary(call.result.nbytes)
+@spelled("cuda", "roll")
+def roll(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """One dimension at a time, each into a new tensor (TensorTransformations.h)."""
+    tensor, shifts, dims = call["self"], call["shifts"], call["dims"]
+    if len(dims) > 1:
+        return tensor.roll(shifts[0], dims[0]).roll(shifts[1:], dims[1:])
+    dense = tensor.contiguous()
+    return torch.empty_like(dense)
+
+
+@spelled("cuda", "col2im", "im2col")
+def fold(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """The result starts at the size of the input, and keeps that storage if larger (cuda/Col2Im.cu, Im2Col.cu)."""
+    with real_kernels():
+        shape = call_aten(call.name, **call.arguments).shape
+    result = call["self"].new_empty(call["self"].shape)
+    _held = call["self"].contiguous()
+    return result.resize_(shape)
+
+
+@spelled("cuda", "_cdist_backward")
+def distances_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """Every pair of rows gets a gradient of its own, and those are added up (cuda/DistanceKernel.cu)."""
+    _held = [call[name].contiguous() for name in ("x1", "x2", "cdist", "grad_output")]
+    result, (*batch, rows, others) = proceed(), call["cdist"].shape
+    pairs = result.new_empty((math.prod(batch), others, rows, result.size(-1)))
+    torch.sum(pairs, 1, out=result.view(pairs.size(0), rows, result.size(-1)))
+    return result
+
+
+@spelled("cuda", "_pdist_backward")
+def pairwise_distances_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """Likewise."""
+    result = proceed()
+    return torch.sum(result.new_empty((max(len(result) - 1, 0), *result.shape)), 0, out=result)
+
+
+@spelled("cuda", "_ctc_loss_backward", "_ctc_loss_backward.Tensor")
+def ctc_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+    """It makes the betas, and for a large problem adds up the paths through blanks with ops (cuda/LossCTC.cu)."""
+    (steps, batch, labels), alpha = call["log_probs"].shape, call["log_alpha"]
+    beta = torch.empty_like(alpha)
+    result = call["log_probs"].new_empty(call["log_probs"].shape)
+    if 2 * steps + 24 * batch // 10 + 2 * labels // 10 > _LARGE_CTC_PROBLEM:
+        (alpha[..., ::2] + beta[..., ::2]).logsumexp(2)
+    return result
 
 
 @outputs("cuda", "log_sigmoid_forward")

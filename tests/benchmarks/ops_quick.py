@@ -1,0 +1,86 @@
+"""A case for each rule, at other shapes than the table's, with the card on which the rule shows."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.benchmarks.ops_steps import Table, channels_last, floats, integers, mask
+
+sdpa = F.scaled_dot_product_attention
+MATRIX, IMAGE = (3000, 1400), (12, 40, 72, 96)
+GROUPS = {name: Table() for name in ("portable", "own", "dense", "reductions", "sorting", "indexing", "attention")}
+
+cases = GROUPS["portable"]
+cases.layer("bilinear", lambda: nn.Bilinear(96, 160, 24), (3000, 96), (3000, 160))
+cases.function("affine_grid", lambda x: F.affine_grid(x, (20, 3, 300, 400)), (20, 2, 3))
+cases.function("cdist.p2", torch.cdist, (3000, 100), (1400, 100))
+cases.with_batch("soft_margin_loss", lambda b, x: F.soft_margin_loss(x, b), floats(*MATRIX), MATRIX)
+cases.with_batch(
+    "pos_weight", lambda b, x: F.binary_cross_entropy_with_logits(x, b, b[1], pos_weight=b[0]), floats(*MATRIX), MATRIX
+)
+
+cases = GROUPS["own"]
+cases.function("roll", lambda x: x.roll((1, 2, 3), (1, 2, 3)), IMAGE)
+cases.function("unfold", lambda x: F.unfold(x, 4, stride=2), (6, 20, 90, 120))
+cases.function("fold", lambda x: F.fold(x, (90, 120), 5, padding=2), (4, 200, 10800))
+cases.function("cumsum", lambda x: x.T.cumsum(1), MATRIX)
+cases.function("cdist.p1", lambda x, y: torch.cdist(x, y, p=1), (3, 300, 40), (3, 500, 40))
+cases.function("pdist", lambda x: F.pdist(x.float()), (400, 100))
+cases.function("rfft", lambda x: torch.fft.irfft(torch.fft.rfft(x.float(), dim=2), dim=2), IMAGE)
+cases.function("rfftn", lambda x: torch.fft.irfftn(torch.fft.rfftn(x.float())), IMAGE)
+for name, lengths in ("lists", list), ("tensors", torch.tensor):
+    cases.with_batch(
+        f"ctc_loss.{name}",
+        lambda b, x, lengths=lengths: F.ctc_loss(x.log_softmax(-1), b, lengths([700] * 20), lengths([150] * 20)),
+        lambda: torch.randint(1, 80, (20, 150)),
+        (700, 20, 80),
+    )
+cases.with_batch("multilabel", lambda b, x: F.multilabel_margin_loss(x, b), integers(1400, *MATRIX), MATRIX)
+cases.function(
+    "triangular", lambda x, y: torch.linalg.solve_triangular(x.float(), y.float(), upper=True), *[(900, 900)] * 2
+)
+
+cases = GROUPS["dense"]
+cases.layer("group_norm", lambda: nn.GroupNorm(4, 96), IMAGE, call=lambda m, b, x: m(channels_last(x)))
+cases.function("avg_pool2d", lambda x: F.avg_pool2d(x.mT, 2), IMAGE)
+cases.function("max_pool2d", lambda x: F.max_pool2d(x.mT, 2), IMAGE)
+cases.function("avg_pool3d", lambda x: F.avg_pool3d(x.mT, 2), IMAGE)
+cases.function("reflect", lambda x: F.pad(x.mT, (1, 1, 1, 1), "reflect").mT, IMAGE)
+cases.function("bicubic", lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic").mT, IMAGE)
+
+cases = GROUPS["reductions"]
+cases.function("std", lambda x: x.std(0), MATRIX)
+cases.function("var_mean", lambda x: torch.var_mean(x, (0, 1))[0], (30, 200, 6, 150))
+cases.function("norm", lambda x: x.norm(dim=0), (9000, 500))
+cases.function("max", lambda x: x.max(0).values, (9000, 500))
+cases.function("amax", lambda x: x.detach().amax(0) * x[0], (9000, 500))
+cases.function("count_nonzero", lambda x: x.count_nonzero(1) * x[:, 0], MATRIX)
+cases.layer("batch_norm", lambda: nn.BatchNorm1d(300, affine=False), (20, 700, 300), call=lambda m, b, x: m(x.mT))
+cases.layer("lstm_cell", lambda: nn.LSTMCell(100, 300), (5000, 100), call=lambda m, b, x: m(x)[0])
+cases.layer("gru_cell", lambda: nn.GRUCell(100, 300), (5000, 100))
+cases.layer("conv_bias", lambda: nn.Conv2d(96, 256, 1), IMAGE, call=lambda m, b, x: m(channels_last(x)))
+
+cases = GROUPS["sorting"]
+for shape in (2, 2_000_000), (50, 90_000), (700, 6000):
+    cases.function(f"sort.{shape[0]}", lambda x: x.sort().values, shape)
+cases.function("sort.columns", lambda x: x.sort(0).values, (6000, 700))
+cases.function("topk.few", lambda x: x.topk(3).values, (9000, 500))
+cases.function("topk.many", lambda x: x.topk(30_000).values, (50, 90_000))
+cases.function("median", torch.median, MATRIX)
+
+cases = GROUPS["indexing"]
+cases.layer("embedding", lambda: nn.Embedding(5000, 300), call=lambda m, b: m(b), batch=integers(5000, 9000))
+cases.layer("bag", lambda: nn.EmbeddingBag(30_000, 100), call=lambda m, b: m(b), batch=integers(30_000, 9000, 50))
+cases.with_batch("index", lambda b, x: x[b[0], :, b[1]], integers(96, 2, 700_000), (100, 3, 96))
+cases.with_batch("masked_scatter", lambda b, x, y: x.masked_scatter(b, y), mask(*MATRIX), MATRIX, MATRIX)
+cases.with_batch(
+    "scattered_mean", lambda b, x: x.scatter_reduce(0, b, x, "mean").detach() * x[0], integers(3000, *MATRIX), MATRIX
+)
+
+cases = GROUPS["attention"]
+cases.function("three_dims", sdpa, *[(24, 700, 48)] * 3)
+cases.function("one_key_head", sdpa, (6, 12, 600, 64), *[(6, 1, 600, 64)] * 2)
+cases.function("short", sdpa, *[(700, 6, 30, 40)] * 3)
+cases.function("few_queries", sdpa, (1, 16, 256, 128), *[(1, 16, 3000, 128)] * 2)
+for width in 96, 256, 320:
+    cases.with_batch(f"mask.{width}", lambda b, *x: sdpa(*x, b), mask(600, 600), *[(3, 4, 600, width)] * 3)
