@@ -23,10 +23,7 @@ class Replay:
 
 
 class Replayer:
-    def __init__(
-        self, schedule: Schedule, settings: Settings, torch_version: tuple[int, int], *, takes_optional: bool = True
-    ) -> None:
-        self._takes_optional = takes_optional
+    def __init__(self, schedule: Schedule, settings: Settings, torch_version: tuple[int, int]) -> None:
         self._schedule = schedule
         self._settings = settings
         # From 2.14 ties go to the oldest segment (pytorch/pytorch#183591). Before, they go to the lowest address,
@@ -87,8 +84,6 @@ class Replayer:
                 allocator.empty_cache()
             elif change >= 0:
                 block = blocks[change]
-                if block.optional and not self._takes_optional:
-                    continue
                 chunk = allocate(block.size_bytes, block.stream)
                 if chunk is None and grows and not block.optional:
                     allocator.capacity_bytes = math.inf

@@ -6,8 +6,10 @@ the sanity check, training, a short last batch, validation, and the next epoch.
 
 import itertools
 import math
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lightning_memsize.allocator.schedule import Schedule
@@ -79,6 +81,26 @@ class WholeRun(Schedule):
             return block
         size_bytes = max(round(block.size_bytes * share**exponent), 1)
         return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
+
+
+def variants_of(trace: Trace) -> Iterator[Trace]:
+    """The trace, and the same with less memory in use wherever that may happen. Either can leave the worse gaps.
+
+    A library may do without its workspace, and another stream or thread may let go of a block at once.
+    """
+    yield trace
+    for keep in (_unless_optional, _freed_at_once):
+        events = [kept for event in trace.events if (kept := keep(event)) is not None]
+        if any(map(operator.is_not, events, trace.events)):
+            yield replace(trace, events=events)
+
+
+def _unless_optional(event: Event) -> Event | None:
+    return None if isinstance(event, Alloc | Free) and event.block.optional else event
+
+
+def _freed_at_once(event: Event) -> Event:
+    return Free(event.block) if type(event) is Retire else event
 
 
 def whole_runs(trace: Trace, course: Course, before: Sequence[Event] = ()) -> list[WholeRun]:
@@ -160,7 +182,7 @@ def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
 def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
     """Each section's pieces. The first is what comes before its first batch."""
     pieces = [last := _Piece(None, [])]
-    sections, retired = {"training": pieces}, set()
+    sections, retired, freed = {"training": pieces}, set(), set()
     for event in events:
         if isinstance(event, Section):
             pieces = sections[event.name] = [_Piece(None, [])]
@@ -169,10 +191,14 @@ def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
         elif isinstance(event, Phase | EmptyCache):
             pieces[-1].events.append(event)
         elif isinstance(event, Alloc | Free | Needs | Retire) and event.block.size_bytes:
+            if event.block in freed:
+                continue
             # Other streams finish with a batch's blocks before the next batch, whatever that is.
             (last if event.block in retired else pieces[-1]).events.append(event)
             if isinstance(event, Retire):
                 retired.add(event.block)
+            elif isinstance(event, Free):
+                freed.add(event.block)
     return sections
 
 

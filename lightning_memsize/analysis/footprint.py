@@ -9,7 +9,7 @@ from lightning_memsize.allocator.held import HELD, held_pieces, layout_of
 from lightning_memsize.allocator.replay import Replayer
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import parse_settings
-from lightning_memsize.allocator.whole_run import whole_runs
+from lightning_memsize.allocator.whole_run import variants_of, whole_runs
 from lightning_memsize.records.course import Course
 from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
@@ -150,12 +150,13 @@ def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Cours
     usage = Usage(schedule, alone.granted_bytes)
 
     floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
-    runs = whole_runs(trace, course, list(layout_of(target.segments, held)))
-    # Only the library knows whether it takes a workspace, and either choice can leave the worse gaps.
-    choices = (True, False) if any(block.optional for block in schedule.blocks) else (True,)
-    replayers = (Replayer(run, settings, target.torch_version, takes_optional=each) for run in runs for each in choices)
-    needs = [_needs(replayer, floor_bytes, room_bytes, is_random=len(runs) > 1) for replayer in replayers]
-    reserved_bytes, capacity_bytes = max(each for each, _ in needs[:: len(choices)]), max(each for _, each in needs)
+    before, needs = list(layout_of(target.segments, held)), []
+    for variant in variants_of(trace):
+        runs = whole_runs(variant, course, before)
+        replayers = (Replayer(run, settings, target.torch_version) for run in runs)
+        needs.append([_needs(each, floor_bytes, room_bytes, is_random=len(runs) > 1) for each in replayers])
+    reserved_bytes = max(size_bytes for size_bytes, _ in needs[0])
+    capacity_bytes = max(size_bytes for each in needs for _, size_bytes in each)
     notes = settings.notes
     if held_bytes > card.total_bytes // 100:
         notes += (f"The {format_bytes(held_bytes)} that this process already holds on the GPU is counted as buffers.",)

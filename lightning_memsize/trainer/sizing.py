@@ -89,7 +89,7 @@ class Sizer:
         if found.size is None and validating and sizes_itself and peaks_in(found.estimate, VALIDATION):
             choices, found = self._size_main(grow, validating := False)
         if found.size and traces_validation and not validating:
-            choices, found = self._size_validation(choices)
+            choices, found = self._size_both(grow, choices)
         if found.failure:
             return Proposal(
                 self.start, obstacle=f"the step fails at other sizes. {sentence(found.failure).rstrip('.')}"
@@ -112,11 +112,32 @@ class Sizer:
     def _with_main(self, main: Choice) -> Choices:
         return {**self.start, self._stage: main, **({VALIDATION: main} if self._follows else {})}
 
-    def _size_main(self, grow: bool, validating: bool) -> tuple[Choices, Found]:
+    def _main_at(self, size: int, grow: bool) -> Choice:
         start = self.start[self._stage]
+        return Choice(start.requested, size) if grow else start.split_to(size)
+
+    def _size_both(self, grow: bool, alone: Choices) -> tuple[Choices, Found]:
+        """Size validation, and then training beside it, from the choice for training `alone`.
+
+        That choice may leave no room for the gaps that validation leaves, so validation is sized beside half of it.
+        """
+        size = alone[self._stage].batch_size
+        half = max(each for each in splits_of(size) if each <= max(size // 2, 1))
+        choices, found = self._size_validation({**alone, self._stage: self._main_at(half, grow)})
+        if found.size is None and half > 1:
+            choices, found = self._size_validation({**alone, self._stage: self._main_at(1, grow)})
+        if found.size is None:
+            return choices, found
+        return self._size_main(grow, True, {**choices, self._stage: alone[self._stage]})
+
+    def _size_main(self, grow: bool, validating: bool, first: Choices | None = None) -> tuple[Choices, Found]:
+        """Search from the `first` choices, whose validation stays, or else from the requested ones."""
+        start = self.start[self._stage]
+        first_size = (first or self.start)[self._stage].batch_size
 
         def choices_at(size: int) -> Choices:
-            return self._with_main(Choice(start.requested, size) if grow else start.split_to(size))
+            main = self._main_at(size, grow)
+            return {**first, self._stage: main} if first else self._with_main(main)
 
         def evaluate_at(size: int) -> Evaluation:
             return self.at(choices_at(size), validating=validating)
@@ -124,7 +145,7 @@ class Sizer:
         most = max(min(self._most() or start.requested, MOST_SAMPLES), start.requested)
         sizes = self._safe_for_batch_norm(range(1, most + 1) if grow else splits_of(start.batch_size), grow)
         phases = [*MAIN_PHASES[self._stage], *([VALIDATION] if self._follows else [])]
-        found = search(sizes, evaluate_at, start.batch_size, evaluate_at(start.batch_size), phases)
+        found = search(sizes, evaluate_at, first_size, evaluate_at(first_size), phases)
         return choices_at(found.size or start.batch_size), found
 
     def _most(self) -> int | None:
