@@ -109,8 +109,9 @@ class CudaAutocast:
             return proceed(*args, **kwargs)
         if "dtype" in parameters_of(op):
             return proceed(*args, **{**kwargs, "dtype": torch.float32})
-        # `norm` takes a dtype only in other overloads.
-        return op.overloadpacket(*args, *(() if len(args) > 1 else (2,)), **kwargs, dtype=torch.float32)
+        # `norm` takes a dtype only in other overloads, which have no defaults.
+        defaults = [*parameters_of(op).values()][len(args) :]
+        return op.overloadpacket(*args, *defaults, **kwargs, dtype=torch.float32)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
+from lightning_memsize.kernels.cuda.matmul import other_routines
 from lightning_memsize.kernels.layouts import contiguous, suggested_format
 from lightning_memsize.kernels.registry import (
     OpCall,
@@ -30,9 +31,23 @@ _FEWEST_CHANNELS = 8
 _SMALLEST_WORKSPACE_BYTES = 32 * MIB
 
 
+def _lacks_cudnn(call: OpCall) -> bool:
+    """cuDNN convolves bf16 only from capability 8.0."""
+    return not torch.backends.cudnn.enabled or (call["input"].dtype is torch.bfloat16 and call.card.capability < (8, 0))
+
+
+def _unfolded(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep]:
+    """Without cuDNN, one sample and group at a time is unfolded and given to cuBLAS (cuda/ConvolutionMM2d.cu)."""
+    weight = call["weight"]
+    if _lacks_cudnn(call) and call["groups"] != call["input"].size(1):  # A depthwise one has a direct kernel.
+        places = (call["input"] if call["transposed"] else output).shape[2:].numel()
+        columns = Temporary(weight.shape[1:].numel() * places * weight.element_size())
+        yield from (columns, *other_routines(call), columns)
+
+
 def _format(call: OpCall) -> torch.memory_format:
     """Channels last if either the input or the weight is."""
-    if call["input"].dtype is torch.float64 or not torch.backends.cudnn.enabled:
+    if call["input"].dtype is torch.float64 or _lacks_cudnn(call):
         return torch.contiguous_format
     weight_format = suggested_format(call["weight"])
     return suggested_format(call["input"]) if weight_format is torch.contiguous_format else weight_format
@@ -75,6 +90,7 @@ def convolution(call: OpCall) -> Iterator[ScratchStep]:
     yield from (contiguous(call[name], _format(call)) for name in ("input", "weight"))
     yield Output()
     yield _workspace(call, call.result)
+    yield from _unfolded(call, call.result)
 
 
 @outputs("cuda", "convolution_backward")
@@ -96,6 +112,7 @@ def convolution_backward(call: OpCall) -> Iterator[ScratchStep]:
         yield Output(position)
         if name != "bias":
             yield from [_workspace(call, call["grad_output"])] * 2
+            yield from _unfolded(call, call["grad_output"])
 
 
 @spelled("cuda", "convolution_backward")

@@ -24,6 +24,11 @@ _CONTIGUOUS = {
     "adaptive_max_pool3d_backward": "grad_output",
     "avg_pool3d": "self",
     "avg_pool3d_backward": "grad_output",
+    # TensorModeKernel.cpp
+    "mode": "self",
+    # MultiLabelMarginCriterion.cu
+    "multilabel_margin_loss_forward": "self",
+    "multilabel_margin_loss_backward": "self",
     # MaxUnpooling.cu
     "max_unpool2d": "self indices",
     "max_unpool3d": "self indices",
@@ -39,8 +44,9 @@ _CONTIGUOUS = {
     "upsample_trilinear3d_backward": "grad_output",
     "upsample_bicubic2d_backward": "grad_output",
 }
-# These take channels last too, if the first argument suggests it (DilatedMaxPool2d.cu, AveragePool2d.cu).
+# These take channels last too, if the first argument suggests it (DilatedMaxPool*.cu, AveragePool2d.cu).
 _IN_ONE_FORMAT = {
+    "max_pool3d_with_indices": "self",
     "max_pool2d_with_indices": "self",
     "max_pool2d_with_indices_backward": "self grad_output",
     "avg_pool2d": "self",
