@@ -83,7 +83,7 @@ def portable_key(op: Op) -> str | None:
 
 def attention_priority() -> list[str]:
     """The attention backends in the order that `sdpa_kernel(set_priority=True)` sets, which has no public getter."""
-    names = {int(backend): name for name, backend in torch._C._SDPBackend.__members__.items()}
+    names = {backend.value: name for name, backend in torch._C._SDPBackend.__members__.items()}
     return [names[number].removesuffix("_ATTENTION").lower() for number in torch._C._get_sdp_priority_order()]
 
 

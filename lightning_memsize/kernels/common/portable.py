@@ -75,7 +75,7 @@ class _WeightedLogisticLoss(torch.autograd.Function):
         return call_aten(call.name, **call.arguments)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         logits, target, weight, pos_weight = ctx.saved_tensors
         positive = pos_weight * target
         result = positive.add(1).sub_(target).mul_(logits.sigmoid()).sub_(positive).mul_(gradient)
@@ -97,9 +97,11 @@ def ctc_loss(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     lengths = [call[name] for name in ("input_lengths", "target_lengths")]
     if call.name == "ctc_loss.IntList" and call["reduction"] != _MEAN:
         return proceed()
-    lengths = [item.flatten().tolist() if isinstance(item, torch.Tensor) else item for item in lengths]
+    inputs, targets = [item.flatten().tolist() if isinstance(item, torch.Tensor) else item for item in lengths]
     reduction = 0 if call["reduction"] == _MEAN else call["reduction"]
-    loss = torch.ctc_loss(call["log_probs"], call["targets"], *lengths, call["blank"], reduction, call["zero_infinity"])
+    loss = torch.ctc_loss(
+        call["log_probs"], call["targets"], inputs, targets, call["blank"], reduction, call["zero_infinity"]
+    )
     return (loss / torch.ones_like(loss)).mean() if call["reduction"] == _MEAN else loss
 
 
