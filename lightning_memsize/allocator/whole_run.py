@@ -60,6 +60,13 @@ class WholeRun(Schedule):
                 allocates = update or event.name != "optimizer"
             elif isinstance(event, EmptyCache):
                 changes.append(None)
+            elif (
+                not update
+                and isinstance(event, Alloc | Free | Retire)
+                and event.block.category == "gradients"
+                and event.block in self._lasting
+            ):
+                continue  # Gradients are reduced and handed over only in the batch that ends a step.
             elif isinstance(event, Retire):
                 if event.reclaimable and (indices := held[self._lasting.get(event.block, event.block)]):
                     self.retirements.append((len(changes), indices[0]))

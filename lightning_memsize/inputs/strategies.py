@@ -22,6 +22,10 @@ from lightning_memsize.records.parallelism import Fsdp, Parallelism, Zero
 _NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.")
 # A subclass that overrides one of these may place the weights in any way it likes.
 _PLACING_METHODS = ("_setup_model", "configure_ddp", "model_to_device")
+_UNMODELLED_ZERO_OPTIONS = (
+    *("zenflow", "reflow", "leaf_module", "module_granularity_threshold"),
+    *("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"),
+)
 _STATELESS_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 
 
@@ -160,7 +164,7 @@ def _deepspeed_config(cls: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     if path := os.environ.get(cls.DEEPSPEED_ENV_VAR):
         return json.loads(Path(path).read_text())
     values = {name: item.default for name, item in inspect.signature(cls).parameters.items()} | arguments
-    zero = {key: values[key] for key in ("stage", "reduce_bucket_size", "overlap_comm")}
+    zero = {key: values[key] for key in ("stage", "reduce_bucket_size", "overlap_comm", "sub_group_size")}
     for key, argument in (("offload_optimizer", "offload_optimizer"), ("offload_param", "offload_parameters")):
         zero[key] = {"device": "cpu" if values[argument] else "none"}
     return {"zero_optimization": zero}
@@ -169,30 +173,43 @@ def _deepspeed_config(cls: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 def _deepspeed(config: dict[str, Any], world_size: int) -> Parallelism:
     options = config.get("zero_optimization") or {}
     options = {"stage": 1} if options is True else {key: value for key, value in options.items() if value != "auto"}
+    # Stage 3's sizes may be written without their prefix.
+    options = {key.removeprefix("stage3_"): value for key, value in options.items()}
     stage = int(options.get("stage", 0))
 
     def offloads(key: str) -> bool:
         return (options.get(key) or {}).get("device", "none") != "none"
 
     halves = [name for key, name in (("fp16", "16"), ("bf16", "bf16")) if config.get(key, {}).get("enabled") is True]
-    # The defaults are those of deepspeed/runtime/zero/config.py, 0.19.
+    # The defaults are those of deepspeed/runtime/zero/config.py, 0.20.
     zero = Zero(
         stage=stage,
         offload_optimizer=stage > 0 and (offloads("offload_optimizer") or bool(options.get("cpu_offload"))),
         offload_parameters=stage == 3 and offloads("offload_param"),
         reduce_bucket_size=int(options.get("reduce_bucket_size", 5e8)),
         overlap_comm=bool(options.get("overlap_comm", stage == 3)),
-        prefetch_bucket_size=int(options.get("stage3_prefetch_bucket_size", 5e7)),
-        max_live_parameters=int(options.get("stage3_max_live_parameters", 1e9)),
-        max_reuse_distance=int(options.get("stage3_max_reuse_distance", 1e9)),
+        prefetch_bucket_size=int(options.get("prefetch_bucket_size", 5e7)),
+        max_live_parameters=int(options.get("max_live_parameters", 1e9)),
+        max_reuse_distance=int(options.get("max_reuse_distance", 1e9)),
+        persistence_threshold=int(options.get("param_persistence_threshold", 1e5)),
+        sub_group_size=int(options.get("sub_group_size", 1e9)),
         precision=f"{halves[0]}-true" if halves else None,
-        builds_optimizer="optimizer" in config,
+        optimizer=_optimizer_name(config["optimizer"]) if "optimizer" in config else None,
     )
     unmodelled = [key for key in ("pipeline", "tensor_parallel") if config.get(key)]
     unmodelled += [key for key in ("zero_hpz_partition_size", "mics_shard_size") if options.get(key, 1) > 1]
+    unmodelled += [key for key in _UNMODELLED_ZERO_OPTIONS if options.get(key)]
+    unmodelled += ["contiguous_gradients"] * (options.get("contiguous_gradients") is False)
+    unmodelled += ["grad_accum_dtype"] * bool(config.get("data_types", {}).get("grad_accum_dtype"))
+    unmodelled += ["torch_autocast"] * bool(config.get("torch_autocast", {}).get("enabled"))
     gaps = tuple(Omission("setting", f"DeepSpeed's {key} setting") for key in unmodelled)
     name = f"DeepSpeed ZeRO-{stage}" + " with offload" * (zero.offload_optimizer or zero.offload_parameters)
     return Parallelism("deepspeed", world_size, name, zero=zero, notes=gaps)
+
+
+def _optimizer_name(optimizer: dict[str, Any]) -> str:
+    name = str(optimizer.get("type", "")).lower()
+    return f"torch's {name}" if optimizer.get("params", {}).get("torch_adam") else name
 
 
 _READERS = {

@@ -41,9 +41,12 @@ class Zero:
     prefetch_bucket_size: int
     max_live_parameters: int
     max_reuse_distance: int
+    persistence_threshold: int
+    sub_group_size: int
     precision: str | None
     """Set when the config itself turns on fp16 or bf16."""
-    builds_optimizer: bool
+    optimizer: str | None
+    """The one that the config builds in place of the module's, in lower case."""
 
 
 @dataclass(frozen=True)

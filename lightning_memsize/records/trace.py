@@ -187,6 +187,8 @@ class Trace:
     """Of the real tensors on the accelerator whose copies the events count."""
     used_addresses: set[int] = field(default_factory=set)
     """Of the others there that the step reaches, as through a global."""
+    early_weights: frozenset[str] = frozenset()
+    """Those that exist whole before the strategy is set up."""
     meta_weights: bool = False
     """The user's module was built on the meta device."""
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.records.job import Job
@@ -77,8 +78,14 @@ def _describe_module(trace: Trace, job: Job) -> None:
         parts = (part for tensor in tensors for part in inner_tensors(tensor) if part.is_cuda)
         trace.counted_addresses |= {part.untyped_storage().data_ptr() for part in parts}
     trace.meta_weights = any(weight.is_meta for weight in module.parameters())
-    if job.parallelism.zero and any(hasattr(weight, "ds_numel") for weight in module.parameters()):
-        trace.note(Omission("deepspeed_partitioned"))
+    if job.parallelism.zero:
+        whole = (
+            name for name, each in module.named_parameters() if not each.is_meta and not deepspeed.whole_shape(each)
+        )
+        trace.early_weights = frozenset(whole)
+        trace.counted_addresses |= deepspeed.shard_addresses(module)
+        if deepspeed.has_stage_3_hooks(module):
+            trace.note(Omission("deepspeed_partitioned"))
     if trace.units is None and job.parallelism.kind in _SHARDED:
         try:
             trace.units = units_of(module, job)

@@ -15,6 +15,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a, package_name
+from lightning_memsize._compat.deepspeed import whole_shape
 from lightning_memsize._compat.lightning_steps import stop_syncing
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
@@ -114,6 +115,9 @@ class HollowCopier(Copier):
         return self._views[key].detach()
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:
+        if (shape := whole_shape(tensor)) is not None:
+            whole = self._context.adopt(torch.empty(shape, dtype=tensor.dtype, device="meta"))
+            return as_parameter(whole, tensor.requires_grad)
         data = self._hollow(tensor.data if isinstance(tensor, UninitializedTensorMixin) else tensor)
         is_weight = isinstance(tensor, torch.nn.Parameter)
         if is_dtensor(tensor) or data.layout is not torch.strided or type(data) is not torch.Tensor:

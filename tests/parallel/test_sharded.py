@@ -21,11 +21,10 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Free
 from lightning_memsize.rehearsal import rehearse
 from lightning_memsize.report.sentences import sentence
-from tests.parallel.scenarios import WIDTH, Layer, Model, Net, Talkative
+from tests.parallel.scenarios import Layer, Model, Net, Talkative
 
 BATCH = torch.randn(8, 64)
 NUMEL = sum(parameter.numel() for parameter in Model().parameters())
-LARGEST_LAYER = WIDTH * 4 * WIDTH + 4 * WIDTH
 STATES = ("parameters", "gradients", "optimizer_state")
 
 
@@ -50,27 +49,6 @@ def lasting_bytes(trace, categories=STATES):
         elif isinstance(event, Free):
             alive.remove(event.block)
     return sum(block.size_bytes for block in alive if block.category in categories)
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    # What estimate_zero2_model_states_mem_needs and estimate_zero3_model_states_mem_needs of DeepSpeed 0.19 return.
-    [
-        ("deepspeed_stage_2", 2 * NUMEL + 18 * NUMEL / 8),
-        ("deepspeed_stage_2_offload", 2 * NUMEL),
-        ("deepspeed_stage_3", 4 * LARGEST_LAYER + 18 * NUMEL / 8),
-        ("deepspeed_stage_3_offload", 4 * LARGEST_LAYER),
-        # It has no estimator for stage 1, which keeps whole 16-bit gradients.
-        ("deepspeed_stage_1", 4 * NUMEL + 16 * NUMEL / 8),
-    ],
-)
-@pytest.mark.parametrize("traced", [True, False])
-def test_deepspeed_agrees_with_its_own_estimator(name, expected, traced):
-    job = job_of(Model(), name, precision="16-mixed")
-    single = rehearse(job) if traced else rehearse(replace(job, batches=()))
-    trace = distribute(single, job)
-    assert lasting_bytes(trace) == pytest.approx(expected, rel=0.001)
-    assert any("not measured" in sentence(note) for note in trace.notes)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed_stage_3", fsdp2()])

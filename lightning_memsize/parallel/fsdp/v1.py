@@ -18,7 +18,7 @@ _FREES_IN_FLIGHT = 2
 
 
 class Fsdp1(Sharding):
-    """Each unit is one flat parameter, cut into equal shards. While accumulating, Lightning keeps its whole gradient."""
+    """Each unit is one flat parameter, cut into equal shards. Under accumulation its gradient stays whole."""
 
     step_is_forward = True
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_memsize._compat import torch_distributed
+from lightning_memsize._compat import deepspeed, torch_distributed
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
@@ -163,6 +163,7 @@ def single_rank(job: Job, trace: Trace) -> Iterator[Rank]:
     """Enter this around copying and rehearsing, outside any tensor mode. On leaving, it sets `trace.units`."""
     rank = Rank(job, trace)
     with ExitStack() as stack:
+        stack.enter_context(deepspeed.optimizers_without_kernels())
         if dist.is_available():
             rank.enter(stack)
         yield rank
