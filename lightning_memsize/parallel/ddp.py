@@ -13,6 +13,7 @@ from lightning_memsize.records.trace import (
     Parameter,
     Phase,
     Retire,
+    Section,
     Step,
     Trace,
 )
@@ -38,7 +39,8 @@ def rewrite(trace: Trace, job: Job) -> list[Event]:
         trace.note("A parameter that this batch leaves unused is taken to be unused on every rank.")
     stream = _SETUP_STREAM if job.target.kind == "cuda" else 0
     buffers = [block for block in weights if block.category == "buffers"]
-    return [*setup, *_broadcast(weights, stream), *_train(rest, trace, buffers, job, stream)]
+    training = list(_train(rest, trace, buffers, job, stream))
+    return [*setup, *_broadcast(weights, stream), *(_handed_over(training) if stream else training)]
 
 
 def _end_of_weights(events: list[Event]) -> int:
@@ -94,6 +96,30 @@ def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, st
             if options.gradient_as_bucket_view and block and block.category == "gradients" and block not in in_bucket:
                 in_bucket.add(block)
                 yield Free(block)
+
+
+def _handed_over(events: list[Event]) -> Iterator[Event]:
+    """Autograd writes `.grad` on the stream that DDP was built on, and records each incoming gradient on it.
+
+    So that memory is reused only once the device has caught up, at the latest when the next batch is copied to it
+    (torch/csrc/autograd/input_buffer.cpp).
+    """
+    handed: set[Block | None] = set()
+    for index, event in enumerate(events):
+        if isinstance(event, GradientReady):
+            # A gradient that was added to an earlier one is freed as soon as that is done.
+            near = (each.block for each in events[max(index - 2, 0) : index + 3] if type(each) is Free)
+            handed |= {event.block, *(block for block in near if block.size_bytes == event.parameter.size_bytes)}
+    waiting: list[Event] = []
+    for event in events:
+        if isinstance(event, Step | Section):
+            yield from waiting
+            waiting = []
+        if type(event) is Free and event.block in handed:
+            waiting.append(event)
+            event = Retire(event.block)
+        yield event
+    yield from waiting
 
 
 def _drop(bucket: Block, job: Job) -> Event:

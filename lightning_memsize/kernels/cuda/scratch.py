@@ -102,3 +102,9 @@ def ctc_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
 def log_sigmoid(call: OpCall) -> tuple[torch.Tensor, torch.Tensor]:
     """Only the CPU kernel fills the buffer that it returns (cuda/Activation.cpp)."""
     return torch.empty_like(call["self"]), call["self"].new_empty(0)
+
+
+@scratch("cuda", "native_dropout")
+def dropout(call: OpCall) -> Iterator[ScratchStep]:
+    """The mask is allocated before the output (cuda/Dropout.cu), which decides where each lands."""
+    yield from (Output(1), Output(0))
