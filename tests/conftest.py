@@ -24,7 +24,6 @@ KNOWN_SKIPS = (
     plugin.NO_GPU,
     NOT_ZOO,
     "no recording from a real GPU",
-    "allocator traces cannot be redistributed",
 )
 
 

@@ -1,6 +1,6 @@
 """Run the tests on each supported set of versions: python tests/versions.py [name ...] [-- pytest options]
 
-Each set gets a virtual environment of its own, of about 6 GB, which is kept for the next run.
+Each set gets a virtual environment of its own, of up to 6 GB, which is kept for the next run.
 """
 
 import argparse
@@ -9,13 +9,17 @@ import sys
 import venv
 from pathlib import Path
 
+import tomllib
+
 ROOT = Path(__file__).resolve().parent.parent
 MATRIX = {
     "newest": ["--upgrade", "torch", "lightning"],
     "2.14": ["torch==2.14.1", "lightning==2.6.6"],
+    "cpu": ["torch==2.13.0", "lightning==2.6.6", "--extra-index-url", "https://download.pytorch.org/whl/cpu"],
     "2.11": ["torch==2.11.0", "lightning==2.6.6"],
     "oldest": ["torch==2.6.0", "lightning==2.4.0", "pytorch-lightning==2.4.0", "rich==13.0.0"],
 }
+TEST_PACKAGES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["test"]
 VERSIONS = "import lightning, torch; print('torch', torch.__version__, 'and Lightning', lightning.__version__)"
 
 
@@ -23,7 +27,9 @@ def run(name, folder, pytest_options):
     if not folder.exists():
         venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *MATRIX[name], "-e", f"{ROOT}[test]"], check=True)
+    # PyPI's torchvision does not load beside a CPU build, and the tests that need it skip without it.
+    packages = [each for each in TEST_PACKAGES if name != "cpu" or each != "torchvision"]
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *MATRIX[name], *packages, "-e", ROOT], check=True)
     versions = subprocess.run([python, "-c", VERSIONS], check=True, capture_output=True, text=True).stdout.strip()
     print(f"== {name}: {versions}", flush=True)
     return versions, subprocess.run([python, "-m", "pytest", "-n", "2", *pytest_options], cwd=ROOT).returncode == 0

@@ -41,18 +41,19 @@ class Replayer:
         """A capacity above `too_little_bytes` at which the run succeeds, as did every larger one that was tried.
 
         A run can succeed in a tight space, where the cache is flushed early, and fail in a larger one. So the search
-        comes down from the roomy run and never looks below a failure.
+        comes down from the roomy run, in the smallest steps that its time allows, and never looks below a failure.
         """
         low, high = too_little_bytes, self.roomy.reserved_bytes
-        for _ in range(max(_FEWEST_PROBES, _SEARCH_CHANGES // (len(self._schedule.changes) + 1))):
-            if high - low <= max(_RESOLUTION * high, 1):
+        for left in range(max(_FEWEST_PROBES, _SEARCH_CHANGES // (len(self._schedule.changes) + 1)), 0, -1):
+            least_step = max(int(_RESOLUTION * high), 1)
+            if high - low <= least_step:
                 break
-            middle = (low + high) // 2
-            replay = self._run(middle)
+            probe = high - max((high - low) // max(left - _FEWEST_PROBES, 2), least_step)
+            replay = self._run(probe)
             if replay is None:
-                low = middle
+                low = probe
             else:
-                # Every capacity from its peak up to `middle` gives the very same run.
+                # Every capacity from its peak up to `probe` gives the very same run.
                 high = replay.reserved_bytes
         return high
 

@@ -7,6 +7,7 @@ the sanity check, training, a short last batch, validation, and the next epoch.
 import itertools
 import math
 import operator
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,7 +33,6 @@ from lightning_memsize.records.trace import (
 _MOST_EPOCHS, _MOST_STEPS, _MOST_REPEATS = 3, 4, 2
 # Each run has about this many allocations and frees, which bounds the time for a large model.
 _CHANGES = 40_000
-_RUNS_IF_RANDOM = 4
 _SHRINKING = ("activations", "inputs")
 
 
@@ -110,8 +110,8 @@ def _freed_at_once(event: Event) -> Event:
     return Free(event.block) if type(event) is Retire else event
 
 
-def whole_runs(trace: Trace, course: Course, before: Sequence[Event] = ()) -> list[WholeRun]:
-    """The run, after the events that came `before` it. If its batches vary at random, several draws of it."""
+def whole_run(trace: Trace, course: Course, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
+    """The run, after the events that came `before` it. If its batches vary at random, each `draw` differs."""
     sections = _sections(trace.events)
     setup, *training = sections["training"]
     clearing, *inference = sections.get("inference", [_Piece(None, [])])
@@ -121,7 +121,6 @@ def whole_runs(trace: Trace, course: Course, before: Sequence[Event] = ()) -> li
     for piece, smaller, epoch in zip(inference, sections.get("smaller inference", [])[1:], epochs, strict=False):
         exponents |= _exponents([piece], [smaller], epoch.smaller_share)
     lasting = _lasting([setup, *training, clearing, *inference], [*steady, clearing, *inference])
-    is_random = any(epoch.shares for epoch in (course.training, *epochs))
     affordable = _CHANGES // max(sum(len(piece.events) for piece in steady or inference), 1)
 
     def evaluate(run: WholeRun, draws: list[Iterator[float]], most: float = math.inf) -> None:
@@ -133,19 +132,18 @@ def whole_runs(trace: Trace, course: Course, before: Sequence[Event] = ()) -> li
             for index in range(count):
                 run.play(piece, next(shares) * (epoch.last_share if index == count - 1 and batches <= most else 1))
 
-    def one_run(draw: int) -> WholeRun:
-        run = WholeRun(lasting, exponents)
-        shares, *draws = (_shares(epoch, draw) for epoch in (course.training, *epochs))
-        run.play(_Piece(None, [*before, *setup.events]))
-        evaluate(run, draws, course.sanity_batches if training else math.inf)
-        cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
-        for steps in _epochs(course, affordable, bool(inference)) if training else ():
-            for batches, last_share in steps:
-                _optimizer_step(run, next(cycles), batches, shares, last_share)
-            evaluate(run, draws)
-        return run
-
-    return [one_run(draw) for draw in range(_RUNS_IF_RANDOM if is_random else 1)]
+    run = WholeRun(lasting, exponents)
+    shares, *draws = (_shares(epoch, draw) for epoch in (course.training, *epochs))
+    # Lightning empties the cache once the strategy is set up. One that does more after that marks the place.
+    emptying = [] if any(isinstance(event, EmptyCache) for event in setup.events) else [EmptyCache()]
+    run.play(_Piece(None, [*before, *setup.events, *emptying]))
+    evaluate(run, draws, course.sanity_batches if training else math.inf)
+    cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
+    for steps in _epochs(course, affordable, bool(inference)) if training else ():
+        for batches, last_share in steps:
+            _optimizer_step(run, next(cycles), batches, shares, last_share)
+        evaluate(run, draws)
+    return run
 
 
 def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[tuple[int, float]]]:
@@ -182,8 +180,8 @@ def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
     """Random batches, each followed by the worst. A long run meets that order sooner or later, and it fails first."""
     if not epoch.shares:
         return itertools.repeat(1.0)
-    start = draw * len(epoch.shares) // _RUNS_IF_RANDOM
-    return (each for share in itertools.cycle(epoch.shares[start:] + epoch.shares[:start]) for each in (share, 1.0))
+    shares = random.Random(draw).sample(epoch.shares, len(epoch.shares))
+    return (each for share in itertools.cycle(shares) for each in (share, 1.0))
 
 
 def _sections(events: list[Event]) -> dict[str, list[_Piece]]:

@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 from lightning_memsize.allocator.held import HELD, held_pieces, layout_of
 from lightning_memsize.allocator.replay import Replayer
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import parse_settings
-from lightning_memsize.allocator.whole_run import variants_of, whole_runs
+from lightning_memsize.allocator.whole_run import variants_of, whole_run
 from lightning_memsize.records.course import Course
 from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
@@ -26,6 +27,8 @@ HEAP_REQUEST_BYTES = 32 * MIB
 # Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
 # the worst run, since the same run grows by very different amounts from one time to the next.
 HEAP_SLACK = 1.3
+# Orders of batches of random length that are replayed, and how many if the run takes more than this share of the room.
+_DRAWS, _DRAWS_IF_CLOSE, _CLOSE = 6, 30, 0.8
 _ANY_COURSE = Course()
 _TIMELINE_MOMENTS = 300
 _LARGEST_TENSORS = 10
@@ -150,13 +153,19 @@ def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Cours
     usage = Usage(schedule, alone.granted_bytes)
 
     floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
-    before, needs = list(layout_of(target.segments, held)), []
-    for variant in variants_of(trace):
-        runs = whole_runs(variant, course, before)
+    before, variants = list(layout_of(target.segments, held)), list(variants_of(trace))
+
+    def needs_in(draws: range) -> list[tuple[int, int]]:
+        pairs = zip(draws, cycle(variants)) if course.is_random else enumerate(variants)
+        runs = (whole_run(variant, course, before, draw) for draw, variant in pairs)
         replayers = (Replayer(run, settings, target.torch_version) for run in runs)
-        needs.append([_needs(each, floor_bytes, room_bytes, is_random=len(runs) > 1) for each in replayers])
-    reserved_bytes = max(size_bytes for size_bytes, _ in needs[0])
-    capacity_bytes = max(size_bytes for each in needs for _, size_bytes in each)
+        return [_needs(each, floor_bytes, room_bytes, is_random=course.is_random) for each in replayers]
+
+    needs = needs_in(range(_DRAWS))
+    if course.is_random and _CLOSE * room_bytes < max(capacity for _, capacity in needs) <= room_bytes:
+        needs += needs_in(range(_DRAWS, _DRAWS_IF_CLOSE))
+    reserved_bytes = max(reserved for reserved, _ in (needs if course.is_random else needs[:1]))
+    capacity_bytes = max(capacity for _, capacity in needs)
     notes = settings.notes
     if held_bytes > card.total_bytes // 100:
         notes += (f"The {format_bytes(held_bytes)} that this process already holds on the GPU is counted as buffers.",)

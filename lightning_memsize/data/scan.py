@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 # Of a sampler that picks its own indices, only this many are looked at.
 _MOST_INDICES = 200_000
-_BATCHES_DRAWN, _MOST_DRAWN = 64, 1024
+_BATCHES_DRAWN, _MOST_DRAWN = 256, 256
 
 
 @dataclass(frozen=True)

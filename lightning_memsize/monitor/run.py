@@ -15,7 +15,7 @@ from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
 from lightning_memsize.monitor.diagnosis import oom
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftovers
-from lightning_memsize.monitor.diagnosis.misprediction import misprediction, peaks_to_compare
+from lightning_memsize.monitor.diagnosis.misprediction import misprediction, peaks_to_compare, timing_bytes
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.logs import Logs
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
@@ -297,7 +297,8 @@ class Monitor:
         self._prediction_checked = True
         pair = self._pair()
         if pair is not None and self._trainer.is_global_zero:
-            self._warn(misprediction(*pair, for_worst_case=self.plan.for_worst_case))
+            late_bytes = timing_bytes(self.plan.estimate)
+            self._warn(misprediction(*pair, for_worst_case=self.plan.for_worst_case, late_bytes=late_bytes))
 
     def _warn(self, message: str | None) -> None:
         if message is not None:

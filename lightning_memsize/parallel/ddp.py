@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from lightning_memsize.parallel.gradients import added_gradients
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import (
     Alloc,
@@ -104,12 +105,7 @@ def _handed_over(events: list[Event]) -> Iterator[Event]:
     So that memory is reused only once the device has caught up, at the latest when the next batch is copied to it
     (torch/csrc/autograd/input_buffer.cpp).
     """
-    handed: set[Block | None] = set()
-    for index, event in enumerate(events):
-        if isinstance(event, GradientReady):
-            # A gradient that was added to an earlier one is freed as soon as that is done.
-            near = (each.block for each in events[max(index - 2, 0) : index + 3] if type(each) is Free)
-            handed |= {event.block, *(block for block in near if block.size_bytes == event.parameter.size_bytes)}
+    handed = {*added_gradients(events).values(), *(each.block for each in events if isinstance(each, GradientReady))}
     waiting: list[Event] = []
     for event in events:
         if isinstance(event, Step | Section):

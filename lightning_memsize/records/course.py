@@ -30,3 +30,7 @@ class Course:
     epochs: int = 0
     steps: int = 0
     """These two are the limits on epochs and on optimizer steps, or 0 for none."""
+
+    @property
+    def is_random(self) -> bool:
+        return any(epoch.shares for epoch in (self.training, *self.inference))

@@ -1,22 +1,23 @@
-"""Other people's recordings of the real CUDA allocator. Most state no licence, so they are read in place."""
+"""Recordings of torch's CUDA allocator: ours from the emulated GPU, and any others that ALLOCATOR_TRACES names.
+
+Other people's recordings from real cards mostly state no licence, so they are not in this repository.
+"""
 
 import gzip
 import json
+import os
 from pathlib import Path
 
-import pytest
-
-FOLDER = Path(__file__).resolve().parents[3] / "shared" / "gpu-data" / "traces"
+OURS = Path(__file__).with_name("traces")
+FOLDERS = [OURS, *map(Path, filter(None, [os.environ.get("ALLOCATOR_TRACES")]))]
 
 
 def names(**wanted):
     """Test parameters: the recordings whose index entry has these values."""
-    if not FOLDER.is_dir():
-        reason = f"{FOLDER} is absent; its allocator traces cannot be redistributed"
-        return [pytest.param(None, marks=pytest.mark.skip(reason=reason))]
-    index = json.loads((FOLDER / "index.json").read_text())
-    return [entry["name"] for entry in index if wanted.items() <= entry.items()]
+    entries = (entry for folder in FOLDERS for entry in json.loads((folder / "index.json").read_text()))
+    return [entry["name"] for entry in entries if wanted.items() <= entry.items()]
 
 
 def load(name):
-    return json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    path = next(path for folder in FOLDERS if (path := folder / f"{name}.json.gz").exists())
+    return json.loads(gzip.decompress(path.read_bytes()))

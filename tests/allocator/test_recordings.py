@@ -40,9 +40,26 @@ def assert_same_end(allocator, live, recording):
     assert {address: chunk.size_bytes for address, chunk in live.items()} == in_use
 
 
+def by_age(recording):
+    """From torch 2.14 the oldest segment wins a tie. The model gets that from addresses that rise."""
+    segments = []
+
+    def moved(address):
+        age = next(age for age, (start, size) in reversed(list(enumerate(segments))) if 0 <= address - start < size)
+        return (age << 40) + address - segments[age][0]
+
+    for event in recording["events"]:
+        if event[0] == "segment_alloc":
+            segments.append((event[2], event[1]))
+        event[2] = moved(event[2])
+    for segment in recording["end_segments"]:
+        segment["address"] = moved(segment["address"])
+    return recording
+
+
 @pytest.mark.parametrize("name", names(expandable_segments=False))
 def test_fixed_segments_get_every_address_and_size(name):
-    recording = load(name)
+    recording = by_age(load(name)) if name in names(ties_by_age=True) else load(name)
     offered, live = [], {}
 
     def driver(size):
@@ -84,9 +101,7 @@ def replay_expandable(allocator, recording, live):
     assert_same_end(allocator, live, recording)
 
 
-@pytest.mark.parametrize("name", names(expandable_segments=True, starts_empty=True))
-def test_expandable_segments_get_every_address_unmap_and_oom(name):
-    recording = load(name)
+def from_empty(recording):
     maps = [(address, size) for action, size, address, _ in recording["events"] if action == "segment_map"]
     ends = {address + size for address, size in maps}
     origins = iter(address for address, _ in maps if address not in ends)
@@ -97,9 +112,7 @@ def test_expandable_segments_get_every_address_unmap_and_oom(name):
     replay_expandable(allocator, recording, {})
 
 
-@pytest.mark.parametrize("name", names(expandable_segments=True, starts_empty=False))
-def test_warmed_up_expandable_segments_get_every_address(name):
-    recording = load(name)
+def warmed_up(recording):
     allocator, live = ExpandableAllocator(Settings(), driver=None), {}
     # The recording frees all that it allocates, so it starts as it ends.
     for segment in recording["end_segments"]:
@@ -107,3 +120,8 @@ def test_warmed_up_expandable_segments_get_every_address(name):
         tail.after = Chunk(tail.address + tail.size_bytes, 1 << 50, tail.pool)
         allocator._unmapped.add(tail.after)
     replay_expandable(allocator, recording, live)
+
+
+@pytest.mark.parametrize("name", names(expandable_segments=True))
+def test_expandable_segments_get_every_address_unmap_and_oom(name):
+    (from_empty if name in names(starts_empty=True) else warmed_up)(load(name))

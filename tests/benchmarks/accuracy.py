@@ -1,4 +1,4 @@
-"""Estimates against other people's measurements on real GPUs. It prints the tables of docs/accuracy.md.
+"""Estimates against other people's measurements on real GPUs. It prints published_results.md.
 
     python -m tests.benchmarks.accuracy [PATTERN ...]
 
@@ -92,29 +92,41 @@ def spread(label, errors):
     return [label, str(len(errors)), f"{statistics.median(map(abs, errors)):.2%}", percent(worst)]
 
 
+def by_source(label, results):
+    """Each source counts once in the median, so that one model in many variants does not decide it."""
+    sources = {result.source for result in results}
+    medians = [statistics.median(abs(each.error) for each in results if each.source == source) for source in sources]
+    worst = max(results, key=lambda result: abs(result.error))
+    return [label, str(len(results)), str(len(sources)), f"{statistics.median(medians):.2%}", percent(worst.error)]
+
+
 def summary(results):
     eager = [result for result in results if result.compared]
-    allocated = {grade: [r for r in eager if r.allocated and r.row["grade"] == grade] for grade in "AB"}
-    xmem = [result for result in eager if result.source == "xmem"]
-    steps = [r for grade in "AB" for r in allocated[grade] if r.row["optimizer"] and r.row["strategy"] == "single"]
+    training = [result for result in eager if result.row["optimizer"]]
     groups = {
-        "Grade A, allocated": [r.error for r in allocated["A"]],
-        "Grade A, allocated, whole training steps": [r.error for r in allocated["A"] if r.row["optimizer"]],
-        "Grade A, each phase": [error for r in allocated["A"] for error in r.phase_errors.values()],
-        "Grade B, allocated": [r.error for r in allocated["B"]],
-        "Grade B, each phase": [error for r in allocated["B"] for error in r.phase_errors.values()],
-        "xMem's runs, reserved": [r.error for r in xmem],
-        "The same runs, if zero_grad came after forward": [run({**r.row, "clears_late": True}).error for r in xmem],
-        "The same runs, by xMem": [r.error_of(r.row["also"]["xmem_estimate"]) for r in xmem],
-        "The same runs, by DNNMem": [r.error_of(r.row["also"]["dnnmem_estimate"]) for r in xmem],
-        "Other reserved and nvidia-smi figures": [r.error for r in eager if not r.allocated and r.source != "xmem"],
-        "Compiled runs, against the eager estimate": [r.error for r in results if r.row["compile"]],
-        "Training steps on one GPU, allocated": [r.error for r in steps],
+        "Whole training runs, allocated": [r for r in training if r.allocated],
+        "Whole training runs, reserved or nvidia-smi": [r for r in training if not r.allocated],
+        "Single layers and forward passes": [r for r in eager if not r.row["optimizer"]],
+        "Compiled runs, against the eager estimate": [r for r in results if r.row["compile"]],
+    }
+    lines = [by_source(label, group) for label, group in groups.items() if group]
+    xmem = [result for result in eager if result.source == "xmem"]
+    steps = [r for r in training if r.allocated and r.row["strategy"] == "single"]
+    others = {
+        "xMem's runs, with zero_grad before forward": [r.error for r in xmem],
+        "The same, with zero_grad after forward": [run({**r.row, "clears_late": True}).error for r in xmem],
+        "The same, by xMem": [r.error_of(r.row["also"]["xmem_estimate"]) for r in xmem],
+        "The same, by DNNMem": [r.error_of(r.row["also"]["dnnmem_estimate"]) for r in xmem],
+        "Training runs on one GPU, allocated": [r.error for r in steps],
     }
     for name in steps[0].estimate.formulas if steps else ():
-        groups[f"The same steps, by the rule `{name}`"] = [r.error_of(r.estimate.formulas[name]) for r in steps]
-    lines = [spread(label, errors) for label, errors in groups.items() if errors]
-    return table(["rows", "count", "median error", "worst error"], lines)
+        others[f"The same, by the rule `{name}`"] = [r.error_of(r.estimate.formulas[name]) for r in steps]
+    compared = [spread(label, errors) for label, errors in others.items() if errors]
+    return (
+        table(["runs", "count", "sources", "median error", "worst error"], lines)
+        + "\n\n"
+        + table(["runs", "count", "median error", "worst error"], compared)
+    )
 
 
 def remarks(result):

@@ -24,6 +24,7 @@ import torch
 from lightning_memsize import MemSizeCallback, estimate
 from tests.benchmarks import gpu_truth
 from tests.benchmarks.gpu_cases import CASES
+from tests.null_gpu import is_emulated
 
 MIB = 2**20
 # No case starts after this, so that the whole command ends within eight minutes.
@@ -42,6 +43,7 @@ def describe(meter):
             capability=[card.major, card.minor],
             multiprocessors=card.multi_processor_count,
             cudnn=torch.backends.cudnn.version(),
+            emulated=is_emulated(),
         )
     settings = re.compile(r"PYTORCH_\w*ALLOC_CONF|(TORCH_)?(CUBLAS|CUDNN)\w*_(WORKSPACE|WSCAP|SDPA)\w*")
     return {

@@ -48,6 +48,7 @@ def assert_close(estimate, measured):
 def test_recordings_from_real_gpus(stem, name, monkeypatch):
     recording, library = RECORDINGS[stem], CASES[name].library
     assert recording["accelerator"] == "cuda", "output of --cpu is no recording"
+    assert not recording["emulated"], "the emulator never counts as a GPU"
     result = recording["cases"][name]
     pytest.importorskip(library)
     if library == "transformers" and release(importlib.metadata.version(library)) != release(result["library_version"]):

@@ -69,13 +69,8 @@ def guide_errors():
 
 
 def test_lightnings_fsdp_guide(guide_errors):
-    recorded = {"DDP": 0, "NO_SHARD": -0.0009, "FULL_SHARD": 0.0032, "SHARD_GRAD_OP": 0.0001, "CPU offload": -0.064}
+    recorded = {"DDP": 0, "NO_SHARD": -0.0009, "FULL_SHARD": 0.0032, "SHARD_GRAD_OP": 0.0001, "CPU offload": -0.0176}
     assert guide_errors == pytest.approx(recorded, abs=0.001)
-
-
-@pytest.mark.xfail(raises=AssertionError, reason="a miss of unknown cause, reported in docs/strategies.md")
-def test_cpu_offload_in_lightnings_fsdp_guide(guide_errors):
-    assert abs(guide_errors["CPU offload"]) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -96,11 +91,11 @@ def test_torchs_zero_recipe(name, measured_bytes, recorded):
     job = job_for(module, (torch.zeros(20, 2000), torch.zeros(20, 2000)), "ddp", optimizer=optimizer, loss_fn=loss)
     trace = distribute(rehearse(job), job)
     second_step = [index for index, event in enumerate(trace.events) if isinstance(event, Step)][1]
-    trace.events = trace.events[:second_step]
+    trace.events = [Step(True, True) if type(event) is Step else event for event in trace.events[:second_step]]
     assert error_of(name, measure(trace, job.target).peak_bytes, measured_bytes) == pytest.approx(recorded, abs=0.001)
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="FSDP1's delayed reuse of freed buffers is not modelled")
+@pytest.mark.xfail(raises=AssertionError, reason="the emulated GPU misses it alike; see docs/accuracy.md")
 def test_reserved_memory_of_a_vision_transformer():
     """logs.md at f6eddcd of rasbt/pytorch-memory-optim."""
     with torch.device("meta"):

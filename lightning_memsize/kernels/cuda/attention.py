@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from lightning_memsize._compat.torch_dispatch import attention_priority, call_aten
-from lightning_memsize.kernels.common.attention import additive_mask, math_attention
 from lightning_memsize.kernels.cuda.platform import has_flash_attention, is_rocm
+from lightning_memsize.kernels.math_attention import additive_mask, math_attention
 from lightning_memsize.kernels.registry import OpCall, composite
 
 _HALVES = (torch.float16, torch.bfloat16)

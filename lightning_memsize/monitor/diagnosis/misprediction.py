@@ -18,8 +18,17 @@ def peaks_to_compare(estimate: Estimate, measured: Mapping[str, int]) -> tuple[i
     return max(estimate.phases[phase] for phase in phases), max(measured[phase] for phase in phases)
 
 
-def misprediction(predicted_bytes: int, measured_bytes: int, *, for_worst_case: bool) -> str | None:
+def timing_bytes(estimate: Estimate | None) -> int:
+    """What fast steps add to the peak, and the verdict covers: DDP's first buckets, until NCCL lets go of them."""
+    is_ddp_on_a_gpu = estimate is not None and estimate.device != "cpu" and estimate.strategy.startswith("DDP")
+    return estimate.breakdown["communication"] if estimate and is_ddp_on_a_gpu else 0
+
+
+def misprediction(
+    predicted_bytes: int, measured_bytes: int, *, for_worst_case: bool, late_bytes: int = 0
+) -> str | None:
     excess_bytes = predicted_bytes - measured_bytes
+    excess_bytes += min(late_bytes, max(-excess_bytes, 0))
     if abs(excess_bytes) <= max(_TRIVIAL_BYTES, _TOLERANCE * measured_bytes) or (for_worst_case and excess_bytes > 0):
         return None
     advice = (

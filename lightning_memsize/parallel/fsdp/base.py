@@ -5,12 +5,14 @@ from collections import Counter, deque
 from math import prod
 
 from lightning_memsize.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
+from lightning_memsize.parallel.gradients import added_gradients
 from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import (
     Alloc,
     Block,
     Category,
+    EmptyCache,
     Event,
     Free,
     GradientReady,
@@ -93,6 +95,10 @@ class Sharding(ABC):
             for name, numel in self.local_numel(unit).items()
         }
         events = list(with_local_optimizer(self.trace, local_bytes))
+        self._added = added_gradients(events)
+        ready = (each for each in events if type(each) is GradientReady and each.parameter.name in self._unit_of)
+        kept = {self._added.get(id(each)) for each in ready}
+        events = [event for event in events if not (type(event) is Free and event.block in kept)]
         wrapped = False
         static = is_static(self.trace)
         hooked = with_hooks(events, self.units, step_is_forward=self.step_is_forward, prefetched_by=self.prefetched_by)
@@ -127,6 +133,11 @@ class Sharding(ABC):
                     self.hold("weights to wrap", unit, prod(shape) * unit.stored_itemsize, category="parameters")
             for unit in units:
                 self.wrap(unit)
+        self.events.append(EmptyCache())
+        self.initialise()
+
+    def initialise(self) -> None:  # noqa: B027
+        """What happens once, before the first batch of any kind."""
 
     def _is_sharded(self, block: Block, category: Category) -> bool:
         return block.category == category and block.name in self._unit_of
@@ -166,8 +177,10 @@ class Sharding(ABC):
                 self._gradients[block] = unit
                 self._gradient_counts[unit] += 1
                 self._held.setdefault(("whole gradients", unit), []).append(block)
-            elif name not in written:
+            elif id(event) in self._added:
                 # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
+                self._held.setdefault(("whole gradients", unit), []).append(self._added[id(event)])
+            elif name not in written:
                 self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
             written[name] = None
 

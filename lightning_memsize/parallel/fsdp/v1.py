@@ -36,7 +36,6 @@ class Fsdp1(Sharding):
         self._last_forward: Unit | None = None
         self._prefetched: set[Unit] = set()
         self._frees: deque[int] = deque()
-        self._initialised = False
 
     def _trainable_numel(self, rank: int) -> int:
         overlaps = (item for unit in self.units for item in self._overlaps(unit, rank).items())
@@ -72,8 +71,6 @@ class Fsdp1(Sharding):
         self._last_forward = None
 
     def pre_forward(self, unit: Unit) -> None:
-        if not self._initialised:
-            self._initialise()
         if unit not in self._prefetched:
             self._unshard(unit)
         self._prefetch(self._next_forward.get(unit))
@@ -152,9 +149,8 @@ class Fsdp1(Sharding):
         on_two_streams = _reduces_in_place(unit) or "HYBRID" in self.options.sharding_strategy
         (self.retire if on_two_streams else self.release)("gradient shard", unit)
 
-    def _initialise(self) -> None:
+    def initialise(self) -> None:
         """`init_flat_param_attributes` makes each tensor that it will gather into, and then frees its storage."""
-        self._initialised = True
         for unit in [*self.units[-1:], *self.units[:-1]]:
             if unit.shards > 1:
                 for itemsize in dict.fromkeys([unit.compute_itemsize, unit.stored_itemsize]):

@@ -1,0 +1,24 @@
+"""A few runs of the benchmark of verdicts."""
+
+import pytest
+
+from tests.benchmarks import verdicts
+from tests.benchmarks.random_runs import draw
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_memsize.errors.MemSizeWarning")
+
+
+def on_its_device(*seeds):
+    return [pytest.param(seed, marks=pytest.mark.cuda(**draw(seed).device)) for seed in seeds]
+
+
+@pytest.mark.parametrize("seed", on_its_device(49, 67, 84, 154, 166))
+def test_the_chosen_batch_survives(seed):
+    result = verdicts.planned(draw(seed))
+    assert (result.fits, result.survived) == (True, True), result.note
+
+
+def test_the_summary_counts_each_out_of_memory_error():
+    run = draw(0)
+    results = [verdicts.Result(run, True, True, 9, 0, "", 10), verdicts.Result(run, True, False, 9, 0, "")]
+    assert "| all | 2 | 2 | 1 | 90% | 90% |" in verdicts.summary(results)
