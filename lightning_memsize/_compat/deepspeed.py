@@ -42,7 +42,7 @@ def has_stage_3_hooks(module: torch.nn.Module) -> bool:
 class _InPlace(torch.optim.Optimizer):
     moments = 0
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for weight in (weight for group in self.param_groups for weight in group["params"]):
             if weight.grad is not None and weight not in self.state:
@@ -56,8 +56,9 @@ def _stand_in(cls: type, moments: int, construct: Callable[..., None], self: Any
     arguments = inspect.signature(construct).bind(self, *args, **kwargs)
     arguments.apply_defaults()
     _, (_, weights), *defaults = arguments.arguments.items()
-    self.__class__ = type(cls.__name__, (_InPlace,), {"moments": moments})
-    return _InPlace.__init__(self, weights, dict(defaults))
+    in_place: Any = type(cls.__name__, (_InPlace,), {"moments": moments})
+    self.__class__ = in_place
+    return in_place.__init__(self, weights, dict(defaults))
 
 
 @contextmanager

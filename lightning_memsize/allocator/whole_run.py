@@ -60,13 +60,6 @@ class WholeRun(Schedule):
                 allocates = update or event.name != "optimizer"
             elif isinstance(event, EmptyCache):
                 changes.append(None)
-            elif (
-                not update
-                and isinstance(event, Alloc | Free | Retire)
-                and event.block.category == "gradients"
-                and event.block in self._lasting
-            ):
-                continue  # Gradients are reduced and handed over only in the batch that ends a step.
             elif isinstance(event, Retire):
                 if event.reclaimable and (indices := held[self._lasting.get(event.block, event.block)]):
                     self.retirements.append((len(changes), indices[0]))
@@ -167,12 +160,13 @@ def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[t
 def _optimizer_step(
     run: WholeRun, pieces: list[_Piece], batches: int, shares: Iterator[float], last_share: float
 ) -> None:
-    """Under accumulation the pieces are the first batch and the last, and those between are like the last."""
-    *first, last = pieces
-    for piece in first:
+    """Under accumulation the pieces are the first batch, perhaps one from the middle, and the last."""
+    *earlier, last = pieces
+    middle = earlier.pop() if len(earlier) > 1 and not (earlier[-1].step and earlier[-1].step.syncs) else last
+    for piece in earlier:
         run.play(piece, next(shares))
-    for _ in range(min(batches - 2, _MOST_REPEATS)):
-        run.play(last, next(shares), update=False)
+    for _ in range(min(batches - 2, _MOST_REPEATS if middle is last else _MOST_STEPS)):
+        run.play(middle, next(shares), update=middle is not last)
     run.play(last, next(shares) * last_share)
 
 

@@ -4,13 +4,13 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from functools import partial
 
+from lightning_memsize.allocator.capacity import needs_of
 from lightning_memsize.allocator.held import HELD, held_pieces, layout_of
 from lightning_memsize.allocator.replay import Replayer
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.allocator.settings import parse_settings
-from lightning_memsize.allocator.whole_run import variants_of, whole_run
 from lightning_memsize.records.course import Course
 from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
@@ -27,8 +27,6 @@ HEAP_REQUEST_BYTES = 32 * MIB
 # Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
 # the worst run, since the same run grows by very different amounts from one time to the next.
 HEAP_SLACK = 1.3
-# Orders of batches of random length that are replayed, and how many if the run takes more than this share of the room.
-_DRAWS, _DRAWS_IF_CLOSE, _CLOSE = 6, 30, 0.8
 _ANY_COURSE = Course()
 _TIMELINE_MOMENTS = 300
 _LARGEST_TENSORS = 10
@@ -153,34 +151,18 @@ def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Cours
     usage = Usage(schedule, alone.granted_bytes)
 
     floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
-    before, variants = list(layout_of(target.segments, held)), list(variants_of(trace))
-
-    def needs_in(draws: range) -> list[tuple[int, int]]:
-        pairs = zip(draws, cycle(variants)) if course.is_random else enumerate(variants)
-        runs = (whole_run(variant, course, before, draw) for draw, variant in pairs)
-        replayers = (Replayer(run, settings, target.torch_version) for run in runs)
-        return [_needs(each, floor_bytes, room_bytes, is_random=course.is_random) for each in replayers]
-
-    needs = needs_in(range(_DRAWS))
-    if course.is_random and _CLOSE * room_bytes < max(capacity for _, capacity in needs) <= room_bytes:
-        needs += needs_in(range(_DRAWS, _DRAWS_IF_CLOSE))
-    reserved_bytes = max(reserved for reserved, _ in (needs if course.is_random else needs[:1]))
-    capacity_bytes = max(capacity for _, capacity in needs)
+    reserved_bytes, capacity_bytes = needs_of(
+        trace,
+        course,
+        list(layout_of(target.segments, held)),
+        partial(Replayer, settings=settings, torch_version=target.torch_version),
+        floor_bytes,
+        room_bytes,
+    )
     notes = settings.notes
     if held_bytes > card.total_bytes // 100:
         notes += (f"The {format_bytes(held_bytes)} that this process already holds on the GPU is counted as buffers.",)
     return _footprint(usage, max(reserved_bytes, usage.peak_bytes), capacity_bytes, outside, notes)
-
-
-def _needs(replayer: Replayer, floor_bytes: int, room_bytes: int, *, is_random: bool) -> tuple[int, int]:
-    """What the allocator reserves in this much room, and the capacity that the run needs."""
-    here = replayer.within(room_bytes)
-    if is_random:
-        # Success at one capacity may be luck, so the run is given only what its worst moment takes.
-        capacity_bytes = replayer.capacity_from(floor_bytes if here else max(floor_bytes, room_bytes))
-    else:
-        capacity_bytes = replayer.least_capacity(floor_bytes - 1 if here else max(floor_bytes - 1, room_bytes))
-    return (here or replayer.roomy).reserved_bytes, capacity_bytes
 
 
 def _on_host(schedule: Schedule, target: Target) -> Footprint:

@@ -120,8 +120,9 @@ class Fsdp1(Sharding):
         for name in [name for name in unit.shapes if name not in written]:
             hold("zeros", size_bytes=self.parameters[name].size_bytes)
         role = "gradient shard" if _reduces_in_place(unit) else "flat gradient"
-        # The batches between the first and the last are not rehearsed. They add to a gradient, and keep it too.
-        adds = self.holds(role, unit) or (not self.syncs and self.job.accumulate_grad_batches > 2)
+        # On a CPU the batches between the first and the last are not rehearsed. They add to a gradient, and keep it.
+        for_middle = self.job.target.kind != "cuda" and not self.syncs and self.job.accumulate_grad_batches > 2
+        adds = self.holds(role, unit) or for_middle
         if not self.holds(role, unit):
             hold(role, size_bytes=size_bytes)
         if adds:

@@ -170,7 +170,7 @@ class Loop:
             for module, mode in self._modes.items():
                 module.training = mode
             batch, accumulate = self._template(Deferred(course.training.smaller)), course.accumulate
-            for offset in sorted({0, accumulate - 1}):
+            for offset in self._offsets(accumulate):
                 self._train_on(batch, 2 * accumulate + offset, Step(steady=False, syncs=offset == accumulate - 1))
 
     def hold_static_terms(self) -> None:
@@ -244,14 +244,19 @@ class Loop:
         module.on_train_batch_end(output, batch, index)
 
     def _train_automatically(self, batch: Any) -> None:
-        """Two optimizer steps. Micro-batches between the first and the last of each are like the last."""
+        """Two optimizer steps."""
         accumulate, clear = self._job.accumulate_grad_batches, self._job.clear_gradients_first
         for cycle in range(2):
-            for offset in sorted({0, accumulate - 1}):
+            for offset in self._offsets(accumulate):
                 if offset:
                     sparse.accumulate(self._context, self._module.parameters(), offset)
                 step = Step(steady=cycle == 1, syncs=offset == accumulate - 1)
                 self._train_on(batch, cycle * accumulate + offset, step, clear and offset == 0)
+
+    def _offsets(self, accumulate: int) -> list[int]:
+        """Which batches of a step to run. Those in the middle are like the last, unless ranks reduce in that one."""
+        middle = min(1, accumulate - 1) if self._job.target.card and self._job.parallelism.world_size > 1 else 0
+        return sorted({0, middle, accumulate - 1})
 
     def _train_manually(self, batch: Any) -> None:
         counts, optimizers = self._labels.optimizer_steps, real_optimizers(self._trainer)
