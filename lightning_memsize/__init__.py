@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lightning_memsize.callback import MemSizeCallback
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
     from lightning_memsize.gpus import GPU
-    from lightning_memsize.isolation.sandbox import is_rehearsing
+    from lightning_memsize.isolation.state import is_rehearsing
     from lightning_memsize.result import Estimate
 
 __all__ = ["GPU", "Estimate", "MemSizeCallback", "MemSizeWarning", "MemoryBudgetError", "estimate", "is_rehearsing"]
@@ -23,13 +23,15 @@ _HOMES = {
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
     "estimate": "api",
-    "is_rehearsing": "isolation.sandbox",
+    "is_rehearsing": "isolation.state",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("MemSizeCallback", "estimate"):
+        importlib.import_module(f"{__name__}._compat.one_time").import_both_lightnings()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 

@@ -102,6 +102,17 @@ def elements_in(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
+def can_be_cut(batch: Any, size: int) -> bool:
+    """Whether `rows_of` takes a part of every tensor in it, other than single numbers."""
+    if _listed_samples(batch) == size:
+        return True
+    tensors = tensors_in(batch)
+    if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
+        return False
+    whole = {id(tensor) for tensor in tensors if tensor.dim()}
+    return bool(whole) and whole.isdisjoint(map(id, tensors_in(rows_of(batch, size, slice(0, 1)))))
+
+
 def batch_size_of(batch: Any) -> int | None:
     """The most common leading dimension among a batch's tensors."""
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
@@ -130,17 +141,21 @@ def map_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) 
 
 
 def rebatch(batch: Any, size: int, new_size: int) -> Any:
-    """A batch of `size` samples cut or repeated to `new_size`. What has another first dimension stays as it is."""
-    rows = [index % size for index in range(new_size)]
+    """A batch of `size` samples cut or repeated to `new_size`."""
+    return batch if new_size == size else rows_of(batch, size, [index % size for index in range(new_size)])
+
+
+def rows_of(batch: Any, size: int, rows: list[int] | slice) -> Any:
+    """Some of a batch's `size` samples, and views for a slice. What has another first dimension stays as it is."""
 
     def convert(part: Any) -> Any:
         if isinstance(part, _ARRAYS):
             return part[rows] if part.ndim and len(part) == size else part
         if type(part) in (list, tuple) and len(part) == size and not _are_fields(part, size, part is batch):
-            return type(part)(part[row] for row in rows)
+            return part[rows] if isinstance(rows, slice) else type(part)(part[row] for row in rows)
         return _ENTER
 
-    return batch if new_size == size else _mapped(batch, convert)
+    return _mapped(batch, convert)
 
 
 def _are_fields(parts: Any, size: int, outermost: bool) -> bool:

@@ -144,8 +144,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
     def _act(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:
         preflight, target = self._preflight, self._preflight.target
-        choice = preflight.choices.get("fit") if self._options.resizes else None
-        self._choice = choice if trainer.state.fn == "fit" else self._choice
+        choice = preflight.changes.choices.get("fit") if self._options.resizes else None
+        self._choice = (choice and choice.delivered) if trainer.state.fn == "fit" else self._choice
         self.estimate = outcome.estimate or self.estimate
         live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
         self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
@@ -192,7 +192,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._monitor.checkpoint_dumped(checkpoint)
-        self._preflight.checkpoint_dumped(checkpoint)
+        self._preflight.changes.checkpoint_dumped(checkpoint)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -218,7 +218,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self._monitor.before_backward()
-        self._preflight.before_backward(loss)
+        self._preflight.changes.before_backward(loss)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -250,7 +250,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._preflight.before_batch(VALIDATION if trainer.state.fn == "fit" else "validate", batch, batch_idx)
+        self._preflight.before_batch(_validation_role(trainer), batch, batch_idx)
         self._monitor.begin_batch(_validation_phase(trainer), batch, dataloader_idx)
 
     @override
@@ -264,6 +264,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         dataloader_idx: int = 0,
     ) -> None:
         self._monitor.end_evaluation_batch(outputs, batch)
+
+    @override
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._preflight.catch_up(_validation_role(trainer))
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -293,6 +297,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._monitor.end_evaluation_batch(outputs, batch)
 
     @override
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._preflight.catch_up("test")
+
+    @override
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitor.end_evaluation("test")
 
@@ -320,6 +328,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._monitor.end_evaluation_batch(outputs, batch)
 
     @override
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._preflight.catch_up("predict")
+
+    @override
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitor.end_evaluation("predict")
 
@@ -331,3 +343,7 @@ def options_of(callback: MemSizeCallback) -> PlanOptions:
 
 def _validation_phase(trainer: Trainer) -> str:
     return SANITY_CHECK if trainer.sanity_checking else "validation"
+
+
+def _validation_role(trainer: Trainer) -> str:
+    return VALIDATION if trainer.state.fn == "fit" else "validate"

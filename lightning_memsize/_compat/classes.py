@@ -16,7 +16,7 @@ def is_a(value: object, *class_names: str) -> bool:
 def overrides(module: object, hook: str) -> bool:
     """Whether a LightningModule of either package has a hook of its own."""
     owner = next(cls for cls in type(module).__mro__ if hook in vars(cls))
-    return hook in vars(module) or owner.__name__ not in ("LightningModule", "DataHooks")
+    return hook in vars(module) or owner.__name__ not in ("LightningModule", "DataHooks", "ModelHooks")
 
 
 def package_of(instance: object) -> ModuleType:

@@ -35,6 +35,11 @@ def count_turns(loop: Any) -> int:
     return len(combined.flattened) if is_sequential(combined) else 1
 
 
+def combined_loader(loop: Any) -> Any:
+    """What `trainer.train_dataloader` and its like are read from."""
+    return loop._combined_loader
+
+
 def detach_combined_loader(loop: Any) -> Any:
     """The loop's CombinedLoader, which may be the user's own. The loop keeps a copy, to save checkpoints from."""
     combined = loop._combined_loader

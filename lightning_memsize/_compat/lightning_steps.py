@@ -2,6 +2,7 @@
 
 import importlib
 from collections import OrderedDict
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -74,3 +75,35 @@ def infer_on(trainer: Any, step_name: str, batch: Any, indices: tuple[int, ...])
 def real_optimizers(trainer: Any) -> list[torch.optim.Optimizer]:
     """The Trainer's optimizers, without the placeholder that Lightning uses when there is none."""
     return [optimizer for optimizer in trainer.optimizers if type(optimizer).__name__ != "_MockOptimizer"]
+
+
+def closure_maker(trainer: Any) -> tuple[object, str]:
+    """What bundles the step, `zero_grad` and backward for the optimizer, as (owner, attribute)."""
+    return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure"
+
+
+def closure_over_pieces(
+    run: Callable[..., tuple[Any, Any]], make: Callable[..., Any], kwargs: dict[str, Any], *args: Any
+) -> Any:
+    """A closure that calls `run(batch, step)` for its loss and other outputs, and `step(piece, clears)` gives those."""
+
+    def step(piece: Any, clears: bool) -> tuple[Any, Any]:
+        closure = make({**kwargs, "batch": piece}, *args)
+        closure._zero_grad_fn = closure._zero_grad_fn if clears else None
+        result = closure.closure()
+        return result.loss, result.extra
+
+    whole = make(kwargs, *args)
+    result_type = importlib.import_module(type(whole).__module__).ClosureResult
+    whole.closure = lambda *_, **__: _result(result_type, *run(kwargs["batch"], step))
+    return whole
+
+
+def _result(result_type: Any, loss: Any, extra: Any) -> Any:
+    return result_type(loss, extra=extra)
+
+
+def weigh_logs_by(trainer: Any, batch: Any) -> None:
+    """Have `self.log` take its batch size from this batch, as the loops do before each step."""
+    if (results := trainer._results) is not None:
+        results.batch, results.batch_size = batch, None

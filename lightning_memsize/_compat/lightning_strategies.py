@@ -43,3 +43,11 @@ def policy_targets(policy: Any, root: torch.nn.Module) -> dict[torch.nn.Module, 
 def full_precision_classes(mixed_precision: Any) -> tuple[type, ...]:
     """The modules that FSDP wraps on their own and keeps out of mixed precision: batch norms, by default."""
     return tuple(mixed_precision._module_classes_to_ignore)
+
+
+def deepspeed_config(strategy: Any) -> dict[str, Any] | None:
+    """With the batch size and accumulation in it. Lightning adds those once, at a time that depends on the module."""
+    if not isinstance(getattr(strategy, "config", None), dict) or not hasattr(strategy, "_init_config_if_needed"):
+        return None
+    strategy._init_config_if_needed()
+    return strategy.config

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, 
 from lightning_memsize.data.scan import Scan, Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation.copying import OneShotError
+from lightning_memsize.pieces import holders_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.target import Target
@@ -52,7 +52,8 @@ class Workload:
 
         def set_size(copy: torch.nn.Module) -> None:
             """A step may read `self.batch_size`, so the copy gets what the real module would."""
-            for holder in holders_of(self.batch_size, copy):
+            trainer = getattr(copy, "trainer", None) if self.job.loop else None
+            for holder in holders_of(self.batch_size, copy, trainer and trainer.datamodule):
                 holder["batch_size"] = batch_size
 
         return dataclasses.replace(
@@ -130,15 +131,3 @@ def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
 
 def takes_iterator(job: Job) -> bool:
     return "dataloader_iter" in inspect.signature(getattr(job.module, STEPS[job.stage])).parameters
-
-
-def holders_of(size: int | None, *owners: Any) -> list[MutableMapping[str, Any]]:
-    """The attributes and hparams of a module or DataModule that hold this batch size."""
-    places = [
-        place for owner in owners if owner is not None for place in (vars(owner), getattr(owner, "hparams", None))
-    ]
-    return [place for place in places if isinstance(place, MutableMapping) and holds_size(place, size)]
-
-
-def holds_size(place: MutableMapping[str, Any], size: int | None) -> bool:
-    return "batch_size" in place and type(place["batch_size"]) is int and place["batch_size"] == size

@@ -19,18 +19,20 @@ import torch
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.torch_tensors import uncompiled
-from lightning_memsize.isolation.sandbox import Untraceable
-from lightning_memsize.process.objects import LONGEST, attributes_of, slots_of
+from lightning_memsize.isolation.lazy import lazy_class
+from lightning_memsize.isolation.state import Untraceable
+from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of, slots_of
 from lightning_memsize.units import MIB
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type, types.ModuleType, enum.Enum, np.generic)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_SHARED_ITEMS = PLAIN | {torch.Tensor}
 # How far to follow plain objects from the nearest module.
 _DEEPEST = 12
 # Their objects stand for something outside the process's memory, and a copy would not work.
 _SHARED_PACKAGES = {
     *("threading", "concurrent", "multiprocessing", "asyncio", "subprocess", "socket", "ssl", "logging", "tempfile"),
-    *("typing", "pathlib", "unittest", "_pytest"),
+    *("queue", "typing", "pathlib", "unittest", "_pytest"),
 }
 
 
@@ -50,9 +52,19 @@ class Withheld(Iterator[Any]):
 class Copier:
     """Copies small mutable state. Tensors, large arrays and whatever has no Python-level state are shared."""
 
+    copies_lazily = True
+    """The items of a long container are copied as they are used. Otherwise they are shared."""
+
     def __init__(self) -> None:
         self.memo: dict[int, Any] = {}
+        self._classes: list[type] = []
         self._originals: list[Any] = []  # Keeps the memo's ids from being reused.
+
+    def still_shared(self) -> list[Any]:
+        """What the copies have in common with the originals: classes, the globals of functions, and whole objects."""
+        kept = (each for each in self._originals if self.memo[id(each)] is each or type(each) is types.FunctionType)
+        methods = (each.__func__ for each in self._originals if type(each) is types.MethodType)
+        return [*kept, *methods, *set(map(type, self._originals)), *self._classes]
 
     def share(self, value: Any) -> None:
         self.remember(value, value)
@@ -64,6 +76,8 @@ class Copier:
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, _ATOMS):
+            if isinstance(value, type):
+                self._classes.append(value)
             return value
         if id(value) in self.memo:
             return self.memo[id(value)]
@@ -101,9 +115,12 @@ class Copier:
             for cls in (collections.OrderedDict, dict, list, set, collections.deque)
             if isinstance(value, cls)  # Through the base class, since subclasses often forbid or redirect writes.
         )
-        duplicate = self.remember(value, base.__new__(type(value)))
         items = base.values(value) if isinstance(value, dict) else value
-        inner = (lambda item: item) if _holds_data(items) else (lambda item: self.copy(item, depth))
+        is_data = _holds_data(items)
+        is_lazy = is_data and self.copies_lazily and base is not set and not _SHARED_ITEMS.issuperset(map(type, items))
+        kind: Any = type(value)
+        duplicate = self.remember(value, base.__new__(lazy_class(kind, Copier) if is_lazy else kind))
+        inner = (lambda item: item) if is_data else (lambda item: self.copy(item, depth))
         if isinstance(value, dict):
             for key, item in list(base.items(value)):
                 base.__setitem__(duplicate, self.copy(key, depth), inner(item))

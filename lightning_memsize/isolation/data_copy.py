@@ -3,11 +3,9 @@
 import dataclasses
 import io
 import math
-import random
-import warnings
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
@@ -20,7 +18,9 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.batches import map_arrays
 from lightning_memsize.isolation.copying import GENERATORS, Copier, Withheld
-from lightning_memsize.isolation.sandbox import isolated_rng
+from lightning_memsize.isolation.journal import Journal
+from lightning_memsize.isolation.randomness import isolated_rng
+from lightning_memsize.isolation.sandbox import no_warnings
 from lightning_memsize.process.objects import Walker, contents_of
 from lightning_memsize.units import MIB
 
@@ -42,9 +42,7 @@ _LARGEST_SAMPLE_BYTES = 64 * MIB
 @contextmanager
 def data_copy(original: T) -> Iterator[T]:
     """A copy of a loader or DataModule to run. What it must share with the original is put back afterwards."""
-    with isolated_rng(), rewinding(original) as parts, warnings.catch_warnings():
-        # Effect.NO_WARNINGS. The real run gives the same ones, in their proper place.
-        warnings.simplefilter("ignore")
+    with isolated_rng(), rewinding(original) as parts, no_warnings():
         clone = _DataCopier().copy(original)
         tensors = {id(part) for part in parts if isinstance(part, torch.Tensor)}
         with CopiesOnIndexing(tensors) if tensors else nullcontext():
@@ -53,24 +51,20 @@ def data_copy(original: T) -> Iterator[T]:
 
 @contextmanager
 def rewinding(root: Any) -> Iterator[list[Any]]:
-    """Put back the random generators and files that an object or function can reach. Yields all that it reaches."""
+    """Put back the generators, files, globals and classes that data code can reach. Yields all that it reaches."""
     walker = Walker(partial(_leads_to, root), deepest=_DEEPEST, most_visits=_MOST_VISITS)
     parts = [part for part, _ in walker.walk(root)]
-    with ExitStack() as undo:
-        for part in parts:
-            if isinstance(part, random.Random) and not isinstance(part, random.SystemRandom):
-                undo.callback(part.setstate, part.getstate())
-            elif isinstance(part, np.random.Generator):
-                undo.callback(setattr, part.bit_generator, "state", part.bit_generator.state)
-            elif isinstance(part, np.random.RandomState | torch.Generator):
-                undo.callback(partial(part.set_state, part.get_state()))  # type: ignore[arg-type]
-            elif isinstance(part, io.IOBase) and (offset := _offset(part)) is not None and not part.writable():
-                undo.callback(_seek, part, offset)
+    with closing(Journal(enters_data=False)) as journal:
+        journal.keep(
+            *(part if isinstance(part, (*_GENERATORS, io.IOBase, FunctionType)) else type(part) for part in parts)
+        )
         yield parts
 
 
 class _DataCopier(Copier):
     """Also separates what data code changes in place: small arrays, a sampler's indices, and stored samples."""
+
+    copies_lazily = False  # A sample is copied each time, and not kept.
 
     def duplicate(self, value: Any, depth: int) -> Any:
         duplicate = super().duplicate(value, depth)
@@ -101,11 +95,6 @@ def _offset(file: io.IOBase) -> int | None:
         return file.tell() if file.seekable() else None
     except (OSError, ValueError):
         return None
-
-
-def _seek(file: io.IOBase, offset: int) -> None:
-    if not file.closed and _offset(file) != offset:
-        file.seek(offset)
 
 
 def _leads_to(root: Any, value: Any) -> Sequence[Any]:

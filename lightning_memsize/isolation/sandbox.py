@@ -1,64 +1,81 @@
-"""Keeping a rehearsal's effects inside it: random states, output, patches and a time limit."""
+"""Keeping a rehearsal's effects inside it. This puts the folder's parts together, and adds silence and a time limit."""
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import contextlib
 import ctypes
 import gc
 import logging
-import random
+import signal
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from lightning_memsize._compat.one_time import first_import, one_time_messages
+from lightning_memsize.isolation.files import mute, throwaway_files
+from lightning_memsize.isolation.journal import Journal
+from lightning_memsize.isolation.outside import no_way_out
+from lightning_memsize.isolation.randomness import isolated_rng
+from lightning_memsize.isolation.state import CutOff, Untraceable, fence, fenced_patch, flags, is_rehearsing
+from lightning_memsize.isolation.threads import is_called_by_user, one_thread
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
 
 SECONDS_PER_BATCH = 60
 OPS_PER_BATCH = 500_000
 
-_local = threading.local()
 # Patches are process-wide, so two threads must not put them on and take them off in different orders.
 _one_at_a_time = threading.Lock()
 
 
-class Untraceable(Exception):
-    """The step does something that a rehearsal cannot follow. The message completes "could not be traced: "."""
+class _OnThisThread:
+    """In place of a warning filter's pattern."""
 
+    pattern = ""
 
-class CutOff(BaseException):
-    """A batch took too long. Not an Exception, so that a retry loop in the user's code cannot swallow it."""
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
 
-
-def is_rehearsing() -> bool:
-    """Whether the calling code is being rehearsed on tensors without memory, rather than really run."""
-    return getattr(_local, "rehearsing", False)
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self._thread
 
 
 @contextlib.contextmanager
-def isolated_rng() -> Iterator[None]:
-    """Restore the Python, NumPy and torch random states on the way out."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # Effect.REWOUND_RNG
-    # Asking for the state of a GPU that is not in use yet would start CUDA, which breaks forking launchers.
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def no_warnings() -> Iterator[None]:
+    """Drop this thread's warnings, without using up those that are given only once."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        warnings.filters.insert(0, ("ignore", _OnThisThread(), Warning, None, 0))  # type: ignore[attr-defined]
+        for owner, name in one_time_messages():
+            stack.enter_context(patch(Effect.NO_WARNINGS, owner, name, ignore))
+        stack.callback(torch.set_warn_always, torch.is_warn_always_enabled())
+        torch.set_warn_always(True)  # Effect.WARN_ALWAYS
+        yield
+
+
+def _import(journal: Journal, load: Callable[..., Any], name: str, *args: Any) -> Any:
+    """An import happens only once, so it happens for real."""
+    if name in sys.modules:
+        return load(name, *args)
+    with fence(up=False), journal.lasting():
+        return load(name, *args)
 
 
 def _print(original: Callable[..., None], *args: Any, file: Any = None, **kwargs: Any) -> None:
     if file not in (None, sys.stdout, sys.stderr):
         original(*args, file=file, **kwargs)
+
+
+def _unless_users(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A handler of the user's would outlive the rehearsal that it refers to."""
+    return args[0] if is_called_by_user() else original(*args, **kwargs)
 
 
 def _set_determinism(mode: int) -> None:
@@ -67,15 +84,18 @@ def _set_determinism(mode: int) -> None:
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Mark this thread as rehearsing, silence it, and restore the global state that a step commonly changes."""
+def isolated() -> Iterator[Journal]:
+    """Mark this thread as rehearsing, and cut it off from the world. Show the journal whatever it shares."""
     if is_rehearsing():
         raise Untraceable("it asks for an estimate itself")
     with _one_at_a_time, contextlib.ExitStack() as stack:
-        stack.enter_context(isolated_rng())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # Effect.NO_WARNINGS
+        for part in (isolated_rng, no_warnings, throwaway_files, no_way_out, one_thread):
+            stack.enter_context(part())
+        journal = stack.enter_context(contextlib.closing(Journal()))
+        stack.enter_context(fenced_patch(Effect.REAL_IMPORTS, *first_import(), partial(_import, journal)))
         stack.enter_context(patch(Effect.SILENCE, builtins, "print", _print))
+        for stream in {sys.stdout, sys.stderr} - {None}:
+            mute(stream, stack)
         for owner, name in (
             (logging.Logger, "handle"),
             (torch, "save"),
@@ -83,6 +103,8 @@ def isolated() -> Iterator[None]:
             (torch.cuda, "manual_seed_all"),
         ):
             stack.enter_context(patch(Effect.SILENCE, owner, name, ignore))
+        for owner, name in ((logging.Logger, "addHandler"), (atexit, "register"), (signal, "signal")):
+            stack.enter_context(fenced_patch(Effect.SILENCE, owner, name, _unless_users))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         stack.callback(_set_determinism, torch.get_deterministic_debug_mode())
@@ -94,9 +116,10 @@ def isolated() -> Iterator[None]:
             # Collections then visit only the rehearsal's own objects, not everything that the process imported.
             stack.callback(gc.unfreeze)
             gc.freeze()  # Effect.FROZEN_HEAP
-        stack.callback(setattr, _local, "rehearsing", False)
-        _local.rehearsing = True
-        yield
+        stack.callback(setattr, flags, "rehearsing", False)
+        flags.rehearsing = True
+        stack.enter_context(fence(up=True))
+        yield journal
 
 
 class Watchdog:

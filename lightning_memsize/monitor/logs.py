@@ -49,7 +49,10 @@ class Logs:
         """Log the chosen batch size once, since the hparams that Lightning logs keep the requested one."""
         if choice is None or choice is self._chosen:
             return
-        self._chosen, accumulation = choice, self._trainer.accumulate_grad_batches
+        self._chosen, accumulation = (
+            choice,
+            self._trainer.accumulate_grad_batches * (choice.factor if choice.cuts else 1),
+        )
         self._log({"memsize/batch_size": choice.batch_size, "memsize/accumulate_grad_batches": accumulation}, step)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:

@@ -13,7 +13,11 @@ class Effect(Enum):
         self.scope = scope
 
     # While a step is rehearsed.
-    SILENCE = "thread", "print, logging, torch.save and CUDA's seeding do nothing"
+    SILENCE = "thread", "print, logging, torch.save, CUDA's seeding and the user's new handlers do nothing"
+    THROWAWAY_FILES = "thread", "writes go to a temporary folder, and files that are open already drop them"
+    NO_WAY_OUT = "thread", "sockets, processes and input end the rehearsal; debuggers and trackers do nothing"
+    ONE_THREAD = "thread", "queues are private, the user's threads and pools run inline, and waits are bounded"
+    REAL_IMPORTS = "thread", "a first import is exempt from all of these"
     FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
@@ -27,14 +31,18 @@ class Effect(Enum):
     FORCE_EAGER = "process", "torch.compile runs eagerly"
     FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections"
     # While a step is rehearsed, or data is read.
-    NO_WARNINGS = "process", "warnings are ignored"
-    REWOUND_RNG = "process", "the global random states are put back afterwards"
+    NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
+    WARN_ALWAYS = "process", "torch's C++ repeats its one-time warnings"
+    REWOUND_RNG = "process", "unless another thread runs the user's code, the global random states are put back"
+    OWN_RNG = "thread", "if one does, random, numpy.random and torch draw from private generators"
+    MATCHED_COLLECTIVES = "thread", "a collective in data code goes ahead only if every rank has come to it"
     MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
     # While a GPU of this machine is not in use yet.
     FORK = "process", "estimate() and the search for a named card run in a fork, so at-fork handlers run"
     # After a rehearsal.
     SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
     # From first use on.
+    AUDIT_HOOK = "process", "Python's audit events pass through a hook that returns at once outside a rehearsal"
     RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
     FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
     OLD_MODULES = "process", "sys.modules has entries for the modules that the first release's pickles name"
@@ -44,6 +52,7 @@ class Effect(Enum):
     WANDB_ROW = "thread", "while we write to a WandbLogger, its run's log commits no row"
     SETUP_HOOK = "object", "strategy.setup plans first"
     SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
+    CUTTING = "object", "the optimizer's closure and the strategy's inference steps run over pieces of the batch"
     SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
     # In the command.
     SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"

@@ -17,6 +17,13 @@ class Choice:
     batch_size: int
     factor: int = 1
     """How many batches stand for one requested batch. In training, accumulation is multiplied by it."""
+    cuts: bool = False
+    """The loader and the Trainer stay as they are, and each batch is cut into pieces inside its step."""
+
+    @property
+    def delivered(self) -> Choice:
+        """As the loader and Lightning's counters have it."""
+        return Choice(self.requested, self.requested) if self.cuts else self
 
     @property
     def changes(self) -> bool:
@@ -25,7 +32,7 @@ class Choice:
     @property
     def exact(self) -> bool:
         """The effective batch stays the same."""
-        return self.batch_size * self.factor == self.requested
+        return self.cuts or self.batch_size * self.factor == self.requested
 
     @property
     def ratio(self) -> Fraction:
@@ -38,6 +45,9 @@ class Choice:
     def split_to(self, batch_size: int) -> Choice:
         """The same effective batch, or the nearest, in batches of this smaller size."""
         return Choice(self.requested, batch_size, self.factor * round(self.batch_size / batch_size))
+
+    def cut_into(self, factor: int) -> Choice:
+        return Choice(self.requested, math.ceil(self.requested / factor), factor, cuts=factor > 1)
 
 
 def splits_of(size: int) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.course import Course, Epoch
 from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
@@ -68,6 +69,9 @@ class Job:
     """`batches` came from `on_*_batch_start`, so the transfer hooks have already run on them."""
     batch_size: int | None = None
     """Read from the batch when left out."""
+    cut: Choice | None = None
+    """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the pieces."""
+    validation_cut: Choice | None = None
     precision: str = "32-true"
     parallelism: Parallelism = field(default_factory=Parallelism)
     accumulate_grad_batches: int = 1
@@ -89,10 +93,11 @@ class Job:
 
     def edited(self, edit: Callable[[torch.nn.Module], None]) -> Job:
         """The same job with one more edit of the module's copy, after those that it has."""
+        earlier = self.edit_module  # Not the job, whose batches would live as long.
 
         def both(copy: torch.nn.Module) -> None:
-            if self.edit_module is not None:
-                self.edit_module(copy)
+            if earlier is not None:
+                earlier(copy)
             edit(copy)
 
         return replace(self, edit_module=both)

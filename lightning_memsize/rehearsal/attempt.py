@@ -8,7 +8,9 @@ from lightning.pytorch import __version__ as lightning_version
 
 from lightning_memsize._compat.torch_dispatch import preload
 from lightning_memsize.isolation import sandbox
-from lightning_memsize.isolation.sandbox import CutOff, Untraceable, Watchdog, isolated
+from lightning_memsize.isolation.journal import Journal
+from lightning_memsize.isolation.sandbox import Watchdog, isolated
+from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, fence
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Job
@@ -45,11 +47,11 @@ class Attempt:
     def run(self) -> Trace:
         preload()
         watchdog = Watchdog()
-        with isolated():
+        with isolated() as journal:
             context = Context(self._job.target, self.trace.note, generous=self._generous)
             recorder = Recorder(context, watchdog)
             try:
-                self._record(context, recorder, watchdog)
+                self._record(context, recorder, watchdog, journal)
             except (Exception, SystemExit, CutOff) as error:
                 self.trace.failure = self._failure(error, recorder.failed_ops.get(str(error), ""))
                 self.misled = context.guessed and not isinstance(error, CutOff)
@@ -57,14 +59,16 @@ class Attempt:
                 traceback.clear_frames(error.__traceback__)  # They hold the copy, for as long as a notebook does.
                 raise
             finally:
-                context.close()
-                fill_survivors(context.ledger, run_device(self._job))
+                with fence(up=False):
+                    journal.close()
+                    context.close()
+                    fill_survivors(context.ledger, run_device(self._job))
         self.branched = context.branched
         if context.guessed and not context.guessed_shapes:
             self.trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
         return self.trace
 
-    def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog) -> None:
+    def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog, journal: Journal) -> None:
         job, trace, target = self._job, self.trace, self._job.target
         device = visible_device(job)
         device_mode = DeviceMode(context, device)
@@ -80,7 +84,7 @@ class Attempt:
             stack.enter_context(device_mode.unnoticed())
             for layer in (labels.installed(), recorder, device_mode, watchdog):
                 stack.enter_context(layer)
-            loop.set_up(rank)
+            loop.set_up(rank, journal)
             if self._static:
                 try:
                     loop.hold_static_terms()
@@ -101,11 +105,11 @@ class Attempt:
                 trace.notes[:] = notes
 
     def _failure(self, error: BaseException, op: str) -> Failure:
-        if isinstance(error, CutOff):
+        if type(error) is CutOff:
             cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
         else:
-            cause = str(error) if isinstance(error, Untraceable) else describe(error)[:_LONGEST_MESSAGE]
+            cause = str(error) if isinstance(error, Untraceable | Escape) else describe(error)[:_LONGEST_MESSAGE]
         line = failing_line(error)
-        is_ours = not (op or line or isinstance(error, Untraceable))
+        is_ours = not (op or line or isinstance(error, Untraceable | Escape))
         versions = f"torch {torch.__version__} and Lightning {lightning_version}" if is_ours else ""
         return Failure("untraceable", cause, op, line, versions, in_validation=self._trained)

@@ -4,9 +4,12 @@ import ast
 import copy
 import io
 import itertools
+import queue
 import threading
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,12 +30,15 @@ from lightning_memsize._compat.torch_tensors import (
     uncompiled,
 )
 from lightning_memsize.isolation.copying import Copier, Withheld
+from lightning_memsize.isolation.journal import LARGEST_ARRAY_BYTES, Journal
+from lightning_memsize.isolation.outside import TRACKERS
+from lightning_memsize.isolation.randomness import redirected
+from lightning_memsize.process.objects import LONGEST, PLAIN
 from lightning_memsize.process.patching import Silent, ignore
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
 
-_EXPERIMENT_TRACKERS = {"wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX"}
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
@@ -48,6 +54,12 @@ class HollowCopier(Copier):
         """Copies of tensors that are on the accelerator already."""
         self.addresses: set[int] = set()
         """Of those tensors' storages."""
+
+    def guard_the_rest(self, journal: Journal) -> None:
+        """Have the journal look after what the copies share with the originals, and what their code names."""
+        copies = {key: each for key, each in self.memo.items() if isinstance(each, torch.nn.Module)}
+        journal.substitute = partial(_substitute, weakref.WeakValueDictionary(copies), self._trainer)
+        journal.keep(*itertools.filterfalse(_is_fsdp_state, self.still_shared()))
 
     def redirect(self, *functions: Any) -> Any:
         """Functions that reach copies in place of the models that they hold. If they hold none, the same ones."""
@@ -66,29 +78,20 @@ class HollowCopier(Copier):
             return value  # Replaced by `copy_scripted`, as it can only be copied through ops.
         if isinstance(value, torch.nn.Module):
             return self._module(super().duplicate(value, depth))
-        if type(value).__module__.startswith("torch.distributed.fsdp"):
-            return value  # FSDP's own state leads to the shards, which the trace counts through the parameters.
+        if _is_fsdp_state(value):
+            return value
         if is_a(value, "Trainer"):
             return self._trainer
         if isinstance(value, Dataset | DataLoader):
             return Copier().copy(value)
-        if isinstance(value, np.ndarray) and super().duplicate(value, depth) is value:
-            duplicate = value.view()
-            duplicate.flags.writeable = False
-            return duplicate
+        if isinstance(value, np.ndarray) and value.nbytes <= LARGEST_ARRAY_BYTES and type(value) is np.ndarray:
+            return value.copy()
         if isinstance(value, io.IOBase) and not value.closed and value.writable():
             return io.StringIO() if isinstance(value, io.TextIOBase) else io.BytesIO()
-        if isinstance(value, _COPYABLE_ITERATORS):
-            return copy.copy(value)
-        if type(value) is itertools.count:  # Python 3.14 no longer copies one, but it still prints its state.
-            return itertools.count(*ast.literal_eval(repr(value).removeprefix("count")[:-1] + ",)"))
-        if isinstance(value, Iterator):
-            return Withheld()
         if isinstance(value, type(threading.Lock())):
             return threading.Lock()
-        is_logger = is_a(value, "SummaryWriter") or (is_a(value, "Logger") and hasattr(value, "log_metrics"))
-        if is_logger or package_name(value) in _EXPERIMENT_TRACKERS:
-            return Silent()
+        if (other := _harmless(value)) is not value:
+            return other
         if isinstance(value, types.FunctionType) and uncompiled(value) is not None:
             self._context.note(Omission("compiled"))
         return super().duplicate(value, depth)
@@ -136,6 +139,47 @@ class HollowCopier(Copier):
             for hook in after:
                 duplicate.register_post_accumulate_grad_hook(self.copy(hook, depth))
         return duplicate
+
+
+def _is_fsdp_state(value: Any) -> bool:
+    """It leads to the original module, and to the shards, which the trace counts through the parameters."""
+    return str(type(value).__module__).startswith("torch.distributed.fsdp") and not isinstance(value, torch.nn.Module)
+
+
+def _harmless(value: Any) -> Any:
+    """What takes the place of an object whose use cannot be undone. Any other is returned as it is."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray) and (kind is np.memmap or value.nbytes > LARGEST_ARRAY_BYTES):
+        duplicate = value.view()
+        duplicate.flags.writeable = False
+        return duplicate
+    if issubclass(kind, _COPYABLE_ITERATORS):
+        return copy.copy(value)
+    if kind is itertools.count:  # Python 3.14 no longer copies one, but it still prints its state.
+        return itertools.count(*ast.literal_eval(repr(value).removeprefix("count")[:-1] + ",)"))
+    if kind is queue.SimpleQueue:
+        return queue.Queue()
+    if hasattr(kind, "__next__") and not (issubclass(kind, io.IOBase) and _can_be_undone(value)):
+        return Withheld()
+    is_logger = is_a(value, "SummaryWriter") or (is_a(value, "Logger") and hasattr(value, "log_metrics"))
+    is_tracker = package_name(value) in TRACKERS and kind.__name__ != "Config"
+    return Silent() if is_logger or is_tracker or package_name(value) == "_csv" else value
+
+
+def _can_be_undone(file: io.IOBase) -> bool:
+    return file.closed or file.writable() or file.seekable()
+
+
+def _substitute(modules: Mapping[int, torch.nn.Module], trainer: object, value: Any) -> Any:
+    """What a global or a class attribute stands for during the rehearsal."""
+    kind = type(value)
+    if kind in PLAIN or kind is torch.Tensor:
+        return value
+    if kind is list or kind is dict:
+        return Copier().copy(value) if len(value) > LONGEST else value
+    if "method" in kind.__name__ or "function" in kind.__name__:
+        return redirected(value)
+    return trainer if is_a(value, "Trainer") else modules[id(value)] if id(value) in modules else _harmless(value)
 
 
 def copy_scripted(module: torch.nn.Module, copier: HollowCopier, context: Context) -> None:

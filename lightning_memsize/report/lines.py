@@ -1,5 +1,6 @@
 """Styled lines, and printing them. Everything goes through `literal`, so rich never reads a user's text as markup."""
 
+import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -70,4 +71,15 @@ def write(lines: Iterable[Text]) -> None:
     for line in lines:
         encodable = line.plain.encode(encoding, "backslashreplace").decode(encoding)
         text.append(line if encodable == line.plain else encodable).append("\n")
-    Console(file=stream, force_terminal=terminal, force_jupyter=False).print(text, soft_wrap=True, end="")
+    console = Console(file=stream, force_terminal=terminal, force_jupyter=False)
+    # Left to write it itself, rich would end the process on a broken pipe.
+    with console.capture() as captured:
+        console.print(text, soft_wrap=True, end="")
+    try:
+        stream.write(captured.get())
+        stream.flush()
+    except BrokenPipeError:
+        # Our text stays in the buffer, where it would fail again at exit and change the exit status.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        raise

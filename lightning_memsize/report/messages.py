@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lightning_memsize.records.additivity import Doubt
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.records.notes import Note, TriedFix
@@ -10,27 +11,46 @@ from lightning_memsize.report.wording import shortfall
 from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
+_DOUBTS = {
+    "batch_norm": "BatchNorm now takes its statistics from {choice.batch_size} samples in place of {choice.requested}",
+    "state": "`{name}` is updated{at} for each piece, and not once for the batch",
+    "compares": "the step compares or mixes samples{at}, and now sees only those of one piece",
+    "selection": "the loss is taken over a selection{at}, which does not shrink in step with the batch",
+    "tokens": "the loss{at} averages over tokens, and pieces have different numbers of them",
+    "not_mean": "the loss{at} is neither a mean nor a sum over samples",
+    "counts": "`{name}`{at} reads the number of batches, which is now {choice.factor} times as large",
+    "unchecked": "it could not be checked that the pieces add up to the batch",
+}
 
 
-def changed(role: str, choice: Choice, accumulation: int, ranks: int) -> str:
-    """What became of the batch size. `accumulation` is the one that was requested."""
+def changed(role: str, choice: Choice, accumulation: int, ranks: int, *, is_same: bool = True) -> str:
+    """What became of the batch size. `accumulation` is the requested one. `is_same`: nothing is in doubt."""
     sizes = f"from {choice.requested} to {choice.batch_size}"
+    cut = f"batch of {choice.requested} is cut into {choice.factor} pieces of up to {choice.batch_size}"
     if role != "fit":
-        return f"The {'validation' if role == 'validate' else role} batch size was changed {sizes}."
+        name = "validation" if role == "validate" else role
+        return f"Each {name} {cut}." if choice.cuts else f"The {name} batch size was changed {sizes}."
     before, after = (size * accumulation * ranks for size in (choice.requested, choice.batch_size * choice.factor))
     effect = f"stays {before}" if choice.exact else f"changed from {before} to {after}"
     if choice.factor == 1:
         return f"The batch size was changed {sizes}, so the effective batch {effect}. The learning rate was not."
-    return (
-        f"The batch size was scaled {sizes} and accumulation from {accumulation} to {accumulation * choice.factor}, "
-        f"so the effective batch {effect}."
-    )
+    scaled = f"The batch size was scaled {sizes} and accumulation from {accumulation} to {accumulation * choice.factor}"
+    done = f"Each {cut}, whose gradients are added up" if choice.cuts else scaled
+    return f"{done}, so the effective batch {effect}." if is_same or not choice.exact else f"{done}."
 
 
-def batch_norm(choice: Choice) -> str:
+def differs(choice: Choice, doubts: Sequence[Doubt]) -> str:
+    """One reason of each kind, and how many more tensors there are."""
+    reasons: dict[str, str] = {}
+    for doubt in doubts:
+        at = f" at {doubt.line}" if doubt.line else ""
+        reasons.setdefault(doubt.kind, _DOUBTS[doubt.kind].format(name=doubt.subject, at=at, choice=choice))
+    if (more := len({doubt.subject for doubt in doubts if doubt.kind == "state"}) - 1) > 0:
+        reasons["state"] += f", as {'is 1 more tensor' if more == 1 else f'are {more} more tensors'}"
+    verb = "may" if reasons.keys() <= {"unchecked", "counts", "tokens", "selection"} else "will"
     return (
-        f"BatchNorm now takes its statistics from {choice.batch_size} samples in place of {choice.requested}, "
-        "so the result will differ from that of the unscaled run."
+        f"In pieces of {choice.batch_size}, the result {verb} differ from that of the unscaled run: "
+        f"{'; '.join(reasons.values())}."
     )
 
 

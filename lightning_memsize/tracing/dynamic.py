@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.torch_dispatch import Op, aten_op, tree_map_only
-from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.kernels import bind
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import Slot, slot_of

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
 from lightning_memsize._compat.torch_tensors import no_torch_function
 from lightning_memsize.batches import tensors_in
-from lightning_memsize.isolation.sandbox import is_rehearsing
+from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import (

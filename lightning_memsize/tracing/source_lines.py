@@ -1,57 +1,30 @@
 """Finding the line of the user's code that is responsible for an op or an error."""
 
-import functools
-import importlib.util
 import inspect
 import os
-import site
-import sysconfig
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
+from lightning_memsize.process.origins import Origin, folder_of, origin_of
 
-def _folder_of(package: str) -> str:
-    spec = importlib.util.find_spec(package)
-    return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else "<"
-
-
-_OURS = _folder_of("lightning_memsize")
-_FRAMEWORKS = tuple(map(_folder_of, ("torch", "lightning", "pytorch_lightning", "lightning_utilities")))
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
-_ENTRY = os.path.join(_OURS, "rehearsal", "attempt.py")
-
-_FRAMEWORK, _LIBRARY, _USER, _END = range(4)
+_ENTRY = os.path.join(folder_of("lightning_memsize"), "rehearsal", "attempt.py")
 
 
-@functools.lru_cache(maxsize=1024)
-def _origin(filename: str) -> int:
-    if filename == _ENTRY:
-        return _END
-    if filename.startswith((_OURS, *_FRAMEWORKS)):
-        return _FRAMEWORK
-    if filename.startswith(_INSTALLED):
-        return _LIBRARY
-    return _FRAMEWORK if filename.startswith(_STANDARD_LIBRARY) else _USER
-
-
-def _innermost(lines: Iterable[tuple[str, int]], wanted: tuple[int, ...]) -> str:
+def _innermost(lines: Iterable[tuple[str, int]], wanted: Origin) -> str:
     for filename, number in lines:
-        origin = _origin(filename)
-        if origin in wanted:
-            return f"{filename}:{number}"
-        if origin == _END:
+        if filename == _ENTRY:
             break
+        if origin_of(filename) is wanted:
+            return f"{filename}:{number}"
     return ""
 
 
 def current_line() -> str:
     """The innermost running line outside torch and Lightning: for a model from a library, the library's own."""
     frame: FrameType | None = inspect.currentframe()
-    while frame is not None:
-        origin = _origin(frame.f_code.co_filename)
-        if origin != _FRAMEWORK:
-            return "" if origin == _END else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    while frame is not None and (filename := frame.f_code.co_filename) != _ENTRY:
+        if origin_of(filename) is not Origin.FRAMEWORK:
+            return f"{filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
 
@@ -59,7 +32,7 @@ def current_line() -> str:
 def failing_line(error: BaseException) -> str:
     """The innermost line of the user's own code in a traceback, or failing that of a library that they call."""
     lines = list(_lines(error))[::-1]
-    line = _innermost(lines, (_USER,)) or _innermost(lines, (_LIBRARY,))
+    line = _innermost(lines, Origin.USER) or _innermost(lines, Origin.LIBRARY)
     # Cleaning up after the first error may have raised another, far from the user's code.
     return line or (failing_line(error.__context__) if error.__context__ else "")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_memsize._compat.torch_dispatch import call_aten, next_node_number, running_node_number
 from lightning_memsize._compat.torch_tensors import inner_tensors, no_torch_function, sparse_tensor
-from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.kernels import bind
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.op_plans import OpInfo

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_memsize._compat.torch_dispatch import Op, tree_leaves, tree_map_only
+from lightning_memsize.isolation.randomness import run_op
 from lightning_memsize.units import MIB
 
 # No single tensor above this is ever computed during a rehearsal.
@@ -161,7 +162,7 @@ class Evaluator:
         kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
         if guessed and name == _ASSERTION:
             return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
-        outputs = [item for item in tree_leaves(call.op(*args, **kwargs)) if isinstance(item, torch.Tensor)]
+        outputs = [item for item in tree_leaves(run_op(call.op, args, kwargs)) if isinstance(item, torch.Tensor)]
         if name in _UNINITIALISED:
             outputs[0].zero_()
         elif name == "rand" and outputs[0].numel() == 1:

@@ -1,12 +1,21 @@
-"""One decision for all ranks, from exactly one collective that each rank joins whatever happened to it."""
+"""One decision for all ranks, through collectives that each rank joins whatever happened to it."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
+from functools import partial
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 
+from lightning_memsize._compat.torch_distributed import GATHERS, OTHER_COLLECTIVES, POINT_TO_POINT
+from lightning_memsize.data.workload import VALIDATION
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.trainer.sizing import Choices, Proposal
 
@@ -29,19 +38,87 @@ class Vote(NamedTuple):
     """How many each role has."""
 
 
+@contextmanager
+def matched_collectives(trainer: Trainer) -> Iterator[None]:
+    """Let the user's data code communicate, though it may fail on one rank and go on to a barrier on another.
+
+    Before each collective the ranks say where they are. Unless all are at the same one, it raises.
+    """
+    if trainer.world_size == 1 or not dist.is_initialized():
+        yield
+        return
+    is_meeting = False
+
+    def meet(place: int) -> list[int]:
+        nonlocal is_meeting
+        is_meeting = True
+        try:
+            return [row[0] for row in _from_all(trainer, [place])]
+        finally:
+            is_meeting = False
+
+    def checked(name: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not is_meeting:
+            hooks = [frame.f_code.co_name for frame, _ in walk_stack(None) if "_dataloader" in frame.f_code.co_name]
+            if len(set(meet(zlib.crc32(f"{name}{hooks[-1:]}".encode()) + 1))) > 1:
+                raise RuntimeError(f"it calls {name}, to which not every rank has come")
+        return collective(*args, **kwargs)
+
+    names = vars(dist.ProcessGroup).keys() & {*GATHERS, *OTHER_COLLECTIVES, *POINT_TO_POINT}
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(patch(Effect.MATCHED_COLLECTIVES, dist.ProcessGroup, name, partial(checked, name)))
+        yield
+    while any(meet(0)):
+        pass
+
+
 def gather(trainer: Trainer, vote: Vote, roles: Sequence[str]) -> list[Vote]:
     """Every rank's vote, by rank."""
     if trainer.world_size == 1:
         return [vote]
     sizes = [(*astuple(vote.choices.get(role, _NO_CHOICE)), vote.loaders.get(role, 0)) for role in roles]
-    numbers = torch.tensor([*map(int, vote[:6]), *sum(sizes, ())], device=trainer.strategy.root_device)
 
     def read(row: list[Any]) -> Vote:
-        by_role = {role: row[6 + 4 * index : 10 + 4 * index] for index, role in enumerate(roles)}
-        choices = {role: Choice(*four[:3]) for role, four in by_role.items() if four[0]}
-        return Vote._make([*row[:6], choices, {role: four[3] for role, four in by_role.items()}])
+        by_role = {role: row[6 + 5 * index : 11 + 5 * index] for index, role in enumerate(roles)}
+        choices = {role: Choice(five[0], five[1], five[2], bool(five[3])) for role, five in by_role.items() if five[0]}
+        return Vote._make([*row[:6], choices, {role: five[4] for role, five in by_role.items()}])
 
-    return list(map(read, trainer.strategy.all_gather(numbers).reshape(-1, len(numbers)).tolist()))
+    return list(map(read, _from_all(trainer, [*vote[:6], *sum(sizes, ())])))
+
+
+def _from_all(trainer: Trainer, numbers: Sequence[Any]) -> list[list[int]]:
+    own = torch.tensor(list(map(int, numbers)), device=trainer.strategy.root_device)
+    return trainer.strategy.all_gather(own).reshape(-1, len(own)).tolist()
+
+
+class LateAgreement:
+    """For the loops that no rank could plan: at the first batch of each, the ranks settle on the most pieces."""
+
+    def __init__(self, trainer: Trainer, votes: Sequence[Vote], stage: str) -> None:
+        self._trainer, self._roles = trainer, (stage, VALIDATION)
+        unplanned = {
+            stage: all(vote.failed for vote in votes),
+            VALIDATION: stage == "fit" and not any(VALIDATION in vote.choices for vote in votes),
+        }
+        self._due = {role for role in self._roles if unplanned[role] and len(votes) > 1}
+
+    def allows(self, role: str) -> bool:
+        return self._trainer.world_size == 1 or role in self._due
+
+    def settle(self, role: str, own: Choices) -> Choices:
+        """Call it at every batch and at the end of the loop, whatever became of planning. It exchanges once."""
+        if role not in self._due:
+            return own
+        self._due.remove(role)
+        mine = [own.get(each, _NO_CHOICE) for each in self._roles]
+        rows = _from_all(self._trainer, [*(choice.factor for choice in mine), *(choice.requested for choice in mine)])
+        agreed = {}
+        for index, each in enumerate(self._roles):
+            factor, requested = max(row[index :: len(mine)] for row in rows)
+            if factor > 1:
+                agreed[each] = own.get(each, Choice(requested, requested)).cut_into(factor)
+        return agreed
 
 
 def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
@@ -53,9 +130,11 @@ def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
         agreed[role] = (
             replace(least, batch_size=least.requested) if least.ratio > 1 and len(known) < len(votes) else least
         )
+        if any(choice.cuts for vote in votes for choice in vote.choices.values()):
+            agreed[role] = least.cut_into(max(choice.factor for choice in known))
         # Ranks that asked for different sizes would not keep the same number of batches.
         alike &= len({choice.requested for choice in known}) == 1
-    if not alike and any(choice.changes for choice in agreed.values()):
+    if not alike and any(choice.delivered.changes for choice in agreed.values()):
         return Proposal(agreed, obstacle="the ranks have different batch sizes")
     blocked = "another rank cannot change it" if any(vote.blocked for vote in votes) else None
     return Proposal(agreed, obstacle=own.obstacle or blocked)

@@ -22,7 +22,10 @@ class Watch:
     def __init__(self, job: Job, estimate: Estimate, planned_bytes: int, *, validation: bool = False) -> None:
         """`planned_bytes` is the size of the batch that `estimate` is for. `validation`: that inside `fit`."""
         stage = "validate" if validation else job.stage
-        self._job = replace(job, stage=stage, batches=(), validation_batches=(), batch_size=None, transferred=True)
+        cut = job.validation_cut if validation else job.cut
+        self._job = replace(
+            job, stage=stage, batches=(), validation_batches=(), batch_size=None, transferred=True, cut=cut
+        )
         self._estimate = estimate
         self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
         self._first_planned_bytes = self._planned_bytes

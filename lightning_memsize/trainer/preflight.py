@@ -1,16 +1,11 @@
 """Planning one run of a Trainer, from its setup hook to its end."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-
 from lightning_memsize._compat.lightning_run import may_have_asked_for_fp16
-from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.data.workload import VALIDATION, Workload, workload_of
 from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.inputs.devices import bytes_on_host, resolve_target
@@ -23,12 +18,12 @@ from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
 from lightning_memsize.search.assessment import assess
-from lightning_memsize.trainer.agreement import Vote, agree, gather, speaks
+from lightning_memsize.trainer.agreement import LateAgreement, Vote, agree, gather, matched_collectives, speaks
+from lightning_memsize.trainer.changes import Changes
 from lightning_memsize.trainer.follow_up import FollowUp
 from lightning_memsize.trainer.outcome import Announcer, Outcome
 from lightning_memsize.trainer.request import Request
 from lightning_memsize.trainer.resume import Resume
-from lightning_memsize.trainer.scaling import Scaling
 from lightning_memsize.trainer.setup_hook import SetupHook
 from lightning_memsize.trainer.sizing import Choices, Proposal, Sizer
 
@@ -41,30 +36,30 @@ class Preflight:
 
     def __init__(self, request: Request, deliver: Callable[[Outcome], None]) -> None:
         self.target: Target | None = None
-        self.choices: Choices = {}
         self.for_worst_case = request.options.example_batch is not None
         self.used_bytes = 0
         """What was on the GPU before the run and serves it, such as a dataset or a teacher."""
         self._request, self._deliver = request, deliver
         self._announcer = Announcer(request)
-        self._follow_up = FollowUp(request, self._announcer)
+        self.changes = Changes(request, self._announcer)
+        self._follow_up = FollowUp(request, self._announcer, self.changes)
         self._resume: Resume | None = None
-        self._scaling: Scaling | None = None
-        self._loss_weight = 1.0
-        self._hook = SetupHook(request.trainer, self._plan, self._after_setup)
+        self._hook = SetupHook(request.trainer, self._plan, self.changes.after_setup)
 
     def _plan(self) -> None:
-        sizer, result, proposal = self._propose()
+        with matched_collectives(self._request.trainer):
+            sizer, result, proposal = self._propose()
         votes: list[Vote] = []
         remarks: list[str] = []
         try:
             votes = self._exchange(sizer, result, proposal)
-            proposal = self._agree(sizer, votes, proposal)
-            remarks = self._apply(votes)
+            choices, proposal = self._agree(sizer, votes, proposal)
+            counts = {role: max(vote.loaders.get(role, 0) for vote in votes) for role in choices}
+            remarks = [*self.changes.apply(choices, sizer, counts), *self._continue_checkpoint()]
             result = self._assess(sizer) if sizer else result
         except Exception as error:
             self._follow_up.awaits_first_batch, result = None, self._after(error)
-        is_scaled = self._scaling is not None and not proposal.obstacle
+        is_scaled = self.changes.are_made and not proposal.obstacle
         final = self._follow_up.awaits_first_batch is None
         outcome = self._announcer.outcome(result, proposal, () if is_scaled else votes, final=final)
         outcome.warnings += remarks if self._request.trainer.is_global_zero else []
@@ -106,40 +101,22 @@ class Preflight:
         vote = Vote(estimate.required_bytes, estimate.budget_bytes, *flags, proposal.choices, loaders)
         votes = gather(trainer, vote, (self._request.stage, VALIDATION))
         self._announcer.speaks = speaks(votes, trainer.global_rank)
+        if self._request.options.resizes:
+            self._follow_up.agreement = LateAgreement(trainer, votes, self._request.stage)
         return votes
 
-    def _agree(self, sizer: Sizer | None, votes: list[Vote], own: Proposal) -> Proposal:
-        """Settle `choices`, and return the proposal as it now stands."""
-        self.choices = sizer.start if sizer else {}
+    def _agree(self, sizer: Sizer | None, votes: list[Vote], own: Proposal) -> tuple[Choices, Proposal]:
+        """The sizes to run with, and the proposal as it now stands."""
+        start = sizer.start if sizer else {}
         if not self._request.options.resizes or any(vote.hopeless for vote in votes):
-            return own
+            return start, own
         agreed = agree(votes, own)
-        self.choices = self.choices if agreed.obstacle else agreed.choices
-        return agreed
-
-    def _apply(self, votes: list[Vote]) -> list[str]:
-        """Change the Trainer and a loaded checkpoint to match the choices. Returns the warnings about that."""
-        trainer, stage, notes = self._request.trainer, self._request.stage, self._announcer.notes
-        changed = {role: choice for role, choice in self.choices.items() if choice.changes}
-        remarks = []
-        for role, choice in changed.items():
-            notes.append(messages.changed(role, choice, trainer.accumulate_grad_batches, trainer.world_size))
-            if role == "fit" and choice.factor > 1:
-                remarks += [] if choice.exact else notes[-1:]
-                if any(is_batch_norm(part) and part.training for part in trainer.lightning_module.modules()):
-                    notes.append(messages.batch_norm(choice))
-                    remarks.append(notes[-1])
-        if changed:
-            self._scaling = Scaling(trainer, trainer.lightning_module, stage, self.choices)
-            counts = {role: max(vote.loaders.get(role, 0) for vote in votes) for role in self.choices}
-            # DeepSpeed copies the accumulation into its own config while it is set up.
-            self._scaling.install(counts, at_once=isinstance(getattr(trainer.strategy, "config", None), dict))
-        return [*remarks, *self._continue_checkpoint()]
+        return start if agreed.obstacle else agreed.choices, agreed
 
     def _assess(self, sizer: Sizer) -> Evaluation:
         """The estimate of the run as it will go. What has to wait for its batches goes to the follow-up."""
-        workload, result = sizer.workload, sizer.at(self.choices)
-        self._follow_up.start_from(result, workload, self.choices)
+        workload, result = sizer.workload, sizer.at(self.changes.choices)
+        self._follow_up.start_from(result, workload)
         self.for_worst_case |= not result.failed and any(f and f.varies for f in (workload.main, workload.validation))
         pieces = (piece for segment in result.job.target.segments for piece in segment.pieces)
         self.used_bytes = sum(piece.size_bytes for piece in pieces if piece.address in result.used_addresses)
@@ -155,13 +132,9 @@ class Preflight:
         nothing = Estimate(0, 0, 0, 0, None, {}, {}, "partial", (sentence(cause),), None, device)
         return Evaluation(Job(trainer.lightning_module, (), Target("cpu", device, 0, 0)), nothing, cause)
 
-    def _after_setup(self) -> None:
-        if self._scaling is not None:
-            self._scaling.after_setup()
-
     def _continue_checkpoint(self) -> list[str]:
-        resume, self._resume, choice = self._resume, None, self.choices.get("fit")
-        doubt = resume and choice and resume.continue_with(choice)
+        resume, self._resume, choice = self._resume, None, self.changes.choices.get("fit")
+        doubt = resume and choice and resume.continue_with(choice.delivered)
         return [doubt] if doubt else []
 
     def checkpoint_loaded(self, checkpoint: dict[str, Any], saved: Choice | None) -> None:
@@ -170,26 +143,23 @@ class Preflight:
         if not self._hook.pending:
             self._deliver(Outcome(warnings=self._continue_checkpoint()))
 
-    def checkpoint_dumped(self, checkpoint: dict[str, Any]) -> None:
-        if self._scaling is not None:
-            self._scaling.as_requested(checkpoint)
-
     def before_batch(self, role: str, batch: Any, index: int) -> None:
         self._announcer.run_has_started = True
         try:
-            outcome = self._follow_up.before_batch(role, batch, self.choices)
+            outcome = self._follow_up.before_batch(role, batch)
         except Exception as error:
             outcome = self._announcer.outcome(self._after(error))
+        self.catch_up(role)
         if outcome is not None:
             self._deliver(outcome)
-        if role == "fit" and self._scaling is not None:
-            self._loss_weight = self._scaling.start_batch(index)
+        if role == "fit":
+            self.changes.start_training_batch(index)
 
-    def before_backward(self, loss: torch.Tensor) -> None:
-        if not math.isclose(self._loss_weight, 1.0) and loss.requires_grad:
-            loss.register_hook(partial(torch.mul, other=self._loss_weight))
+    def catch_up(self, role: str) -> None:
+        """Join the exchange of a loop's first batch, if this rank has failed to plan it or has had no batch."""
+        if choices := self._follow_up.agreement.settle(role, {}):
+            self._deliver(Outcome(warnings=self.changes.apply(choices, None)))
 
     def close(self) -> None:
         self._hook.remove()
-        if self._scaling is not None:
-            self._scaling.finish()
+        self.changes.close()

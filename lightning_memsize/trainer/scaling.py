@@ -9,11 +9,12 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_memsize._compat.lightning_loaders import detach_combined_loader, loop_of, untracked
+from lightning_memsize._compat.lightning_loaders import combined_loader, detach_combined_loader, loop_of, untracked
+from lightning_memsize._compat.lightning_strategies import deepspeed_config
 from lightning_memsize.data.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.data.scan import is_map_style
-from lightning_memsize.data.workload import holders_of, holds_size
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.pieces import holders_of, holds_size
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.choice import Choice
@@ -57,20 +58,54 @@ class Scaling:
         self._splits: list[SplitBatches] = []
         self._validates_every: int | None = None
         self._patches: list[Patch] = []
+        self._is_set_up = False
+        self._hidden: list[tuple[Any, str, Any]] = []
+        self._deepspeed_sizes: dict[str, Any] = {}
 
-    def install(self, loader_counts: dict[str, int], *, at_once: bool) -> None:
-        """Unless `at_once`, `configure_optimizers` sees the run as it was requested until it asks for the loader.
-
-        A schedule or learning rate worked out from `len(train_dataloader())` or `batch_size` then stays the same.
-        """
+    def install(self, loader_counts: dict[str, int]) -> None:
+        """`configure_optimizers` sees the run as it was requested, so its schedules and rates stay the same."""
         for role in {*self._choices, *(["validation"] if self._stage == "fit" else [])}:
             loop = loop_of(self._trainer, role)
             setup_data = partial(self._setup_data, role, loader_counts.get(role) == 1)
             self._patches.append(patch(Effect.SCALING, loop, "setup_data", setup_data))
-        if at_once or (self._main and not self._main.exact):
+        if "fit" in self._choices and (config := deepspeed_config(self._trainer.strategy)) is not None:
+            self._configure_deepspeed(config, self._choices["fit"])
+        if self._main and not self._main.exact:
             self._apply()
 
+    def _configure_deepspeed(self, config: dict[str, Any], choice: Choice) -> None:
+        """It accumulates by its own count, and checks that its three sizes agree."""
+        accumulation = self._trainer.accumulate_grad_batches * choice.factor
+        sizes = {
+            "gradient_accumulation_steps": accumulation,
+            "train_micro_batch_size_per_gpu": choice.batch_size,
+            "train_batch_size": choice.batch_size * accumulation * self._trainer.world_size,
+        }
+        self._deepspeed_sizes = {name: config[name] for name in sizes.keys() & config.keys()}
+        config.update({name: sizes[name] for name in self._deepspeed_sizes})
+
+    def _show_requested(self) -> None:
+        """Until the optimizers are built, have the Trainer count batches as they were requested."""
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        combined = combined_loader(loop)
+        shown = {
+            (trainer, "accumulate_grad_batches"): self._requested("accumulate_grad_batches"),
+            (loop, "max_batches"): math.ceil(loop.max_batches / self._factor),
+            (combined, "flattened"): list(map(original_of, combined.flattened)),
+        }
+        for (owner, name), value in shown.items():
+            self._hidden.append((owner, name, getattr(owner, name)))
+            setattr(owner, name, value)
+        self._set_holders(scaled=False)
+
+    def _stop_showing(self) -> None:
+        while self._hidden:
+            setattr(*self._hidden.pop())
+            self._set_holders(scaled=True)
+
     def after_setup(self) -> None:
+        self._is_set_up = True
+        self._stop_showing()
         self._apply()
         for config in self._trainer.lr_scheduler_configs if self._factor > 1 else ():
             # Lightning counts this frequency in batches, and 1 already means every optimizer step.
@@ -79,6 +114,9 @@ class Scaling:
 
     def finish(self) -> None:
         """The Trainer's own settings stay until its next run, since they describe the counters that it holds."""
+        self._stop_showing()
+        if self._deepspeed_sizes:
+            self._trainer.strategy.config.update(self._deepspeed_sizes)  # type: ignore[attr-defined]
         while self._patches:
             self._patches.pop().undo()
         for role in self._choices:
@@ -90,11 +128,13 @@ class Scaling:
         if self._validates_every is not None:
             self._trainer.val_check_batch = self._validates_every * self._factor
 
-    def start_batch(self, batch_idx: int) -> float:
+    def start_batch(self, batch_idx: int, *, is_sum: bool) -> float:
         """The weight of a training batch's loss: pieces of a short batch count for more than accumulation gives."""
         self._time_validation(batch_idx)
         weights = {split.weights.popleft() if split.weights else 1.0 for split in self._splits}
-        return weights.pop() if len(weights) == 1 else 1.0
+        weight = self._factor if is_sum else weights.pop() if len(weights) == 1 else 1.0
+        # Lightning divides the loss by the accumulation, and DeepSpeed then does so again.
+        return weight * (self._factor if self._deepspeed_sizes else 1)
 
     def as_requested(self, checkpoint: dict[str, Any]) -> None:
         """Put the requested size in a checkpoint's copies of the hparams, so that loading it gives the same run."""
@@ -136,6 +176,8 @@ class Scaling:
                 holder["batch_size"] = new
 
     def _setup_data(self, role: str, alone: bool, setup_data: Callable[[], None]) -> None:
+        if self._hidden and role == "fit":
+            return
         self._apply()
         taken: list[Any] = []
         take = partial(self._take, role, alone, taken)
@@ -148,11 +190,14 @@ class Scaling:
             setup_data()
             return
         finally:
-            self._set_holders(scaled=True)
+            self._set_holders(scaled=not self._hidden)
         if role == "fit" and taken:
             samplers = [untracked(loader.batch_sampler) for loader in taken]
             self._splits = [sampler for sampler in samplers if isinstance(sampler, SplitBatches)]
             self._align_validation()
+            is_exact = self._factor > 1 and self._choices[role].exact
+            if not self._is_set_up and is_exact and math.isfinite(self._trainer.num_training_batches):
+                self._show_requested()
 
     def _give_up(self, role: str, error: Exception) -> None:
         """The real loader is not like the one that was tried. Accumulation must not rise while its batch stays."""
@@ -160,6 +205,11 @@ class Scaling:
             if hasattr(self._trainer, name):
                 setattr(self._trainer, name, self._requested(name))
         choice = self._choices.pop(role)
+        if role == "fit" and self._deepspeed_sizes:
+            self._trainer.strategy.config.update(self._deepspeed_sizes)  # type: ignore[attr-defined]
+            if engine := getattr(self._trainer.strategy, "deepspeed_engine", None):
+                samples = choice.batch_size * self._trainer.accumulate_grad_batches * self._trainer.world_size
+                engine.set_train_batch_size(samples)
         if role == self._stage:
             self._main, self._splits, self._validates_every = None, [], None
         warnings.warn(
@@ -176,7 +226,7 @@ class Scaling:
         if not is_map_style(original) or original.batch_sampler is None:
             raise _ResizeError("it has no batch sampler over a map-style dataset")
         try:
-            taken.append(resized(original, self._choices[role], alone=alone))
+            taken.append(resized(original, self._choices[role], alone=alone, in_step=bool(self._deepspeed_sizes)))
             if role == "fit":
                 self._fit_counts_to(original, taken[-1], alone)
         except Exception as error:

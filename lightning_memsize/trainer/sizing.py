@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,14 +11,17 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize.data.resizing import obstacle_in
-from lightning_memsize.data.workload import VALIDATION, Workload, holders_of
+from lightning_memsize.data.workload import VALIDATION, Workload
 from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.pieces import holders_of, state_of
+from lightning_memsize.records.additivity import Additivity, Doubt
 from lightning_memsize.records.choice import Choice, splits_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import describe
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
+from lightning_memsize.search.additivity import additivity_of
 from lightning_memsize.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.trainer.resume import Resume
 from lightning_memsize.trainer.scaling import LIMITS
@@ -42,6 +46,8 @@ class Sizer:
         self._trainer, self.workload = trainer, workload
         self._stage = workload.job.stage
         self._resume = resume
+        self._cuts = False
+        """The search under way is for pieces that are cut inside the step."""
         self._evaluations: dict[object, Evaluation] = {}
         feeds = {self._stage: workload.main, VALIDATION: workload.validation}
         self.start: Choices = {role: Choice(feed.size, feed.size) for role, feed in feeds.items() if feed and feed.size}
@@ -56,20 +62,68 @@ class Sizer:
             self._evaluations[key] = evaluate(self._job_at(choices, validating=validating))
         return self._evaluations[key]
 
+    @cached_property
+    def additivity(self) -> Additivity:
+        try:
+            return additivity_of(self.workload) if self._stage == "fit" else Additivity()
+        except Exception:
+            return Additivity(doubts=(Doubt("unchecked"),))
+
     def _job_at(self, choices: Choices, *, validating: bool = True) -> Job:
         workload, job = self.workload, self.workload.job
         if (main := choices.get(self._stage)) and main.changes:
             accumulate = job.accumulate_grad_batches * (main.factor if job.accumulates else 1)
-            job = workload.at(main.batch_size, accumulate) if workload.batch_size else job
+            if main.cuts:
+                job = replace(job, cut=main, batch_size=main.batch_size).edited(partial(_keep, self.additivity.kept))
+            elif workload.batch_size:
+                job = workload.at(main.batch_size, accumulate)
             job = replace(job, accumulate_grad_batches=accumulate)
         if not validating:
             return replace(job, validation_batches=())
-        if workload.validation and VALIDATION in choices:
-            return replace(job, validation_batches=workload.validation.batches(choices[VALIDATION].batch_size))
+        if workload.validation and (choice := choices.get(VALIDATION)):
+            batches = workload.validation.batches(choice.delivered.batch_size)
+            return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
         return job
 
     def propose(self, *, grow: bool) -> Proposal:
-        """With `grow`, the largest batch that fits. Otherwise the largest that keeps the effective batch."""
+        """With `grow`, the largest batch that fits. Otherwise the largest that keeps the effective batch.
+
+        Loaders are resized if they can be, and if that gives the result that cutting their batches would.
+        """
+        resized = self._propose(grow)
+        shrinks = {role: choice for role, choice in resized.choices.items() if choice.ratio < 1}
+        splits = "fit" in shrinks and shrinks["fit"].factor > 1 and self.workload.job.accumulates
+        if not (shrinks and self._may_cut and (resized.obstacle or (splits and self.additivity.unless_cut))):
+            return resized
+        if "fit" in shrinks and not (self.workload.job.accumulates and self.additivity.leads):
+            return resized
+        self._cuts = True
+        cut = self._propose(grow=False)
+        self._cuts = False
+        if not (cut.obstacle or cut.smallest):
+            return cut
+        cause = cut.obstacle or "the whole batch would not fit beside a piece of it"
+        return replace(resized, obstacle=resized.obstacle and f"{resized.obstacle}, and {cause}")
+
+    def propose_for_validation(self) -> Proposal:
+        """Cut the validation batches, and leave training as it is."""
+        if self.at(self.start).estimate.fits is not False or VALIDATION not in self.start or not self._may_cut:
+            return Proposal()
+        self._cuts = True
+        choices, found = self._size_validation(self.start)
+        self._cuts = False
+        return Proposal({VALIDATION: choices[VALIDATION]} if found.size else {})
+
+    @property
+    def _may_cut(self) -> bool:
+        """DeepSpeed counts every backward as a batch, and a checkpoint of a resized run counts in its size."""
+        is_resized = any(choice.changes for choice in self.start.values())
+        return not (is_resized or (self._stage == "fit" and self._trainer.strategy.handles_gradient_accumulation))
+
+    def _smaller(self, start: Choice, size: int) -> Choice:
+        return start.cut_into(math.ceil(start.requested / size)) if self._cuts else start.split_to(size)
+
+    def _propose(self, grow: bool) -> Proposal:
         estimate = self.at(self.start).estimate
         grow = grow and self._resume is None
         # A validation step that cannot be traced does not keep training from being sized.
@@ -91,30 +145,30 @@ class Sizer:
         if found.size and traces_validation and not validating:
             choices, found = self._size_both(grow, choices)
         if found.failure:
-            return Proposal(
-                self.start, obstacle=f"the step fails at other sizes. {sentence(found.failure).rstrip('.')}"
-            )
+            fails = "its batches cannot be cut" if self._cuts else "the step fails at other sizes"
+            return Proposal(self.start, obstacle=f"{fails}. {sentence(found.failure).rstrip('.')}")
         if found.size is None and VALIDATION not in self.start and peaks_in(found.estimate, VALIDATION):
             return Proposal(self.start, obstacle="it is the validation batches that do not fit")
         if found.size is None:
             inputs = {result.input_bytes for result in self._evaluations.values()}
-            if len(inputs) == 1 and self.start[self._stage].batch_size > 1:
+            if not self._cuts and len(inputs) == 1 and self.start[self._stage].batch_size > 1:
                 return Proposal(self.start, obstacle="its batch cannot be cut into smaller ones to try")
             return Proposal(self.start, found.estimate)
-        return Proposal(choices, obstacle=self._obstacle(choices) if choices != self.start else None)
+        return Proposal(choices, obstacle=self._obstacle(choices) if choices != self.start and not self._cuts else None)
 
     @property
     def _follows(self) -> bool:
         """The module's own `batch_size` is that of validation too, and its steps may read it."""
         size, validation = self.workload.batch_size, self.workload.validation
-        return bool(validation and validation.size == size and holders_of(size, self.workload.job.module))
+        is_shared = validation and validation.size == size and holders_of(size, self.workload.job.module)
+        return bool(is_shared) and not self._cuts
 
     def _with_main(self, main: Choice) -> Choices:
         return {**self.start, self._stage: main, **({VALIDATION: main} if self._follows else {})}
 
     def _main_at(self, size: int, grow: bool) -> Choice:
         start = self.start[self._stage]
-        return Choice(start.requested, size) if grow else start.split_to(size)
+        return Choice(start.requested, size) if grow else self._smaller(start, size)
 
     def _size_both(self, grow: bool, alone: Choices) -> tuple[Choices, Found]:
         """Size validation, and then training beside it, from the choice for training `alone`.
@@ -164,7 +218,7 @@ class Sizer:
         start = choices[VALIDATION]
 
         def choices_at(size: int) -> Choices:
-            return {**choices, VALIDATION: start.split_to(size)}
+            return {**choices, VALIDATION: self._smaller(start, size)}
 
         def evaluate_at(size: int) -> Evaluation:
             return self.at(choices_at(size))
@@ -200,7 +254,7 @@ class Sizer:
         for role, choice in changed.items():
             feed = self.workload.validation if role == VALIDATION else self.workload.main
             if role not in self.workload.loaders or feed is None:
-                return "its loader cannot be read before the run starts"
+                return "its loader has no batch size that can be set"
             loaders = self.workload.loaders[role].each
             for loader in loaders:
                 try:
@@ -226,6 +280,12 @@ class Sizer:
             "the checkpoint holds the loader's position at this batch size": self._resume and self._resume.is_pinned,
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def _keep(names: frozenset[str], module: torch.nn.Module) -> None:
+    """Count the copies from which these tensors are put back before each piece."""
+    for index, tensor in enumerate(tensor for name, tensor in state_of(module).items() if name in names):
+        module.register_buffer(f"kept for pieces {index}", tensor.detach().clone(), persistent=False)
 
 
 def has_callback(trainer: Any, class_name: str) -> bool:

@@ -1,12 +1,16 @@
 """Each test fails when a private Lightning name in _compat/shell.py stops meaning what we rely on."""
 
 import importlib
+from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
+from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeWarning, estimate
+from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat import lightning_steps as shell
 from lightning_memsize._compat.classes import package_of
 from tests.rehearsal.cases import Lit, mlp, rows, squared
@@ -90,3 +94,32 @@ def test_the_placeholder_for_no_optimizer_is_left_out():
     with pytest.warns(UserWarning, match="no optimizer"):
         trainer.fit(Lit(mlp(), squared, lambda *args, **kwargs: None), iter([rows(1)]))
     assert (len(trainer.optimizers), shell.real_optimizers(trainer)) == (1, [])
+
+
+def test_a_closure_over_pieces_clears_once_and_logs_are_weighed_by_piece():
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            self.log("mean", batch.mean(), on_step=False, on_epoch=True)
+            return {"loss": self.weight * batch.sum(), "size": len(batch)}
+
+        def on_train_batch_end(self, outputs, *args):
+            self.outputs = outputs
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    def run(batch, step):
+        for index, piece in enumerate(batch.split(3)):
+            lightning_steps.weigh_logs_by(trainer, piece)
+            loss, extra = step(piece, index == 0)
+        return loss, extra
+
+    module, trainer = Module(), pl.Trainer(**QUIET, max_epochs=1)
+    owner, name = lightning_steps.closure_maker(trainer)
+    setattr(owner, name, partial(lightning_steps.closure_over_pieces, run, getattr(owner, name)))
+    trainer.fit(module, DataLoader(torch.arange(4.0).repeat(2), 4))
+    assert (module.weight.item(), module.outputs["size"], trainer.callback_metrics["mean"].item()) == (-12, 1, 1.5)

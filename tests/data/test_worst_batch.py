@@ -11,7 +11,7 @@ from lightning_memsize import MemSizeCallback
 from lightning_memsize.data.scan import Scan, supply_of
 from lightning_memsize.units import format_bytes
 from tests.trainer.runs import Net, Ragged, Validated, batch_of, budget_for, memsize_warnings, pad, trainer_with
-from tests.truth import fit_peak
+from tests.truth import Witness, fit_peak
 
 
 def ragged(lengths, size=8):
@@ -38,7 +38,7 @@ def test_scaling_keeps_the_worst_batch_within_the_budget():
 
 def test_the_scan_is_bounded_and_spread_over_the_dataset():
     class Recorded(Ragged):
-        read = []
+        read = Witness()
 
         def __getitem__(self, index):
             self.read.append(index)

@@ -21,6 +21,7 @@ from lightning_memsize.isolation import forking
 from lightning_memsize.records.job import Job
 from tests.monitor.runs import Net, batches, trainer_with
 from tests.null_gpu import has_context
+from tests.truth import Witness
 
 BATCH = torch.ones(8, 32)
 DEVICES = ("cpu", "L4", "H100", GPU("card", memory="16GiB", capability="8.9"))
@@ -78,11 +79,12 @@ def test_work_that_a_fork_cannot_do_is_done_here(monkeypatch):
 
 def cached_net():
     """A module whose step fills caches with and without a device in the key, on its device and on the host."""
-    cache, keyed = {}, functools.cache(lambda device: torch.arange(32.0, device=device))
+    kept, keyed = Witness([{}]), functools.cache(lambda device: torch.arange(32.0, device=device))
+    keyed(torch.device("meta"))  # A cache that was empty would be cleared again.
 
     class Cached(Net):
         def loss(self, batch):
-            if not cache:
+            if not (cache := kept[0]):
                 cache["made"] = torch.arange(32.0, device=batch.device) + 1
                 cache["moved"] = torch.arange(32.0).to(self.device)
                 cache["like"] = torch.ones_like(batch[0])
@@ -91,7 +93,7 @@ def cached_net():
             scale = cache["made"] + cache["moved"] + cache["like"] + cache["host"].to(batch.device)
             return super().loss(batch * scale * keyed(batch.device))
 
-    return Cached(), cache, keyed
+    return Cached(), kept[0], keyed
 
 
 def assert_landed(cache, keyed, device):

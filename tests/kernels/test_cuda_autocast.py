@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 from lightning_memsize.kernels.cuda import autocast
 from tests.kernels.cuda_traces import made_by, saved, trace_of, weights
+from tests.truth import Witness
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # Registered one by one in autocast_mode.cpp, or only by some releases.
@@ -73,7 +74,7 @@ def test_result_dtypes_are_those_of_torchs_own_cuda_autocast(precision, dtype):
         finally:
             torch.set_autocast_enabled("cuda", False)
             torch.set_autocast_dtype("cuda", before)
-    ours = []
+    ours = Witness()
 
     def loss(model):
         ours[:] = [result.dtype for result in results(model[0].to(dtype), model[0])]

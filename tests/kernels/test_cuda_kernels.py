@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lightning_memsize import estimate
 from lightning_memsize.records.trace import Alloc
 from tests.kernels.cuda_traces import last_step, made_by, saved, saved_bytes, temporaries, trace_of, weights
+from tests.truth import Witness
 
 MIB = 2**20
 SMALL = 8_519_680
@@ -219,7 +220,7 @@ def test_recurrent_layers_give_the_shapes_and_gradients_of_the_real_ones(layer):
         seen[:] = shapes_of(result)
         return sum(tensor.sum() for tensor in torch.utils._pytree.tree_leaves(result))
 
-    model, seen = layer(8, 16), []
+    model, seen = layer(8, 16), Witness()
     x = torch.zeros((5, 8) if isinstance(model, nn.RNNCellBase) else (3, 5, 8))
     trace = trace_of(model, loss, (x,))
     assert seen == shapes_of(model(x))

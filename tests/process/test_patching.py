@@ -14,6 +14,7 @@ import lightning_memsize
 from lightning_memsize import estimate
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, answer, patch
+from tests.truth import Witness
 
 SOURCES = {path: path.read_text() for path in Path(lightning_memsize.__file__).parent.rglob("*.py")}
 
@@ -73,26 +74,26 @@ def callables():
 
 
 def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(monkeypatch):
-    during, patched, construct = {}, set(), Patch.__init__
+    during, patched, construct = Witness(), Witness(), Patch.__init__
 
     def loss_fn(module, batch):
-        during.update(callables())
+        during[:] = [callables()]
         return module(batch).sum()
 
     def run():
         estimate(nn.Linear(4, 4), (2, 4), device="L4", strategy="ddp", devices=2, loss_fn=loss_fn)
 
     def recording(self, effect, owner, name, *args):
-        patched.add((id(owner), name))
+        patched.append((id(owner), name))
         construct(self, effect, owner, name, *args)
 
     run()  # torch makes lasting patches of its own on first use.
     monkeypatch.setattr(Patch, "__init__", recording)
     before = callables()
     run()
-    changed = {key for key, item in before.items() if during.get(key) is not item}
+    changed = {key for key, item in before.items() if during[0].get(key) is not item}
     assert (id(torch), "save") in changed
     # Effect.FAKE_GROUP and Effect.FORCE_EAGER go through torch's own switches, which change no function.
-    assert [name for _, name in changed - patched] == []
+    assert [name for _, name in changed - set(patched)] == []
     after = callables()
     assert [key[1] for key, item in before.items() if after.get(key) is not item] == []

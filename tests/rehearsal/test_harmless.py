@@ -23,7 +23,7 @@ from torch.utils.tensorboard import SummaryWriter
 from lightning_memsize import MemSizeWarning, estimate, is_rehearsing
 from lightning_memsize.isolation import sandbox as isolation
 from tests.rehearsal.cases import Lit, mlp, rows, squared
-from tests.truth import allocator_peak
+from tests.truth import Witness, allocator_peak
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "H100"])
 
@@ -64,7 +64,7 @@ def process_state():
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 @pytest.mark.filterwarnings("ignore::lightning_memsize.MemSizeWarning")
 def test_the_process_is_as_it_was(device, ending):
-    copies = []
+    copies = Witness()
 
     class Noisy(Lit):
         def training_step(self, batch, batch_idx):
@@ -136,7 +136,7 @@ def test_hooks_that_close_over_the_module_reach_the_copy():
     assert (module.features, seen) == ([], [])
 
 
-COUNTER, TOTAL, SCALE, LOSSES = torch.zeros(()), torch.zeros(()), nn.Parameter(torch.ones(128)), []
+COUNTER, TOTAL, SCALE, LOSSES = torch.zeros(()), torch.zeros(()), nn.Parameter(torch.ones(128)), Witness()
 
 
 @functools.cache
@@ -180,17 +180,19 @@ def test_every_layer_of_a_long_list_is_copied():
 
 
 @DEVICES
-def test_what_the_step_leaves_in_a_global_is_a_real_tensor(device):
+def test_what_outlives_the_step_is_a_real_tensor(device):
     def step(module, batch):
         loss = squared(module, causal_mask(16).to(batch.device) @ batch)
         LOSSES.append(loss)
         return loss
 
     causal_mask.cache_clear()
+    causal_mask(2)  # A cache that was empty would be cleared again.
     traced(step, device=device)
+    assert causal_mask.cache_info().currsize == 2
     assert torch.equal(causal_mask(16), causal_mask.__wrapped__(16))
     assert causal_mask(16).mul_(2).sum() > 0
-    assert torch.stack(LOSSES).isfinite().all()
+    assert torch.stack(LOSSES.data).isfinite().all()
     assert not any(loss.requires_grad for loss in LOSSES)
 
 
@@ -204,7 +206,7 @@ def test_no_weight_or_dataset_is_copied():
 
 
 def test_a_rehearsal_is_silent_and_says_what_it_is(capsys, caplog, tmp_path):
-    answers = []
+    answers = Witness()
 
     class Chatty(Lit):
         def training_step(self, batch, batch_idx):
@@ -222,21 +224,23 @@ def test_a_rehearsal_is_silent_and_says_what_it_is(capsys, caplog, tmp_path):
 
 
 def test_other_threads_run_real_tensors_meanwhile():
-    results = []
+    results, asked, answered = [], threading.Event(), threading.Event()
 
     def elsewhere():
+        asked.wait(60)
         with torch.autocast("cpu", torch.bfloat16):
             results.append((is_rehearsing(), nn.functional.dropout(torch.ones(4), 0.5).softmax(0).sum().item()))
+        answered.set()
 
     class Threaded(Lit):
         def training_step(self, batch, batch_idx):
-            thread = threading.Thread(target=elsewhere)
-            thread.start()
-            thread.join()
+            asked.set()
+            answered.wait()
             return squared(self, batch)
 
-    estimate(Threaded(mlp(), None), rows(16), device="H100", precision="16-mixed")
-    assert results == [(False, pytest.approx(1))] * 2
+    threading.Thread(target=elsewhere).start()
+    assert estimate(Threaded(mlp(), None), rows(16), device="H100", precision="16-mixed").method == "traced"
+    assert results == [(False, pytest.approx(1))]
 
 
 def test_an_iterator_is_not_consumed():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
 from tests.parallel.gloo import Settle, use_one_worker, without_broadcast
-from tests.trainer.runs import Net, batch_of, budget_for, dataset, memsize_warnings, trainer_with, weights
+from tests.trainer.runs import Net, Stream, batch_of, budget_for, dataset, memsize_warnings, trainer_with, weights
 from tests.truth import fit_peak, loader_of
 
 
@@ -43,12 +43,40 @@ class Module(Net):
         Path(f"sizes-{self.global_rank}.json").write_text(json.dumps(self.sizes))
 
 
-def scenario(action=None, fitting=(), failing_rank=None, **options):
+class PreparesOnRankZero(Module):
+    def on_fit_start(self):
+        self.folder = "prepared"
+
+    def train_dataloader(self):
+        if self.trainer.is_global_zero:
+            assert self.folder
+        self.trainer.strategy.barrier()
+        return super().train_dataloader()
+
+
+class Streaming(Module):
+    """Its step communicates, and the ranks' last batches differ in size."""
+
+    def train_dataloader(self):
+        return DataLoader(Stream(75 - 10 * self.global_rank), 32)
+
+    def val_dataloader(self):
+        return DataLoader(Stream(64), 64)
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := super().training_step(batch, batch_idx), sync_dist=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.all_gather(self.evaluate(batch))
+
+
+def scenario(action=None, fitting=(), failing_rank=None, kind=Module, **options):
     callbacks = []
     if action:
         budget = budget_for(fitting[rank()], strategy="ddp", devices=2) if fitting[rank()] else 2048
         callbacks = [MemSizeCallback(action=action, budget=budget, verbose=False)]
-    module, trainer, error = Module(failing_rank), trainer_with(*callbacks, **options), None
+    module, trainer, error = kind(failing_rank), trainer_with(*callbacks, **options), None
     with memsize_warnings() as warned:
         try:
             trainer.fit(module)
@@ -95,6 +123,10 @@ SCENARIOS = {
     "maximize to the share": {"action": "maximize", "fitting": (500, 500)},
     "warn": {"action": "warn", "fitting": (64, 8)},
     "raise": {"action": "raise", "fitting": (64, 8)},
+    "plain stream": {"kind": Streaming},
+    "stream": {"action": "scale", "fitting": (64, 11), "kind": Streaming},
+    "stream that one rank cannot plan": {"action": "scale", "fitting": (11, 64), "failing_rank": 1, "kind": Streaming},
+    "data that fails before a barrier": {"action": "warn", "fitting": (64, 64), "kind": PreparesOnRankZero},
     "hopeless": {"action": "scale", "fitting": (8, 0)},
 }
 

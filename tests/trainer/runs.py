@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
 from tests.truth import QUIET
@@ -114,3 +114,35 @@ def memsize_warnings():
         warnings.simplefilter("always")
         yield texts
     texts += [str(warning.message) for warning in caught if warning.category is MemSizeWarning]
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples=64):
+        self.tensors = dataset(samples).tensors
+
+    def __iter__(self):
+        return zip(*self.tensors, strict=True)
+
+
+def run(make, *callbacks, **options):
+    module, *data = make()
+    torch.manual_seed(7)
+    trainer = trainer_with(*callbacks, **options)
+    trainer.fit(module, *data)
+    return module, trainer
+
+
+def assert_same_experiment(make, size=8, *, others=(), fitting=None, **options):
+    plain, plain_trainer = run(make, *others, **options)
+    callback = scaler(fitting or size)
+    with memsize_warnings() as warned:
+        module, trainer = run(make, callback, *others, **options)
+    assert not warned
+    assert max(module.sizes) == callback.estimate.batch_size == size
+    assert callback.estimate.fits
+    assert module.order == plain.order
+    assert trainer.global_step == plain_trainer.global_step
+    assert trainer.estimated_stepping_batches == plain_trainer.estimated_stepping_batches
+    assert module.validated_at == plain.validated_at
+    torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=1e-6)
+    return module, trainer

@@ -52,6 +52,11 @@ def test_ddp(tmp_path):
         assert rank["maximize"]["sizes"] == [20, 20, 20, 15]
         assert rank["maximize to the share"]["sizes"] == [75]
         assert rank["warn"]["weights"] == rank["plain"]["weights"]
+        assert rank["data that fails before a barrier"]["weights"] == rank["plain"]["weights"]
+        for name in ("stream", "stream that one rank cannot plan"):
+            assert rank[name]["sizes"][:8] == [8] * 8 and len(rank[name]["sizes"]) == 12
+            torch.testing.assert_close(rank[name]["weights"], rank["plain stream"]["weights"], rtol=0, atol=1e-6)
+        assert not rank["stream"]["warned"]
         assert "short by" in rank["raise"]["error"] and not rank["raise"]["sizes"]
         assert "No batch size helps" in rank["hopeless"]["error"]
     assert [len(rank["warn"]["warned"]) for rank in ranks] == [0, 1]

@@ -6,25 +6,27 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter, GradientAccumulationScheduler
+from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from packaging.version import Version
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
 from tests.trainer.runs import (
     Net,
     Steps,
+    Stream,
     Validated,
+    assert_same_experiment,
     batch_of,
     budget_for,
     dataset,
     memsize_warnings,
+    run,
     scaler,
     trainer_with,
-    weights,
 )
 
 
@@ -120,30 +122,6 @@ KINDS = {
     "dict": lambda: (Paired(), pair()),
     "CombinedLoader": lambda: (Paired(), CombinedLoader(pair(), "min_size")),
 }
-
-
-def run(make, *callbacks, **options):
-    module, *data = make()
-    torch.manual_seed(7)
-    trainer = trainer_with(*callbacks, **options)
-    trainer.fit(module, *data)
-    return module, trainer
-
-
-def assert_same_experiment(make, size=8, **options):
-    plain, plain_trainer = run(make, **options)
-    callback = scaler(size)
-    with memsize_warnings() as warned:
-        module, trainer = run(make, callback, **options)
-    assert not warned
-    assert max(module.sizes) == callback.estimate.batch_size == size
-    assert callback.estimate.fits
-    assert module.order == plain.order
-    assert trainer.global_step == plain_trainer.global_step
-    assert trainer.estimated_stepping_batches == plain_trainer.estimated_stepping_batches
-    assert module.validated_at == plain.validated_at
-    torch.testing.assert_close(weights(module), weights(plain), rtol=0, atol=1e-6)
-    return module, trainer
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -306,37 +284,18 @@ class Manual(Net):
         self.optimizers().step()
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return zip(*dataset().tensors, strict=True)
-
-
-class CountsInSetup(Net):
-    def setup(self, stage):
-        self.steps = self.trainer.estimated_stepping_batches
-
-
-class Deaf(DataLoader):
-    def __iter__(self):
-        inputs, targets = self.dataset.tensors
-        return zip(inputs.split(32), targets.split(32), strict=True)
-
-
 @pytest.mark.parametrize(
-    ("make", "others", "cause"),
+    ("make", "cause"),
     [
-        (lambda: (Manual(), Data()), [], "manual optimization"),
-        (lambda: (Net(), Data()), [GradientAccumulationScheduler({0: 1})], "GradientAccumulationScheduler"),
-        (lambda: (Net(), DataLoader(Stream(), 32)), [], "can only be read as it runs"),
-        (lambda: (CountsInSetup(), Data()), [], "already counted"),
-        (lambda: (Net(), Deaf(dataset(), 32)), [], "the same batches"),
-        (lambda: (Net(), DataLoader([batch_of(32)] * 2, batch_size=None)), [], "batch_size=None"),
+        (lambda: (Manual(), Data()), "manual optimization"),
+        (lambda: (Manual(), DataLoader(Stream(), 32)), "no batch size that can be set"),
+        (lambda: (Net(), DataLoader([[*batch_of(32), torch.ones(3)]] * 2, batch_size=None)), "cannot be cut"),
     ],
 )
-def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, others, cause):
+def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, cause):
     callback = scaler(8)
     with memsize_warnings() as warned:
-        module, trainer = run(make, callback, *others)
+        module, trainer = run(make, callback)
     assert module.sizes == [32, 32] and trainer.accumulate_grad_batches == 1
     assert len(warned) == 1 and cause in warned[0] and "batch_size=8" in warned[0] and "short by" in warned[0]
     assert callback.estimate.fits is False and callback.estimate.batch_size == 32

@@ -1,6 +1,8 @@
 """Lightning's loops in miniature: set the module's copy up, then run just enough batches to reach the steady state."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,12 @@ import torch
 from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat.classes import is_a, overrides, package_of
 from lightning_memsize._compat.lightning_steps import real_optimizers
-from lightning_memsize.batches import batch_size_of, tensors_in
-from lightning_memsize.isolation.sandbox import Untraceable, Watchdog
+from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, rows_of, tensors_in
+from lightning_memsize.isolation.journal import Journal
+from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation.state import Untraceable, fence
+from lightning_memsize.pieces import joined, pieces_of, sized_for
+from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import MAIN_PHASES, SETUP, Section, Step, Trace
@@ -44,7 +50,7 @@ class Loop:
         self._modes: dict[torch.nn.Module, bool] = {}
         self._is_planned_batch = True
 
-    def set_up(self, rank: Rank) -> None:
+    def set_up(self, rank: Rank, journal: Journal) -> None:
         """Copy the module, move it to the device and build its optimizers."""
         job, context, labels = self._job, self._context, self._labels
         labels.start(SETUP)
@@ -61,6 +67,8 @@ class Loop:
             known = set(copier.memo)
             make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
             held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
+            copier.guard_the_rest(journal)
+            journal.keep(make_optimizer, loss_fn)
         resident = [weakref.ref(tensor) for tensor in copier.resident]
         self._trace.counted_addresses |= copier.addresses
         del copier
@@ -72,7 +80,8 @@ class Loop:
         epoch = job.loop.epoch if job.loop else 0
         lightning_steps.attach(trainer, module, datamodule, visible_device(job), BATCHES_PER_EPOCH, epoch)
 
-        with context.uncounted():
+        # Without a Trainer nothing else would fetch what the module needs to build itself.
+        with context.uncounted(), fence(up=job.loop is not None and not job.run_start_hooks):
             rank.prepare(root)
             if job.loop is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
@@ -239,9 +248,26 @@ class Loop:
         batch = self._fetch(template, 0, main=True)
         lightning_steps.set_batch_index(self._trainer, index)
         module.on_train_batch_start(batch, index)
-        with labels.step():
-            output = lightning_steps.train_on(self._trainer, batch, index)
+        output = self._step(lambda piece: lightning_steps.train_on(self._trainer, piece, index), batch, self._job.cut)
         module.on_train_batch_end(output, batch, index)
+
+    def _step(self, step: Callable[[Any], Any], batch: Any, cut: Choice | None) -> Any:
+        """Of a batch that is cut, only the largest piece runs. The outputs of all are held, and then joined."""
+        if cut is None:
+            with self._labels.step():
+                return step(batch)
+        first, *others = pieces_of(batch, cut)
+        if not first.size or (first.whole != cut.requested and has_dimension(batch, cut.requested)):
+            raise Untraceable("not every tensor in its batch has the samples in its first dimension")
+        with self._labels.step(), sized_for(first, self._trainer):
+            output = step(first.batch)
+            held = [map_arrays(rows_of(output, first.size, slice(piece.size)), _copy) for piece in others]
+        # A second piece, if what the others left behind could raise its peak.
+        if any(tensor.dim() for tensor in tensors_in(held)) and not self._trainer.training:
+            del output
+            with self._labels.step(), sized_for(first, self._trainer):
+                output = step(first.batch)
+        return joined([output, *held], [piece.size for piece in (first, *others)])
 
     def _train_automatically(self, batch: Any) -> None:
         """Two optimizer steps."""
@@ -293,10 +319,16 @@ class Loop:
                 labels.start(phase)
                 batch = self._fetch(template, loader_index, main=self._job.stage != "fit" and loader_index == 0)
                 getattr(module, f"on_{phase}_batch_start")(batch, *where)
-                with labels.step():
-                    output = lightning_steps.infer_on(trainer, f"{phase}_step", batch, where)
+                step = partial(lightning_steps.infer_on, trainer, f"{phase}_step", indices=where)
+                output = self._step(
+                    step, batch, self._job.validation_cut if self._job.stage == "fit" else self._job.cut
+                )
                 getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
                 del batch, output
         labels.take_stock()
         if phase == "predict" and self._job.loop and self._job.target.kind == "cpu":
             self._trace.note(Omission("predictions"))
+
+
+def _copy(array: Any) -> Any:
+    return array.detach().clone() if isinstance(array, torch.Tensor) else array

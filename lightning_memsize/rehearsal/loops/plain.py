@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_memsize.batches import tensors_in
-from lightning_memsize.isolation.sandbox import Untraceable
+from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.trace import Stage
 
 

@@ -1,0 +1,21 @@
+"""The private names in _compat/one_time.py."""
+
+import sys
+from pathlib import Path
+
+from lightning_memsize._compat.one_time import first_import, one_time_messages
+
+
+def test_a_first_import_goes_through_one_function(monkeypatch):
+    (owner, name), seen = first_import(), []
+    original = getattr(owner, name)
+    Path("never_imported.py").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(owner, name, lambda module, *args: seen.append(module) or original(module, *args))
+    __import__("never_imported")
+    del sys.modules["never_imported"]
+    assert seen == ["never_imported"]
+
+
+def test_lightnings_one_time_messages_are_found():
+    assert {"warn", "deprecation", "info"} <= {name for _, name in one_time_messages()}
