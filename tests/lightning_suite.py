@@ -49,7 +49,7 @@ def outcomes(checkout, arguments, *, with_callback):
         results = Path(folder, "results")
         # Under a name of its own, since Lightning's checkout has a `tests` too.
         Path(folder, "lightning_suite.py").write_text(Path(__file__).read_text())
-        paths = os.pathsep.join([folder, str(Path(__file__).parents[1])])
+        paths = os.pathsep.join([folder, str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", folder)])
         environment = {"PYTHONPATH": paths, _RESULTS: str(results), _WITH_CALLBACK: "1" * with_callback}
         command = [sys.executable, "-m", "pytest", "-p", "lightning_suite", "-q", "--tb=line", *arguments]
         subprocess.run(

@@ -19,6 +19,8 @@ _DRAWS, _DRAWS_IF_CLOSE, _CLOSE = 6, 24, 1.25
 # deviations above the mean.
 _DEVIATIONS = 4
 _DRAWS_WITH_STRAYS, _STRAYS, _STRAY_BYTES = 12, 3, (MIB, 16 * MIB)
+# The segment that a stray may open. That much is the margin's to cover: what is looked for is the harm beyond it.
+_STRAY_ROOM = 20 * MIB
 
 
 def needs_of(
@@ -35,7 +37,7 @@ def needs_of(
     def replayed(draw: int, strays: int = 0) -> tuple[int, int]:
         run = whole_run(variants[draw % len(variants)], course, before, draw)
         replayer = replayer_of(_with_strays(run, strays, random.Random(draw)) if strays else run)
-        here = replayer.within(room_bytes)
+        here = replayer.within(room_bytes + strays * _STRAY_ROOM)
         if strays and here:
             return 0, 0
         least_bytes = floor_bytes if here else max(floor_bytes, room_bytes + 1)
@@ -49,9 +51,9 @@ def needs_of(
             failures = (need for draw in range(_DRAWS_WITH_STRAYS) if (need := replayed(draw, _STRAYS))[1])
             needs += islice(failures, 1)
         return needs[0][0], max(needed for _, needed in needs)
-    needs = list(map(replayed, range(_DRAWS)))
+    needs = list(map(replayed, range(max(_DRAWS, 2 * len(variants)))))
     if room_bytes / _CLOSE < _tail([needed for _, needed in needs], len(variants)) < room_bytes * _CLOSE:
-        needs += map(replayed, range(_DRAWS, _DRAWS_IF_CLOSE))
+        needs += map(replayed, range(len(needs), _DRAWS_IF_CLOSE))
     return max(reserved for reserved, _ in needs), _tail([needed for _, needed in needs], len(variants))
 
 

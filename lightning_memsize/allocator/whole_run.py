@@ -75,6 +75,17 @@ class WholeRun(Schedule):
                     changes.append(len(blocks))
                     blocks.append(block if share == 1 else self._shrunk(block, share))
 
+    def hold_back(self) -> list[int]:
+        """Take back the latest frees of retired blocks, for the caller to put in later."""
+        retired = {~index for _, index in self.retirements}
+        frees: list[int] = []
+        while self.changes and (change := self.changes[-1]) is not None and change < 0:
+            frees.append(change)
+            self.changes.pop()
+        self.changes += [change for change in frees if change not in retired]
+        self.retirements = [(min(at, len(self.changes)), index) for at, index in self.retirements]
+        return [change for change in frees if change in retired]
+
     def _shrunk(self, block: Block, share: float) -> Block:
         exponent = self._exponents.get((*_origin(block), block.size_bytes), block.category in _SHRINKING)
         if not exponent:
@@ -83,16 +94,24 @@ class WholeRun(Schedule):
         return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
 
 
-def variants_of(trace: Trace) -> Iterator[Trace]:
-    """The trace, and the same with less memory in use wherever that may happen. Either can leave the worse gaps.
+class Variant(NamedTuple):
+    trace: Trace
+    lags: bool = False
+    """The host runs through validation before the device has finished the last training batch."""
 
-    A library may do without its workspace, and another stream or thread may let go of a block at once.
+
+def variants_of(trace: Trace) -> Iterator[Variant]:
+    """The trace, and each other way that it may go. Any of them can leave the worst gaps.
+
+    A library may do without its workspace, and another stream or thread may let go of a block at once, or late.
     """
-    yield trace
+    yield Variant(trace)
     for keep in (_unless_optional, _freed_at_once):
         events = [kept for event in trace.events if (kept := keep(event)) is not None]
         if any(map(operator.is_not, events, trace.events)):
-            yield replace(trace, events=events)
+            yield Variant(replace(trace, events=events))
+    if Section("inference") in trace.events and any(type(event) is Retire for event in trace.events):
+        yield Variant(trace, lags=True)
 
 
 def _unless_optional(event: Event) -> Event | None:
@@ -103,9 +122,9 @@ def _freed_at_once(event: Event) -> Event:
     return Free(event.block) if type(event) is Retire else event
 
 
-def whole_run(trace: Trace, course: Course, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
+def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
     """The run, after the events that came `before` it. If its batches vary at random, each `draw` differs."""
-    sections = _sections(trace.events)
+    sections = _sections(variant.trace.events)
     setup, *training = sections["training"]
     clearing, *inference = sections.get("inference", [_Piece(None, [])])
     epochs = [*course.inference, *[Epoch()] * (len(inference) - len(course.inference))]
@@ -118,12 +137,14 @@ def whole_run(trace: Trace, course: Course, before: Sequence[Event] = (), draw: 
 
     def evaluate(run: WholeRun, draws: list[Iterator[float]], most: float = math.inf) -> None:
         run.play(clearing)
+        late = run.hold_back() if variant.lags else []
         for piece, epoch, shares in zip(inference, epochs, draws, strict=False):
             batches = epoch.batches or _MOST_REPEATS
             limit = max(affordable // (_MOST_EPOCHS * 2 if steady else 1), 2) if epoch.shares else _MOST_REPEATS + 1
             count = int(min(batches, most, limit))
             for index in range(count):
                 run.play(piece, next(shares) * (epoch.last_share if index == count - 1 and batches <= most else 1))
+        run.changes += late
 
     run = WholeRun(lasting, exponents)
     shares, *draws = (_shares(epoch, draw) for epoch in (course.training, *epochs))
@@ -180,22 +201,23 @@ def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
 
 def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
     """Each section's pieces. The first is what comes before its first batch."""
-    pieces = [last := _Piece(None, [])]
-    sections, retired, freed = {"training": pieces}, set(), set()
+    pieces = [_Piece(None, [])]
+    sections, freed = {"training": pieces}, set()
+    retired: dict[Block, _Piece] = {}
     for event in events:
         if isinstance(event, Section):
             pieces = sections[event.name] = [_Piece(None, [])]
         elif isinstance(event, Step):
-            pieces.append(last := _Piece(event, []))
+            pieces.append(_Piece(event, []))
         elif isinstance(event, Phase | EmptyCache):
             pieces[-1].events.append(event)
         elif isinstance(event, Alloc | Free | Needs | Retire) and event.block.size_bytes:
             if event.block in freed:
                 continue
             # Other streams finish with a batch's blocks before the next batch, whatever that is.
-            (last if event.block in retired else pieces[-1]).events.append(event)
+            retired.get(event.block, pieces[-1]).events.append(event)
             if isinstance(event, Retire):
-                retired.add(event.block)
+                retired[event.block] = pieces[-1]
             elif isinstance(event, Free):
                 freed.add(event.block)
     return sections

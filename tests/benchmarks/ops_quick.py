@@ -72,6 +72,7 @@ cases.function("median", torch.median, MATRIX)
 
 cases = GROUPS["indexing"]
 cases.layer("embedding", lambda: nn.Embedding(5000, 300), call=lambda m, b: m(b), batch=integers(5000, 9000))
+cases.layer("few rows", lambda: nn.Embedding(20, 300), call=lambda m, b: m(b), batch=integers(20, 9000))
 cases.layer("bag", lambda: nn.EmbeddingBag(30_000, 100), call=lambda m, b: m(b), batch=integers(30_000, 9000, 50))
 cases.with_batch("index", lambda b, x: x[b[0], :, b[1]], integers(96, 2, 700_000), (100, 3, 96))
 cases.with_batch("masked_scatter", lambda b, x, y: x.masked_scatter(b, y), mask(*MATRIX), MATRIX, MATRIX)

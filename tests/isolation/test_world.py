@@ -20,6 +20,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch.utils.data import DataLoader
 
@@ -185,9 +186,10 @@ def test_another_threads_draws_are_neither_repeated_nor_skipped():
     random.seed(0)
     np.random.seed(0)
     (drawer := threading.Thread(target=draw)).start()
-    traced(lambda module: is_rehearsing() and random.random() + np.random.rand())
-    stop.set()
-    drawer.join()
+    # Lightning itself rewinds the generators around its sanity check, so the thread stops before that.
+    stopper = LambdaCallback(on_fit_start=lambda *_: (stop.set(), drawer.join()))
+    fit(lambda module: random.random() + np.random.rand(), callback := MemSizeCallback(verbose=False), stopper)
+    assert callback.estimate.method == "traced"
     python, numpy = random.Random(0), np.random.RandomState(0)
     assert len(drawn) > 10 and drawn == [(python.random(), numpy.rand()) for _ in drawn]
 

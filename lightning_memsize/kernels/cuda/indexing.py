@@ -10,15 +10,26 @@ from lightning_memsize.kernels.cuda.scratch import accumulator_bytes
 from lightning_memsize.kernels.cuda.sorting import INDEX_BYTES, sort_with_positions
 from lightning_memsize.kernels.layouts import contiguous
 from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
+from lightning_memsize.units import round_up
 
 # cuda/Embedding.cu and cuda/EmbeddingBackwardKernel.cu.
 _MOST_UNSORTED_INDICES = 3072
 _ROWS_PER_PARTIAL_SUM = 10
+_THREADS_PER_BLOCK, _WARP, _BUSY_BLOCKS = 1024, 32, 4
 _MAX_MODE = 2
 _MASKS = (torch.bool, torch.uint8)
 
 
-def _add_up_rows(call: OpCall, gradient: torch.Tensor, proceed: Callable[[], Any]) -> torch.Tensor:
+def _adds_atomically(call: OpCall, runs: int, pieces: int, width: int) -> bool:
+    """From torch 2.11, where too few rows would leave the card idle (pytorch/pytorch#172454)."""
+    card, threads = call.target.card, round_up(width, _WARP)
+    if card is None or call.target.torch_version < (2, 11) or torch.are_deterministic_algorithms_enabled():
+        return False
+    blocks = math.ceil(runs * threads / max(min(threads, _THREADS_PER_BLOCK), 1))
+    return blocks < card.multiprocessors * _BUSY_BLOCKS and pieces > blocks * _BUSY_BLOCKS
+
+
+def _add_up_rows(call: OpCall, gradient: torch.Tensor, proceed: Callable[[], Any], *, bags: bool) -> torch.Tensor:
     """The indices are sorted, and each run of equal ones is added up in pieces."""
     indices = call["indices"].contiguous()
     _sorted, count = sort_with_positions(indices), indices.numel()
@@ -26,7 +37,11 @@ def _add_up_rows(call: OpCall, gradient: torch.Tensor, proceed: Callable[[], Any
     result, runs = proceed(), min(count, call["num_weights"])
     pieces = count // _ROWS_PER_PARTIAL_SUM + runs
     _offsets = [indices.new_empty(length) for length in (count, runs, runs, pieces)]
-    gradient.new_empty(pieces * gradient.size(-1) * accumulator_bytes(gradient.dtype), dtype=torch.uint8)
+    rows, width, itemsize = pieces, gradient.size(-1), accumulator_bytes(gradient.dtype)
+    if not bags and _adds_atomically(call, runs, pieces, width):
+        _offsets.append(indices.new_empty(pieces))
+        rows = call["num_weights"] if itemsize > gradient.itemsize else 0
+    gradient.new_empty(rows * width * itemsize, dtype=torch.uint8)
     return result
 
 
@@ -35,14 +50,14 @@ def embedding_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor
     gradient = call["grad_output"].contiguous()
     if call["indices"].numel() <= _MOST_UNSORTED_INDICES and not call["scale_grad_by_freq"]:
         return proceed()
-    return _add_up_rows(call, gradient, proceed)
+    return _add_up_rows(call, gradient, proceed, bags=False)
 
 
 @spelled("cuda", "_embedding_bag_backward")
 def embedding_bag_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     """Sums and means are sorted however few they are (cuda/EmbeddingBag.cu)."""
     gradient = call["grad"].contiguous()
-    return proceed() if call["mode"] == _MAX_MODE else _add_up_rows(call, gradient, proceed)
+    return proceed() if call["mode"] == _MAX_MODE else _add_up_rows(call, gradient, proceed, bags=True)
 
 
 def _selected(tensor: torch.Tensor, mask: torch.Tensor, values: torch.Tensor, dim: int) -> int:
