@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 FOLDERS = ("callbacks", "checkpointing", "core", "loggers", "loops", "models", "trainer", "tuner")
-_RESULTS, _WITH_CALLBACK = "LIGHTNING_SUITE_RESULTS", "LIGHTNING_SUITE_CALLBACK"
+_RESULTS, _WITH_CALLBACK, _ONLY = "LIGHTNING_SUITE_RESULTS", "LIGHTNING_SUITE_CALLBACK", "LIGHTNING_SUITE_ONLY"
 
 
 def pytest_configure(config):
@@ -36,6 +36,11 @@ def pytest_configure(config):
     Trainer.__init__ = with_callback
 
 
+def pytest_collection_modifyitems(items):
+    if only := json.loads(os.environ.get(_ONLY, "null")):
+        items[:] = [item for item in items if item.nodeid in only]
+
+
 def pytest_runtest_logreport(report):
     if _RESULTS in os.environ and (report.failed or report.when == "call"):
         crash = getattr(report.longrepr, "reprcrash", None)
@@ -44,13 +49,14 @@ def pytest_runtest_logreport(report):
             print(json.dumps([report.nodeid, report.outcome, reason]), file=results)
 
 
-def outcomes(checkout, arguments, *, with_callback):
+def outcomes(checkout, arguments, *, with_callback, only=None):
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results")
         # Under a name of its own, since Lightning's checkout has a `tests` too.
         Path(folder, "lightning_suite.py").write_text(Path(__file__).read_text())
         paths = os.pathsep.join([folder, str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", folder)])
         environment = {"PYTHONPATH": paths, _RESULTS: str(results), _WITH_CALLBACK: "1" * with_callback}
+        environment[_ONLY] = json.dumps(only)
         command = [sys.executable, "-m", "pytest", "-p", "lightning_suite", "-q", "--tb=line", *arguments]
         subprocess.run(
             [*command, "--continue-on-collection-errors"], cwd=checkout / "tests", env=os.environ | environment
@@ -64,12 +70,14 @@ def main():
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     arguments = options.arguments or [f"tests_pytorch/{name}" for name in FOLDERS]
-    plain, ours = (outcomes(options.checkout, arguments, with_callback=flag) for flag in (False, True))
-    passed = [name for name, (outcome, _) in plain.items() if outcome == "passed"]
-    differing = {name: ours.get(name, ["missing", ""]) for name in passed if ours.get(name, [""])[0] != "passed"}
-    for name, (outcome, reason) in differing.items():
-        print(f"{name}: {outcome}. {reason[:200]}")
-    print(f"{len(differing)} of the {len(passed)} tests that pass without the callback do not pass with it.")
+    ours = outcomes(options.checkout, arguments, with_callback=True)
+    failed = {name: reason for name, (outcome, reason) in ours.items() if outcome == "failed"}
+    plain = outcomes(options.checkout, arguments, with_callback=False, only=list(failed)) if failed else {}
+    differing = {name: reason for name, reason in failed.items() if plain.get(name, [""])[0] == "passed"}
+    for name, reason in differing.items():
+        print(f"{name}: {reason[:200]}")
+    passed = sum(outcome == "passed" for outcome, _ in ours.values())
+    print(f"{passed} tests pass with the callback, and {len(differing)} more only without it.")
 
 
 if __name__ == "__main__":

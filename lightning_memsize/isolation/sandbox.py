@@ -6,7 +6,6 @@ import atexit
 import builtins
 import contextlib
 import ctypes
-import gc
 import logging
 import signal
 import sys
@@ -21,6 +20,7 @@ import torch
 
 from lightning_memsize._compat.one_time import first_import, one_time_messages
 from lightning_memsize.isolation.files import mute, throwaway_files
+from lightning_memsize.isolation.heap import collect_if_due, frozen_heap
 from lightning_memsize.isolation.journal import Journal
 from lightning_memsize.isolation.outside import no_way_out
 from lightning_memsize.isolation.randomness import isolated_rng
@@ -88,6 +88,7 @@ def isolated() -> Iterator[Journal]:
     """Mark this thread as rehearsing, and cut it off from the world. Show the journal whatever it shares."""
     if is_rehearsing():
         raise Untraceable("it asks for an estimate itself")
+    collect_if_due()
     with _one_at_a_time, contextlib.ExitStack() as stack:
         for part in (isolated_rng, no_warnings, throwaway_files, no_way_out, one_thread):
             stack.enter_context(part())
@@ -112,10 +113,7 @@ def isolated() -> Iterator[Journal]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # Effect.FORCE_EAGER
         stack.enter_context(torch.jit.optimized_execution(False))
-        if not gc.get_freeze_count():
-            # Collections then visit only the rehearsal's own objects, not everything that the process imported.
-            stack.callback(gc.unfreeze)
-            gc.freeze()  # Effect.FROZEN_HEAP
+        stack.enter_context(frozen_heap())
         stack.callback(setattr, flags, "rehearsing", False)
         flags.rehearsing = True
         stack.enter_context(fence(up=True))

@@ -29,7 +29,7 @@ class Effect(Enum):
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
     HOST_FLAGS = "process", "transformers forgets this machine's MPS, XPU or NPU while a CUDA card is planned for"
     FORCE_EAGER = "process", "torch.compile runs eagerly"
-    FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections"
+    FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections; a full one that is overdue runs first"
     # While a step is rehearsed, or data is read.
     NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
     WARN_ALWAYS = "process", "torch's C++ repeats its one-time warnings"

@@ -39,3 +39,7 @@ class Additivity:
         """The doubts that remain. Under a resized loader, `configure_optimizers` is shown the requested counts."""
         resized = (doubt for doubt in self.unless_cut if doubt.subject != "configure_optimizers")
         return (*self.doubts, *(() if cuts else resized))
+
+    @property
+    def is_helped_by_cutting(self) -> bool:
+        return self.left(cuts=False) != self.left(cuts=True)

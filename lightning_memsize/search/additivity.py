@@ -1,6 +1,7 @@
 """Do the pieces of a training batch add up to the whole? Two more rehearsals tell, by following the samples."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -113,10 +114,12 @@ def additivity_of(workload: Workload) -> Additivity:
     job = workload.job
     known = Additivity(doubts=tuple(_batch_norm(job)), unless_cut=tuple(_counts_of_batches(job)))
     unchecked = replace(known, doubts=(*known.doubts, Doubt("unchecked")))
-    if workload.batch_size is None or (plain := _Probe(workload, workload.batch_size, None)).failure:
+    if not (workload.main and workload.batch_size) or (plain := _Probe(workload, workload.batch_size, None)).failure:
         return unchecked
     primes = (prime for prime in _PRIMES if all(number % prime for number in plain.mode.numbers if number))
-    probes = (_Probe(workload, prime * times, prime) for prime, times in zip(primes, _MULTIPLES, strict=False))
+    # Loaders of different sizes keep their proportions, and each must get a multiple of the prime.
+    unit = workload.batch_size // math.gcd(*(supply.size or 0 for supply in workload.main.supplies))
+    probes = (_Probe(workload, prime * times * unit, prime) for prime, times in zip(primes, _MULTIPLES, strict=False))
     probe = next((probe for probe in probes if not (probe.failure or probe.is_ambiguous)), None)
     if probe is None:
         return unchecked

@@ -93,7 +93,7 @@ class Sizer:
         resized = self._propose(grow)
         shrinks = {role: choice for role, choice in resized.choices.items() if choice.ratio < 1}
         splits = "fit" in shrinks and shrinks["fit"].factor > 1 and self.workload.job.accumulates
-        if not (shrinks and self._may_cut and (resized.obstacle or (splits and self.additivity.unless_cut))):
+        if not (shrinks and self._may_cut and (resized.obstacle or (splits and self.additivity.is_helped_by_cutting))):
             return resized
         if "fit" in shrinks and not (self.workload.job.accumulates and self.additivity.leads):
             return resized

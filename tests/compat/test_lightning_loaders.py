@@ -75,3 +75,10 @@ def test_predict_wraps_the_batch_sampler():
     assert type(loading.untracked(tracked)) is BatchSampler is not type(tracked)
     again = loading.tracked_like(tracked, BatchSampler(range(2), 1, False))
     assert list(again) == again.seen_batch_indices == [[0], [1]]
+
+
+def test_the_loop_holds_its_loaders_in_a_combined_one():
+    trainer, loader = trainer_with(), DataLoader(dataset(4), 4)
+    assert loading.combined_loader(trainer.fit_loop) is None
+    trainer.fit(Validated(), loader, loader)
+    assert loading.combined_loader(trainer.fit_loop).flattened == [loader]

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +26,7 @@ from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
-from lightning_memsize.isolation import threads
+from lightning_memsize.isolation import heap, threads
 from tests.trainer.runs import Net, dataset, memsize_warnings, trainer_with
 
 STEPS, SEEN, SETTINGS, TICKETS = 0, [], SimpleNamespace(nested={"calls": 0}), itertools.count()
@@ -224,3 +225,10 @@ def test_importing_the_callback_leaves_lightnings_log_where_it_was(package):
     )
     done = subprocess.run([sys.executable, "-Wignore", "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_modules_of_earlier_runs_are_collected(monkeypatch):
+    earlier = weakref.ref(traced(lambda module: None))
+    monkeypatch.setattr(heap, "_due", 0.0)
+    traced(lambda module: None)
+    assert earlier() is None

@@ -288,7 +288,7 @@ class Manual(Net):
     ("make", "cause"),
     [
         (lambda: (Manual(), Data()), "manual optimization"),
-        (lambda: (Manual(), DataLoader(Stream(), 32)), "no batch size that can be set"),
+        (lambda: (Manual(), DataLoader(Stream(), 32)), "manual optimization"),
         (lambda: (Net(), DataLoader([[*batch_of(32), torch.ones(3)]] * 2, batch_size=None)), "cannot be cut"),
     ],
 )

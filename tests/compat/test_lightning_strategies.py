@@ -1,0 +1,12 @@
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+
+from lightning_memsize._compat.lightning_strategies import deepspeed_config
+
+
+def test_deepspeeds_config_is_filled_in_once():
+    """Without DeepSpeed the strategy cannot be constructed, so it gets just what this reads."""
+    strategy, calls = DeepSpeedStrategy.__new__(DeepSpeedStrategy), []
+    vars(strategy).update(config={}, _config_initialized=False, _format_config=lambda: calls.append("filled"))
+    assert deepspeed_config(strategy) is deepspeed_config(strategy) is strategy.config
+    assert calls == ["filled"]
+    assert deepspeed_config(DDPStrategy()) is None
