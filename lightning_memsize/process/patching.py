@@ -37,8 +37,11 @@ class Patch:
             return
         if self._hidden:
             setattr(owner, name, *self._hidden)
-        else:
+        elif isinstance(owner, type) or name not in vars(owner):
             delattr(owner, name)
+        else:
+            # Past its own `__delattr__`: a proxy that answers for any name would take this one for gone.
+            object.__delattr__(owner, name)
 
     def __enter__(self) -> Patch:
         return self

@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -97,3 +98,10 @@ def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(mon
     assert [name for _, name in changed - set(patched)] == []
     after = callables()
     assert [key[1] for key, item in before.items() if after.get(key) is not item] == []
+
+
+def test_an_object_that_makes_its_attributes_up_still_has_one_after_a_patch():
+    logger = Mock()
+    before = logger.log_metrics
+    patch(Effect.MUTED_LOGGERS, logger, "log_metrics", print).undo()
+    assert logger.log_metrics is before
