@@ -105,7 +105,7 @@ def estimate(
         optimizer=optimizer,
         loss_fn=loss_fn,
         run_device=likely_device(device, target, module),
-        run_start_hooks=True,
+        stands_alone=True,
         notes=notes,
     )
 

@@ -149,6 +149,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self.estimate = outcome.estimate or self.estimate
         live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
         self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
+        if outcome.foresees_shortage:
+            self._monitor.expect_shortage()
         if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:
             shown = int(self._arguments["layers"]), self._arguments["formulas"]
             guard.run("Printing the report", report.show, outcome.estimate, *shown)
@@ -160,6 +162,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         monitor = self._monitor
+        monitor.end_run()
         self._forget_module()
         self._end_run()
         if self.verbose:
@@ -207,11 +210,16 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             self._preflight.checkpoint_loaded(checkpoint, saved)
 
     @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._monitor.begin_fit()
+
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitor.begin_training()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._monitor.batch_arrived(batch)
         self._preflight.before_batch("fit", batch, batch_idx)
         self._monitor.begin_batch("train", batch)
 
@@ -250,6 +258,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        self._monitor.batch_arrived(batch)
         self._preflight.before_batch(_validation_role(trainer), batch, batch_idx)
         self._monitor.begin_batch(_validation_phase(trainer), batch, dataloader_idx)
 
@@ -268,6 +277,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._preflight.catch_up(_validation_role(trainer))
+        self._monitor.end_epoch()
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -281,6 +291,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        self._monitor.batch_arrived(batch)
         self._preflight.before_batch("test", batch, batch_idx)
         self._monitor.begin_batch("test", batch, dataloader_idx)
 
@@ -299,6 +310,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._preflight.catch_up("test")
+        self._monitor.end_epoch()
 
     @override
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -312,6 +324,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        self._monitor.batch_arrived(batch)
         self._preflight.before_batch("predict", batch, batch_idx)
         self._monitor.begin_batch("predict", batch, dataloader_idx)
 
@@ -330,6 +343,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._preflight.catch_up("predict")
+        self._monitor.end_epoch()
 
     @override
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,16 +6,20 @@ from dataclasses import dataclass, replace
 
 from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.analysis.formulas import formulas_of
+from lightning_memsize.analysis.host import host_needs, shortages
 from lightning_memsize.analysis.layers import layers_of
 from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.parallel import distribute
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Omission, TriedFix
+from lightning_memsize.records.notes import Failure, Growth, Later, Note, Omission, TriedFix
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.report.sentences import sentence
+from lightning_memsize.report.sentences import holder_of, missing, on_the_host, sentence
 from lightning_memsize.result import Estimate
-from lightning_memsize.units import format_bytes
+from lightning_memsize.units import GIB, format_bytes
+
+# For a named card, whose host is not known.
+_NOTABLE_HOST_BYTES = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,20 @@ class Evaluation:
     used_addresses: frozenset[int] = frozenset()
     """Of the tensors on the GPU that the step reaches outside the module."""
     fixes: tuple[TriedFix, ...] = ()
+    records: tuple[Note, ...] = ()
+    """Behind the estimate's notes."""
 
     @property
     def failed(self) -> bool:
         return isinstance(self.cause, Failure)
+
+    def grounded(self) -> Evaluation:
+        """With no "fits" while something is known to be missing. Until then, that word is about what was counted."""
+        estimate = self.estimate
+        if not estimate.missing:
+            return self
+        advice = tuple(replace(fix, fits=None) if fix.fits else fix for fix in estimate.advice)
+        return replace(self, estimate=replace(estimate, fits=None if estimate.fits else estimate.fits, advice=advice))
 
     def with_notes(self, *notes: str) -> Evaluation:
         """With these before all other notes but the cause."""
@@ -51,14 +65,18 @@ def evaluate(job: Job) -> Evaluation:
         job = replace(job, precision="bf16-mixed", notes=(*job.notes, note))
     trace = rehearse(job)
     if job.validation_fallback and trace.failure and trace.failure.in_validation:
-        return evaluate(replace(job, validation_batches=()))
+        left_out = Omission("validation_untraced", detail=sentence(trace.failure))
+        return evaluate(replace(job, validation_batches=(), validation_fallback=left_out))
     return summarise(job, trace)
 
 
 def summarise(job: Job, single: Trace) -> Evaluation:
     """Estimate a job from the trace of its step on one device."""
     trace = distribute(single, job)
-    footprint = measure(trace, job.target, job.parallelism.world_size, job.course)
+    by_chance = any(isinstance(note, Later) and note.cause in ("luck", "values") for note in single.notes)
+    course = job.course.as_traced(single.accumulation, single.least_share, by_chance=by_chance)
+    host = host_needs(single, job)
+    footprint = measure(trace, job.target, job.parallelism.world_size, course, host.terms)
     budget_bytes = resolve_budget(job.budget, job.target)
     gaps = [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
     causes: list[Failure | Omission] = [trace.failure, *gaps] if trace.failure else [*gaps]
@@ -67,7 +85,14 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     if gaps or (trace.failure and fits):
         fits = None
     left_out = [job.validation_fallback] if job.validation_fallback and not job.validation_batches else []
-    notes = [*causes, *job.notes, *left_out, *trace.notes, *footprint.notes, *job.target.notes]
+    spare_bytes = budget_bytes - footprint.required_bytes
+    endless, traced = _endless(trace, spare_bytes), [_weighed(note, spare_bytes) for note in trace.notes]
+    notes = [*causes, *shortages(host, job), *endless, *left_out, *job.notes, *traced]
+    notes += [*footprint.notes, *job.target.notes]
+    notable_bytes = job.target.host.free_bytes // 4 if job.target.host else _NOTABLE_HOST_BYTES
+    if job.target.kind != "cpu" and sum(host.terms.values()) > notable_bytes:
+        notes.append(on_the_host(host.terms))
+    evidence = [note for note in notes if isinstance(note, Omission) and note.is_evidence]
     if job.target.live and job.target.card and job.budget is not None and budget_bytes == job.target.free_bytes:
         notes.append(f"The budget is what {job.target.name} has free, which is less than the one that was given.")
     if fits and job.target.card and footprint.required_bytes > job.target.total_bytes:
@@ -95,5 +120,24 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         largest_tensors=footprint.largest_tensors,
         timeline=footprint.timeline,
         formulas=formulas_of(single, job),
+        host=host.terms,
+        missing=tuple(dict.fromkeys(map(missing, [*causes, *evidence]))),
     )
-    return Evaluation(job, estimate, next(iter(causes), None), single.input_bytes, frozenset(single.used_addresses))
+    cause = next(iter(causes), None)
+    return Evaluation(job, estimate, cause, single.input_bytes, frozenset(single.used_addresses), records=tuple(notes))
+
+
+def _endless(trace: Trace, spare_bytes: int) -> list[Omission]:
+    """Growth that goes on beyond what is counted, where that could use up what there is to spare."""
+    return [
+        Omission("endless_growth", holder_of(note), f"{spare_bytes // note.device_bytes:,}")
+        for note in trace.notes
+        if isinstance(note, Growth) and note.device_bytes * note.uncounted > spare_bytes >= 0
+    ]
+
+
+def _weighed(note: Note, spare_bytes: int) -> Note:
+    """A hook that stopped on collected outputs is a mere possibility only while there is room for the rest of it."""
+    if isinstance(note, Omission) and note.kind == "hook_stopped" and note.risk_bytes > spare_bytes >= 0:
+        return replace(note, kind="hook_untraced")
+    return note

@@ -13,6 +13,13 @@ def loop_of(trainer: Trainer, role: str) -> Any:
 
 
 _LOOPS = {"fit": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
+LIMITS = {
+    "fit": "limit_train_batches",
+    "validation": "limit_val_batches",
+    "validate": "limit_val_batches",
+    "test": "limit_test_batches",
+    "predict": "limit_predict_batches",
+}
 
 
 def source_of(loop: Any) -> tuple[Any, str | None]:

@@ -37,3 +37,10 @@ def default_store() -> Any:
 def has_rebuilt_buckets(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Whether DDP has replaced its buckets, which it does once. Nothing in Python refers to them."""
     return ddp._has_rebuilt_buckets
+
+
+def is_last_batch(trainer: Any) -> bool:
+    """Whether the running loop has come to the end of a loader. `Trainer.is_last_batch` is only for training."""
+    if trainer.training:
+        return bool(trainer.is_last_batch)
+    return bool(getattr(getattr(trainer._active_loop, "batch_progress", None), "is_last_batch", False))

@@ -15,7 +15,7 @@ def entry_point_loader(package: ModuleType) -> tuple[object, str]:
     return connector, "_load_external_callbacks"
 
 
-def attach(trainer: Any, module: Any, datamodule: Any, device: torch.device, batches: int, epoch: int) -> None:
+def attach(trainer: Any, module: Any, datamodule: Any, device: torch.device, batches: int) -> None:
     """What `Trainer._run` and the data connector do before the first hook."""
     trainer.strategy.connect(module)
     trainer.strategy._root_device = device  # Given later than at construction, which would look for the GPU.
@@ -26,7 +26,6 @@ def attach(trainer: Any, module: Any, datamodule: Any, device: torch.device, bat
     connector = importlib.import_module(type(trainer._data_connector).__module__)
     trainer._data_connector._datahook_selector = connector._DataHookSelector(module, datamodule)
     trainer.fit_loop.max_batches = batches
-    trainer.fit_loop.epoch_progress.current.completed = epoch
 
 
 def transfer(trainer: Any, batch: Any, loader_index: int) -> Any:
@@ -36,10 +35,13 @@ def transfer(trainer: Any, batch: Any, loader_index: int) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
 
-def train_on(trainer: Any, batch: Any, index: int) -> Any:
-    """Forward, backward and, unless it accumulates, the optimizer step, as `_TrainingEpochLoop.advance` runs them."""
+def train_on(trainer: Any, batch: Any, index: int, shown: int) -> Any:
+    """Forward, backward and, unless it accumulates, the optimizer step, as `_TrainingEpochLoop.advance` runs them.
+
+    The step is `shown` another index than the one that decides that.
+    """
     loop = trainer.fit_loop.epoch_loop
-    kwargs = loop._build_kwargs(OrderedDict(), batch, index)
+    kwargs = loop._build_kwargs(OrderedDict(), batch, shown)
     if trainer.lightning_module.automatic_optimization:
         return loop.automatic_optimization.run(trainer.optimizers[0], index, kwargs)
     return loop.manual_optimization.run(kwargs)
@@ -49,20 +51,6 @@ def set_batch_index(trainer: Any, index: int) -> None:
     """Set the counter from which the loop decides whether a batch ends in an optimizer step."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
     progress.current.ready = progress.total.ready = index + 1
-
-
-def averaged_copy(callback: object) -> tuple[torch.nn.Module, torch.device | None] | None:
-    """The model that WeightAveraging or StochasticWeightAveraging keeps, and its device if not the module's."""
-    model = getattr(callback, "_average_model", None)
-    if not isinstance(model, torch.nn.Module):
-        return None
-    device = getattr(callback, "_device", None)
-    return model, None if device is None else torch.device(device)
-
-
-def stop_syncing(metric: Any) -> None:
-    """Keep a torchmetrics Metric local. It reads `sync_on_compute` only once, into `_to_sync`."""
-    metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
 
 
 def infer_on(trainer: Any, step_name: str, batch: Any, indices: tuple[int, ...]) -> Any:

@@ -25,6 +25,11 @@ def checkpointing_policy(strategy: Any) -> Any:
     return arguments.get("auto_wrap_policy")
 
 
+def saves_whole(strategy: Any) -> bool:
+    """Whether an FSDPStrategy gathers its checkpoints into one file."""
+    return bool(strategy._state_dict_type == "full")
+
+
 def mesh_sizes(strategy: Any) -> tuple[int | str, int | str]:
     """A ModelParallelStrategy's data-parallel and tensor-parallel sizes. Its mesh needs a process group."""
     return strategy._data_parallel_size, strategy._tensor_parallel_size

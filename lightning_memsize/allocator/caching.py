@@ -23,6 +23,13 @@ Driver = Callable[[int], int]
 """Gives the address of a new segment of this size."""
 
 
+def segment_bytes(request_bytes: int) -> int:
+    """The segment that a request opens, under the default settings."""
+    if request_bytes < OWN_SEGMENT_BYTES:
+        return SMALL_SEGMENT_BYTES if request_bytes <= SMALL_REQUEST_BYTES else 2 * OWN_SEGMENT_BYTES
+    return round_up(request_bytes, SEGMENT_ROUNDING_BYTES)
+
+
 def simulated_driver(*, rising: bool) -> Driver:
     """A source of addresses. They only break ties between free chunks: rising ones favour the oldest segment."""
     edge = 1 << (ADDRESS_BITS - 1)

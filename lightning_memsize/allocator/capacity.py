@@ -61,7 +61,7 @@ def _tail(needs: list[int], variants: int) -> int:
     """What a far longer run needs, going by these draws, which took the variants in turn."""
     groups = [needs[start::variants] for start in range(variants)]
     deviation = math.sqrt(statistics.mean(statistics.variance(group) for group in groups))
-    return max(*needs, math.ceil(max(map(statistics.mean, groups)) + _DEVIATIONS * deviation))
+    return max(*needs, math.ceil(max(map(statistics.fmean, groups)) + _DEVIATIONS * deviation))
 
 
 def _with_strays(run: Schedule, count: int, picker: random.Random) -> Schedule:

@@ -46,7 +46,7 @@ class Schedule:
                 self.phase_starts.append((len(self.changes), event.name))
             elif type(event) is EmptyCache:
                 self.changes.append(None)
-            elif type(event) is Section and event.name != "inference":
+            elif type(event) is Section and event.name.startswith("smaller"):
                 break
             elif type(event) is Step and event.steady and self.steady_start is None:
                 self.steady_start = len(self.changes)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lightning_memsize.allocator.caching import segment_bytes
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.records.course import Course, Epoch
 from lightning_memsize.records.trace import (
@@ -31,6 +32,7 @@ from lightning_memsize.records.trace import (
 
 # Batches that are alike soon repeat one pattern in the allocator, so this many of them stand for any more.
 _MOST_EPOCHS, _MOST_STEPS, _MOST_REPEATS = 3, 4, 2
+_MOST_STAGES = 5
 # Each run has about this many allocations and frees, which bounds the time for a large model.
 _CHANGES = 40_000
 _SHRINKING = ("activations", "inputs")
@@ -55,14 +57,21 @@ class WholeRun(Schedule):
         """Without `update`, leave out the optimizer's step."""
         blocks, changes, held = self.blocks, self.changes, self._held
         allocates = True
+        # By the time that one is freed, its key may be held by the block that replaces it.
+        retired: dict[Block, int | None] = {}
         for event in piece.events:
             if isinstance(event, Phase):
                 allocates = update or event.name != "optimizer"
             elif isinstance(event, EmptyCache):
                 changes.append(None)
             elif isinstance(event, Retire):
-                if event.reclaimable and (indices := held[self._lasting.get(event.block, event.block)]):
-                    self.retirements.append((len(changes), indices[0]))
+                indices = held[self._lasting.get(event.block, event.block)]
+                index = retired[event.block] = indices.popleft() if indices else None
+                if event.reclaimable and index is not None:
+                    self.retirements.append((len(changes), index))
+            elif type(event) is Free and event.block in retired:
+                if (index := retired.pop(event.block)) is not None:
+                    changes.append(~index)
             elif isinstance(event, Alloc | Free | Needs):
                 block = event.block
                 key = self._lasting.get(block, block)
@@ -73,7 +82,7 @@ class WholeRun(Schedule):
                 elif allocates and not (key is block and held[key]):
                     held[key].append(len(blocks))
                     changes.append(len(blocks))
-                    blocks.append(block if share == 1 else self._shrunk(block, share))
+                    blocks.append(_packed(block) if block.unit_bytes else self._shrunk(block, share))
 
     def hold_back(self) -> list[int]:
         """Take back the latest frees of retired blocks, for the caller to put in later."""
@@ -87,11 +96,18 @@ class WholeRun(Schedule):
         return [change for change in frees if change in retired]
 
     def _shrunk(self, block: Block, share: float) -> Block:
-        exponent = self._exponents.get((*_origin(block), block.size_bytes), block.category in _SHRINKING)
+        exponent = share != 1 and self._exponents.get((*_origin(block), block.size_bytes), block.category in _SHRINKING)
         if not exponent:
             return block
         size_bytes = max(round(block.size_bytes * share**exponent), 1)
         return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
+
+
+def _packed(block: Block) -> Block:
+    """The segments that its many small blocks would fill."""
+    segment = segment_bytes(block.unit_bytes)
+    count = math.ceil(block.size_bytes // block.unit_bytes / (segment // block.unit_bytes))
+    return replace(block, size_bytes=count * segment)
 
 
 class Variant(NamedTuple):
@@ -130,9 +146,12 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
     epochs = [*course.inference, *[Epoch()] * (len(inference) - len(course.inference))]
     steady = [piece for piece in training if piece.step and piece.step.steady]
     exponents = _exponents(steady, sections.get("smaller training", []), course.training.smaller_share)
+    exponents |= _exponents(steady, [_Piece(None, variant.trace.least_events)], course.training.least_share)
     for piece, smaller, epoch in zip(inference, sections.get("smaller inference", [])[1:], epochs, strict=False):
         exponents |= _exponents([piece], [smaller], epoch.smaller_share)
-    lasting = _lasting([setup, *training, clearing, *inference], [*steady, clearing, *inference])
+    inference_end, epoch_end = (sections.get(name, []) for name in ("inference end", "epoch end"))
+    every_piece = [setup, *training, clearing, *inference, *inference_end, *epoch_end]
+    lasting = _lasting(every_piece, [*steady, clearing, *inference])
     affordable = _CHANGES // max(sum(len(piece.events) for piece in steady or inference), 1)
 
     def evaluate(run: WholeRun, draws: list[Iterator[float]], most: float = math.inf) -> None:
@@ -144,6 +163,8 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
             count = int(min(batches, most, limit))
             for index in range(count):
                 run.play(piece, next(shares) * (epoch.last_share if index == count - 1 and batches <= most else 1))
+        for piece in inference_end:
+            run.play(piece)
         run.changes += late
 
     run = WholeRun(lasting, exponents)
@@ -157,6 +178,8 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
         for batches, last_share in steps:
             _optimizer_step(run, next(cycles), batches, shares, last_share)
         evaluate(run, draws)
+        for piece in epoch_end:
+            run.play(piece)
     return run
 
 
@@ -166,7 +189,7 @@ def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[t
     count = min(course.epochs or _MOST_EPOCHS, _MOST_EPOCHS if affordable >= _MOST_EPOCHS * 2 else 2)
     count = count if validates or epoch.last_share < 1 else 1
     most = max(affordable // count, 2 if count > 1 else 3)
-    most = most if epoch.shares else min(most, _MOST_STEPS * _MOST_EPOCHS // count)
+    most = most if epoch.varies else min(most, _MOST_STEPS * _MOST_EPOCHS // count)
     full, rest = divmod((epoch.batches or most * accumulate) - 1, accumulate)
     steps = [(accumulate, 1.0)] * min(full, most - 1) + [(rest + 1, epoch.last_share)]
     # The rehearsed steps are always played, however short the run is.
@@ -184,6 +207,11 @@ def _optimizer_step(
     """Under accumulation the pieces are the first batch, perhaps one from the middle, and the last."""
     *earlier, last = pieces
     middle = earlier.pop() if len(earlier) > 1 and not (earlier[-1].step and earlier[-1].step.syncs) else last
+    if batches == 1 and len(earlier) == 1 and earlier[0].step and not earlier[0].step.syncs:
+        # An epoch's last step may have a single batch, which both replaces the gradients and updates.
+        update = itertools.dropwhile(lambda event: type(event) is not Phase or event.name != "optimizer", last.events)
+        run.play(_Piece(last.step, [*earlier[0].events, *update]), next(shares) * last_share)
+        return
     for piece in earlier:
         run.play(piece, next(shares))
     for _ in range(min(batches - 2, _MOST_REPEATS if middle is last else _MOST_STEPS)):
@@ -193,10 +221,14 @@ def _optimizer_step(
 
 def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
     """Random batches, each followed by the worst. A long run meets that order sooner or later, and it fails first."""
-    if not epoch.shares:
-        return itertools.repeat(1.0)
-    shares = random.Random(draw).sample(epoch.shares, len(epoch.shares))
-    return (each for share in itertools.cycle(shares) for each in (share, 1.0))
+    picker = random.Random(draw)
+    shares = picker.sample(epoch.shares, len(epoch.shares))
+    batches = (each for share in itertools.cycle(shares or [1.0]) for each in (share, 1.0))
+    if epoch.least_share == 1:
+        return batches
+    # The stages come first and rise, and what lasts is placed among their blocks.
+    stages = [epoch.least_share, *sorted(picker.uniform(epoch.least_share, 1) for _ in range(draw % _MOST_STAGES))]
+    return itertools.chain((share for share in stages for _ in range(_MOST_REPEATS)), batches)
 
 
 def _sections(events: list[Event]) -> dict[str, list[_Piece]]:

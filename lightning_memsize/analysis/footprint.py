@@ -14,7 +14,7 @@ from lightning_memsize.allocator.settings import parse_settings
 from lightning_memsize.records.course import Course
 from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.target import Card, Target
-from lightning_memsize.records.trace import CATEGORIES, PHASES, Alloc, Block, Trace
+from lightning_memsize.records.trace import CATEGORIES, HOOKS, NOTABLE_HOOK_BYTES, PHASES, Alloc, Block, Trace
 from lightning_memsize.units import GIB, MIB, format_bytes
 
 # Safety margin, as a share of the memory that the allocator needs. docs/devices.md says what it covers.
@@ -54,16 +54,23 @@ class Usage:
         self._schedule = schedule
         self._sizes = sizes
         self._levels = schedule.levels(sizes)
-        self.peak_bytes = max(self._levels)
+        self.peak_bytes, self.last_bytes = max(self._levels), self._levels[-1]
         changes = [change for change in schedule.changes[: self._levels.index(self.peak_bytes)] if change is not None]
         freed = {~change for change in changes if change < 0}
         self._at_peak = [change for change in changes if change >= 0 and change not in freed and sizes[change]]
 
+    def _spans(self) -> Iterator[tuple[str, int, int]]:
+        """Without hooks that take next to nothing."""
+        for name, start, end in self._schedule.spans():
+            top_bytes = max(self._levels[start : end + 1]) if name == HOOKS else 0
+            if name != HOOKS or top_bytes - self._levels[start] > NOTABLE_HOOK_BYTES:
+                yield name, start, end
+
     def phases(self) -> dict[str, int]:
         peaks: dict[str, int] = {}
-        for name, start, end in self._schedule.spans():
+        for name, start, end in self._spans():
             peaks[name] = max(peaks.get(name, 0), max(self._levels[start : end + 1]))
-        return {name: peaks[name] for name in PHASES if name in peaks}
+        return {name: peaks[name] for name in (*PHASES, HOOKS) if name in peaks}
 
     def breakdown(self) -> dict[str, int]:
         totals: dict[str, int] = dict.fromkeys(CATEGORIES, 0)
@@ -102,11 +109,7 @@ class Usage:
         first = self._schedule.steady_start
         if first is None:
             return
-        spans = [
-            (name, max(start, first), end)
-            for name, start, end in self._schedule.spans()
-            if end > first or start >= first
-        ]
+        spans = [(name, max(start, first), end) for name, start, end in self._spans() if end > first or start >= first]
         slices = max(_TIMELINE_MOMENTS - 3 * len(spans), 1)
         stride = (len(self._levels) - first) // slices + 1
         for name, start, end in spans:
@@ -118,10 +121,12 @@ class Usage:
                 yield name, position
 
 
-def measure(trace: Trace, target: Target, ranks: int = 1, course: Course = _ANY_COURSE) -> Footprint:
-    """The memory of one device of `ranks`, over a run that takes this `course`."""
+def measure(
+    trace: Trace, target: Target, ranks: int = 1, course: Course = _ANY_COURSE, host: dict[str, int] | None = None
+) -> Footprint:
+    """The memory of one device of `ranks`, over a run that takes this `course`. A CPU also has the `host` to hold."""
     if target.card is None:
-        return _on_host(Schedule(trace), target)
+        return _on_host(Schedule(trace), target, dict(host or {}) if target.kind == "cpu" else {})
     return _on_card(trace, target, target.card, ranks, course)
 
 
@@ -165,7 +170,7 @@ def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Cours
     return _footprint(usage, max(reserved_bytes, usage.peak_bytes), capacity_bytes, outside, notes)
 
 
-def _on_host(schedule: Schedule, target: Target) -> Footprint:
+def _on_host(schedule: Schedule, target: Target, outside: dict[str, int]) -> Footprint:
     usage = Usage(schedule, [block.size_bytes for block in schedule.blocks])
     notes = ("The MPS allocator is not modelled: sizes and overhead follow the CPU's rules.",)
     churned = [0] * len(schedule.blocks)
@@ -173,7 +178,9 @@ def _on_host(schedule: Schedule, target: Target) -> Footprint:
         if change is not None and change < 0 and schedule.blocks[~change].size_bytes < HEAP_REQUEST_BYTES:
             churned[~change] = schedule.blocks[~change].size_bytes
     held_bytes = usage.peak_bytes + math.ceil(HEAP_SLACK * max(schedule.levels(churned)))
-    return _footprint(usage, usage.peak_bytes, held_bytes, {}, notes if target.kind == "mps" else ())
+    # A checkpoint is saved between two steps, and its buffer is too large to go into the heap's holes.
+    outside["checkpoint"] = max(outside.get("checkpoint", 0) + usage.last_bytes - usage.peak_bytes, 0)
+    return _footprint(usage, usage.peak_bytes, held_bytes, outside, notes if target.kind == "mps" else ())
 
 
 def _footprint(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_memsize.records.trace import SETUP, Alloc, Block, Enter, Exit, Free, Phase, Step, Trace
+from lightning_memsize.records.trace import SETUP, Alloc, Block, Enter, Exit, Free, Phase, Section, Step, Trace
 
 _INFERENCE = ("validation", "test", "predict")
 # The batch, a cuBLAS workspace or a replaced buffer may also outlive forward, but not for backward's sake.
@@ -31,6 +31,8 @@ def steady_forward(trace: Trace) -> ForwardPass:
             steady = event.steady
             passes.append(ForwardPass())
             alive.clear()
+        elif isinstance(event, Section):
+            steady = False
         elif isinstance(event, Phase):
             phase = event.name
             if steady and phase == "backward":

@@ -77,7 +77,9 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     if options.batch_size and workload.batch_size is None:
         cause = sentence(workload.job.unread or "The batch holds no tensor.")
         raise CommandError(f"--batch-size cannot be applied. {cause}")
-    workload = workload.replace(parallelism=hardware.parallelism, run_start_hooks=True, notes=tuple(notes))
+    workload = workload.replace(
+        parallelism=hardware.parallelism, stands_alone=True, notes=(*notes, *workload.job.notes)
+    )
 
     estimates, largest_batches = [], []
     for target in targets:

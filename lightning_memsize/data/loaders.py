@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,12 +14,21 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import package_of
-from lightning_memsize._compat.lightning_loaders import gets_distributed_sampler, is_sequential, loop_of, source_of
+from lightning_memsize._compat.lightning_loaders import (
+    LIMITS,
+    gets_distributed_sampler,
+    is_sequential,
+    loop_of,
+    source_of,
+)
 from lightning_memsize.batches import batch_size_of
-from lightning_memsize.data.scan import Scan, Supply, is_map_style, supply_of, supply_of_batch
+from lightning_memsize.data.scan import Scan, is_map_style, supply_of
+from lightning_memsize.data.supply import Supply, supply_of_batch
+from lightning_memsize.inputs.trainer_settings import queue_of
 from lightning_memsize.isolation.data_copy import data_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
+from lightning_memsize.records.course import Builder, Epoch
 from lightning_memsize.records.job import Deferred
 
 
@@ -50,15 +59,33 @@ class Feed:
         for supply in self.supplies:
             own = supply.size_at(self.ratio(size))
             build = partial((first and supply.first) or supply.worst, own)
-            batches.append(Deferred(build) if first else Deferred(build, supply.epoch(own)))
+            epoch = supply.epoch(own)
+            batches.append(Deferred(build, Epoch(length=epoch.length, queues=epoch.queues) if first else epoch))
         if (assemble := self.assemble) is None:
             return tuple(batches)
 
-        def together(smaller: bool) -> Any:
-            return assemble([((smaller and batch.epoch.smaller) or batch.build)() for batch in batches])
+        def together(builds: Iterable[Builder | None]) -> Any:
+            return assemble([(build or batch.build)() for build, batch in zip(builds, batches, strict=True)])
 
-        epoch = min((batch.epoch for batch in batches), key=lambda epoch: epoch.smaller_share)
-        return (Deferred(partial(together, False), replace(epoch, smaller=epoch.smaller and partial(together, True))),)
+        def with_one(index: int, build: Builder) -> Builder:
+            return partial(together, [build if at == index else None for at in range(len(batches))])
+
+        epochs = [batch.epoch for batch in batches]
+        least = min(epochs, key=lambda epoch: epoch.smaller_share)
+        reloads = sorted({first for each in epochs for first, _ in each.reloaded})
+        epoch = replace(
+            least,
+            smaller=least.smaller and partial(together, [each.smaller for each in epochs]),
+            length=max((each.length for each in epochs if each.length), default=None),
+            others=tuple(
+                tuple(with_one(index, build) for build in builds)
+                for index, each in enumerate(epochs)
+                for builds in each.others
+            ),
+            reloaded=tuple((first, partial(together, [each.at(first) for each in epochs])) for first in reloads),
+            queues=tuple(queue for each in epochs for queue in each.queues),
+        )
+        return (Deferred(partial(together, [None] * len(batches)), epoch),)
 
     def ratio(self, size: int | None) -> Fraction:
         return Fraction(size, self.size) if size and self.size else Fraction(1)
@@ -72,6 +99,8 @@ class Loaders:
     assemble: Callable[[list[Any]], Any] | None
     ranks: list[int]
     """How many ranks share each loader's samples."""
+    limit: int | float
+    """The Trainer's, on the batches of each."""
 
     def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
         """The largest batch size, as `Feed.size` counts it, that every loader can fill."""
@@ -83,11 +112,14 @@ class Loaders:
         return min(counts, default=None)
 
 
-def loaders_of(trainer: Trainer, role: str) -> Loaders:
-    """A loop's loaders. A `*_dataloader` hook runs on a copy of its owner, so the real one runs no more often."""
+def loaders_of(trainer: Trainer, role: str, epoch: int | None = None) -> Loaders:
+    """A loop's loaders, now or at a later `epoch`.
+
+    A `*_dataloader` hook runs on a copy of its owner, so the real one runs no more often.
+    """
     source, hook = source_of(loop_of(trainer, role))
     if hook is not None:
-        with _copy_of_owner(source, trainer) as owner:
+        with _copy_of_owner(source, trainer, epoch) as owner:
             source = getattr(owner, hook)()
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
     if not isinstance(source, combined_type):
@@ -95,13 +127,12 @@ def loaders_of(trainer: Trainer, role: str) -> Loaders:
     each = list(source.flattened)
     shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
     ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
-    return Loaders(
-        each, None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each))), ranks
-    )
+    assemble = None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each)))
+    return Loaders(each, assemble, ranks, getattr(trainer, LIMITS[role]))
 
 
 @contextmanager
-def _copy_of_owner(source: Any, trainer: Any) -> Iterator[Any]:
+def _copy_of_owner(source: Any, trainer: Any, epoch: int | None) -> Iterator[Any]:
     """A copy of a hook's owner. Its Trainer leads to copies of the module and the DataModule, and logs nothing."""
     copies: dict[int, Any] = {}
 
@@ -114,6 +145,7 @@ def _copy_of_owner(source: Any, trainer: Any) -> Iterator[Any]:
 
     class View(type(trainer)):  # type: ignore[misc]
         datamodule = property(lambda _: own(trainer.datamodule))
+        current_epoch = property(lambda _: trainer.current_epoch if epoch is None else epoch)
         lightning_module = model = property(lambda _: own(trainer.lightning_module))
 
         def __reduce__(self) -> tuple[Any, ...]:
@@ -148,6 +180,8 @@ def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> F
         supply_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
         for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)
     ]
+    pairs = zip(supplies, loaders.each, strict=True)
+    supplies = [replace(supply, limit=loaders.limit, queue=queue_of(loader)) for supply, loader in pairs]
     most = loaders.most([supply.samples for supply in supplies], [supply.size for supply in supplies])
     return Feed(tuple(supplies), loaders.assemble, most)
 

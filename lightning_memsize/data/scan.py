@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple, TypeVar
@@ -30,20 +29,21 @@ from lightning_memsize.batches import (
     elements_in,
     has_dimension,
     map_arrays,
-    rebatch,
     shapes_in,
     tensor_bytes,
     tensors_in,
 )
+from lightning_memsize.data.mixes import Draws, Ladder, worst_total
+from lightning_memsize.data.supply import Sized, Spread, Supply, resize_share
+from lightning_memsize.data.values import COUNTING, Extremes
 from lightning_memsize.isolation.data_copy import data_copy, rewinding
-from lightning_memsize.records.course import Epoch
-from lightning_memsize.records.job import Deferred
 
 T = TypeVar("T")
 
 # Of a sampler that picks its own indices, only this many are looked at.
 _MOST_INDICES = 200_000
-_BATCHES_DRAWN, _MOST_DRAWN = 256, 256
+_MOST_COMPARED = 2000
+_LADDER_STEP = 1.3
 
 
 @dataclass(frozen=True)
@@ -52,53 +52,8 @@ class Scan:
 
     items: int = 256
     seconds: float = 2.0
-
-
-class Spread(NamedTuple):
-    """How the sizes of a loader's batches vary."""
-
-    sizes: tuple[int, ...]
-    """Of each sample or batch that was seen."""
-    padded: bool
-    """They are samples, and a batch is as large as its largest makes it."""
-    smallest: Callable[[int | None], Any]
-
-
-@dataclass(frozen=True)
-class Supply:
-    """Builds batches like those of one loader, with any number of samples."""
-
-    size: int | None
-    """Samples in a full batch."""
-    worst: Callable[[int | None], Any]
-    first: Callable[[int | None], Any] | None = None
-    """Set only when the shapes of samples vary."""
-    samples: int | None = None
-    """In an epoch, on all ranks together."""
-    seen: int = 0
-    input_bytes: int = 0
-    """Of the worst batch at `size`, or 0 when that is not known."""
-    ranks: int = 1
-    drops_last: bool = False
-    spread: Spread | None = None
-
-    def epoch(self, size: int | None) -> Epoch:
-        """What one rank's pass over the loader is like at this batch size."""
-        if not (size and self.samples):
-            return Epoch()
-        full, rest = divmod(math.ceil(self.samples / self.ranks), size)
-        rest = 0 if self.drops_last or not full else rest
-        epoch = Epoch(max(full + bool(rest), 1), rest / size or 1.0)
-        if self.spread is None:
-            return replace(epoch, smaller=partial(self.worst, rest), smaller_share=rest / size) if rest else epoch
-        sizes, picker = self.spread.sizes, random.Random(0)
-        drawn = min(size, _MOST_DRAWN) if self.spread.padded else 1
-        shares = tuple(max(picker.choices(sizes, k=drawn)) / max(sizes) for _ in range(_BATCHES_DRAWN))
-        smaller = partial(self.spread.smallest, size)
-        return replace(epoch, shares=shares, smaller=smaller, smaller_share=min(sizes) / max(sizes))
-
-    def size_at(self, ratio: Fraction) -> int | None:
-        return self.size and math.ceil(self.size * ratio)
+    epochs: int = 1
+    """How often the run will go through it, which gives a rare batch as many chances."""
 
 
 class _Item(NamedTuple):
@@ -106,6 +61,10 @@ class _Item(NamedTuple):
     value: Any
     shapes: Shapes
     size_bytes: int
+
+    @property
+    def elements(self) -> int:
+        return max(elements_in(self.shapes), 1)
 
 
 def is_map_style(loader: object) -> bool:
@@ -118,10 +77,6 @@ def iterates_itself(loader: DataLoader) -> bool:
     return type(loader).__iter__ is not DataLoader.__iter__
 
 
-def supply_of_batch(batch: Any, size: int | None) -> Supply:
-    return Supply(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch))
-
-
 def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
     """Scan a loader whose samples `ranks` processes will share."""
     with data_copy(original) as loader:
@@ -132,7 +87,7 @@ def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
         size = max(map(len, batches))
         if any(len(batch) != size for batch in batches[:-1]) and declared_size(loader) != size:
             return _from_whole_batches(loader, batches, scan, deadline)
-        supply = _from_samples(loader, batches, size, scan, deadline)
+        supply = _from_samples(loader, batches, size, scan, deadline, ranks)
         supply = replace(supply, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
         share = math.ceil((supply.samples or size) / ranks)
         return replace(supply, size=share, input_bytes=supply.input_bytes * share // size) if share < size else supply
@@ -173,30 +128,32 @@ def _covers_dataset(loader: DataLoader) -> bool:
     return type(loader.batch_sampler) is BatchSampler and plain and len(indexed) == len(loader.dataset)  # type: ignore[arg-type]
 
 
-def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, scan: Scan, deadline: float) -> Supply:
-    keys: Sequence[Any] = [key for batch in batches for key in batch]
-    samples = len(keys)
-    if _covers_dataset(loader):
-        keys, samples = range(len(loader.dataset)), len(loader.batch_sampler.sampler)  # type: ignore[arg-type,union-attr]
-    elif samples >= _MOST_INDICES:
-        with suppress(TypeError, NotImplementedError):  # An endless sampler has no length.
-            samples = len(loader) * size
+def _from_samples(
+    loader: DataLoader, batches: list[Sequence[Any]], size: int, scan: Scan, deadline: float, ranks: int
+) -> Supply:
+    keys, draws = _order_of(loader, batches, size, scan.epochs, ranks)
+    places = batches[0] if isinstance(keys, range) else range(len(batches[0]))
+    leaders, extremes = _Leaders(), Extremes()
+
+    def read(place: int) -> _Item:
+        item, tensors = _read(loader, keys[place])
+        leaders.add(place, item)
+        extremes.add([place], tensors, [item])
+        return item
 
     # The first batch gets at most half of the allowance, since a large sample may come anywhere.
-    halfway = (time.monotonic() + deadline) / 2
-    first = [_read(loader, key) for key in _until(halfway, batches[0][: max(scan.items // 2, 1)])]
-    known = {repr(item.key) for item in first}
-    room = (
-        0 if type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate else scan.items - len(first)
-    )
-    others = _spread(keys, len(keys) if len(keys) <= scan.items else room) if room > 0 else []
-    leaders = _Leaders()
-    for item in first:
-        leaders.add(item)
-    for key in _until(deadline, (key for key in others if repr(key) not in known)):
-        leaders.add(_read(loader, key))
+    first = list(map(read, _until((time.monotonic() + deadline) / 2, places[: max(scan.items // 2, 1)])))
+    room, known = scan.items - len(first), set(places[: len(first)])
+    others = _spread(range(len(keys)), len(keys) if len(keys) <= scan.items else room) if room > 0 else []
+    others = [place for place in others if place not in known]
+    is_stacked = loader.collate_fn is default_collate
+    if type(loader.dataset) is TensorDataset and is_stacked:
+        _add_rows(extremes, loader.dataset, keys, others)
+    else:
+        for place in _until(deadline, others):
+            read(place)
 
-    def builder(items: list[_Item], filler: _Item | None) -> Callable[[int | None], Any]:
+    def builder(items: list[_Item], filler: _Item | None) -> Sized:
         if not iterates_itself(loader):
             return partial(_collate, loader.collate_fn, [item.value for item in items], filler and [filler.value])
         indices = _fill([item.key for item in items], filler and [filler.key], size)
@@ -205,12 +162,70 @@ def _from_samples(loader: DataLoader, batches: list[Sequence[Any]], size: int, s
             raise ValueError(f"{type(loader).__name__} makes its batches without its batch sampler")
         return partial(resize_share, batch, size, size)
 
-    largest = leaders.largest
-    worst = builder(leaders.batch(), largest) if leaders.vary else builder(first, None)
-    first_batch = builder(first, None) if leaders.vary else None
-    sizes = tuple(leaders.sizes)
-    spread = Spread(sizes, True, builder([leaders.smallest], None)) if min(sizes) < max(sizes) else None
-    return Supply(size, worst, first_batch, samples, len(sizes), largest.size_bytes * size, spread=spread)
+    def mixed(choose: Callable[[int], list[_Item]]) -> Sized:
+        return builder(choose(size), None) if iterates_itself(loader) else partial(_mixed, loader.collate_fn, choose)
+
+    largest, sizes = leaders.largest, tuple(map(int, leaders.ladder.sizes.values()))
+    supply = Supply(size, builder(first, None), None, draws.samples, len(sizes), largest.size_bytes * size)
+    if not leaders.vary:
+        mixes = () if iterates_itself(loader) else tuple(tuple(map(mixed, each)) for each in extremes.mixes(draws))
+        return replace(supply, others=mixes, may_vary=not is_stacked or size == 1)
+    spread = Spread(sizes, "padded", builder([leaders.smallest], None)) if min(sizes) < max(sizes) else None
+    supply = replace(supply, first=supply.worst, spread=spread)
+    if spread is None or not _sums(loader, largest, leaders.smallest):
+        return replace(supply, worst=builder(leaders.batch(), largest))
+    # A batch that was seen is the least that the worst can be.
+    seen_mean = sum(item.elements for item in first) / size
+    heads = [(float(item.elements), item) for item in leaders.longest()]
+
+    def total(count: int) -> float:
+        return max(worst_total(leaders.ladder.sizes, count, draws), seen_mean * count, largest.elements)
+
+    return replace(
+        supply,
+        worst=mixed(lambda count: leaders.ladder.mix(count, draws, total(count), heads)),
+        input_bytes=int(largest.size_bytes * total(size) / largest.elements),
+        spread=spread._replace(kind="summed", worst_total=total),
+    )
+
+
+def _order_of(
+    loader: DataLoader, batches: list[Sequence[Any]], size: int, epochs: int, ranks: int
+) -> tuple[Sequence[Any], Draws]:
+    """The keys of an epoch's samples, and how they are drawn."""
+    if _covers_dataset(loader):
+        sampler = loader.batch_sampler.sampler  # type: ignore[union-attr]
+        in_order = type(sampler) is SequentialSampler or getattr(sampler, "shuffle", None) is False
+        shuffled = not in_order or ranks > 1 or type(sampler) is DistributedSampler
+        draws = Draws(len(sampler), epochs, in_order, shuffled, getattr(sampler, "replacement", False))
+        return range(len(loader.dataset)), draws  # type: ignore[arg-type]
+    keys = [key for batch in batches for key in batch]
+    samples = len(keys)
+    if samples >= _MOST_INDICES:
+        with suppress(TypeError, NotImplementedError):  # An endless sampler has no length.
+            samples = len(loader) * size
+    some = keys[:_MOST_COMPARED]
+    return keys, Draws(samples, epochs, in_order=True, shuffled=True, repeats=len(set(map(repr, some))) < len(some))
+
+
+def _add_rows(extremes: Extremes, dataset: TensorDataset, keys: Sequence[Any], places: list[int]) -> None:
+    """The samples of tensors are views that are all of one shape, so only their values are of interest."""
+    rows = [keys[place] for place in places]
+    if rows and any(not tensor.is_floating_point() for tensor in dataset.tensors):
+        taken = [each[rows] if each.dtype in COUNTING and each.is_cpu else torch.empty(0) for each in dataset.tensors]
+        extremes.add(places, taken, [_Item(row, dataset[row], {}, 0) for row in rows])
+
+
+def _sums(loader: DataLoader, largest: _Item, smallest: _Item) -> bool:
+    """Whether a small sample beside a large one takes less room than a second large one."""
+    try:
+        mixed, large = (
+            tensor_bytes(_collate(loader.collate_fn, [largest.value, other.value], None, 2))
+            for other in (smallest, largest)
+        )
+    except Exception:
+        return False
+    return large - mixed > (largest.size_bytes - smallest.size_bytes) / 2 > 0
 
 
 def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, deadline: float) -> Supply:
@@ -235,7 +250,7 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     size = max(map(len, batches)) if batched else largest.key
     samples = sum(map(len, batches)) if batched else size and size * len(batches)
     varies = first.shapes != largest.shapes
-    spread = Spread(tuple(sizes), False, partial(resize_share, smallest.value, smallest.key, size))
+    spread = Spread(tuple(sizes), "batches", partial(resize_share, smallest.value, smallest.key, size))
     return Supply(
         size,
         partial(resize_share, largest.value, largest.key, size),
@@ -251,7 +266,7 @@ class _Leaders:
     """The samples that set the size of a padded batch: the largest, and the longest in each dimension of each field."""
 
     def __init__(self) -> None:
-        self.sizes: list[int] = []
+        self.ladder: Ladder[_Item] = Ladder(_LADDER_STEP)
         self.vary = False
         self._by_size: dict[int, _Item] = {}
         self._by_dimension: dict[tuple[Any, int], tuple[int, _Item]] = {}
@@ -260,31 +275,34 @@ class _Leaders:
     def largest(self) -> _Item:
         return self._by_size[max(self._by_size)]
 
-    def add(self, item: _Item) -> None:
-        self.vary = self.vary or (bool(self.sizes) and item.shapes != self.largest.shapes)
-        if not self.sizes or elements_in(item.shapes) < elements_in(self.smallest.shapes):
+    def add(self, position: int, item: _Item) -> None:
+        self.vary = self.vary or (bool(self._by_size) and item.shapes != self.largest.shapes)
+        if not self._by_size or item.elements < self.smallest.elements:
             self.smallest: _Item = item
-        self.sizes.append(max(elements_in(item.shapes), 1))
-        self._by_size.setdefault(elements_in(item.shapes), item)
+        self.ladder.add(position, item.elements, item)
+        self._by_size.setdefault(item.elements, item)
         self._by_size = {size: self._by_size[size] for size in sorted(self._by_size)[-2:]}
         for path, shape in item.shapes.items():
             for dimension, length in enumerate(shape):
                 if length > self._by_dimension.get((path, dimension), (-1,))[0]:
                     self._by_dimension[path, dimension] = length, item
 
-    def batch(self) -> list[_Item]:
+    def longest(self) -> list[_Item]:
         largest = self.largest
         items = {id(largest): largest}
         for (path, dimension), (length, item) in self._by_dimension.items():
             shape = largest.shapes.get(path, ())
             if dimension >= len(shape) or shape[dimension] < length:
                 items[id(item)] = item
+        return list(items.values())
+
+    def batch(self) -> list[_Item]:
         # One shorter sample brings padding, without which attention may skip its mask and need less.
-        runner_up = self._by_size[min(self._by_size)]
-        return list({**items, id(runner_up): runner_up}.values())
+        return list({id(item): item for item in (*self.longest(), self._by_size[min(self._by_size)])}.values())
 
 
-def _read(loader: DataLoader, key: Any) -> _Item:
+def _read(loader: DataLoader, key: Any) -> tuple[_Item, list[torch.Tensor]]:
+    """A sample, and its tensors as a batch of one."""
     dataset = loader.dataset
     read_many = getattr(dataset, "__getitems__", None)
     samples = read_many([key]) if read_many else [dataset[key]]
@@ -295,8 +313,9 @@ def _read(loader: DataLoader, key: Any) -> _Item:
         alone = loader.collate_fn([map_arrays(samples[0])])
     except Exception:
         # Mixup and its like need more than one sample.
-        return _Item(key, samples[0], shapes_in(samples[0]), 0)
-    return _Item(key, samples[0], shapes_in(tensors_in(alone)) or shapes_in(samples[0]), tensor_bytes(alone))
+        return _Item(key, samples[0], shapes_in(samples[0]), 0), []
+    tensors = tensors_in(alone)
+    return _Item(key, samples[0], shapes_in(tensors) or shapes_in(samples[0]), tensor_bytes(alone)), tensors
 
 
 def _spread(values: Sequence[T], count: int) -> list[T]:
@@ -325,7 +344,5 @@ def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any
         return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
 
 
-def resize_share(batch: Any, count: int | None, size: int | None, new_size: int | None) -> Any:
-    """Resize a batch of `count` samples in the proportion in which the loader's fullest batch is resized."""
-    batch = batch.build() if isinstance(batch, Deferred) else batch
-    return rebatch(batch, count, math.ceil(count * new_size / size)) if count and size and new_size else batch
+def _mixed(collate: Callable[[Any], Any], choose: Callable[[int], list[_Item]], size: int | None) -> Any:
+    return _collate(collate, [item.value for item in choose(size or 1)], None, size)

@@ -13,12 +13,15 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.batches import batch_size_of, has_dimension
 from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
-from lightning_memsize.data.scan import Scan, Supply, resize_share, supply_of_batch
+from lightning_memsize.data.reloading import is_reloaded, with_later_epochs
+from lightning_memsize.data.scan import Scan
+from lightning_memsize.data.supply import Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation.copying import OneShotError
 from lightning_memsize.pieces import holders_of
+from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Omission, describe
+from lightning_memsize.records.notes import Failure, Note, Omission, describe
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
 
@@ -82,6 +85,8 @@ def workload_of(
     if takes_iterator(job):
         return Workload(job).replace(unread=Failure("takes_iterator", STEPS[job.stage]))
     loaders: dict[str, Loaders] = {}
+    notes: list[Note] = []
+    scan = dataclasses.replace(scan, epochs=(job.course.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
 
     def read(role: str, scan: Scan) -> Feed | Failure:
         try:
@@ -94,13 +99,18 @@ def workload_of(
         except Exception as error:
             return Failure("unreadable", describe(error))
         loaders[role] = found
-        return feed
+        if not is_reloaded(trainer, role):
+            return feed
+        later = with_later_epochs(feed, trainer, role, scan)
+        notes.extend([] if later else [Omission("reloaded")])
+        return later or feed
 
     if example_batch is None:
         main = read(job.stage, scan)
     else:
         main = _example_feed(example_batch, read(job.stage, Scan(min(scan.items, 1))) if resizing else None)
     validation = read(VALIDATION, scan) if job.stage == "fit" and trainer.enable_validation else None
+    job = dataclasses.replace(job, notes=tuple(notes))
     if isinstance(validation, Feed):
         job = dataclasses.replace(job, validation_batches=validation.batches())
     elif validation is not None:

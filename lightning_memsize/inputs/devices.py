@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -10,9 +11,9 @@ import torch
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
-from lightning_memsize.inputs.host_memory import host_memory
+from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
 from lightning_memsize.isolation.forking import apart
-from lightning_memsize.records.target import Card, Piece, Segment, Target
+from lightning_memsize.records.target import Card, Host, Piece, Segment, Target
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -44,8 +45,12 @@ def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1
     if local is None:
         return _named(str(device))
     if local[1] == "cuda":
-        return _live(None if local[2] is None else int(local[2]))
-    return _mps() if local[1] == "mps" else _cpu(resident_bytes, local_ranks)
+        target = _live(None if local[2] is None else int(local[2]))
+    else:
+        target = _mps() if local[1] == "mps" else _cpu(resident_bytes, local_ranks)
+    # The weights leave the host, or are counted again.
+    free_bytes = host_memory().available_bytes + resident_bytes * local_ranks
+    return replace(target, host=Host(free_bytes, shared_memory_bytes(), local_ranks))
 
 
 def resolve_budget(budget: Budget | None, target: Target) -> int:

@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from lightning_memsize.units import KIB
+
+_SHARED = "/dev/shm"
 
 
 class HostMemory(NamedTuple):
@@ -26,11 +29,25 @@ def host_memory() -> HostMemory:
 
 
 def linux_memory(root: Path) -> HostMemory:
-    """The tightest of the machine and of every control group above this process, read from the files under `root`."""
+    """The tightest of the machine, the process's own limits and its control groups, from the files under `root`."""
     info = _counters(root / "proc/meminfo")
     limits = [HostMemory(info["MemTotal"] * KIB, info.get("MemAvailable", info["MemFree"]) * KIB)]
+    limits += _own_limits(root)
     limits += [limit for group in _groups(root) if (limit := _group_memory(group)) is not None]
     return HostMemory(min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits))
+
+
+def _own_limits(root: Path) -> Iterator[HostMemory]:
+    """`ulimit -v` and `ulimit -d`."""
+    for name, used in (("address space", "VmSize"), ("data size", "VmData")):
+        if found := re.search(rf"^Max {name}\s+(\d+)", _text(root / "proc/self/limits"), re.M):
+            used_bytes = _counters(root / "proc/self/status")[used] * KIB
+            yield HostMemory(int(found[1]), max(int(found[1]) - used_bytes, 0))
+
+
+def shared_memory_bytes() -> int | None:
+    """What is free in /dev/shm, where the system has one."""
+    return shutil.disk_usage(_SHARED).free if os.path.isdir(_SHARED) else None
 
 
 def _groups(root: Path) -> Iterator[Path]:

@@ -15,6 +15,7 @@ from lightning_memsize._compat.lightning_strategies import (
     ddp_arguments,
     ddp_comm_hook,
     mesh_sizes,
+    saves_whole,
 )
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Fsdp, Parallelism, Zero
@@ -124,6 +125,7 @@ def _read_fsdp(strategy: Any, world_size: int) -> Parallelism:
         backward_prefetch=prefetch.name if prefetch else None,
         forward_prefetch=bool(arguments.get("forward_prefetch")),
         limit_all_gathers=bool(arguments.get("limit_all_gathers", True)),
+        saves_whole=saves_whole(strategy),
         ignored=tuple(item for items in ignored if items not in once for item in items),
     )
     name = "FSDP" if sharding == "FULL_SHARD" else f"FSDP {sharding.lstrip('_')}"

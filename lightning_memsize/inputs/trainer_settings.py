@@ -1,9 +1,15 @@
 """From a Trainer to a Job."""
 
+import math
 import sys
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.lightning_loaders import LIMITS, combined_loader, loop_of
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.records.course import DEFAULT_EPOCHS, Epoch, Queue
 from lightning_memsize.records.job import Job, LoopSettings
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
@@ -31,8 +37,11 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
 def loop_settings_of(trainer: Any) -> LoopSettings:
     # With a time-based interval the Trainer has no such attribute. Scaling multiplies it as it does accumulation.
     interval = getattr(trainer, "val_check_interval", None)
+    every = trainer.check_val_every_n_epoch or 1
+    writers = [each.interval for each in trainer.callbacks if is_a(each, "BasePredictionWriter")]
+    weights_only = [getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks]
     return LoopSettings(
-        {"max_epochs": trainer.max_epochs or 1000, **{name: getattr(trainer, name) for name in _ARGUMENTS}},
+        {"max_epochs": trainer.max_epochs or DEFAULT_EPOCHS, **{name: getattr(trainer, name) for name in _ARGUMENTS}},
         trainer.precision_plugin,
         getattr(trainer, "datamodule", None),
         tuple(trainer.callbacks),
@@ -41,4 +50,31 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
         validates_between_steps=(
             interval % trainer.accumulate_grad_batches == 0 if isinstance(interval, int) else interval == 1.0
         ),
+        step=trainer.global_step,
+        known={role: _known_of(trainer, role) for role in LIMITS},
+        validations=-interval if isinstance(interval, int) else 1 / (interval or 1) / every,
+        keeps_predictions=bool(trainer.predict_loop.return_predictions or any(each.on_epoch for each in writers)),
+        saves="nothing" if not weights_only else "weights" if all(weights_only) else "all",
+        may_stop_early=(
+            any(is_a(each, "EarlyStopping", "Timer") for each in trainer.callbacks)
+            or (trainer.max_steps < 0 and trainer.max_epochs in (None, -1, DEFAULT_EPOCHS))
+        ),
     )
+
+
+def _known_of(trainer: Any, role: str) -> Epoch:
+    """Once a loop has started it knows its loaders. Before that, only its limit can tell its length."""
+    loop, limit = loop_of(trainer, role), getattr(trainer, LIMITS[role])
+    combined = combined_loader(loop)
+    # During the sanity check, the loop itself gives the length of that.
+    counts = trainer.num_val_batches if role == "validation" else loop.max_batches
+    counts = counts if combined is not None else limit if isinstance(limit, int) else 0
+    count = max(counts, default=0) if isinstance(counts, list) else counts
+    queues = tuple(filter(None, map(queue_of, combined.flattened))) if combined is not None else ()
+    return Epoch(length=int(count) if 0 < count < math.inf else None, queues=queues)
+
+
+def queue_of(loader: Any, batch_bytes: int = 0) -> Queue | None:
+    if not (isinstance(loader, DataLoader) and (vars(loader).get("num_workers") or vars(loader).get("pin_memory"))):
+        return None
+    return Queue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory, batch_bytes)

@@ -25,6 +25,7 @@ from lightning_memsize.isolation.journal import Journal
 from lightning_memsize.isolation.outside import no_way_out
 from lightning_memsize.isolation.randomness import isolated_rng
 from lightning_memsize.isolation.state import CutOff, Untraceable, fence, fenced_patch, flags, is_rehearsing
+from lightning_memsize.isolation.switches import own_switches
 from lightning_memsize.isolation.threads import is_called_by_user, one_thread
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
@@ -78,11 +79,6 @@ def _unless_users(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     return args[0] if is_called_by_user() else original(*args, **kwargs)
 
 
-def _set_determinism(mode: int) -> None:
-    if mode != torch.get_deterministic_debug_mode():  # Setting it also overwrites a setting of the compiler's.
-        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
-
-
 @contextlib.contextmanager
 def isolated() -> Iterator[Journal]:
     """Mark this thread as rehearsing, and cut it off from the world. Show the journal whatever it shares."""
@@ -106,9 +102,7 @@ def isolated() -> Iterator[Journal]:
             stack.enter_context(patch(Effect.SILENCE, owner, name, ignore))
         for owner, name in ((logging.Logger, "addHandler"), (atexit, "register"), (signal, "signal")):
             stack.enter_context(fenced_patch(Effect.SILENCE, owner, name, _unless_users))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
-        stack.callback(_set_determinism, torch.get_deterministic_debug_mode())
+        stack.enter_context(own_switches())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # Effect.FORCE_EAGER
@@ -129,8 +123,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="lightning-memsize-watchdog", daemon=True)
         self.restart()
 
-    def restart(self) -> None:
-        self._deadline = time.monotonic() + SECONDS_PER_BATCH
+    def restart(self, seconds: float | None = None) -> None:
+        self._deadline = time.monotonic() + (seconds or SECONDS_PER_BATCH)
         self._ops_left = OPS_PER_BATCH
 
     def count_op(self) -> None:
@@ -140,7 +134,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         # Effect.TIME_LIMIT. It repeats, because an exception that lands in a finalizer is dropped.
-        while not self._done.wait(max(self._deadline - time.monotonic(), 1.0)):
+        while not self._done.wait(1.0):
             if time.monotonic() >= self._deadline:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(self._thread_id, ctypes.py_object(CutOff))
 

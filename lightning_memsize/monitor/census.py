@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.process.objects import PLAIN, Walker, contents_of
+from lightning_memsize.records.notes import PREDICTIONS
 
 # These bound the time of one walk.
 _MOST_VISITS, _DEEPEST = 8192, 5
@@ -79,6 +80,8 @@ class Census:
                     graphs = self.graphs
                     if size_bytes := self.add(item):
                         holders.append(Holder(f"{prefix}.{key}", size_bytes, self.graphs - graphs, in_metric))
+        if trainer.predicting and (size_bytes := self.add(trainer.predict_loop.predictions)):
+            holders.append(Holder(PREDICTIONS, size_bytes, 0, False))
         return holders
 
     def add_globals(self, trainer: Trainer) -> list[Holder]:

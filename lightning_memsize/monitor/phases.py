@@ -1,13 +1,16 @@
 """Turns Lightning's hooks into laps of a meter."""
 
+from functools import cache, partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_memsize._compat.lightning_run import is_accumulating
-from lightning_memsize.batches import tensors_in
+from lightning_memsize._compat.callbacks import has_hooks, taking_memory
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.lightning_run import is_accumulating, is_last_batch
+from lightning_memsize.batches import tensor_bytes, tensors_in
 from lightning_memsize.monitor.meters.protocol import Batch, Meter
-from lightning_memsize.records.trace import SETUP
+from lightning_memsize.records.trace import HOOKS, SETUP
 
 SANITY_CHECK = "sanity_check"
 CHECKPOINT_SAVE = "checkpoint_save"
@@ -35,25 +38,68 @@ class Phases:
         self._first_global_step = 0
         self._epoch = -1
         self._trainable = 0
+        self._in_hooks: str | None = None
+        """The phase of the user's hooks that are running between two batches."""
+        module, callbacks = trainer.lightning_module, taking_memory(trainer.callbacks)  # type: ignore[attr-defined]
+        self._has_hooks = cache(partial(has_hooks, module, callbacks))
+        self._has_metrics = any(is_a(part, "Metric") for part in module.modules())
 
     def begin_loop(self, phase: str) -> None:
+        was_open = self._in_hooks
         self.settle()
         if self.current in (SETUP, CHECKPOINT_RESTORE):
             # Only now is the optimizers' state on the device.
             self._meter.lap(CHECKPOINT_RESTORE if self._trainer.ckpt_path else None)
-        else:
-            self._meter.lap(None)
+        elif not was_open:
+            self._meter.end_hooks(HOOKS)
         self.current, self.shapes = phase, []
+        loop = _loop_of(phase)
+        self._begin_hooks(phase, closely=self._has_hooks(f"on_{loop}_start", f"on_{loop}_epoch_start"))
+
+    def begin_fit(self) -> None:
+        """The weights are on the device, and the start hooks are next."""
+        if not self._trainer.ckpt_path and self._has_hooks("on_fit_start", "on_train_start", "on_validation_start"):
+            self._meter.lap(None)
+            self._begin_hooks("forward", closely=True)
+
+    def end_epoch(self) -> None:
+        """The module's hook is next, and then the metrics are computed."""
+        is_cut_short = self._in_batch
+        self.settle()
+        has_work = self._ends_with_work(self.current) if self.current not in (SETUP, CHECKPOINT_RESTORE) else None
+        if has_work is not None:
+            self._begin_hooks(self.current, closely=has_work and not is_cut_short, often=has_work)
+
+    def _ends_with_work(self, phase: str) -> bool:
+        loop = _loop_of(phase)
+        next_start = ["on_train_epoch_start"] if loop == "train" else []
+        keeps = self._has_metrics or phase == "predict"
+        return keeps or self._has_hooks(f"on_{loop}_epoch_end", f"on_{loop}_end", *next_start)
 
     def end_loop(self, phase: str) -> None:
         """Take one more lap, as epoch-end hooks often concatenate every batch's results."""
         self.settle()
-        self._meter.lap(phase)
+        self._meter.lap(phase if phase != "forward" else None)
+        following = "on_train_start" if phase == SANITY_CHECK else f"on_{_loop_of(phase)}_end"
+        self._begin_hooks("forward" if phase == SANITY_CHECK else phase, closely=self._has_hooks(following))
         self.current, self.shapes = "forward", []
 
+    def _begin_hooks(self, phase: str, *, closely: bool, often: bool = False) -> None:
+        """Those of an evaluation loop count towards its phase. With neither flag, the user has none here."""
+        self._in_hooks = HOOKS if phase == "forward" else phase
+        if closely or often:
+            self._meter.begin_hooks(closely=closely)
+
+    def _end_hooks(self, arrived_bytes: int = 0) -> None:
+        if (phase := self._in_hooks) is not None:
+            self._in_hooks = None
+            self._meter.end_hooks(phase, arrived_bytes)
+
+    def batch_arrived(self, data: Any) -> None:
+        if self._in_batch or self._saving or self._in_hooks:
+            self.settle(tensor_bytes(data))
+
     def begin_batch(self, kind: str, data: Any, loader: int) -> None:
-        if self._in_batch or self._saving:
-            self.settle()
         tensors = tensors_in(data)
         size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         self.shapes = [tensor.shape for tensor in tensors[:_SHAPES_KEPT] if not tensor.is_nested]
@@ -87,6 +133,11 @@ class Phases:
             self.current = "forward"
             if self.optimizer_steps < SETTLED_STEPS:
                 self.optimizer_steps = self._trainer.global_step - self._first_global_step
+        loop = _loop_of(self.current)
+        # Metrics are computed, and the callbacks that are listed before ours called, before we hear of the end.
+        closely = self._ends_with_work(self.current) and is_last_batch(self._trainer)
+        if closely or self._has_hooks(f"on_{loop}_batch_end", "on_validation_start"):
+            self._begin_hooks(self.current, closely=closely, often=True)
 
     def before_backward(self) -> None:
         # Whatever was open, a forward pass came last: LBFGS runs one after each of its updates.
@@ -115,16 +166,23 @@ class Phases:
     def checkpoint_dumped(self, checkpoint: dict[str, Any]) -> None:
         """Open the saving phase. The file is written after this hook and none follows, so it lasts until the next."""
         if not self._in_batch:
+            self._end_hooks()
             self._meter.lap(CHECKPOINT_SAVE, checkpoint)
             self._saving = True
 
     @property
     def name(self) -> str:
-        return CHECKPOINT_SAVE if self._saving else self.current
+        return CHECKPOINT_SAVE if self._saving else self._in_hooks or self.current
 
-    def settle(self) -> None:
+    def settle(self, arrived_bytes: int = 0) -> None:
         """Close what has had no closing hook."""
         self.end_batch()
+        self._end_hooks(arrived_bytes)
         if self._saving:
             self._saving = False
             self._meter.lap(CHECKPOINT_SAVE)
+
+
+def _loop_of(phase: str) -> str:
+    """Its name in Lightning's hooks."""
+    return "validation" if phase == SANITY_CHECK else "train" if phase == "forward" else phase

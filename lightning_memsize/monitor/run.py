@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
 from lightning_memsize.monitor.diagnosis import oom
+from lightning_memsize.monitor.diagnosis.budget import BudgetWatch
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftovers
 from lightning_memsize.monitor.diagnosis.misprediction import misprediction, peaks_to_compare, timing_bytes
@@ -77,6 +78,7 @@ class Monitor:
         distributed = trainer.world_size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
         self._exchange = Exchange(trainer.global_rank, trainer.world_size) if distributed else None
         self._window = Window()
+        self._budget = BudgetWatch()
         self._measured: dict[str, int] = {}
         self._highest_reserved_bytes = 0
         self._compared: dict[str, int] = {}
@@ -115,6 +117,7 @@ class Monitor:
                 self._meter.close()
 
     def _record(self, phase: str, peak_bytes: int) -> None:
+        self._budget.see(phase, peak_bytes)
         # The sanity check runs before there is optimizer state, so it says little about validation.
         if phase == SANITY_CHECK:
             return
@@ -145,11 +148,16 @@ class Monitor:
                 ):
                     self._resources.enter_context(register(lambda *_, event=event: self._measure_within_step(event)))
 
+    def batch_arrived(self, batch: Any) -> None:
+        """Call it before any planning, which is no part of what is measured."""
+        self._measure(self._phases.batch_arrived, batch)
+
     @_guarded
     def begin_batch(self, kind: str, batch: Any, loader: int = 0) -> None:
         if self._phases.batch is None and self._trainer.is_global_zero:
             self._logs.write_report(self.plan.estimate, logger_step(self._trainer))
         self._measure(self._phases.begin_batch, kind, batch, loader)
+        self._check_budget()
 
     @_guarded
     def end_training_batch(self, outputs: Any, batch: Any) -> None:
@@ -174,8 +182,11 @@ class Monitor:
     def before_optimizer_step(self) -> None:
         self._measure_within_step(self._phases.before_optimizer_step)
 
+    def begin_fit(self) -> None:
+        self._measure(self._phases.begin_fit)
+
     def end_epoch(self) -> None:
-        self._measure(self._phases.settle)
+        self._measure(self._phases.end_epoch)
 
     def checkpoint_loaded(self, checkpoint: dict[str, Any]) -> None:
         self._measure(self._phases.checkpoint_loaded, checkpoint)
@@ -194,11 +205,29 @@ class Monitor:
         self._measure(self._phases.settle)
         self._warn(self._guard.run(_LEAKS, self._leaks.unreported_growth))
         self._finish(steady=self._phases.optimizer_steps >= 2 + self._delay_steps)
+        self._measure(self._phases.end_loop, "forward")
+
+    @_guarded
+    def end_run(self) -> None:
+        """The last hooks come after the last write, so they show only in the summary."""
+        self._measure(self._phases.settle)
+        self._check_budget()
+
+    def expect_shortage(self) -> None:
+        """Say nothing of the budget from here on: the user has been told, or is about to get an error."""
+        self._budget.is_done = True
+
+    def _check_budget(self, room_bytes: int | None = None) -> None:
+        estimate = self._live_estimate()
+        if estimate is not None and not self._budget.is_done:
+            self._warn(self._budget.check(estimate, self._trainer.global_step, room_bytes))
 
     @_guarded
     def end_evaluation(self, phase: str) -> None:
         self._measure(self._phases.end_loop, phase)
         self._step = logger_step(self._trainer)
+        if phase != SANITY_CHECK and self._trainer.state.fn == "fit" and _MEASURING not in self._guard.failed:
+            self._warn(self._guard.run(_LEAKS, self._leaks.after_validation))
         if self._trainer.state.fn != "fit":
             self._finish(steady=True)
         elif phase != SANITY_CHECK:
@@ -218,6 +247,7 @@ class Monitor:
     @_guarded
     def fail(self, error: BaseException) -> None:
         phase, shapes = self._phases.name, self._phases.shapes
+        self.expect_shortage()
         self._measure(self._phases.settle)
         if not self._finished:
             self._step = logger_step(self._trainer)
@@ -248,6 +278,10 @@ class Monitor:
         peaks = self._window.peaks
         window = Window({phase: peaks.pop(phase) for phase in list(peaks) if only in (None, phase)})
         self._guard.run("Reading the device's free memory", self._fill, window)
+        if window.headroom_bytes is not None:
+            # The allocator gives its cache back before it runs out.
+            cached_bytes = window.reserved_bytes - max(window.peaks.values(), default=0)
+            self._check_budget(window.headroom_bytes + cached_bytes)
         if self._exchange is not None:
             self._guard.run("Collecting memory peaks from other ranks", self._exchange.gather, window, last)
         self._finished = last

@@ -31,8 +31,6 @@ def _shard(trace: Trace, job: Job) -> list[Event]:
         if units is not None:
             trace.note(Omission("fsdp_unused"))
         return trace.events
-    if any(unit.offload for unit in units):
-        trace.note(Omission("offloaded"))
     options = job.parallelism.fsdp
     if options and len(units) == 1 and units[0].shards > 1:
         trace.note("FSDP has one unit, so it gathers the whole model at once. An auto_wrap_policy would split it.")

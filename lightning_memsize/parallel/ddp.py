@@ -48,7 +48,7 @@ def _end_of_weights(events: list[Event]) -> int:
     """Where the module is on the device and nothing has run yet."""
     end = 0
     for index, event in enumerate(events):
-        if isinstance(event, Step | GradientReady):
+        if isinstance(event, Step | GradientReady) or (type(event) is Phase and index):
             break
         if isinstance(event, Alloc) and event.block.category in ("parameters", "buffers"):
             end = index + 1
@@ -58,7 +58,8 @@ def _end_of_weights(events: list[Event]) -> int:
 def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, stream: int) -> Iterator[Event]:
     options = job.parallelism
     # Sparse gradients are reduced as they are.
-    parameters = [each for each in trace.parameters if each.trainable and trace.sparse_modules.isdisjoint(each.owners)]
+    trained = (each for each in trace.parameters if each.trainable and each.name not in trace.frozen_at_first)
+    parameters = [each for each in trained if trace.sparse_modules.isdisjoint(each.owners)]
     cap = _BUCKET_BYTES if options.bucket_cap_mb is None else int(options.bucket_cap_mb * MIB)
     limits = (_FIRST_BUCKET_BYTES if options.bucket_cap_mb is None else cap, cap)
     rebuilds = options.static_graph or not options.find_unused_parameters

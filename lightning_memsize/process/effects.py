@@ -24,6 +24,8 @@ class Effect(Enum):
     HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode"
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
     ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO, fully_shard and parallel styles stay local"
+    SWITCHES = "thread", "hooks given to torch are removed afterwards; a profiler or a plot ends a rehearsed hook"
+    LUCK = "thread", "the user's draws from random and numpy.random fall at their extremes"
     NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"
     TIME_LIMIT = "thread", "an overrun raises CutOff asynchronously, which can land in the user's clean-up code"
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"

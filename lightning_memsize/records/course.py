@@ -1,8 +1,25 @@
 """The order and the sizes of a run's batches, on which the allocator's fragmentation depends."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+_ALIKE, _SIZES = 0.9, 16
+Builder = Callable[[], Any]
+DEFAULT_EPOCHS = 1000
+"""Lightning's, when no limit is given."""
+
+
+class Queue(NamedTuple):
+    """The batches that one loader has ready on the host."""
+
+    workers: int
+    prefetch: int
+    """For each worker."""
+    pinned: bool
+    batch_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -13,9 +30,26 @@ class Epoch:
     last_share: float = 1.0
     shares: tuple[float, ...] = ()
     """Those of batches drawn at random. Empty if all but the last are alike."""
-    smaller: Callable[[], Any] | None = None
+    smaller: Builder | None = None
     """Builds a batch of `smaller_share`. Rehearsing it shows how each tensor shrinks."""
     smaller_share: float = 1.0
+    least_share: float = 1.0
+    """Of the smallest steps, where the run has stages or chooses its sizes."""
+    length: int | None = None
+    """How many of the batches the Trainer's limit lets run."""
+    others: tuple[tuple[Builder, ...], ...] = ()
+    """For each tensor of the batch: batches of the same shapes in which its lengths or masks are at their extremes."""
+    reloaded: tuple[tuple[int, Builder], ...] = ()
+    """The worst batch from each of these epochs on, where the loader is built again and differs."""
+    queues: tuple[Queue, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.shares) or self.least_share < 1
+
+    def at(self, epoch: int) -> Builder | None:
+        """What builds the worst batch of that epoch, if the loader has been reloaded by then."""
+        return next((build for first, build in reversed(self.reloaded) if first <= epoch), None)
 
 
 @dataclass(frozen=True)
@@ -31,6 +65,14 @@ class Course:
     steps: int = 0
     """These two are the limits on epochs and on optimizer steps, or 0 for none."""
 
+    def as_traced(self, accumulate: int, least_share: float, *, by_chance: bool) -> Course:
+        """With what only the trace shows: smaller steps, that come in earlier stages or at any time `by_chance`."""
+        training = self.training
+        if least_share < _ALIKE:
+            sizes = [least_share + (1 - least_share) * part / _SIZES for part in range(_SIZES)] if by_chance else []
+            training = replace(training, least_share=least_share, shares=(*training.shares, *sizes))
+        return replace(self, training=training, accumulate=accumulate or self.accumulate)
+
     @property
     def is_random(self) -> bool:
-        return any(epoch.shares for epoch in (self.training, *self.inference))
+        return any(epoch.varies for epoch in (self.training, *self.inference))

@@ -78,3 +78,5 @@ class Figures:
     timeline: tuple[Moment, ...] = ()
     formulas: dict[str, int] = field(default_factory=dict)
     advice: tuple[Fix, ...] = ()
+    host: dict[str, int] = field(default_factory=dict)
+    missing: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.course import Course, Epoch
@@ -27,10 +27,6 @@ class Deferred:
     """Of the loader that it stands for."""
 
 
-def epoch_of(batch: Any) -> Epoch:
-    return batch.epoch if isinstance(batch, Deferred) else Epoch()
-
-
 @dataclass(frozen=True, eq=False)
 class LoopSettings:
     """What a rehearsal takes over from the user's Trainer."""
@@ -45,6 +41,15 @@ class LoopSettings:
     epoch: int
     validates_between_steps: bool
     """Validation never interrupts accumulation."""
+    step: int = 0
+    known: dict[str, Epoch] = field(default_factory=dict)
+    """By role, what the Trainer knows of a loop without reading its loader."""
+    validations: float = 1.0
+    """In each epoch. A negative number is the batches between two."""
+    keeps_predictions: bool = False
+    saves: Literal["nothing", "weights", "all"] = "nothing"
+    """What goes into checkpoints."""
+    may_stop_early: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +86,12 @@ class Job:
     """Where the real run takes place, which need not be the target."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
-    run_start_hooks: bool = False
-    """Also rehearse `on_fit_start` and its like. Only for when no real run follows, as they often write files."""
+    stands_alone: bool = False
+    """No real run follows, so the rehearsal calls `configure_model`, which may fetch what it needs."""
+    started: int = 0
+    """How many of the start hooks, from `on_fit_start` on, the real run has been through."""
+    looks_ahead: bool = True
+    """Also rehearse what grows, and the later points of the run."""
     edit_module: Callable[[torch.nn.Module], None] | None = None
     """Applied to the module's copy before the rehearsal."""
     edit_optimizer: Callable[[torch.optim.Optimizer], None] | None = None
@@ -106,12 +115,20 @@ class Job:
     def course(self) -> Course:
         training, inference = (self.batches, self.validation_batches) if self.stage == "fit" else ((), self.batches)
         accumulate = self.accumulate_grad_batches if self.accumulates else 1
-        course = Course(epoch_of(next(iter(training), None)), tuple(map(epoch_of, inference)))
+        role = "validation" if self.stage == "fit" else self.stage
+        course = Course(
+            self._epoch(next(iter(training), None), "fit"), tuple(self._epoch(batch, role) for batch in inference)
+        )
         course = replace(course, accumulate=accumulate, sanity_batches=self.sanity_batches)
         if self.loop is None:
             return course
         epochs, steps = (self.loop.arguments[name] for name in ("max_epochs", "max_steps"))
         return replace(course, epochs=max(epochs, 0), steps=max(steps, 0))
+
+    def _epoch(self, batch: Any, role: str) -> Epoch:
+        epoch = batch.epoch if isinstance(batch, Deferred) else Epoch()
+        known = self.loop.known.get(role, epoch) if self.loop else epoch
+        return replace(epoch, length=epoch.length or known.length, queues=epoch.queues or known.queues)
 
     @property
     def accumulates(self) -> bool:

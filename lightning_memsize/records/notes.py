@@ -25,10 +25,13 @@ Unmodelled = Literal[
     "setting", "strategy", "strategy_method", "tensor_parallel", "point_to_point", "ddp_hook", "fsdp_wrapped",
     "fsdp_generator", "fsdp_units", "fsdp_unused", "fsdp_control", "deepspeed_partitioned",
 ]  # fmt: skip
+Missing = Literal[
+    "validation_unread", "validation_untraced", "hook_untraced", "later_untraced", "endless_growth", "host_short",
+    "shared_short",
+]  # fmt: skip
 Uncounted = Literal[
-    "validation_unread", "validation_untraced", "optimizer_state", "compiled", "setup", "predictions", "unfreezing",
-    "later_accumulation", "averaged_model", "callbacks", "ddp_hook_copies", "offloaded",
-    "unknown_op", "library_workspace",
+    "optimizer_state", "compiled", "setup", "callbacks", "hook_stopped", "hook_on_host", "later_stopped",
+    "reloaded", "ddp_hook_copies", "unknown_op", "library_workspace",
 ]  # fmt: skip
 
 
@@ -36,17 +39,54 @@ Uncounted = Literal[
 class Omission:
     """Something that the run does and the estimate leaves out."""
 
-    kind: Unmodelled | Uncounted
+    kind: Unmodelled | Missing | Uncounted
     subject: str = ""
     detail: str = ""
+    risk_bytes: int = 0
+    """What it may well take, where something is known of that."""
 
     @property
     def is_gap(self) -> bool:
         """It may lower the figures as well as raise them, so there can be no verdict."""
         return self.kind in get_args(Unmodelled)
 
+    @property
+    def is_evidence(self) -> bool:
+        """Memory is known to be missing from the figures, so they are no grounds for "fits"."""
+        return self.kind in get_args(Missing)
 
-Note = str | Failure | Omission
+
+@dataclass(frozen=True)
+class Growth:
+    """What each batch of a loop leaves behind."""
+
+    phase: str
+    holder: str
+    """The attribute that keeps it, if one was found."""
+    line: str
+    device_bytes: int
+    host_bytes: int
+    batches: int
+    """How many of those pile up and are counted. Zero if the length of the loop is not known."""
+    uncounted: int = 0
+    """How many more may, or as many as they would amount to."""
+    is_leak: bool = False
+    """It outlasts the epoch."""
+
+
+@dataclass(frozen=True)
+class Later:
+    """When the peak comes, if not in the first steps."""
+
+    cause: Literal["epoch", "step", "unfreezing", "accumulation", "loader", "luck", "values", "end"]
+    number: int = 0
+    subject: str = ""
+
+
+PREDICTIONS = "predict()"
+"""The holder of what `Trainer.predict` returns."""
+
+Note = str | Failure | Omission | Growth | Later
 """Plain text is for an assumption, which nothing but the report reads."""
 
 FixKind = Literal[

@@ -25,6 +25,7 @@ class Fsdp:
     backward_prefetch: str | None = "BACKWARD_PRE"
     forward_prefetch: bool = False
     limit_all_gathers: bool = True
+    saves_whole: bool = True
     ignored: tuple[Any, ...] = ()
     """Modules and parameters of the user's own module, not of a copy, that stay whole."""
 

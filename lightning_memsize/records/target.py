@@ -31,6 +31,15 @@ class Segment(NamedTuple):
     pieces: tuple[Piece, ...]
 
 
+class Host(NamedTuple):
+    """What the machine has for all of the run's processes on it."""
+
+    free_bytes: int
+    shared_bytes: int | None
+    """Free in /dev/shm, through which loader workers pass batches."""
+    ranks: int
+
+
 @dataclass(frozen=True)
 class Target:
     kind: Literal["cpu", "cuda", "mps"]
@@ -52,3 +61,5 @@ class Target:
     """Those of a live card in which this process has tensors already."""
     has_nccl: bool = False
     """The ranks have connected, so NCCL's memory is already missing from `free_bytes`."""
+    host: Host | None = None
+    """Known for a live device."""

@@ -27,6 +27,8 @@ PHASES = ("forward", "backward", "optimizer", "validation", "test", "predict")
 MAIN_PHASES = {"fit": PHASES[:3], "validate": ("validation",), "test": ("test",), "predict": ("predict",)}
 # Moving the weights and building the optimizers. It counts towards the peak but is not a reported phase.
 SETUP = "setup"
+# Other callbacks, and the end of a training epoch. It is reported only if memory rises by this much in it.
+HOOKS, NOTABLE_HOOK_BYTES = "hooks", 1 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -47,6 +49,8 @@ class Block:
     stream: int = 0
     optional: bool = False
     """A library's workspace that it does without when the allocation fails."""
+    unit_bytes: int = 0
+    """If it stands for many blocks, as those that an epoch's batches leave behind: the size of each."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -99,7 +103,7 @@ class Retire(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """One of PHASES, or SETUP, starts here and lasts until the next."""
+    """One of PHASES, SETUP or HOOKS, starts here and lasts until the next."""
 
     name: str
 
@@ -151,12 +155,12 @@ class Needs(NamedTuple):
 
 
 class Section(NamedTuple):
-    """The training or inference steps of one kind start here.
+    """The steps of one kind start here, or the end of a loop: its last batch if state has grown, and its hooks.
 
     Those on "smaller" batches come last. They only show how each tensor shrinks, and are no part of any figure.
     """
 
-    name: Literal["inference", "smaller inference", "smaller training"]
+    name: Literal["inference", "inference end", "epoch end", "smaller inference", "smaller training"]
 
 
 Event = Alloc | Free | Retire | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache | Needs | Section
@@ -173,6 +177,12 @@ class Trace:
     notes: list[Note] = field(default_factory=list)
     failure: Failure | None = None
     """Why the step could not be traced. The events then hold only the static terms."""
+    accumulation: int = 0
+    """That of the events, if a schedule has changed the job's."""
+    least_share: float = 1.0
+    """How large the smallest steps of the run are beside these, if it chooses among sizes or has stages."""
+    least_events: list[Event] = field(default_factory=list)
+    """What those steps allocate."""
     batch_size: int | None = None
     input_bytes: int = 0
     """Tensors in one batch of the main stage, on the device."""
@@ -182,6 +192,8 @@ class Trace:
     """Under FSDP, innermost first. None if they could not be worked out."""
     sparse_modules: frozenset[str] = frozenset()
     """Those whose gradients are sparse."""
+    frozen_at_first: frozenset[str] = frozenset()
+    """The weights that need no gradient when the strategy is set up."""
     manual_optimization: bool = False
     counted_addresses: set[int] = field(default_factory=set)
     """Of the real tensors on the accelerator whose copies the events count."""

@@ -18,6 +18,7 @@ from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.devices import run_device, visible_device
 from lightning_memsize.rehearsal.loops.lightning import Loop
+from lightning_memsize.rehearsal.loops.tour import Tour
 from lightning_memsize.rehearsal.ranks.rank import single_rank
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
@@ -53,7 +54,7 @@ class Attempt:
             try:
                 self._record(context, recorder, watchdog, journal)
             except (Exception, SystemExit, CutOff) as error:
-                self.trace.failure = self._failure(error, recorder.failed_ops.get(str(error), ""))
+                self.trace.failure = self._failure(error, context.failed_ops.get(str(error), ""))
                 self.misled = context.guessed and not isinstance(error, CutOff)
             except BaseException as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the copy, for as long as a notebook does.
@@ -84,25 +85,20 @@ class Attempt:
             stack.enter_context(device_mode.unnoticed())
             for layer in (labels.installed(), recorder, device_mode, watchdog):
                 stack.enter_context(layer)
-            loop.set_up(rank, journal)
+            steps = loop.set_up(rank, journal)
             if self._static:
                 try:
-                    loop.hold_static_terms()
+                    steps.hold_static_terms()
                 except Exception:
                     trace.note(Omission("optimizer_state"))
+                trace.events = list(context.ledger.events)
             else:
-                loop.run()
-                trace.events, self._trained = list(context.ledger.events), True
-                loop.validate()
-            trace.events = list(context.ledger.events)
+                tour = Tour(steps)
+                try:
+                    tour.run()
+                finally:
+                    self._trained = tour.has_trained
             trace.used_addresses = context.real_tensors.addresses()
-            if target.card and not self._static:
-                notes = list(trace.notes)
-                # Without these steps, how a tensor shrinks with the batch is taken from its category.
-                with contextlib.suppress(Exception, CutOff):
-                    loop.run_smaller_batches()
-                    trace.events = list(context.ledger.events)
-                trace.notes[:] = notes
 
     def _failure(self, error: BaseException, op: str) -> Failure:
         if type(error) is CutOff:

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.deepspeed import whole_shape
-from lightning_memsize._compat.lightning_steps import stop_syncing
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
     as_parameter,
@@ -34,7 +33,7 @@ from lightning_memsize.isolation.journal import LARGEST_ARRAY_BYTES, Journal
 from lightning_memsize.isolation.outside import TRACKERS
 from lightning_memsize.isolation.randomness import redirected
 from lightning_memsize.process.objects import LONGEST, PLAIN
-from lightning_memsize.process.patching import Silent, ignore
+from lightning_memsize.process.patching import Silent, answer, ignore
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import slot_of
@@ -66,6 +65,13 @@ class HollowCopier(Copier):
         self._met_weights = False
         duplicates = self.copy(functions)
         return duplicates if self._met_weights else functions
+
+    def own(self, value: Any) -> Any:
+        """A copy that may be written to, or None if there can be none."""
+        if (duplicate := self.copy(value)) is not value:
+            return duplicate
+        is_bare = not (vars(value) or hasattr(value, "__del__"))
+        return self.remember(value, copy.copy(value)) if is_bare else None
 
     def copy(self, value: Any, depth: int = 0) -> Any:
         self._met_weights |= isinstance(value, torch.nn.Module | torch.nn.Parameter)
@@ -102,7 +108,8 @@ class HollowCopier(Copier):
         if is_a(module, "LightningModule"):
             vars(module).update(log=ignore, log_dict=ignore, print=ignore)
         if is_a(module, "Metric") and hasattr(module, "sync_on_compute"):
-            stop_syncing(module)
+            ranks = getattr(self._trainer, "world_size", 1)
+            vars(module).update(distributed_available_fn=answer(ranks > 1), dist_sync_fn=partial(_gather, ranks))
         return module
 
     def _hollow(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -139,6 +146,11 @@ class HollowCopier(Copier):
             for hook in after:
                 duplicate.register_post_accumulate_grad_hook(self.copy(hook, depth))
         return duplicate
+
+
+def _gather(ranks: int, tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """What a metric receives, if every rank holds as much as this one."""
+    return [tensor.clone() for _ in range(ranks)]
 
 
 def _is_fsdp_state(value: Any) -> bool:

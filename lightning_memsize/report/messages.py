@@ -54,12 +54,21 @@ def differs(choice: Choice, doubts: Sequence[Doubt]) -> str:
     )
 
 
-def worst_batch(seen: int, total: int, worst: Figures, first: Figures) -> str:
-    extent = f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
+def _extent(seen: int, total: int) -> str:
+    return f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
+
+
+def worst_batch(seen: int, total: int, worst: Figures, first: Figures, *, summed: bool) -> str:
+    kind = "the largest batch that the run can expect" if summed else "a batch of the largest"
     return (
-        f"Sample shapes vary ({extent} samples seen). The first batch peaks at {format_bytes(first.peak_bytes)}, "
-        f"and this plan is for the worst case, a batch of the largest: {format_bytes(worst.peak_bytes)}."
+        f"Sample shapes vary ({_extent(seen, total)} samples seen). The first batch peaks at "
+        f"{format_bytes(first.peak_bytes)}, and this plan is for the worst case, {kind}: "
+        f"{format_bytes(worst.peak_bytes)}."
     )
+
+
+def partly_seen(seen: int, total: int) -> str:
+    return f"{_extent(seen, total)} samples were seen. If others are larger, raise scan_items or pass example_batch."
 
 
 def fragmentation(estimate: Figures, expandable: Figures, config: str) -> str:

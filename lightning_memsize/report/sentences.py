@@ -1,7 +1,20 @@
 """The wording of failures, omissions and fixes."""
 
 from lightning_memsize.records.figures import Fix
-from lightning_memsize.records.notes import Failure, FixKind, Note, Omission, TriedFix, Uncounted, Unmodelled
+from lightning_memsize.records.notes import (
+    PREDICTIONS,
+    Failure,
+    FixKind,
+    Growth,
+    Later,
+    Missing,
+    Note,
+    Omission,
+    TriedFix,
+    Uncounted,
+    Unmodelled,
+)
+from lightning_memsize.units import format_bytes
 
 _FAILURES = {
     "no_batch": "No batch was available, so only weights, gradients and optimizer state are counted.",
@@ -12,7 +25,7 @@ _FAILURES = {
     "machinery": "The step could not be traced with {versions}: {detail}.",
     "internal": "The estimate failed with {detail}.",
 }
-_OMISSIONS: dict[Unmodelled | Uncounted, str] = {
+_OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "setting": "{} is not modelled.",
     "strategy": "The strategy {} is not modelled: the figures are those of the whole model on one device.",
     "strategy_method": "{}, which is not modelled: the figures are those of {}.",
@@ -30,23 +43,52 @@ _OMISSIONS: dict[Unmodelled | Uncounted, str] = {
         "Weights that DeepSpeed has already partitioned are not modelled. Use estimate() beforehand."
     ),
     "validation_unread": "Validation is not in these figures: its batches cannot be read before it runs.",
-    "validation_untraced": (
-        'Validation could not be traced on this batch, and is not counted. Estimate it with stage="validate".'
-    ),
+    "validation_untraced": 'Validation is not counted. {1} Estimate it with stage="validate".',
+    "hook_untraced": "{} could not be traced, and what it takes from there on is not counted: {}.",
+    "later_untraced": "{} could not be traced, and is not counted: {}.",
+    "endless_growth": "There is room for what {} keeps of about {} more batches.",
+    "host_short": "The host will run out of memory: the run needs {}.",
+    "shared_short": "Loader workers will fill /dev/shm: they need {} and it has {} free.",
     "optimizer_state": "The optimizer's state could not be worked out, and is not counted.",
     "compiled": (
         "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
     ),
     "setup": "The module's setup() was not run. If it builds layers, call it before estimate().",
-    "predictions": "Predictions that the Trainer collects over the epoch are not counted.",
-    "unfreezing": "{} may unfreeze layers later, which needs more memory than is counted here.",
-    "later_accumulation": "{} may start accumulating later, which keeps gradients alive through backward.",
-    "averaged_model": "The averaged model of {} is not counted.",
-    "callbacks": "Memory that other callbacks take is not counted: {}.",
+    "callbacks": "These callbacks cannot be copied, so what they take is not counted: {}.",
+    "hook_stopped": "{} stopped in the rehearsal, so what it takes from there on is not counted: {}.",
+    "hook_on_host": "What {} does with NumPy, Python values or plots is not counted.",
+    "later_stopped": "{} stopped in the rehearsal, and is not counted: {}.",
+    "reloaded": "The loaders are built again for later epochs, and only the first was read.",
     "unknown_op": "Only the outputs of the op {} are counted: what else its kernel allocates is not known.",
     "library_workspace": "The workspaces of {} are not counted: only that library knows their size.",
     "ddp_hook_copies": "Short-lived copies of buckets in DDP's {} are not counted.",
-    "offloaded": "The host memory for offloaded weights, gradients and optimizer state is not checked.",
+}
+_WATCH = "Leave room for it, and watch the measured peaks"
+# For the first line of a report: what is missing, and what to do.
+_MISSING = {
+    "validation_unread": "validation is not counted yet. It will be at its first batch",
+    "validation_untraced": 'validation is not counted. Estimate it with stage="validate"',
+    "hook_untraced": f"{{}} is not counted. {_WATCH}",
+    "later_untraced": f"a later part of the run is not counted. {_WATCH}",
+    "endless_growth": "{} grows for as long as the run lasts. Clear it, or keep less in it",
+    "host_short": "the host lacks memory, mostly for {1}",
+    "shared_short": "/dev/shm is too small. Lower num_workers or prefetch_factor, or enlarge it",
+}
+_HOST_TERMS = {
+    "loaders": ("the loaders' batches", "Lower num_workers or prefetch_factor"),
+    "collected": ("collected outputs", "Keep less from each batch"),
+    "offloaded": ("offloaded state", "Offload less, or use more machines"),
+    "checkpoint": ("saving a checkpoint", "Pass save_weights_only=True, or save sharded checkpoints"),
+}
+_LATER = {
+    "epoch": "The peak comes later, by epoch {number:,}.",
+    "step": "The peak comes later, at step {number:,}.",
+    "unfreezing": "The peak comes from epoch {number:,}, when {subject} is unfrozen.",
+    "accumulation": "The peak comes from epoch {number:,}, when gradients start to accumulate.",
+    "loader": "The peak comes by epoch {number:,}, when the loader has been built again.",
+    "luck": "The step makes a random choice{at}, and this plan is for the worst.",
+    "values": "Sizes depend on the values in a batch, and this plan is for the worst that the samples seen make.",
+    "end": "The peak comes at the end of each {subject} epoch.",
 }
 _FIXES: dict[FixKind, tuple[str, str]] = {
     "batch": ("Smaller batch", "{}"),
@@ -70,12 +112,46 @@ _FIXES: dict[FixKind, tuple[str, str]] = {
 def sentence(note: Note) -> str:
     if isinstance(note, Omission):
         return _OMISSIONS[note.kind].format(note.subject, note.detail)
+    if isinstance(note, Growth):
+        return _growth(note)
+    if isinstance(note, Later):
+        at = f" at {note.subject}" if note.subject else ""
+        return _LATER[note.cause].format(number=note.number, subject=note.subject or "more of the model", at=at)
     if not isinstance(note, Failure):
         return note
     where = {"in": note.op, "at": note.line, "with": note.versions}
     place = " ".join(f"{word} {what}" for word, what in where.items() if what)
     step = "validation step" if note.in_validation else "step"
     return _FAILURES[note.kind].format(**vars(note), step=step, place=f" ({place})" if place else "")
+
+
+def holder_of(growth: Growth) -> str:
+    return growth.holder or (f"the code at {growth.line}" if growth.line else "the step")
+
+
+def _growth(growth: Growth) -> str:
+    size_bytes, holder = growth.device_bytes + growth.host_bytes, holder_of(growth)
+    where = "" if growth.device_bytes else " on the host"
+    keeps = f"{holder} keeps {format_bytes(size_bytes)}{where} from each {growth.phase} batch"
+    total = f"{format_bytes(size_bytes * growth.batches)} after {growth.batches:,} batches"
+    if growth.is_leak:
+        return f"Memory leak: {keeps} and is never cleared: {total}. Clear or reset() it at the end of each epoch."
+    keeps = keeps.replace("the ", "The ", 1) if not growth.holder else keeps
+    counted = f"{keeps}: {total}." if growth.batches else f"{keeps}. That is not counted, as their number is not known."
+    return counted + " To avoid that, pass return_predictions=False." * (growth.holder == PREDICTIONS)
+
+
+def missing(cause: Failure | Omission) -> str:
+    if isinstance(cause, Failure):
+        step = "validation" if cause.in_validation else "the step"
+        return f"{step} is not counted. The first note says why"
+    subject, term = cause.subject.partition(" (")[0], ". ".join(_HOST_TERMS.get(cause.detail, ()))
+    return _MISSING.get(cause.kind, "part of the run is not modelled. The first note says which").format(subject, term)
+
+
+def on_the_host(terms: dict[str, int]) -> str:
+    parts = (f"{format_bytes(size_bytes)} for {_HOST_TERMS[name][0]}" for name, size_bytes in terms.items())
+    return f"On the host it also needs {', '.join(parts)}."
 
 
 def worded(fix: TriedFix) -> Fix:

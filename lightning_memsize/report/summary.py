@@ -15,7 +15,8 @@ _OUTCOMES = {True: "fits", False: "too big", None: "unknown"}
 
 def heading(estimate: Figures) -> list[Text]:
     verdict = verdict_of(estimate)
-    sentence = f"{VERDICTS[verdict].capitalize()}: {balance(estimate)}."
+    what = f"{estimate.missing[0]}. It " if verdict is None and estimate.missing else ""
+    sentence = f"{VERDICTS[verdict].capitalize()}: {what}{balance(estimate)}."
     kind = "Partial estimate (see the notes)" if estimate.method == "partial" else "Memory"
     return [
         *paragraph(sentence, style=f"bold {VERDICT_STYLES[verdict]}"),

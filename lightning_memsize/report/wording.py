@@ -26,7 +26,7 @@ def balance(estimate: Figures) -> str:
     difference = format_bytes(abs(estimate.required_bytes - estimate.budget_bytes))
     if verdict:
         return f"needs {needs} and has {has} on {estimate.device}, {difference} to spare"
-    bound = "at least " if estimate.method == "partial" else ""
+    bound = "at least " if estimate.method == "partial" or estimate.missing else ""
     return f"needs {bound}{needs} and has {has} on {estimate.device}, short by {bound}{difference}"
 
 

@@ -45,7 +45,7 @@ class _Probe:
         """By hook and tensor: the line, and whether it is a change that the batch has no part in."""
         self.times: Counter[Any] = Counter()
         batches = workload.main.batches(size, first=True)
-        job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None)
+        job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None, looks_ahead=False)
         self.failure = rehearse(job.edited(self._watch)).failure
 
     def _watch(self, module: torch.nn.Module) -> None:

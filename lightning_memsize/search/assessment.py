@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Literal
 
+from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.workload import Workload, workload_of_job
 from lightning_memsize.estimator import Evaluation, evaluate
-from lightning_memsize.records.notes import describe
+from lightning_memsize.records.notes import Later, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import worded
 from lightning_memsize.search.fixes import fixes_for, with_expandable_segments
@@ -20,14 +21,29 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
 
     Without a `workload`, other batch sizes are made from the job's own batch.
     """
+    if workload and workload.main and not evaluation.failed:
+        evaluation = _with_the_data(evaluation, workload.main)
+    return _with_advice(_with_fragmentation(evaluation), workload, advice).grounded()
+
+
+def _with_the_data(evaluation: Evaluation, feed: Feed) -> Evaluation:
+    """Say how much of the dataset was seen. A first batch that needs more than the worst takes its place."""
+    job = evaluation.job
+    seen, total = (sum(getattr(supply, name) or 0 for supply in feed.supplies) for name in ("seen", "samples"))
+    if not feed.varies:
+        by_values = Later("values") in evaluation.records
+        is_open = seen < total and (by_values or any(supply.may_vary for supply in feed.supplies))
+        return evaluation.with_notes(messages.partly_seen(seen, total)) if is_open else evaluation
+    first = evaluate(replace(job, batches=feed.batches(job.batch_size, first=True)))
+    if first.failed:
+        return evaluation
+    worst = first if first.estimate.peak_bytes > evaluation.estimate.peak_bytes else evaluation
+    summed = any(supply.spread and supply.spread.kind == "summed" for supply in feed.supplies)
+    return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate, summed=summed))
+
+
+def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advice) -> Evaluation:
     job, estimate = evaluation.job, evaluation.estimate
-    if workload and (feed := workload.main) and feed.varies and not evaluation.failed:
-        first = evaluate(replace(job, batches=feed.batches(job.batch_size, first=True)))
-        if not first.failed:
-            seen, total = (sum(getattr(supply, name) or 0 for supply in feed.supplies) for name in ("seen", "samples"))
-            evaluation = evaluation.with_notes(messages.worst_batch(seen, total, estimate, first.estimate))
-    evaluation = _with_fragmentation(evaluation)
-    estimate = evaluation.estimate
     if advice == "never" or (advice == "if_short" and estimate.fits is not False):
         return evaluation
     try:

@@ -17,7 +17,7 @@ _PREDICTIONS = 5
 # One size may fail for a reason of its own, as BatchNorm does on one sample. Several mean that the step cannot resize.
 _MOST_FAILURES = 3
 _STATE = ("parameters", "buffers", "gradients", "optimizer_state", "communication", "workspace")
-_OUTSIDE_THE_ALLOCATOR = ("context", "nccl")
+_OUTSIDE_THE_ALLOCATOR = ("context", "nccl", "checkpoint", "collected")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _predictor(traced: dict[int, Estimate], ends: tuple[int, int], phases: Colle
     if not alike:
         return lambda size: required_at(base, peak_when_grown(base, phases, size / near))
     other = traced[alike[0]]
-    slopes = {phase: (other.phases[phase] - peak) / (alike[0] - near) for phase, peak in base.phases.items()}
+    slopes = {phase: (other.phases.get(phase, peak) - peak) / (alike[0] - near) for phase, peak in base.phases.items()}
 
     def predict(size: int) -> float:
         return required_at(base, max(peak + max(slopes[name], 0) * (size - near) for name, peak in base.phases.items()))

@@ -120,7 +120,7 @@ def _structure_of(job: Job) -> _Structure:
         blocks = {name: type(block) for name, block in _repeated_blocks(module).items()}
         found.append(_Structure(blocks, name, getattr(model, "is_gradient_checkpointing", False)))
 
-    if job.loop is None or job.run_start_hooks:
+    if job.loop is None or job.stands_alone:
         static_trace(job.edited(read), Failure("no_batch"))
     if not found:
         read(job.module)

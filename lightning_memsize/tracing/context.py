@@ -1,6 +1,7 @@
 """The state of one trace, which the recorder, its handlers and the device mode share."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 
 import torch
@@ -13,7 +14,21 @@ from lightning_memsize.records.trace import Block
 from lightning_memsize.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.tracing.real_tensors import RealTensors
 from lightning_memsize.tracing.source_lines import current_line
-from lightning_memsize.tracing.values import Call, Contents, Evaluator, Layout, Ref, Result, Source, Value
+from lightning_memsize.tracing.values import (
+    Call,
+    Contents,
+    Evaluator,
+    Layout,
+    Ref,
+    Result,
+    Source,
+    Value,
+    values_behind,
+)
+
+
+class LeavesTheDevice(Exception):
+    """A hook plots, or takes a large tensor to NumPy or Python. It would spend long on values that are made up."""
 
 
 class Context:
@@ -41,20 +56,28 @@ class Context:
         """A shape was worked out from one."""
         self.branched = False
         """The step was given a single answer, as a branch asks for, that only holds for generous placeholders."""
+        self.has_experts = False
+        self.in_hook = False
+        self.failed_ops: dict[str, str] = {}
+        """The op that raised, by the message of its error."""
+        self.inputs: dict[int, tuple[int, Value]] = {}
+        """The contents of the batch's tensors, by their ids, each with its position."""
+        self.inputs_read: set[int] = set()
+        """The positions of those whose values the step has asked for."""
         self.full_selections: dict[int, int] = {}
         """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
 
     def close(self) -> None:
         """Let go of the module's copy, and hand real tensors back as they were."""
         self.on_node, self.recording = lambda number: None, contextlib.nullcontext()
-        self.ledger.maybe_in_place = None
+        self.ledger.maybe_in_place, self.inputs = None, {}
         self.real_tensors.restore()
 
     def note_guessed_shapes(self) -> None:
         self.guessed_shapes = True
+        experts = " and every expert to get tokens" if self.has_experts else ""
         self.note(
-            "Some shapes depend on the weights: every score is assumed to pass its threshold and every expert to get "
-            "tokens, with 5% added."
+            f"Some shapes depend on the weights: every score is assumed to pass its threshold{experts}, with 5% added."
         )
 
     def lands_on_target(self, inputs: list[Slot]) -> bool:
@@ -86,8 +109,12 @@ class Context:
         """A real tensor with the contents of `tensor`. It must not be written to."""
         with self.paused():
             ref = Ref(tensor, self.slot(tensor).value)
+            used = values_behind(ref) & self.inputs.keys() if self.inputs else set()
             contents = self.evaluator.contents(ref)
             self.guessed |= contents.guessed
+            # torchmetrics reads its targets only to check them.
+            if used and not contents.guessed and f"{os.sep}torchmetrics{os.sep}" not in current_line():
+                self.inputs_read.update(self.inputs[key][0] for key in used)
             return ref.over(contents), contents
 
     def on_target(self, tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from lightning_memsize._compat.torch_dispatch import function_mode_is_active, tr
 from lightning_memsize._compat.torch_tensors import as_class_of, has_storage, is_device_parser, no_torch_function
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
-from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.context import Context, LeavesTheDevice
 from lightning_memsize.tracing.hollow import slot_of
 
 _CPU = torch.device("cpu")
@@ -27,6 +27,7 @@ _FACTORIES = {
         *("rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
     )
 }
+_MOST_READ_IN_A_HOOK = 1 << 20
 Function = Callable[..., Any]
 _FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
@@ -207,6 +208,8 @@ class DeviceMode(TorchFunctionMode):
             return tensor.to(**options) if options else tensor
 
     def _read(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if self._context.in_hook and tensor.numel() > _MOST_READ_IN_A_HOOK:
+            raise LeavesTheDevice
         real, contents = self._context.read(tensor)
         with self._context.paused():
             # A copy, so that writing to an array cannot reach the user's real batch.

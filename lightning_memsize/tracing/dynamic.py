@@ -49,6 +49,9 @@ def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str,
     if info.name == "masked_select":
         tensor, mask = torch.broadcast_tensors(*args) if args[0].shape != args[1].shape else args
         return _index(context, tensor, [mask])
+    if info.name == "equal" and all(isinstance(each, torch.nn.Parameter) for each in args):
+        # This is how BaseFinetuning asks whether an optimizer has a weight already.
+        return context.slot(args[0]) is context.slot(args[1])
     if info.name == "allclose":
         with context.recording, torch.no_grad():  # For the temporaries that it makes.
             torch.isclose(*args, **kwargs)

@@ -18,6 +18,8 @@ from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import (
+    HOOKS,
+    SETUP,
     Backward,
     Category,
     Enter,
@@ -32,7 +34,10 @@ from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.hollow import blocks_of, dtype_name
 
-_CATEGORY_OF_PHASE: dict[str, Category] = {"backward": "temporaries", "optimizer": "temporaries", "setup": "buffers"}
+_CATEGORY_OF_PHASE: dict[str, Category] = {
+    **dict.fromkeys(("backward", "optimizer", HOOKS), "temporaries"),
+    SETUP: "buffers",
+}
 
 
 def label(tensor: torch.Tensor, category: Category, name: str) -> None:
@@ -119,6 +124,7 @@ class Labels:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Spans the user's whole step, so that ops outside any module belong to the root."""
+        self._running.clear()  # Of a step that failed.
         self._enter(self._root, ())
         yield
         self._exit(self._root, (), None)

@@ -40,8 +40,6 @@ class Recorder(DispatchMode):
         super().__init__()
         self._context, self._ledger = context, context.ledger
         self._planner = Planner(context.target, context.note)
-        self.failed_ops: dict[str, str] = {}
-        """The op that raised, by the message of its error."""
         self._watchdog = watchdog
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
@@ -67,7 +65,7 @@ class Recorder(DispatchMode):
             with no_torch_function():
                 return self._dispatch(info, args, kwargs)
         except Exception as error:
-            self.failed_ops[str(error)] = op.name()
+            self._context.failed_ops[str(error)] = op.name()
             raise
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

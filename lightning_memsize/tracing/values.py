@@ -108,6 +108,9 @@ class Evaluator:
         self.overruled = False
         """Being generous has changed the result of a comparison."""
         self.largest_bytes = largest_bytes
+        self.draws_high = True
+        """Which extreme a single random number takes. A coin that may skip a layer keeps it when it is high."""
+        self.has_drawn = False
 
     def contents(self, ref: Ref) -> Contents:
         done: dict[Call, list[Contents]] = {}
@@ -165,10 +168,10 @@ class Evaluator:
         outputs = [item for item in tree_leaves(run_op(call.op, args, kwargs)) if isinstance(item, torch.Tensor)]
         if name in _UNINITIALISED:
             outputs[0].zero_()
-        elif name == "rand" and outputs[0].numel() == 1:
-            # A coin that decides whether to skip a layer, as in `if torch.rand(()) < p`, must keep it.
-            outputs[0].fill_(0.99)
-            guessed = True
+        elif name in ("rand", "randint") and outputs[0].numel() == 1:
+            low, end = (0, *args[:-1])[-2:] if name == "randint" else (0.01, 1.99)
+            outputs[0].fill_(end - 1 if self.draws_high else low)
+            guessed, self.has_drawn = name == "rand", True
         elif compares_guess and self.generous and outputs[0].numel() > 1:
             self.overruled |= not outputs[0].all()
             outputs[0].fill_(True)
@@ -177,6 +180,12 @@ class Evaluator:
         rounds_guess = name == "_to_copy" and from_guess and outputs[0].dtype in (torch.int32, torch.int64)
         rounded = rounds_guess or any(item.rounded for item in inputs)
         return [Contents(storage, guessed=guessed, thresholded=thresholded, rounded=rounded) for storage in results]
+
+
+def values_behind(ref: Ref) -> set[int]:
+    """The ids of the values that computing this one would look at."""
+    calls = _in_order(ref.value.call) if isinstance(ref.value, Result) else []
+    return {id(each.value) for each in (ref, *(item for call in calls for item in call.inputs))}
 
 
 def _parents(call: Call) -> list[Call]:

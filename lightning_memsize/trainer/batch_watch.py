@@ -26,6 +26,7 @@ class Watch:
         self._job = replace(
             job, stage=stage, batches=(), validation_batches=(), batch_size=None, transferred=True, cut=cut
         )
+        self._job = replace(self._job, started=3, looks_ahead=False)
         self._estimate = estimate
         self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
         self._first_planned_bytes = self._planned_bytes

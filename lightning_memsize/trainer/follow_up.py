@@ -8,7 +8,7 @@ import torch
 from lightning_memsize._compat.lightning_loaders import count_turns, loop_of
 from lightning_memsize.batches import batch_size_of, map_arrays
 from lightning_memsize.data.loaders import Feed
-from lightning_memsize.data.scan import supply_of_batch
+from lightning_memsize.data.supply import supply_of_batch
 from lightning_memsize.data.workload import VALIDATION, Workload, takes_iterator, workload_of_job
 from lightning_memsize.estimator import Evaluation
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
@@ -84,15 +84,15 @@ class FollowUp:
 
     def _check(self, role: str, batch: Any) -> Outcome | None:
         try:
-            warning = self._watches[role].check(batch)
+            warning, is_short = self._watches[role].check(batch), True
             if warning and self._may_cut(role) and (outcome := self._plan_again(role, batch)):
                 return outcome
         except Exception as error:
-            warning = f"Batches are no longer checked, after {describe(error)}."
+            warning, is_short = f"Batches are no longer checked, after {describe(error)}.", False
         if warning is None:
             return None
         self._watches.clear()
-        return Outcome(warnings=[warning])
+        return Outcome(warnings=[warning], foresees_shortage=is_short)
 
     def _plan_again(self, role: str, batch: Any) -> Outcome | None:
         """Cut a stream into more pieces, for a batch that is larger than any before. None unless it then fits."""
@@ -101,7 +101,8 @@ class FollowUp:
             outcome = self._plan_validation(self._latest, batches)
         elif role != VALIDATION and self._stream:
             outcome = self._plan_main(self._stream, batches, again=True)
-        return replace(outcome, report=False) if outcome and outcome.estimate and outcome.estimate.fits else None
+        fits = outcome and outcome.estimate and outcome.estimate.fits is not False
+        return replace(outcome, report=False) if outcome and fits else None
 
     def _for_each_loader(self, role: str, batch: Any) -> tuple[Any, ...]:
         """The batch once for each loader that takes a turn, as a step for several needs its `dataloader_idx`."""
@@ -109,8 +110,9 @@ class FollowUp:
 
     def _as_it_runs(self, job: Job) -> Job:
         """The real module has its new batch size by now, so its copy needs no edit."""
+        trainer, edit = self._request.trainer, job.edit_module if job.cut else None
         return replace(
-            job, edit_module=job.edit_module if job.cut else None, loop=loop_settings_of(self._request.trainer)
+            job, edit_module=edit, loop=loop_settings_of(trainer), started=1 if trainer.sanity_checking else 3
         )
 
     def _cut(self, role: str, sizer: Sizer, own: Choices) -> tuple[Evaluation, list[str]]:
@@ -167,8 +169,10 @@ class FollowUp:
         trainer, feed = self._request.trainer, _feed(batches)
         sizer = Sizer(trainer, Workload(replace(self._as_it_runs(job), validation_batches=batches), None, feed))
         result = sizer.at(sizer.start)
-        if result.failed or not result.job.validation_batches:
+        if result.failed:
             return None
+        if not result.job.validation_batches:
+            return replace(self._announcer.outcome(result), report=False)
         if self._may_cut(VALIDATION):
             result, _ = self._cut(VALIDATION, sizer, sizer.propose_for_validation().choices)
             self._watch_validation(result, feed)

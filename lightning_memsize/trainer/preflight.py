@@ -39,12 +39,16 @@ class Preflight:
         self.for_worst_case = request.options.example_batch is not None
         self.used_bytes = 0
         """What was on the GPU before the run and serves it, such as a dataset or a teacher."""
-        self._request, self._deliver = request, deliver
+        self._request, self._on_outcome = request, deliver
         self._announcer = Announcer(request)
         self.changes = Changes(request, self._announcer)
         self._follow_up = FollowUp(request, self._announcer, self.changes)
         self._resume: Resume | None = None
         self._hook = SetupHook(request.trainer, self._plan, self.changes.after_setup)
+
+    def _deliver(self, outcome: Outcome) -> None:
+        self.for_worst_case |= outcome.is_for_later
+        self._on_outcome(outcome)
 
     def _plan(self) -> None:
         with matched_collectives(self._request.trainer):

@@ -9,7 +9,13 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_memsize._compat.lightning_loaders import combined_loader, detach_combined_loader, loop_of, untracked
+from lightning_memsize._compat.lightning_loaders import (
+    LIMITS,
+    combined_loader,
+    detach_combined_loader,
+    loop_of,
+    untracked,
+)
 from lightning_memsize._compat.lightning_strategies import deepspeed_config
 from lightning_memsize.data.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.data.scan import is_map_style
@@ -19,13 +25,6 @@ from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.choice import Choice
 
-LIMITS = {
-    "fit": "limit_train_batches",
-    "validation": "limit_val_batches",
-    "validate": "limit_val_batches",
-    "test": "limit_test_batches",
-    "predict": "limit_predict_batches",
-}
 # Kept on the Trainer, as plain data: {setting: (the user's value, ours)}.
 _ORIGINALS = "_memsize_originals"
 

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.lightning_loaders import LIMITS
 from lightning_memsize.data.resizing import obstacle_in
 from lightning_memsize.data.workload import VALIDATION, Workload
 from lightning_memsize.estimator import Evaluation, evaluate
@@ -24,7 +25,6 @@ from lightning_memsize.result import Estimate
 from lightning_memsize.search.additivity import additivity_of
 from lightning_memsize.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.trainer.resume import Resume
-from lightning_memsize.trainer.scaling import LIMITS
 
 Choices = dict[str, Choice]
 """By role: the stage, and in `fit` also "validation"."""

@@ -18,7 +18,7 @@ from tests.benchmarks.random_runs import Run, draw, survives
 from tests.null_gpu.server import Emulator
 
 # The tests, and the work on the model, use the seeds below these.
-FIRST_SEED = 200_000
+FIRST_SEED = 300_000
 RESOLUTION = 1.03
 
 

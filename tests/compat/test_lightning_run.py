@@ -44,3 +44,16 @@ def test_store_buckets_and_dtensor():
 )
 def test_sparse_tensors_give_their_parts(layout, size_bytes):
     assert sum(part.nbytes for part in inner_tensors(torch.eye(3).to_sparse(layout=layout))) == size_bytes
+
+
+def test_the_last_batch_of_each_loop():
+    seen = []
+
+    class Watching(Callback):
+        def on_train_batch_end(self, trainer, *args):
+            seen.append(live_run.is_last_batch(trainer))
+
+        on_validation_batch_end = on_train_batch_end
+
+    trainer_with(Watching(), num_sanity_val_steps=0).fit(Net(), batches(2), batches(3))
+    assert seen == [False, True, False, False, True]

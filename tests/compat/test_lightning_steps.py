@@ -1,4 +1,4 @@
-"""Each test fails when a private Lightning name in _compat/shell.py stops meaning what we rely on."""
+"""Each test fails when a private Lightning name in _compat/lightning_steps.py stops meaning what we rely on."""
 
 import importlib
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
-import torchmetrics
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeWarning, estimate
@@ -49,13 +48,13 @@ def test_steps_by_hand_match_a_real_fit(package):
     package.Trainer(**options).fit(real, Data())
     trainer = package.Trainer(**options)
     assert package_of(trainer) is package_of(by_hand) is package
-    shell.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100, epoch=3)
+    shell.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100)
     trainer.strategy.setup_optimizers(trainer)
     for index in range(4):
         shell.set_batch_index(trainer, index)
-        shell.train_on(trainer, shell.transfer(trainer, torch.ones(2), 0), index)
+        shell.train_on(trainer, shell.transfer(trainer, torch.ones(2), 0), index, index)
     assert torch.equal(by_hand.weight, real.weight)
-    assert (trainer.current_epoch, trainer.num_training_batches) == (3, 100)
+    assert trainer.num_training_batches == 100
     assert shell.infer_on(trainer, "validation_step", torch.ones(2), (0,)) == 2
 
 
@@ -63,20 +62,6 @@ def test_entry_point_callbacks_come_from_one_function(package, monkeypatch):
     callback = package.Callback()
     monkeypatch.setattr(*shell.entry_point_loader(package), lambda *args: [callback])
     assert callback in package.Trainer(**QUIET).callbacks
-
-
-def test_the_averaged_model(package):
-    callback = package.callbacks.StochasticWeightAveraging(0.1, device="cpu")
-    callback.setup(package.Trainer(**QUIET), mlp(), "fit")
-    model, device = shell.averaged_copy(callback)
-    assert (len(model), device) == (5, torch.device("cpu"))
-
-
-def test_a_metric_stops_syncing():
-    metric = torchmetrics.SumMetric(distributed_available_fn=lambda: True, dist_sync_fn=pytest.fail)
-    shell.stop_syncing(metric)
-    metric.update(2.0)
-    assert metric.compute() == 2
 
 
 @pytest.mark.parametrize("name", ["_construct_storage_from_data_pointer", "_parse_dispatch_key"])

@@ -1,6 +1,6 @@
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 
-from lightning_memsize._compat.lightning_strategies import deepspeed_config
+from lightning_memsize._compat.lightning_strategies import deepspeed_config, saves_whole
 
 
 def test_deepspeeds_config_is_filled_in_once():
@@ -10,3 +10,7 @@ def test_deepspeeds_config_is_filled_in_once():
     assert deepspeed_config(strategy) is deepspeed_config(strategy) is strategy.config
     assert calls == ["filled"]
     assert deepspeed_config(DDPStrategy()) is None
+
+
+def test_whether_fsdp_gathers_its_checkpoints():
+    assert [saves_whole(FSDPStrategy(state_dict_type=kind)) for kind in ("full", "sharded")] == [True, False]

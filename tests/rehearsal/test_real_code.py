@@ -233,9 +233,11 @@ def test_waits_for_an_optimizer_that_steps_rarely():
 
 
 def test_assumes_the_step_of_an_optimizer_that_has_not_started():
-    late, always = estimate(Gan(critic_steps=1000), rows(8)), estimate(Gan(), rows(8))
-    assert late.breakdown["optimizer_state"] == always.breakdown["optimizer_state"]
-    assert any("did not step" in note for note in late.notes)
+    always = estimate(Gan(), rows(8))
+    for steps, is_assumed in ((1000, False), (10**9, True)):
+        late = estimate(Gan(critic_steps=steps), rows(8))
+        assert late.breakdown["optimizer_state"] == always.breakdown["optimizer_state"]
+        assert any("did not step" in note for note in late.notes) is is_assumed
 
 
 Pair = namedtuple("Pair", "inputs name")

@@ -137,7 +137,7 @@ def assert_same_experiment(make, size=8, *, others=(), fitting=None, **options):
     callback = scaler(fitting or size)
     with memsize_warnings() as warned:
         module, trainer = run(make, callback, *others, **options)
-    assert not warned
+    assert not warned, warned
     assert max(module.sizes) == callback.estimate.batch_size == size
     assert callback.estimate.fits
     assert module.order == plain.order

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_memsize import MemSizeCallback, is_rehearsing
+from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
 from lightning_memsize.pieces import joined
 from tests.trainer.runs import (
     Net,
@@ -62,7 +62,8 @@ class ReadsItsSize(Net):
 
 class PreparedLate(Net):
     def on_fit_start(self):
-        self.scale = 2.0
+        if not is_rehearsing():
+            self.scale = 2.0
 
     def loss(self, batch):
         return super().loss(batch) * self.scale
@@ -141,7 +142,8 @@ def test_hooks_and_logs_see_whole_batches():
 def test_predictions_come_back_whole():
     module = Net()
     callback = MemSizeCallback(action="scale", budget=budget_for(20, stage="test"), verbose=False)
-    predictions = trainer_with(callback).predict(module, DataLoader(Stream(75), 64))
+    with pytest.warns(MemSizeWarning, match="room for what predict.. keeps"):  # The stream has no length.
+        predictions = trainer_with(callback).predict(module, DataLoader(Stream(75), 64))
     assert [len(each) for each in predictions] == [64, 11] and max(module.eval_sizes) == 16
     assert torch.equal(torch.cat(predictions), dataset(75).tensors[1])
 

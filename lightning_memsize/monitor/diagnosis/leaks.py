@@ -44,6 +44,8 @@ class LeakWatch:
         self._looked_after_epoch = True
         self._to_confirm = 0
         self._awaits_clearing = False
+        self._validations: list[int] = []
+        self._held_after_validation: dict[str, int] = {}
         self._done = False
 
     def after_batch(self, batch_bytes: int) -> str | None:
@@ -74,6 +76,31 @@ class LeakWatch:
             if self._floors and self._level_bytes() < self._floors[-1].level_bytes:
                 self._start_over()
         return None
+
+    def after_validation(self) -> str | None:
+        """The warning for what each validation leaves, which short epochs would show too late step by step."""
+        if self._done:
+            return None
+        self._validations.append(self._level_bytes())
+        rises = [late - early for early, late in pairwise(self._validations)]
+        if not rises or min(rises) < max(_SMALL_BYTES / _FEW_RISES, _SHARE * self._validations[-1]):
+            self._validations, self._held_after_validation = self._validations[-1:], {}
+            return None
+        holders = self._holders()
+        if len(rises) < _FEW_RISES:
+            self._held_after_validation = {holder.name: holder.size_bytes for holder in holders}
+            return None
+        # Unfreezing raises the level from epoch to epoch too, but through no attribute.
+        growths = [(each.size_bytes - self._held_after_validation.get(each.name, 0), each) for each in holders]
+        grown_bytes, holder = max(growths, key=lambda pair: pair[0], default=(0, None))
+        if holder is None or grown_bytes < rises[-1] / 4 or _is_handled_each_epoch(self._trainer, holder):
+            self._validations = self._validations[-1:]
+            return None
+        self._done, left = True, max(self._room_bytes() // rises[-1], 0)
+        return (
+            f"Memory leak: tensor memory grows by {format_bytes(rises[-1])} from one validation to the next, and at "
+            f"this rate runs out after about {left:,} more. {_blame(holder)}"
+        )
 
     def unreported_growth(self) -> str | None:
         """The warning for a run that is ending, for which shorter evidence has to do."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from lightning_memsize.records.trace import HOOKS
 from lightning_memsize.report.measured import error_pct
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB, format_bytes
@@ -15,7 +16,9 @@ def peaks_to_compare(estimate: Estimate, measured: Mapping[str, int]) -> tuple[i
     phases = [phase for phase in estimate.phases if measured.get(phase)]
     if not phases:
         return None
-    return max(estimate.phases[phase] for phase in phases), max(measured[phase] for phase in phases)
+    # A callback that is listed before ours runs within the measured step.
+    planned = [*phases, HOOKS] if HOOKS in estimate.phases else phases
+    return max(estimate.phases[phase] for phase in planned), max(measured[phase] for phase in phases)
 
 
 def timing_bytes(estimate: Estimate | None) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from lightning_memsize.monitor.meters.protocol import Batch, Record
+from lightning_memsize.records.trace import HOOKS, NOTABLE_HOOK_BYTES
 
 
 class CudaMeter:
@@ -25,17 +26,30 @@ class CudaMeter:
         self._batch_bytes = batch.size_bytes
 
     def lap(self, phase: str | None, *passing: Any) -> None:
+        peak_bytes = self._read()
+        if phase is not None and peak_bytes is not None:
+            self._record(phase, peak_bytes)
+
+    def begin_hooks(self, *, closely: bool) -> None:
+        pass
+
+    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
+        start_bytes = self._allocated.current_bytes
+        peak_bytes = self._read() or 0
+        if phase != HOOKS or peak_bytes - start_bytes - arrived_bytes > NOTABLE_HOOK_BYTES:
+            self._record(phase, peak_bytes)
+
+    def _read(self) -> int | None:
         # memory_stats() flattens and sorts the same dict in Python. It is empty until CUDA is initialised.
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
         if not stats:
-            return
+            return None
         peak_bytes = self._allocated.advance(stats["allocated_bytes"]["all"], self._reset_peaks)
         reserved_bytes = self._reserved.advance(stats["reserved_bytes"]["all"], self._reset_peaks)
         self._reserved_bytes = max(self._reserved_bytes, reserved_bytes)
         if self._reset_peaks:
             torch.cuda.reset_peak_memory_stats(self._device)  # Effect.PEAK_RESETS
-        if phase is not None:
-            self._record(phase, peak_bytes)
+        return peak_bytes
 
     def end_batch(self, phase: str, *passing: Any) -> None:
         self.lap(phase)
@@ -91,6 +105,13 @@ class MpsMeter:
         self._reserved_bytes = max(self._reserved_bytes, torch.mps.driver_allocated_memory())
         if phase is not None:
             self._record(phase, max(before, self._allocated_bytes))
+
+    def begin_hooks(self, *, closely: bool) -> None:
+        pass
+
+    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
+        rise_bytes = torch.mps.current_allocated_memory() - self._allocated_bytes - arrived_bytes
+        self.lap(phase if rise_bytes > NOTABLE_HOOK_BYTES else None)
 
     def end_batch(self, phase: str, *passing: Any) -> None:
         self.lap(phase)

@@ -13,12 +13,14 @@ from lightning_memsize._compat.torch_profiler import profiler_is_active
 from lightning_memsize.inputs.host_memory import host_memory
 from lightning_memsize.monitor.census import Census, resident
 from lightning_memsize.monitor.guard import Guard
+from lightning_memsize.monitor.meters.cpu_hooks import Gap
 from lightning_memsize.monitor.meters.cpu_kept import Kept
 from lightning_memsize.monitor.meters.cpu_recording import Sample
 from lightning_memsize.monitor.meters.cpu_sampling import Known, Sampling
 from lightning_memsize.monitor.meters.protocol import Batch, Record
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.window import raise_to
+from lightning_memsize.records.trace import HOOKS
 from lightning_memsize.units import MIB
 
 _CPU = torch.device("cpu")
@@ -56,6 +58,7 @@ class CpuMeter:
         self._sampling = Sampling()
         self._kept = Kept(trainer, process)
         self._running: _Running | None = None
+        self._gap: Gap | None = None
         # For each kind of batch: RSS at the start, and the highest RSS less the tensors' peak.
         self._recent: dict[str, deque[tuple[int, int]]] = {}
         self._reported: tuple[Known | None, int, int] = (None, 0, 0)
@@ -82,12 +85,31 @@ class CpuMeter:
         census.add(data, whole=False)
         self._kept.count(census)
         running = _Running(batch, None, census.total_bytes, {}, data=data)
-        if not self._profiler_configured and not profiler_is_active():
-            running.sample = self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
+        running.sample = self._sample(census)
         if running.sample is None:
             running.levels = {}
         running.cost_seconds = time.perf_counter() - started
         return running
+
+    def _sample(self, census: Census) -> Sample | None:
+        if self._profiler_configured or profiler_is_active():
+            return None
+        return self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
+
+    def begin_hooks(self, *, closely: bool) -> None:
+        self._drop_gap()
+        sample = self._sample(resident(self._trainer, _CPU)) if closely and self._sampling.takes_hooks() else None
+        self._gap = Gap(self._trainer, self._process, sample)
+
+    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
+        gap, self._gap = self._gap, None
+        if gap is not None and (peak_bytes := gap.finish(arrived_bytes, if_risen=phase == HOOKS)) is not None:
+            self._report(phase, peak_bytes)
+
+    def _drop_gap(self) -> None:
+        gap, self._gap = self._gap, None
+        if gap is not None:
+            gap.drop()
 
     def lap(self, phase: str | None, *passing: Any) -> None:
         high_bytes = self._process.new_high_bytes()
@@ -199,6 +221,7 @@ class CpuMeter:
         return self._ceiling_bytes - self._process.highest_bytes()
 
     def close(self) -> None:
+        self._drop_gap()
         running, self._running = self._running, None
         if running is not None and running.sample is not None:
             running.sample.finish()

@@ -8,6 +8,8 @@ from lightning_memsize.monitor.meters.protocol import Batch
 
 _FIRST_TRAINING_BATCHES = 8
 _FIRST_OTHER_BATCHES = 2
+# An epoch's end takes about five recordings. After the first two or three epochs, there is one only now and then.
+_FIRST_HOOKS, _HOOKS_SECONDS = 16, 10.0
 # A sample stands for batches up to this much larger, or down to this share of its size.
 _LARGER, _SMALLER = 1.01, 0.75
 _MAX_SIZES = 32
@@ -28,7 +30,7 @@ class Sampling:
     def __init__(self) -> None:
         self._known: dict[tuple[str, tuple[int, ...]], dict[int, Known]] = {}
         self._counts: Counter[str] = Counter()
-        self._routine_at = 0.0
+        self._routine_at = self._hooks_at = 0.0
         self._again = False
         self._repeating = False
         self._found: tuple[Batch | None, Known | None] = (None, None)
@@ -60,6 +62,15 @@ class Sampling:
             del sizes[next(iter(sizes))]
         self._counts[batch.kind] += 1
         self._routine_at = time.perf_counter() + _QUIET_FACTOR * cost_seconds
+
+    def takes_hooks(self) -> bool:
+        """Whether to record the hooks that are about to run."""
+        self._counts["hooks"] += 1
+        if time.perf_counter() > self._hooks_at:
+            self._counts["hooks"] = min(self._counts["hooks"], _FIRST_HOOKS // 2)
+        if is_taken := self._counts["hooks"] <= _FIRST_HOOKS:
+            self._hooks_at = time.perf_counter() + _HOOKS_SECONDS
+        return is_taken
 
     def record_next(self) -> None:
         self._again = True

@@ -27,6 +27,12 @@ class Meter(Protocol):
     def lap(self, phase: str | None, *passing: Any) -> None:
         """The time since the last lap belongs to `phase`, or to none. `passing` values are alive besides the model."""
 
+    def begin_hooks(self, *, closely: bool) -> None:
+        """The user's hooks may run from here on, outside any batch. `closely` is worth a millisecond."""
+
+    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
+        """A lap. As "hooks" it counts only if memory rose in it, by more than a batch that has arrived."""
+
     def end_batch(self, phase: str, *passing: Any) -> None: ...
 
     def resident_bytes(self) -> int:

@@ -3,12 +3,9 @@
 from lightning_memsize.parallel.deepspeed.stage3 import Stage3
 from lightning_memsize.parallel.deepspeed.stages import Stage0, Stages1And2
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Event, Trace
 
 
 def rewrite(trace: Trace, job: Job, zero: Zero) -> list[Event]:
-    if zero.offload_optimizer or zero.offload_parameters:
-        trace.note(Omission("offloaded"))
     return (Stage0, Stages1And2, Stages1And2, Stage3)[zero.stage](trace, job, zero).rewrite()

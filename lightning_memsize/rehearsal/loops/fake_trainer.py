@@ -12,9 +12,11 @@ from lightning_memsize.isolation.copying import sharing_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.records.job import Job
+from lightning_memsize.rehearsal.loops.calendar import Calendar
 
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
 BATCHES_PER_EPOCH = 100_000
+_HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class _Length:
@@ -24,7 +26,8 @@ class _Length:
         return BATCHES_PER_EPOCH
 
 
-def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None]) -> Any:
+def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Callable[..., None]) -> Any:
+    """`on_hook` gets the name and the last arguments of each callback hook that Lightning calls inside a step."""
     arguments = job.loop.arguments if job.loop else {"max_epochs": 1000, "max_steps": -1}
     training, validation = job.loop.loaders if job.loop else (None, None)
 
@@ -34,11 +37,25 @@ def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None
         save_checkpoint = ignore
         train_dataloader = property(lambda self: _Length() if training is None else sharing_copy(training))
         val_dataloaders = property(lambda self: sharing_copy(validation))
+        callback_metrics: Any = None
+        is_last_batch = property(lambda self: calendar.is_last_batch())
 
-    class Listener(package.Callback):  # type: ignore[name-defined]
-        def on_before_optimizer_step(self, *args: Any) -> None:
-            before_update()
+        @property
+        def current_epoch(self) -> int:
+            return calendar.epoch()
 
+        @property
+        def steps_done(self) -> int:
+            return super().global_step
+
+        @property
+        def global_step(self) -> int:
+            return calendar.step(self.steps_done)
+
+    def passing_on(name: str) -> Callable[..., None]:
+        return lambda self, trainer, module, *args: on_hook(name, *args)
+
+    listener = type("Listener", (package.Callback,), {name: passing_on(name) for name in _HOOKS_IN_A_STEP})
     with patch(Effect.NO_ENTRY_POINTS, *entry_point_loader(package), answer([])):
         trainer = FakeTrainer(
             accelerator="cpu",
@@ -51,7 +68,7 @@ def fake_trainer(package: ModuleType, job: Job, before_update: Callable[[], None
             accumulate_grad_batches=job.accumulate_grad_batches,
             **arguments,
         )
-    trainer.callbacks = [Listener()]
+    trainer.callbacks, trainer.callback_metrics = [listener()], {}
     trainer.fit_loop.setup_data = ignore
     return trainer
 

@@ -1,0 +1,49 @@
+"""Loaders that the Trainer builds again for later epochs, as with images that grow."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning_memsize._compat.lightning_loaders import loop_of, source_of
+from lightning_memsize.data.loaders import Feed, feed_of, loaders_of
+from lightning_memsize.data.scan import Scan
+from lightning_memsize.isolation.files import throwaway_files
+from lightning_memsize.isolation.journal import functions_reached
+from lightning_memsize.isolation.outside import no_way_out
+from lightning_memsize.isolation.state import Escape, fence
+from lightning_memsize.records.course import DEFAULT_EPOCHS
+
+_MOST_EPOCHS = 4
+
+
+def is_reloaded(trainer: Any, role: str) -> bool:
+    is_hook = source_of(loop_of(trainer, role))[1] is not None
+    return is_hook and trainer.state.fn == "fit" and trainer.reload_dataloaders_every_n_epochs > 0
+
+
+def with_later_epochs(feed: Feed, trainer: Any, role: str, scan: Scan) -> Feed | None:
+    """The feed with the loaders of a few later epochs. None unless the hook goes by the epoch, and can be asked."""
+    owner = source_of(loop_of(trainer, role))[0]
+    if not any("current_epoch" in code.co_names for code in functions_reached(type(owner))):
+        return None
+    epochs = _epochs(trainer)
+    share = replace(scan, items=max(scan.items // _MOST_EPOCHS, 1), seconds=scan.seconds / _MOST_EPOCHS)
+    try:
+        # What it would store for an epoch that has not come yet must not be there when that does come.
+        with throwaway_files(), no_way_out(), fence(up=True):
+            later = [feed_of(loaders_of(trainer, role, epoch), share).supplies for epoch in epochs]
+        histories = list(zip(feed.supplies, *later, strict=True))
+    except (Exception, Escape):
+        return None
+    supplies = []
+    for first, *others in histories:
+        steps = zip(epochs, [first, *others], others, strict=False)
+        changes = ((at, new) for at, old, new in steps if (old.size, old.input_bytes) != (new.size, new.input_bytes))
+        supplies.append(replace(first, reloaded=tuple(changes)))
+    return replace(feed, supplies=tuple(supplies))
+
+
+def _epochs(trainer: Any) -> list[int]:
+    """The last one at which the loaders are built, and some on the way."""
+    every, now = trainer.reload_dataloaders_every_n_epochs, trainer.current_epoch
+    reloads = ((trainer.max_epochs if (trainer.max_epochs or 0) > 0 else DEFAULT_EPOCHS) - 1 - now) // every
+    return sorted({now + every * (reloads * part // _MOST_EPOCHS) for part in range(1, _MOST_EPOCHS + 1)} - {now})

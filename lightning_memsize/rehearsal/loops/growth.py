@@ -1,0 +1,233 @@
+"""Carrying what each batch leaves behind over the length of a loop, and over all epochs if nothing clears it."""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from lightning_memsize.records.notes import Growth
+from lightning_memsize.records.trace import Alloc, Block, Event, Free
+from lightning_memsize.rehearsal.loops.stock import Origin, Pile, Place, left_by, net_effect, origin_of, squash
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.units import KIB, MIB, round_up
+
+# Growth is followed if it comes to this much, and to this share of what is held anyway.
+_LEAST_BYTES, _LEAST_SHARE = 256 * KIB, 0.005
+# An epoch's end runs on lists of at most this many batches. It is a prime, so that what it makes of them can be told.
+_MOST_LISTED = 251
+_MOST_REAL_BYTES = 16 * MIB
+_RESOLUTION = 1.05
+# What stops growing after fewer batches than this was only being set up.
+_FEW = 3
+_SMALLEST_ON_A_GPU = 512
+Places = Callable[[], dict[str, tuple[Place, int]]]
+
+
+@dataclass
+class Rate:
+    """What one batch left."""
+
+    blocks: Counter[Origin] = field(default_factory=Counter)
+    piles: list[Pile] = field(default_factory=list)
+    device_bytes: int = 0
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(pile.host_bytes for pile in self.piles)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes
+
+
+class Collector:
+    """The growth of one loop. Blocks that were never made stand for the batches that were not run."""
+
+    def __init__(self, phase: str, context: Context, places: Places, ties: dict[Block, list[Block]]) -> None:
+        """`ties` gets, for a real block, those that are freed with it."""
+        self.growth: Growth | None = None
+        self.earlier: list[Block] = []
+        """What the epochs that were skipped have left, and so is there from the start of this visit."""
+        self.scale = 1.0
+        """How many times longer the lists would really be."""
+        self._phase, self._context, self._places, self._ties = phase, context, places, ties
+        self._events = context.ledger.events
+        self._starts: dict[str, int] = {}
+        self._rate = Rate()
+        self._anchors: list[Block] = []
+        self._left: dict[str, int] = {}
+        self._has_a_limit = False
+        self._carried = self._batch_bytes = 0
+        self.lasted = False
+        """What an earlier pass left was there when this one started."""
+
+    @property
+    def lasts(self) -> bool:
+        """What it last carried is still there."""
+        if self._left:
+            places = self._places()
+            return any(name in places and places[name][1] >= length > 0 for name, length in self._left.items())
+        alive = self._alive() if self._anchors else ()
+        return any(anchor in alive for anchor in self._anchors)
+
+    def _alive(self) -> dict[Block, None]:
+        return dict.fromkeys(event.block for event in net_effect(self._events) if type(event) is Alloc)
+
+    def start(self) -> None:
+        """Call it before the loop's first batch."""
+        self.lasted, self.earlier, self.scale = self.lasts, [], 1.0
+        self._has_a_limit &= self.lasted
+        self.growth = self.growth if self._has_a_limit else None
+        lengths = {name: length for name, (_, length) in self._places().items()}
+        self._starts = {**lengths, **self._starts} if self.lasted else lengths
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        self._rate, self._batch_bytes = Rate(), 0
+        if self._has_a_limit:
+            yield
+            return
+        before, since = self._places(), len(self._events)
+        yield
+        rate = self._rate
+        if self._bytes_of(left_by(self._events[since:])) > 0:
+            gc.collect()
+            rate.blocks = left_by(self._events[since:])
+            rate.device_bytes = max(self._bytes_of(rate.blocks), 0)
+        for name, (place, length) in self._places().items():
+            if (gained := length - before.get(name, (place, 0))[1]) > 0:
+                pile = Pile(place, gained, self._starts.get(name, 0))
+                rate.piles += [pile] if pile.size_bytes else []
+        self._batch_bytes = rate.size_bytes
+
+    def _unit_bytes(self, size_bytes: int) -> int:
+        return round_up(size_bytes, _SMALLEST_ON_A_GPU) if self._context.target.card else size_bytes
+
+    def _bytes_of(self, blocks: Counter[Origin]) -> int:
+        return sum(self._unit_bytes(origin[-1]) * count for origin, count in blocks.items())
+
+    def matters(self, batches: float) -> bool:
+        if (size_bytes := self._batch_bytes * batches) < _LEAST_BYTES:
+            return False
+        return size_bytes >= _LEAST_SHARE * sum(block.size_bytes for block in self._alive())
+
+    def carry(
+        self, length: int, passes: float, to_come: int, run: Callable[[int], object], periods: Iterable[int] = ()
+    ) -> bool:
+        """Bring the loop to `to_come` batches before its end, if that matters. `run` runs the batch at an index.
+
+        The loop has `length` batches, and this is the last of its `passes` so far.
+        """
+        count, since = round(length * (passes if self.lasted else 1)), len(self._events)
+        if count <= to_come or not self.matters(count):
+            return False
+        bound = self._bound(count, lambda batches: run(min(batches, length - 1)), periods)
+        for pile in self._rate.piles:
+            pile.fill(max(bound - to_come, 1))
+        squash(self._events, since)
+        if bound < min(count, _FEW):
+            self._rate, self._batch_bytes = Rate(), 0
+            return False
+        self._stand_in(bound, to_come, length)
+        self._has_a_limit, self._batch_bytes = bound < count, self._batch_bytes * (bound == count)
+        self.growth = replace(self._described(bound), is_leak=bound == count >= 2 * length)
+        return True
+
+    def leave_open(self, batches: int) -> None:
+        """In place of `carry` for a loop of unknown length, which is taken to have at most this many batches."""
+        if self.matters(batches):
+            self.growth = replace(self._described(0), uncounted=batches)
+
+    def _described(self, batches: int) -> Growth:
+        rate = self._rate
+        holder = max(rate.piles, key=lambda pile: pile.size_bytes).place.name if rate.piles else ""
+        line = max(rate.blocks.items(), key=lambda item: item[0][-1] * item[1])[0][1] if rate.blocks else ""
+        # An epoch's end may well join what a global holds, and is not rehearsed on all of that.
+        uncounted = 0 if holder else batches
+        return Growth(self._phase, holder, line, rate.device_bytes, rate.host_bytes, batches, uncounted)
+
+    def _bound(self, count: int, run: Callable[[int], object], periods: Iterable[int]) -> int:
+        """After how many batches it stops growing, as a queue does or a buffer that is flushed. At most `count`."""
+
+        def gain_after(batches: int) -> float:
+            piles = self._rate.piles
+            for pile in piles:
+                pile.fill(batches)
+            lengths, since = [pile.place.length for pile in piles], len(self._events)
+            run(batches)
+            if not piles:
+                gc.collect()
+                return self._bytes_of(left_by(self._events[since:])) / self._rate.device_bytes
+            gains = ((pile.place.length - was) / pile.gained for pile, was in zip(piles, lengths, strict=True))
+            return sum(gain * pile.size_bytes for gain, pile in zip(gains, piles, strict=True)) / sum(
+                pile.size_bytes for pile in piles
+            )
+
+        for period in sorted(period for period in periods if period < count):
+            if min(gain_after(period - 1), gain_after(period)) < 0:
+                return period
+        low, high = 2, count - 1
+        if high <= low or gain_after(high) > 0.5:
+            return count
+        if gain_after(low) <= 0.5:
+            return low
+        while high > max(low * _RESOLUTION, low + 1):
+            middle = max(math.isqrt(low * high), low + 1)
+            low, high = (middle, high) if gain_after(middle) > 0.5 else (low, middle)
+        return high
+
+    def _stand_in(self, batches: int, to_come: int, length: int) -> None:
+        alive = self._alive()
+        for anchor in self._anchors:
+            self._events += map(Free, self._ties.pop(anchor, ()) if anchor in alive else ())
+        by_origin: dict[Origin, list[Block]] = {}
+        for block in alive:
+            by_origin.setdefault(origin_of(block), []).append(block)
+        self._anchors, skipped = [], max(batches - length - self._carried, 0) if self.lasted else 0
+        for origin, each in self._rate.blocks.items():
+            real = by_origin.get(origin, [])
+            # A tensor that is replaced by a longer one has been given its real size.
+            is_whole = any(pile.is_tensor and pile.size_bytes < origin[-1] for pile in self._rate.piles)
+            if each > 0 and real and not is_whole:
+                self._anchors.append(anchor := real[-1])
+                self.earlier.append(self._many(anchor, each * skipped))
+                self._ties[anchor] = [self._many(anchor, each * (batches - to_come) - len(real))]
+                self._events += [Free(self.earlier[-1]), Alloc(self._ties[anchor][0])]
+        self._carried = batches
+
+    def _many(self, block: Block, count: int) -> Block:
+        unit_bytes = self._unit_bytes(block.size_bytes)
+        return replace(block, size_bytes=unit_bytes * max(count, 0), category="buffers", unit_bytes=unit_bytes)
+
+    def finish(self) -> None:
+        """Call it after the loop's last batch, to leave lists that the epoch's end can afford to go through."""
+        rate, batches = self._rate, self.growth.batches if self.growth else 0
+        lists = [pile for pile in rate.piles if not pile.is_tensor]
+        is_real = sum(pile.real_bytes for pile in lists) * min(batches, _MOST_LISTED) > _MOST_REAL_BYTES
+        if lists and (is_real or batches > _MOST_LISTED):
+            self.scale = 1.0 if is_real else batches / _MOST_LISTED
+            for pile in lists:
+                pile.fill(1 if is_real else _MOST_LISTED)
+        # Growth that is too small for one epoch is kept in mind too, since it may never be cleared.
+        self._left = {pile.place.name: pile.place.length for pile in rate.piles}
+        if not batches:
+            self._anchors = [each for each in self._alive() if rate.blocks[origin_of(each)] > 0] if rate.blocks else []
+        self._rate = Rate()
+
+    def forget(self) -> None:
+        """Clear the lists, as a hook that could not be rehearsed presumably would have."""
+        for name, (place, _) in self._places().items() if self._left else ():
+            if name in self._left:
+                getattr(place.holder[place.key], "clear", list)()
+        self._left, self._anchors = {}, []
+
+
+def enlarge(events: Iterable[Event], scale: float) -> None:
+    """Give the blocks that were made from shortened lists their true size."""
+    for block in (event.block for event in events if type(event) is Alloc and scale != 1):
+        # Differences between neighbours are one shorter, and cumulative curves one longer.
+        power = sum(size >= _MOST_LISTED - 1 and (size + 1) % _MOST_LISTED <= 2 for size in block.shape)
+        is_scratch = not block.shape and not block.dtype and block.category == "temporaries"
+        block.size_bytes = int(block.size_bytes * scale ** (power or is_scratch))

@@ -1,0 +1,268 @@
+"""Lightning's batches by hand: fetching one, and running the step and the batch hooks on it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from lightning_memsize._compat import lightning_steps
+from lightning_memsize._compat.classes import overrides
+from lightning_memsize._compat.lightning_steps import real_optimizers
+from lightning_memsize._compat.torch_tensors import has_storage
+from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, rows_of, tensors_in
+from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation.state import Untraceable
+from lightning_memsize.pieces import joined, pieces_of, sized_for
+from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.notes import PREDICTIONS
+from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Step, Trace
+from lightning_memsize.rehearsal.loops.calendar import Calendar
+from lightning_memsize.rehearsal.loops.hooks import Hooks
+from lightning_memsize.rehearsal.loops.luck import Luck
+from lightning_memsize.rehearsal.loops.stock import Place, places_in
+from lightning_memsize.rehearsal.module_copy import HollowCopier
+from lightning_memsize.tracing import sparse
+from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.hollow import blocks_of, slot_of
+from lightning_memsize.tracing.labels import Labels
+
+# Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
+_MOST_MANUAL_BATCHES = 12
+_FLAGS = {"validation": "validating", "test": "testing", "predict": "predicting"}
+Around = Callable[[], AbstractContextManager[object]]
+
+
+class Steps:
+    def __init__(
+        self,
+        job: Job,
+        trace: Trace,
+        context: Context,
+        labels: Labels,
+        watchdog: Watchdog,
+        hooks: Hooks,
+        calendar: Calendar,
+        shared_ids: set[int],
+    ) -> None:
+        self.job, self.trace, self.context, self.labels = job, trace, context, labels
+        self.hooks, self.calendar, self.luck = hooks, calendar, Luck(context.evaluator)
+        self.trainer, self.module = hooks.trainer, hooks.trainer.lightning_module
+        self.batches_run = 0
+        """Of training."""
+        self.assumed: dict[int, int] = {}
+        """By the id of each optimizer whose steps were made up, how many it then had."""
+        self._watchdog, self._shared_ids = watchdog, shared_ids
+        self._results = SimpleNamespace(kept=[])
+        self._loaded: Any = None
+
+    def places(self) -> dict[str, tuple[Place, int]]:
+        """Wherever batches may leave something."""
+        callbacks = ((type(each).__name__, each) for each in self.hooks.callbacks)
+        found = places_in([*self.module.named_modules(prefix="self"), *callbacks], self._shared_ids)
+        results = Place(PREDICTIONS, vars(self._results), "kept")
+        return {**found, PREDICTIONS: (results, results.length)}
+
+    def template(self, batch: Any) -> Any:
+        if isinstance(batch, Deferred):
+            with self.context.uncounted():
+                return batch.build()
+        return batch
+
+    def _fetch(self, template: Any, loader_index: int, main: bool) -> Any:
+        """A new batch on the device. The first that is `main` is the one that the trace describes."""
+        context, ledger = self.context, self.context.ledger
+        self._watchdog.restart()
+        self.luck.start_batch()
+        context.workspaces_of_step.clear()
+        is_first = main and not self.trace.input_bytes
+        category, ledger.category = ledger.category, "inputs"
+        with context.paused():
+            batch = HollowCopier(context).copy(template)
+            if is_first:
+                self.trace.batch_size = batch_size_of(batch)
+            slots = (has_storage(tensor) and slot_of(tensor) for tensor in tensors_in(batch))
+            values = (slot and slot.value for slot in slots)
+            context.inputs = {id(value): (position, value) for position, value in enumerate(values) if value}
+        transferred = main and self.job.transferred
+        if transferred or self.job.target.kind != "cuda":
+            for tensor in tensors_in(batch):
+                ledger.place(tensor)
+        # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
+        self._loaded = None if self.trainer.training else batch
+        if not transferred:
+            batch = lightning_steps.transfer(self.trainer, batch, loader_index)
+        ledger.category = category
+        if is_first:
+            blocks = {block for tensor in tensors_in(batch) for block in blocks_of(tensor)}
+            self.trace.input_bytes = sum(block.size_bytes for block in blocks)
+        return batch
+
+    def _step(self, step: Callable[[Any], Any], batch: Any, cut: Choice | None, *, whole: bool = False) -> Any:
+        """Of a batch that is cut, only the largest piece runs. The outputs of all are held, and then joined.
+
+        With `whole` it runs once for each piece.
+        """
+        if cut is None:
+            with self.labels.step():
+                return step(batch)
+        first, *others = pieces_of(batch, cut)
+        if not first.size or (first.whole != cut.requested and has_dimension(batch, cut.requested)):
+            raise Untraceable("not every tensor in its batch has the samples in its first dimension")
+        with self.labels.step(), sized_for(first, self.trainer):
+            output = step(first.batch)
+            held = [map_arrays(rows_of(output, first.size, slice(piece.size)), _copy) for piece in others]
+        # A second piece, if what the others left behind could raise its peak.
+        is_raised = any(tensor.dim() for tensor in tensors_in(held)) and not self.trainer.training
+        for _ in range(len(others) if whole else is_raised):
+            del output
+            with self.labels.step(), sized_for(first, self.trainer):
+                output = step(first.batch)
+        return joined([output, *held], [piece.size for piece in (first, *others)])
+
+    def train_on(self, template: Any, index: int, shown: int, step: Step, clear_first: bool = False) -> None:
+        """`index` decides whether the optimizer steps, and the user's code is `shown` the other."""
+        module, labels, hooks = self.module, self.labels, self.hooks
+        self.batches_run += 1
+        labels.emit(step)
+        if clear_first:
+            module.zero_grad()
+        labels.start("forward")
+        batch = self._fetch(template, 0, main=True)
+        lightning_steps.set_batch_index(self.trainer, index)
+        shown = self.calendar.start_batch(shown, self.trainer.steps_done)
+        hooks.of_callbacks("on_train_batch_start", batch, shown)
+        module.on_train_batch_start(batch, shown)
+        output = self._step(
+            lambda piece: lightning_steps.train_on(self.trainer, piece, index, shown), batch, self.job.cut
+        )
+        if hooks.exist("on_train_batch_end"):
+            labels.start(HOOKS)
+            hooks.of_callbacks("on_train_batch_end", output, batch, shown)
+            module.on_train_batch_end(output, batch, shown)
+
+    def cycle(self, template: Any, first: int, *, steady: bool, around_last: Around = nullcontext) -> int:
+        """One optimizer step, from the batch with the index `first`. Returns the index after it."""
+        job, is_automatic = self.job, self.module.automatic_optimization
+        accumulate = self.trainer.accumulate_grad_batches if is_automatic else 1
+        # The batches in the middle are like the last, unless ranks reduce in that one.
+        middle = min(1, accumulate - 1) if job.target.card and job.parallelism.world_size > 1 else 0
+        pieces = job.cut.factor if job.cut and is_automatic else 1
+        for offset in sorted({0, middle, accumulate - 1}):
+            if offset:
+                sparse.accumulate(self.context, self.module.parameters(), offset)
+            step = Step(steady, syncs=offset == accumulate - 1)
+            clear = job.clear_gradients_first and is_automatic and not offset
+            with around_last() if step.syncs else nullcontext():
+                self.train_on(template, offset, first + offset // pieces, step, clear)
+        return first + max(accumulate // pieces, 1)
+
+    def reach_steady_state(self, template: Any, around_last: Around) -> int:
+        """Two optimizer steps from the start of an epoch. Returns the index after them."""
+        if not self.module.automatic_optimization:
+            return self._train_manually(template, around_last)
+        index = self.cycle(template, 0, steady=False)
+        self.calendar.is_steady = True
+        return self.cycle(template, index, steady=True, around_last=around_last)
+
+    def _train_manually(self, template: Any, around: Around) -> int:
+        counts, optimizers = self.labels.optimizer_steps, real_optimizers(self.trainer)
+        events, starts = self.context.ledger.events, list[int]()
+
+        def run() -> None:
+            self.context.ledger.settle()
+            starts.append(len(events))
+            with around() if len(starts) > 1 else nullcontext():
+                self.cycle(template, len(starts) - 1, steady=False)
+
+        first_steady = 1
+        while len(starts) < 2 or (len(starts) < _MOST_MANUAL_BATCHES and any(counts[id(o)] < 2 for o in optimizers)):
+            if any(counts[id(each)] == 0 for each in optimizers):
+                first_steady = min(len(starts) + 1, _MOST_MANUAL_BATCHES - 1)
+            else:
+                self.calendar.is_steady |= bool(starts)
+            run()
+        idle = [each for each in optimizers if counts[id(each)] < 2]
+        for _ in range(2 if idle else 0):
+            first_steady = len(starts)
+            run()
+            for optimizer in idle:
+                self._invent_gradients([weight for group in optimizer.param_groups for weight in group["params"]])
+                optimizer.step()
+                self.assumed[id(optimizer)] = counts[id(optimizer)]
+        self.calendar.is_steady = True
+        for position in range(starts[min(first_steady, len(starts) - 1)], len(events)):
+            if type(events[position]) is Step:
+                events[position] = Step(steady=True, syncs=True)
+        return len(starts)
+
+    @contextmanager
+    def evaluating(self, phase: str) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.module.modules()]
+        setattr(self.trainer, _FLAGS[phase], True)
+        getattr(self.module, f"on_{phase}_model_eval")()
+        try:
+            # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
+            with torch.no_grad():
+                yield
+            self.labels.take_stock()
+        finally:
+            self.trainer.training = True
+            for module, mode in modes:
+                module.training = mode
+        if phase == "validation" and overrides(self.module, "on_validation_model_train"):
+            self.module.on_validation_model_train()
+
+    def infer(
+        self, phase: str, templates: Sequence[Any], index: int, *, steady: bool = False, whole: bool = False
+    ) -> list[int]:
+        """The batch at this index of each loader. Returns where the events of each start."""
+        job, module, hooks, starts = self.job, self.module, self.hooks, []
+        for loader_index, template in enumerate(templates):
+            where = (index, loader_index) if len(templates) > 1 else (index,)
+            self.labels.emit(Step(steady))
+            starts.append(len(self.context.ledger.events))
+            self.labels.start(phase)
+            batch = self._fetch(template, loader_index, main=job.stage != "fit" and loader_index == 0)
+            hooks.of_callbacks(f"on_{phase}_batch_start", batch, *where)
+            getattr(module, f"on_{phase}_batch_start")(batch, *where)
+            step = partial(lightning_steps.infer_on, self.trainer, f"{phase}_step", indices=where)
+            output = self._step(step, batch, job.validation_cut if job.stage == "fit" else job.cut, whole=whole)
+            hooks.of_callbacks(f"on_{phase}_batch_end", output, batch, *where)
+            getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
+            if phase == "predict" and job.loop and job.loop.keeps_predictions:
+                self._results.kept.append(map_arrays(output, _on_host))
+            del batch, output
+        self._loaded = None
+        return starts
+
+    def hold_static_terms(self) -> None:
+        """Gradients and optimizer state without the step: what any step that trains every weight must hold."""
+        if self.job.stage != "fit":
+            self.labels.emit(Step(steady=True))
+            self.labels.start(MAIN_PHASES[self.job.stage][0])
+            return
+        self.labels.emit(Step(steady=True, syncs=True))
+        self.labels.start("backward")
+        self._invent_gradients(list(self.module.parameters())[::-1])
+        self.labels.start("optimizer")
+        for optimizer in real_optimizers(self.trainer):
+            if not isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step()
+
+    def _invent_gradients(self, weights: list[torch.Tensor]) -> None:
+        for weight in weights:
+            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight) and weight.grad is None:
+                weight.grad = torch.empty_like(weight)
+                self.labels.gradient_ready(weight)
+
+
+def _copy(array: Any) -> Any:
+    return array.detach().clone() if isinstance(array, torch.Tensor) else array
+
+
+def _on_host(array: Any) -> Any:
+    return array.cpu() if isinstance(array, torch.Tensor) else array

@@ -1,0 +1,207 @@
+"""With evidence of memory that is not counted there is no "Fits", and a mere possibility is only a note."""
+
+import socket
+import time
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_memsize import Estimate, MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
+from lightning_memsize.rehearsal.loops import hooks
+from tests.whole_run.cases import CASES, Base, Collects, Run, samples
+
+ONE_SHOT = (number for number in range(9))
+
+
+def planned(run, **options):
+    callback = MemSizeCallback(verbose=False, **options)
+    run.start(callback)
+    return callback.estimate
+
+
+def first_line(result):
+    return " ".join(result.report().partition("Memory per device")[0].split())
+
+
+class Stream(IterableDataset):
+    def __len__(self):
+        return 30
+
+    def __iter__(self):
+        return iter(samples(30))
+
+
+def untraceable():
+    if is_rehearsing():
+        next(ONE_SHOT)
+
+
+def test_an_ordinary_run_gets_a_plain_verdict_from_three_batches():
+    class Counts(Base):
+        def training_step(self, x, index):
+            self.log("loss", loss := super().training_step(x, index))
+            return loss
+
+        def validation_step(self, x, index):
+            self.log("score", self(x).mean())
+
+        def on_validation_epoch_end(self):
+            self.print(f"epoch {self.current_epoch}")
+
+    result = planned(Run(Counts(), samples(4), samples(2)))
+    assert (result.fits, result.notes, result.missing) == (True, (), ())
+    assert list(result.phases) == ["forward", "backward", "optimizer", "validation"]
+
+
+def test_validation_that_cannot_be_traced_leaves_the_verdict_open():
+    class Module(Base):
+        def validation_step(self, x, index):
+            untraceable()
+
+    result = estimate(Module(), torch.randn(8, 16), advice=True)
+    assert (result.fits, result.method) == (None, "traced")
+    assert first_line(result).startswith('Cannot tell: validation is not counted. Estimate it with stage="validate".')
+    assert result.advice and {fix.fits for fix in result.advice} == {None}
+    assert Estimate.from_dict(result.to_dict()) == result
+    assert estimate(Module(), torch.randn(8, 16), budget="100KiB").fits is False
+
+
+def test_validation_from_a_stream_settles_the_verdict_at_its_first_batch():
+    verdicts, callback = [], MemSizeCallback(verbose=False)
+
+    class Module(Collects):
+        def on_fit_start(self):
+            verdicts.extend([] if is_rehearsing() else [callback.estimate.fits])
+
+    Run(Module(), samples(2), DataLoader(Stream(), batch_size=None)).start(callback)
+    assert (verdicts, callback.estimate.fits) == ([None], True)
+    assert callback.estimate.peak_bytes == pytest.approx(callback.measured["validation"], 0.03)
+
+
+@pytest.mark.parametrize(
+    ("hook", "subject"), [("on_train_epoch_end", "on_train_epoch_end"), ("on_train_batch_start", "a later part")]
+)
+def test_later_code_that_cannot_be_traced_leaves_it_open_and_warns(hook, subject):
+    def later(self, *args):
+        if self.current_epoch == 2:
+            untraceable()
+
+    with pytest.warns(MemSizeWarning, match="could not be traced") as caught:
+        result = planned(Run(type("Module", (Base,), {hook: later})(), samples(2)))
+    assert ([each.category for each in caught].count(MemSizeWarning), result.fits) == (1, None)
+    assert first_line(result).startswith(f"Cannot tell: {subject}")
+
+
+def test_scaling_goes_by_what_is_counted():
+    class Module(Base):
+        def on_train_epoch_end(self):
+            untraceable()
+
+    with pytest.warns(MemSizeWarning, match="could not be traced"):
+        result = planned(Run(Module(), samples(2, 1024)), action="scale", budget="20MiB")
+    assert result.fits is None and result.batch_size < 1024 and result.required_bytes < result.budget_bytes
+
+
+def test_a_slow_hook_is_given_up(monkeypatch):
+    class Module(Base):
+        def on_train_epoch_end(self):
+            while is_rehearsing():
+                time.monotonic()
+
+    monkeypatch.setattr(hooks, "SECONDS_PER_HOOK", 0.1)
+    with pytest.warns(MemSizeWarning, match="took too long"):
+        assert planned(Run(Module(), samples(2))).fits is None
+
+
+def test_a_callback_with_side_effects_has_them_once_and_is_only_noted(tmp_path):
+    class Reports(pl.Callback):
+        def __init__(self):
+            self.epochs = []
+
+        def on_train_epoch_end(self, trainer, module):
+            self.epochs.append(trainer.current_epoch)
+            with (tmp_path / "log").open("a") as file:
+                file.write("x")
+            with socket.socket() as listener:
+                listener.bind(("127.0.0.1", 0))
+
+    result = planned(Run(Base(), samples(2), options={"callbacks": [reports := Reports()]}))
+    assert (reports.epochs, (tmp_path / "log").read_text(), result.fits) == ([0, 1, 2], "xxx", True)
+    assert [note.partition(" (")[0] for note in result.notes] == ["Reports.on_train_epoch_end"]
+
+
+def test_a_list_that_a_guarded_hook_clears_is_no_leak():
+    class Module(Collects):
+        def on_validation_epoch_end(self):
+            if not is_rehearsing():
+                self.kept.clear()
+
+    result = planned(Run(Module(), samples(2), samples(10), {"max_epochs": 4}))
+    assert result.peak_bytes < 8 * 2**20 and "leak" not in result.report()
+
+
+def test_a_leak_is_reported_before_the_run_starts():
+    class Starts(pl.Callback):
+        def on_fit_start(self, trainer, module):
+            if not is_rehearsing():
+                assert any(str(each.message).startswith("Memory leak: self.kept keeps") for each in caught)
+
+    run = CASES["list_that_is_never_cleared"][0]()
+    run.options["callbacks"] = [Starts()]
+    with pytest.warns(MemSizeWarning) as caught:
+        planned(run)
+
+
+def test_a_leak_in_a_run_that_may_stop_early_does_not_stop_it():
+    run = CASES["list_that_is_never_cleared"][0]()
+    run.options.update(max_epochs=500, max_time={"seconds": 0})
+    with pytest.warns(MemSizeWarning, match="Memory leak"):
+        result = planned(run, action="raise", budget="200MiB")
+    assert result.fits is None and first_line(result).startswith("Cannot tell: self.kept grows")
+
+
+@pytest.mark.parametrize(("budget", "fits"), [("100MiB", None), ("100GiB", True)])
+def test_growth_over_an_unknown_number_of_batches(budget, fits):
+    result = estimate(Collects(), torch.randn(64, 16), budget=budget)
+    assert result.fits is fits and "self.kept keeps 512 KiB from each validation batch" in result.report()
+
+
+@pytest.mark.parametrize(("name", "expected"), [("experts", True), ("gate", False)])
+def test_only_a_model_with_experts_gets_the_note_on_them(name, expected):
+    class Module(Base):
+        def training_step(self, x, index):
+            return (y := self(x))[y > 0].mean()
+
+    module = Module()
+    module.add_module(name, torch.nn.Identity())
+    assert ["expert" in note for note in estimate(module, torch.randn(8, 16)).notes] == [expected]
+
+
+def test_a_dataset_that_may_hide_a_long_sample_says_how_much_was_seen():
+    loader = DataLoader([torch.randn(2, 16)] * 1000, 500, collate_fn=torch.cat)
+    assert "of 1,000 samples were seen" in planned(Run(Base(16), loader)).notes[0]
+
+
+def test_a_loader_for_a_later_epoch_leaves_no_file(tmp_path):
+    class Module(Base):
+        def train_dataloader(self):
+            path = tmp_path / str(self.current_epoch)
+            assert not path.exists() or not self.current_epoch
+            path.touch()
+            return samples(2, 16 << self.current_epoch)
+
+    result = planned(Run(Module(), options={"reload_dataloaders_every_n_epochs": 1}))
+    assert "by epoch 2" in result.notes[0]
+
+
+@pytest.mark.filterwarnings("ignore::lightning_memsize.errors.MemSizeWarning")
+@pytest.mark.parametrize(("budget", "fits"), [("60MiB", None), ("1GiB", True)])
+def test_a_hook_that_stops_on_collected_outputs_counts_where_room_is_short(budget, fits):
+    class Module(Collects):
+        def on_validation_epoch_end(self):
+            assert not is_rehearsing()
+            super().on_validation_epoch_end()
+
+    assert planned(Run(Module(), samples(2), samples(20)), budget=budget).fits is fits
