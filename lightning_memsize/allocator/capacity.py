@@ -48,7 +48,8 @@ def needs_of(
     if not course.is_random:
         needs = list(map(replayed, range(len(variants))))
         if max(needed for _, needed in needs) <= room_bytes < max(reserved for reserved, _ in needs) * _CLOSE:
-            failures = (need for draw in range(_DRAWS_WITH_STRAYS) if (need := replayed(draw, _STRAYS))[1])
+            draws = range(_DRAWS_WITH_STRAYS * len(variants))
+            failures = (need for draw in draws if (need := replayed(draw, _STRAYS))[1])
             needs += islice(failures, 1)
         return needs[0][0], max(needed for _, needed in needs)
     needs = list(map(replayed, range(max(_DRAWS, 2 * len(variants)))))

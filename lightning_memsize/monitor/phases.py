@@ -80,8 +80,11 @@ class Phases:
         """Take one more lap, as epoch-end hooks often concatenate every batch's results."""
         self.settle()
         self._meter.lap(phase if phase != "forward" else None)
-        following = "on_train_start" if phase == SANITY_CHECK else f"on_{_loop_of(phase)}_end"
-        self._begin_hooks("forward" if phase == SANITY_CHECK else phase, closely=self._has_hooks(following))
+        if phase != SANITY_CHECK and self._has_hooks(f"on_{_loop_of(phase)}_end"):
+            self._begin_hooks(phase, closely=True)
+        else:
+            following = "on_train_start" if phase == SANITY_CHECK else "on_train_epoch_end"
+            self._begin_hooks("forward", closely=self._trainer.state.fn == "fit" and self._has_hooks(following))
         self.current, self.shapes = "forward", []
 
     def _begin_hooks(self, phase: str, *, closely: bool, often: bool = False) -> None:

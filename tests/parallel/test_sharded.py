@@ -14,13 +14,13 @@ from torch.distributed.fsdp.wrap import CustomPolicy, wrap
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_memsize import MemSizeWarning, estimate
+from lightning_memsize.analysis.host import host_needs
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.parallel import distribute
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Free
 from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.report.sentences import sentence
 from tests.parallel.scenarios import Layer, Model, Net, Talkative
 
 BATCH = torch.randn(8, 64)
@@ -78,7 +78,7 @@ def test_a_failed_validation_step_keeps_the_training_figures():
 
     strategy = FSDPStrategy(auto_wrap_policy={Layer})
     broken = on_gpus(Broken(), strategy)
-    assert any("Validation could not be traced" in note for note in broken.notes)
+    assert broken.fits is None and any("validation step could not be traced" in note for note in broken.notes)
     assert broken.phases["backward"] == on_gpus(Model(), strategy).phases["backward"]
 
 
@@ -99,7 +99,7 @@ def test_offloading_leaves_no_model_state_on_the_gpu(strategy, shard):
     job = job_of(Model(shard=shard), strategy)
     trace = distribute(rehearse(job), job)
     assert lasting_bytes(trace, (*STATES, "communication")) == 0
-    assert any("host memory" in sentence(note) for note in trace.notes)
+    assert host_needs(rehearse(job), job).terms["offloaded"] == pytest.approx(16 * NUMEL / 8, rel=0.001)
 
 
 def test_the_fullest_rank_is_the_one_that_holds_the_trainable_weights():
