@@ -55,11 +55,15 @@ def own_switches() -> Iterator[None]:
         construct(handle, *args, **kwargs)
         handles.append(handle)
 
+    def remove_all() -> None:
+        for handle in handles:
+            handle.remove()
+
     with ExitStack() as stack:
         for read, write in _switches():
             with suppress(RuntimeError):  # torch's older flags for TF32 cannot be read once its newer ones are set.
                 stack.callback(_put_back, read, write, read())
-        stack.callback(lambda: [handle.remove() for handle in handles])
+        stack.callback(remove_all)
         stack.enter_context(fenced_patch(Effect.SWITCHES, RemovableHandle, "__init__", noting))
         yield
 

@@ -205,3 +205,14 @@ def test_a_hook_that_stops_on_collected_outputs_counts_where_room_is_short(budge
             super().on_validation_epoch_end()
 
     assert planned(Run(Module(), samples(2), samples(20)), budget=budget).fits is fits
+
+
+def test_outputs_that_each_step_replaces_are_held_once():
+    class Module(Base):
+        def training_step(self, x, index):
+            self.latest = None
+            self.latest = {"features": self.backbone(x).detach().repeat(16, 1)}
+            return super().training_step(x, index)
+
+    result = estimate(Module(), torch.randn(64, 16))
+    assert result.notes == () and result.peak_bytes < 12 * 2**20

@@ -72,6 +72,10 @@ class Collector:
         alive = self._alive() if self._anchors else ()
         return any(anchor in alive for anchor in self._anchors)
 
+    def _lengths(self) -> dict[str, int]:
+        """Not the places themselves, which would keep alive a container that the step replaces."""
+        return {name: length for name, (_, length) in self._places().items()}
+
     def _alive(self) -> dict[Block, None]:
         return dict.fromkeys(event.block for event in net_effect(self._events) if type(event) is Alloc)
 
@@ -80,7 +84,7 @@ class Collector:
         self.lasted, self.earlier, self.scale = self.lasts, [], 1.0
         self._has_a_limit &= self.lasted
         self.growth = self.growth if self._has_a_limit else None
-        lengths = {name: length for name, (_, length) in self._places().items()}
+        lengths = self._lengths()
         self._starts = {**lengths, **self._starts} if self.lasted else lengths
 
     @contextmanager
@@ -89,7 +93,7 @@ class Collector:
         if self._has_a_limit:
             yield
             return
-        before, since = self._places(), len(self._events)
+        before, since = self._lengths(), len(self._events)
         yield
         rate = self._rate
         if self._bytes_of(left_by(self._events[since:])) > 0:
@@ -97,7 +101,7 @@ class Collector:
             rate.blocks = left_by(self._events[since:])
             rate.device_bytes = max(self._bytes_of(rate.blocks), 0)
         for name, (place, length) in self._places().items():
-            if (gained := length - before.get(name, (place, 0))[1]) > 0:
+            if (gained := length - before.get(name, 0)) > 0:
                 pile = Pile(place, gained, self._starts.get(name, 0))
                 rate.piles += [pile] if pile.size_bytes else []
         self._batch_bytes = rate.size_bytes
