@@ -74,7 +74,7 @@ def _known_of(trainer: Any, role: str) -> Epoch:
     return Epoch(length=int(count) if 0 < count < math.inf else None, queues=queues)
 
 
-def queue_of(loader: Any, batch_bytes: int = 0) -> Queue | None:
+def queue_of(loader: Any) -> Queue | None:
     if not (isinstance(loader, DataLoader) and (vars(loader).get("num_workers") or vars(loader).get("pin_memory"))):
         return None
-    return Queue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory, batch_bytes)
+    return Queue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory)

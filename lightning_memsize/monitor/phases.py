@@ -66,8 +66,8 @@ class Phases:
         """The module's hook is next, and then the metrics are computed."""
         is_cut_short = self._in_batch
         self.settle()
-        has_work = self._ends_with_work(self.current) if self.current not in (SETUP, CHECKPOINT_RESTORE) else None
-        if has_work is not None:
+        if self.current not in (SETUP, CHECKPOINT_RESTORE):
+            has_work = self._ends_with_work(self.current)
             self._begin_hooks(self.current, closely=has_work and not is_cut_short, often=has_work)
 
     def _ends_with_work(self, phase: str) -> bool:

@@ -24,9 +24,16 @@ class Watch:
         stage = "validate" if validation else job.stage
         cut = job.validation_cut if validation else job.cut
         self._job = replace(
-            job, stage=stage, batches=(), validation_batches=(), batch_size=None, transferred=True, cut=cut
+            job,
+            stage=stage,
+            batches=(),
+            validation_batches=(),
+            batch_size=None,
+            transferred=True,
+            cut=cut,
+            started=3,
+            looks_ahead=False,
         )
-        self._job = replace(self._job, started=3, looks_ahead=False)
         self._estimate = estimate
         self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
         self._first_planned_bytes = self._planned_bytes

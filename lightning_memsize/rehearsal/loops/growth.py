@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
 from lightning_memsize.rehearsal.loops.stock import Origin, Pile, Place, left_by, net_effect, origin_of, squash
@@ -21,7 +22,6 @@ _MOST_REAL_BYTES = 16 * MIB
 _RESOLUTION = 1.05
 # What stops growing after fewer batches than this was only being set up.
 _FEW = 3
-_SMALLEST_ON_A_GPU = 512
 Places = Callable[[], dict[str, tuple[Place, int]]]
 
 
@@ -107,7 +107,7 @@ class Collector:
         self._batch_bytes = rate.size_bytes
 
     def _unit_bytes(self, size_bytes: int) -> int:
-        return round_up(size_bytes, _SMALLEST_ON_A_GPU) if self._context.target.card else size_bytes
+        return round_up(size_bytes, MIN_BLOCK_BYTES) if self._context.target.card else size_bytes
 
     def _bytes_of(self, blocks: Counter[Origin]) -> int:
         return sum(self._unit_bytes(origin[-1]) * count for origin, count in blocks.items())
