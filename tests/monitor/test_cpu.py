@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.monitor.meters.rss import ProcessMemory
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, planned, trainer_with
 from tests.truth import allocator_peak, fit_peak, loader_of
 
@@ -85,6 +86,23 @@ def test_highest_phase_is_the_allocators_peak(case):
     callback = fit(make(), loader_of(batch, 4 * options.get("accumulate_grad_batches", 1)), **options)
     assert set(callback.measured) == {"forward", "backward", "optimizer"}
     assert max(callback.measured.values()) == pytest.approx(truth, rel=0.001)
+
+
+class Remembering(Net):
+    def training_step(self, batch, batch_idx):
+        self.last = batch
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("make", "batch"), [(Sparse, torch.arange(2048)), (lambda: Remembering(64), torch.ones(512, 32))]
+)
+def test_a_batch_that_lives_until_the_next_step_is_not_taken_for_a_leak(make, batch, monkeypatch):
+    # The meter believes in memory that it cannot reach only as far as the process grows, so let it seem to.
+    resident = iter(range(1024 * MIB, 2**50, MIB))
+    monkeypatch.setattr(ProcessMemory, "current_bytes", lambda self: next(resident))
+    callback = fit(make(), loader_of(batch, 8))
+    assert max(callback.measured.values()) == pytest.approx(fit_peak(make, batch, steps=8), rel=0.001)
 
 
 def test_validation_is_measured_on_top_of_the_training_state():

@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _MARKER = (1021, 1019)
 class Reading:
     peaks: dict[str, int]
     net_bytes: int
-    """Allocated minus freed, as the allocator saw it. Right only if the batch before was recorded too."""
+    """Allocated minus freed. Right only if the batch before was recorded too."""
 
 
 class Sample:
@@ -46,7 +47,7 @@ class Sample:
         events = _with_markers(self._events.stop())
         if self._events.interrupted or events.count(None) != len(self._notes):
             return None
-        return Reading(self._replay(events), sum(filter(None, events)))
+        return Reading(self._replay(events), sum(filter(None, events)) - self._unreported_bytes(events))
 
     def _freed(self, size_bytes: int, _: Any) -> None:
         self._note(size_bytes)
@@ -61,6 +62,12 @@ class Sample:
     def _has_rebuilt_buckets(self) -> bool:
         ddp = ddp_of(self._trainer)
         return ddp is not None and has_rebuilt_buckets(ddp)
+
+    def _unreported_bytes(self, events: list[int | None]) -> int:
+        """Frees that only the watch saw: the block, such as a batch, was allocated between two recordings."""
+        following = [after for size, after in pairwise([*events, None]) if size is None]
+        notes = zip(self._notes, following, strict=True)
+        return sum(note for note, after in notes if isinstance(note, int) and after != -note)
 
     def _replay(self, events: list[int | None]) -> dict[str, int]:
         peaks: dict[str, int] = {}
