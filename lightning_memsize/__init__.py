@@ -11,9 +11,19 @@ if TYPE_CHECKING:
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
     from lightning_memsize.gpus import GPU
     from lightning_memsize.isolation.state import is_rehearsing
+    from lightning_memsize.own_ops import describe_op
     from lightning_memsize.result import Estimate
 
-__all__ = ["GPU", "Estimate", "MemSizeCallback", "MemSizeWarning", "MemoryBudgetError", "estimate", "is_rehearsing"]
+__all__ = [
+    "GPU",
+    "Estimate",
+    "MemSizeCallback",
+    "MemSizeWarning",
+    "MemoryBudgetError",
+    "describe_op",
+    "estimate",
+    "is_rehearsing",
+]
 
 # Imported on first use, so that `lightning-memsize --help` does not wait for torch.
 _HOMES = {
@@ -22,6 +32,7 @@ _HOMES = {
     "MemSizeCallback": "callback",
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
+    "describe_op": "own_ops",
     "estimate": "api",
     "is_rehearsing": "isolation.state",
 }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, overrides
-from lightning_memsize._compat.torch_tensors import compiled_from
+from lightning_memsize._compat.torch_compile import compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
@@ -40,7 +40,7 @@ def estimate(
     batch: Any,
     *,
     device: Device = "cpu",
-    precision: str | int = "32-true",
+    precision: Any = "32-true",
     strategy: Any = "auto",
     devices: int | str | Sequence[int] = 1,
     accumulate_grad_batches: int = 1,
@@ -56,7 +56,8 @@ def estimate(
         module: A LightningModule or a plain module, on any device, "meta" included.
         batch: One batch as the loader yields it. For a plain module, an input shape will do.
         device: "cpu", "cuda", "cuda:1", the name of a GPU, or a `GPU`.
-        precision, strategy, devices, accumulate_grad_batches: As `Trainer` takes them.
+        precision: As `Trainer` takes it, or a precision plugin such as `BitsandbytesPrecision`.
+        strategy, devices, accumulate_grad_batches: As `Trainer` takes them.
         budget: Bytes, "20GiB" or "90%". By default, what the device has free.
         stage: "fit", "validate", "test" or "predict".
         optimizer: For a plain module, a function from its parameters to an optimizer. By default AdamW.
@@ -90,6 +91,7 @@ def estimate(
     target = resolve_target(device, resident_bytes=bytes_on_host(module), local_ranks=world_size)
     batches = (batch if is_lightning else _from_shapes(batch, module),)
     validates = is_lightning and stage == "fit" and overrides(module, "validation_step")
+    plugin = precision if is_a(precision, "Precision") else None
     job = Job(
         module,
         batches,
@@ -99,7 +101,8 @@ def estimate(
         validation_batches=batches if validates else (),
         # Validation only borrows the training batch, and may need one of another form.
         validation_fallback=Omission("validation_untraced") if validates else None,
-        precision=parse_precision(precision),
+        precision=parse_precision(precision if plugin is None else plugin.precision),
+        precision_plugin=plugin,
         parallelism=parallelism_of(strategy, world_size),
         accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
         optimizer=optimizer,

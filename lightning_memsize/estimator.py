@@ -14,7 +14,7 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Growth, Later, Note, Omission, TriedFix
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.report.sentences import holder_of, missing, on_the_host, sentence
+from lightning_memsize.report.sentences import holder_of, missing, on_the_host, paged, sentence
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import GIB, format_bytes
 
@@ -59,7 +59,7 @@ class Evaluation:
 def evaluate(job: Job) -> Evaluation:
     """Estimate a job. A step that cannot be traced gives a partial estimate, whose first note says why."""
     # A precision plugin that was built for the CPU is taken as it is.
-    plugin_device = getattr(job.loop and job.loop.precision_plugin, "device", None)
+    plugin_device = getattr(job.precision_plugin, "device", None)
     if job.precision == "16-mixed" and job.target.kind == "cpu" and plugin_device != "cpu":
         note = "On a CPU, Lightning runs 16-mixed as bf16-mixed."
         job = replace(job, precision="bf16-mixed", notes=(*job.notes, note))
@@ -88,6 +88,7 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     spare_bytes = budget_bytes - footprint.required_bytes
     endless, traced = _endless(trace, spare_bytes), [_weighed(note, spare_bytes) for note in trace.notes]
     notes = [*causes, *shortages(host, job), *endless, *left_out, *job.notes, *traced]
+    notes += [paged(single.paged_bytes)] * bool(single.paged_bytes)
     notes += [*footprint.notes, *job.target.notes]
     notable_bytes = job.target.host.free_bytes // 4 if job.target.host else _NOTABLE_HOST_BYTES
     if job.target.kind != "cpu" and sum(host.terms.values()) > notable_bytes:
@@ -121,6 +122,7 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         timeline=footprint.timeline,
         formulas=formulas_of(single, job),
         host=host.terms,
+        unmodelled=bool(gaps),
         missing=tuple(dict.fromkeys(map(missing, [*causes, *evidence]))),
     )
     cause = next(iter(causes), None)

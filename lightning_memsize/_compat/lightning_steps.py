@@ -35,13 +35,13 @@ def transfer(trainer: Any, batch: Any, loader_index: int) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
 
-def train_on(trainer: Any, batch: Any, index: int, shown: int) -> Any:
+def train_on(trainer: Any, batch: Any, index: int, shown: int, iterator: Any = None) -> Any:
     """Forward, backward and, unless it accumulates, the optimizer step, as `_TrainingEpochLoop.advance` runs them.
 
     The step is `shown` another index than the one that decides that.
     """
     loop = trainer.fit_loop.epoch_loop
-    kwargs = loop._build_kwargs(OrderedDict(), batch, shown)
+    kwargs = OrderedDict(any=iterator) if iterator else loop._build_kwargs(OrderedDict(), batch, shown)
     if trainer.lightning_module.automatic_optimization:
         return loop.automatic_optimization.run(trainer.optimizers[0], index, kwargs)
     return loop.manual_optimization.run(kwargs)
@@ -53,8 +53,10 @@ def set_batch_index(trainer: Any, index: int) -> None:
     progress.current.ready = progress.total.ready = index + 1
 
 
-def infer_on(trainer: Any, step_name: str, batch: Any, indices: tuple[int, ...]) -> Any:
+def infer_on(trainer: Any, step_name: str, batch: Any, indices: tuple[int, ...], iterator: Any = None) -> Any:
     """Call an inference step as the loops do, passing `batch_idx` only if the step takes it."""
+    if iterator:
+        return getattr(trainer.strategy, step_name)(iterator)
     loop = trainer.predict_loop if step_name == "predict_step" else trainer.validate_loop
     kwargs = loop._build_kwargs(batch, indices[0], indices[1] if len(indices) > 1 else None)
     return getattr(trainer.strategy, step_name)(*loop._build_step_args_from_hook_kwargs(kwargs, step_name))

@@ -17,9 +17,10 @@ def first_import() -> tuple[object, str]:
 
 
 def one_time_messages() -> Iterator[tuple[object, str]]:
-    """Lightning's, and those that transformers adds to every logger."""
+    """Lightning's, flex attention's, and those that transformers adds to every logger."""
     places: list[tuple[object, str]] = [(rank_zero.WarningCache, name) for name in ("warn", "deprecation", "info")]
     places += [(logging.Logger, name) for name in ("warning_once", "info_once")]
+    places.append((sys.modules.get("torch.nn.attention.flex_attention"), "_warn_once"))
     return ((owner, name) for owner, name in places if hasattr(owner, name))
 
 

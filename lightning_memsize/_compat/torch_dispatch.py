@@ -81,6 +81,35 @@ def portable_key(op: Op) -> str | None:
     return next((key for key in keys if has_kernel(op, key)), None)
 
 
+def has_python_kernel(op: Op, device_type: str) -> bool:
+    """Whether the op's kernel for this device is written in Python. Only a private set says so."""
+    key = device_type.upper() if has_kernel(op, device_type.upper()) else "CompositeExplicitAutograd"
+    return f"{op.name().replace('::', '/')}/{key}" in torch.library._impls
+
+
+def run_python_kernel(op: Op, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike in `run_kernel`, no function mode takes the call, though they see what the kernel calls."""
+    return op.redispatch(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device_type.upper())), *args, **kwargs)
+
+
+def dense_kernel(op: Any) -> Callable[..., Any]:
+    """What a higher-order op, which takes functions or other ops, runs in eager mode."""
+    return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+
+
+def is_inferring_shapes() -> bool:
+    """Whether torch is running ops on fake tensors for its own ends, as DTensor does to lay a result out."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def op_of(value: object) -> Op | None:
+    """The op behind `torch.ops.namespace.name`, or behind a function with `torch.library.custom_op`."""
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        value = getattr(value, value.overloads()[0]) if len(value.overloads()) == 1 else value.default
+    value = getattr(value, "_opoverload", value)
+    return value if isinstance(value, Op) else None
+
+
 def attention_priority() -> list[str]:
     """The attention backends in the order that `sdpa_kernel(set_priority=True)` sets, which has no public getter."""
     names = {backend.value: name for name, backend in torch._C._SDPBackend.__members__.items()}

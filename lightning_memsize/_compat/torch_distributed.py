@@ -1,14 +1,13 @@
 """The private parts of torch.distributed that rehearsing one rank needs.
 
-Users import `fully_shard` and `parallelize_module` by name, so replacing those names would miss them: each is
-intercepted further in.
+Users import `fully_shard` by name, so replacing that name would miss it: it is intercepted further in.
 """
 
 import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -76,23 +75,42 @@ def redirected_fully_shard(replacement: Callable[[dict[str, Any]], None]) -> Pat
     return patch(Effect.ONE_RANK, cells["func"], "cell_contents", call)
 
 
+def mesh_without_devices(device_type: str, shape: tuple[int, int]) -> Any:
+    """ModelParallelStrategy's mesh. Building one for "cuda" would start the driver, so it is told its type later."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data_parallel", "tensor_parallel"))
+    setattr(mesh, "_device_type" if hasattr(mesh, "_device_type") else "device_type", device_type)
+    return mesh
+
+
 @contextmanager
-def redirected_parallel_styles(replacement: Callable[[Any], None]) -> Iterator[None]:
-    """Hand `replacement` the mesh of each tensor-parallel style that is applied, and leave the module whole."""
-    from torch.distributed.tensor.parallel import ParallelStyle
+def unseeded_dtensors() -> Iterator[None]:
+    """Random ops on DTensors would share a seed between the ranks, once, and then move the real generator on."""
+    from torch.distributed.tensor import _random
 
-    def apply(original: Any, style: Any, module: torch.nn.Module, device_mesh: Any) -> torch.nn.Module:
-        replacement(device_mesh)
-        return module
+    class Tracker:
+        distribute_region_enabled = False
+        _distribute_region = staticmethod(lambda *args, **kwargs: nullcontext())
 
-    styles: list[Any] = [ParallelStyle]
-    for style in styles:
-        styles.extend(subclass for subclass in style.__subclasses__() if subclass not in styles)
-    with ExitStack() as stack:
-        for style in styles:
-            if "_apply" in vars(style):
-                stack.enter_context(patch(Effect.ONE_RANK, style, "_apply", apply))
+    with Patch(Effect.DTENSOR_SEED, _random, "_rng_tracker", Tracker()):
         yield
+
+
+def unsharded_weights(root: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """By the id of each weight that FSDP2 has sharded, a meta tensor like the one that it was given."""
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import DTensor
+
+    states = (module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule))
+    groups = (state._fsdp_param_group for state in states)
+    found = {}
+    for each in (each for group in groups if group for each in group.fsdp_params):
+        whole = torch.empty(each._orig_size, dtype=each.sharded_param.dtype, device="meta")
+        spec = getattr(each, "_unsharded_dtensor_spec", None) or getattr(each, "_tp_spec", None)
+        held = getattr(each._module_info.module, each._module_info.param_name)
+        found[id(held)] = DTensor(whole, spec, requires_grad=False) if spec else whole
+    return found
 
 
 def fully_shard_arguments(module: torch.nn.Module) -> tuple[object, dict[str, Any]] | None:
@@ -116,8 +134,8 @@ def fully_shard_arguments(module: torch.nn.Module) -> tuple[object, dict[str, An
     }
 
 
-def strip_parallelism(module: torch.nn.Module) -> None:
-    """Undo, on a copy, what `fully_shard` and `parallelize_module` do to a module apart from its parameters."""
+def strip_fully_shard(module: torch.nn.Module) -> None:
+    """Undo, on a copy, what `fully_shard` does to a module apart from its parameters."""
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
     from torch.distributed.fsdp import FSDPModule
 
@@ -127,9 +145,7 @@ def strip_parallelism(module: torch.nn.Module) -> None:
     vars(module).pop(REGISTRY_KEY, None)
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in list(hooks.items()):
-            if (getattr(hook, "__module__", "") or "").startswith(
-                ("torch.distributed.fsdp", "torch.distributed.tensor")
-            ):
+            if (getattr(hook, "__module__", "") or "").startswith("torch.distributed.fsdp"):
                 del hooks[key]
 
 
@@ -167,3 +183,8 @@ def fullest_zero_rank(world_size: int, on_overlap: Callable[[], None]) -> Iterat
         patch(Effect.ONE_RANK, ZeroRedundancyOptimizer, "_sync_params", ignore),
     ):
         yield
+
+
+def group_size(group: Any) -> int:
+    """Of the group that a functional collective is given, which is mostly its name."""
+    return (dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group).size()

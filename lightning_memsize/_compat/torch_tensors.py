@@ -3,10 +3,12 @@
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+
+from lightning_memsize.process.objects import slots_of
 
 _CPU = torch.device("cpu")
 
@@ -24,6 +26,24 @@ def forbid_writes(tensor: torch.Tensor) -> None:
 def no_torch_function() -> AbstractContextManager[Any]:
     """Switch off `__torch_function__` of modes and subclasses, so that our own bookkeeping sees plain tensors."""
     return torch._C.DisableTorchFunction()
+
+
+def subclasses_handle_functions() -> bool:
+    """False inside a subclass's `__torch_function__`, once that has passed the call on."""
+    return torch._C._is_torch_function_enabled()
+
+
+def torch_function_state() -> Callable[[ExitStack], None]:
+    """Returns what switches `__torch_function__` back to how it is now, for as long as a stack is open."""
+    has_modes, has_subclasses = torch._C._is_torch_function_mode_enabled(), subclasses_handle_functions()
+
+    def restore(stack: ExitStack) -> None:
+        if has_modes:
+            stack.enter_context(torch._C._EnableTorchFunction())  # type: ignore[attr-defined]
+        if has_modes and not has_subclasses:
+            stack.enter_context(torch._C.DisableTorchFunctionSubclass())
+
+    return restore
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -60,11 +80,32 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of a DTensor, without the op that `to_local` runs. Any other tensor as it is."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def wrapped_by(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By attribute, the tensors that hold the data of a wrapper, such as a quantized weight or a DTensor."""
+    kind = type(tensor)
+    if kind is torch.Tensor or not intercepts_dispatch(kind):
+        return {}
+    if hasattr(kind, "__tensor_flatten__"):
+        names = tensor.__tensor_flatten__()[0]  # type: ignore[attr-defined]
+    else:
+        names = [*vars(tensor), *(slot.__name__ for slot, _ in slots_of(tensor))]
+    return {name: part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)}
+
+
+def wrapper_maker() -> tuple[object, str]:
+    """What every wrapper's constructor calls, with the device that it claims to be on, as (owner, attribute)."""
+    return torch.Tensor, "_make_wrapper_subclass"
+
+
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that hold the data of a sparse tensor or of a wrapper such as DTensor; else the tensor itself."""
-    if hasattr(type(tensor), "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
-        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    """The tensors that hold the data of a sparse tensor or of a wrapper; else the tensor itself."""
+    if parts := wrapped_by(tensor):
+        return [inner for part in parts.values() for inner in inner_tensors(part)]
     if tensor.layout is torch.sparse_coo:
         # The public accessors refuse uncoalesced tensors, which sparse gradients are.
         return [tensor._indices(), tensor._values()]
@@ -80,9 +121,16 @@ def rebuild(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor
     if tensor.is_sparse:
         indices, values = map(convert, inner_tensors(tensor.detach()))
         return sparse_tensor(indices, values, tensor.shape, tensor.is_coalesced())
-    names, context = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
-    parts = {name: convert(getattr(tensor, name)) for name in names}
-    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
+    kind: Any = type(tensor)
+    parts = {name: convert(part) for name, part in wrapped_by(tensor).items()}
+    if hasattr(kind, "__tensor_flatten__"):
+        names, context = kind.__tensor_flatten__(tensor)
+        parts = {name: getattr(tensor, name) for name in names} | parts
+        return kind.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    wrapper = kind._make_wrapper_subclass(kind, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
+    for name, value in {**vars(tensor), **{slot.__name__: item for slot, item in slots_of(tensor)}, **parts}.items():
+        setattr(wrapper, name, value)
+    return wrapper
 
 
 def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size, coalesced: bool) -> torch.Tensor:
@@ -93,32 +141,6 @@ def sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size
 def is_device_parser(function: object) -> bool:
     """Whether it is what `Module.to` parses its arguments with, which takes a `device` and creates nothing."""
     return function is torch._C._nn._parse_to
-
-
-def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The module inside the wrapper that `torch.compile(module)` returns."""
-    return dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's has no `get`.
-
-
-def strip_compile(module: torch.nn.Module) -> bool:
-    """Make a copied module run eagerly. Compiled entry points would call the module that it was copied from."""
-    state = vars(module)
-    compiled = state.pop("_compiled_call_impl", None) is not None
-    if state.get("_compiler_ctx") is not None:  # Lightning's record of torch.compile(lightning_module).
-        state["_compiler_ctx"] = None
-        compiled = True
-    if (eager := compiled_from(module)) is not None:
-        state["forward"] = eager.__call__
-        compiled = True
-    steps = ("forward", "training_step")
-    return compiled or any(uncompiled(getattr(type(module), name, None)) is not None for name in steps)
-
-
-def uncompiled(function: object) -> Any:
-    """What `torch.compile` was given, or None for any other function."""
-    if getattr(function, "_torchdynamo_disable", False):
-        return None
-    return getattr(function, "_torchdynamo_orig_callable", None)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -33,6 +33,7 @@ def host_needs(single: Trace, job: Job) -> HostNeeds:
         "loaders": loader_bytes,
         "collected": sum(note.host_bytes * note.batches for note in single.notes if isinstance(note, Growth)),
         "offloaded": _offloaded(single, job, state) if job.target.kind != "cpu" else 0,
+        "paged": single.paged_bytes,
         "checkpoint": _checkpoint(job, state),
     }
     return HostNeeds({name: size_bytes for name, size_bytes in terms.items() if size_bytes}, shared_bytes)

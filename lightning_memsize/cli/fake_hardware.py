@@ -13,6 +13,7 @@ from lightning_memsize._compat.lightning_script import AFTER_SETUP_HOOKS
 from lightning_memsize._compat.torch_distributed import fake_process_group
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.hardware import Hardware, plugins_of
+from lightning_memsize.process.patching import ignore
 from lightning_memsize.rehearsal.loops.fake_trainer import local_environment
 
 OnReady = Callable[[Any, MemSizeCallback | None], NoReturn]
@@ -35,13 +36,13 @@ def fake_hardware_arguments(
         "accelerator": "cpu",
         "devices": hardware.devices,
         "num_nodes": hardware.num_nodes,
-        "strategy": _strategy(hardware, package, on_ready),
+        "strategy": _strategy(hardware, plugin, package, on_ready),
         "precision": precision,
-        "plugins": [local_environment(package), *plugins, *([plugin] if plugin else [])],
+        "plugins": [local_environment(package), *plugins],
     }
 
 
-def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any:
+def _strategy(hardware: Hardware, plugin: Any, package: ModuleType, on_ready: OnReady) -> Any:
     """Rank 0 of the planned run, so that a script which divides its batch by `trainer.world_size` gets it right."""
 
     distributed = hardware.parallelism.kind != "single"
@@ -50,6 +51,8 @@ def _strategy(hardware: Hardware, package: ModuleType, on_ready: OnReady) -> Any
 
     class PlanningStrategy(base):
         launcher = None
+        if plugin is not None:  # Kept from the Trainer's constructor, which refuses some on a CPU.
+            precision_plugin = property(lambda self: plugin, ignore)
 
         def __init__(self) -> None:
             super().__init__()

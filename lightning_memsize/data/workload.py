@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +24,6 @@ from lightning_memsize.records.notes import Failure, Note, Omission, describe
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
 
-STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 VALIDATION = "validation"
 """The role of the validation loop inside `fit`. The main loop's role is the stage."""
 _DEFAULT_SCAN = Scan()
@@ -82,8 +80,6 @@ def workload_of(
     With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`.
     """
     job = job_of(trainer, target, budget)
-    if takes_iterator(job):
-        return Workload(job).replace(unread=Failure("takes_iterator", STEPS[job.stage]))
     loaders: dict[str, Loaders] = {}
     notes: list[Note] = []
     scan = dataclasses.replace(scan, epochs=(job.course.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
@@ -137,7 +133,3 @@ def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
     if not job.batches or size is None:
         return Workload(job)
     return Workload(job, Feed(tuple(supply_of_batch(batch, size) for batch in job.batches)))
-
-
-def takes_iterator(job: Job) -> bool:
-    return "dataloader_iter" in inspect.signature(getattr(job.module, STEPS[job.stage])).parameters

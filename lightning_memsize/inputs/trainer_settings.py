@@ -27,6 +27,7 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         trainer.state.fn.value,
         sanity_batches=int(min(trainer.num_sanity_val_steps, sys.maxsize)),
         precision=str(trainer.precision),
+        precision_plugin=trainer.precision_plugin,
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         loop=loop_settings_of(trainer),
@@ -42,7 +43,6 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
     weights_only = [getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks]
     return LoopSettings(
         {"max_epochs": trainer.max_epochs or DEFAULT_EPOCHS, **{name: getattr(trainer, name) for name in _ARGUMENTS}},
-        trainer.precision_plugin,
         getattr(trainer, "datamodule", None),
         tuple(trainer.callbacks),
         (trainer.train_dataloader, trainer.val_dataloaders),

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, package_name
-from lightning_memsize._compat.torch_tensors import uncompiled
+from lightning_memsize._compat.torch_compile import as_if_compiled, uncompiled
 from lightning_memsize.isolation.lazy import lazy_class
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of, slots_of
@@ -152,7 +152,7 @@ class Copier:
             owner = self.copy(value.__self__, depth)
             return value if owner is value.__self__ else getattr(owner, value.__name__)
         if (source := uncompiled(value)) is not None:
-            return self.copy(source, depth)
+            return as_if_compiled(self.copy(source, depth))
         return self._function(value, depth)
 
     def _function(self, value: types.FunctionType, depth: int) -> types.FunctionType:

@@ -1,4 +1,4 @@
-"""The four kinds of rule for what a device does with an op, and their registry.
+"""The five kinds of rule for what a device does with an op, and their registry.
 
 Rules name ops as strings, "mm" or "sum.dim_IntList". An op that the installed torch lacks is skipped, and
 tests/kernels/test_registry.py fails if the newest supported release lacks it.
@@ -70,14 +70,15 @@ SCRATCH: dict[tuple[str, str], ScratchRule] = {}
 OUTPUTS: dict[tuple[str, str], OutputRule] = {}
 COMPOSITES: dict[tuple[str, str], CompositeRule] = {}
 SPELLED: dict[tuple[str, str], CompositeRule] = {}
+WRITTEN_OUT: dict[tuple[str, str], Callable[..., Any]] = {}
 
 _Rule = TypeVar("_Rule")
-_KINDS = ("cpu", "cuda", "mps")
+KINDS = ("cpu", "cuda", "mps")
 
 
 def _register(table: dict[tuple[str, str], _Rule], kind: str, names: tuple[str, ...]) -> Callable[[_Rule], _Rule]:
     def add(rule: _Rule) -> _Rule:
-        for key in itertools.product(_KINDS if kind == "any" else (kind,), names):
+        for key in itertools.product(KINDS if kind == "any" else (kind,), names):
             if table.setdefault(key, rule) is not rule:
                 raise ValueError(f"{key[1]} has two rules of one kind on {key[0]}")
         return rule
@@ -107,3 +108,11 @@ def spelled(kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:
 def composite(kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:
     """Replaces an op above autograd, to choose what the device would: `rule(call, proceed)`, on hollow tensors."""
     return _register(COMPOSITES, kind, names)
+
+
+def written_out(kind: str, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Another package's op as plain torch code with the op's own arguments, which is traced in its place.
+
+    Unlike a `spelled` rule it runs at every call, on hollow tensors, so its results can have values.
+    """
+    return _register(WRITTEN_OUT, kind, names)

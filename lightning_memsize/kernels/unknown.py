@@ -17,10 +17,14 @@ _FACTORISATIONS = (
 _LIBRARIES = {"cuFFT": re.compile(r"_fft_(r2c|c2r|c2c)"), "cuSOLVER": re.compile(_FACTORISATIONS)}
 
 
+def is_unknown(name: str) -> bool:
+    return "::" in name and not _KNOWN.fullmatch(name.partition(".")[0])
+
+
 def omission_for(name: str, target: Target) -> Omission | None:
     """`name` is as rules give it: "mm", "sum.dim_IntList" or "namespace::name"."""
     name = name.partition(".")[0]
-    if "::" in name:
-        return None if _KNOWN.fullmatch(name) else Omission("unknown_op", name)
+    if is_unknown(name):
+        return Omission("unknown_op", name)
     libraries = (library for library, ops in _LIBRARIES.items() if target.card and ops.fullmatch(name))
     return next((Omission("library_workspace", library) for library in libraries), None)

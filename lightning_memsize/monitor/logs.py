@@ -62,7 +62,7 @@ class Logs:
 
     def _log_to(self, logger: Any, values: dict[str, float], step: int) -> None:
         with joining_next_row(logger, (self._run, step)):
-            logger.log_metrics(values, step)
+            logger.log_metrics(metrics=values, step=step)  # By name, as Lightning calls it.
 
     def flush(self) -> None:
         for logger in self._trainer.loggers:

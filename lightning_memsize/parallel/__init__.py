@@ -28,7 +28,7 @@ def distribute(trace: Trace, job: Job) -> Trace:
 def _shard(trace: Trace, job: Job) -> list[Event]:
     units = trace.units
     if not units:
-        if units is not None:
+        if units is not None and job.parallelism.mesh_shape[0] > 1:
             trace.note(Omission("fsdp_unused"))
         return trace.events
     options = job.parallelism.fsdp

@@ -33,3 +33,9 @@ def origin_of(filename: str) -> Origin:
     if filename.startswith(_INSTALLED):
         return Origin.LIBRARY
     return Origin.FRAMEWORK if filename.startswith(_STANDARD_LIBRARY) else Origin.USER
+
+
+def package_of_file(filename: str) -> str:
+    """Of a library's file."""
+    folder = next(folder for folder in _INSTALLED if filename.startswith(folder))
+    return os.path.relpath(filename, folder).split(os.sep)[0].removesuffix(".py")

@@ -80,3 +80,5 @@ class Figures:
     advice: tuple[Fix, ...] = ()
     host: dict[str, int] = field(default_factory=dict)
     missing: tuple[str, ...] = ()
+    unmodelled: bool = False
+    """Part of the strategy is left out, so the figures may be too high as well as too low."""

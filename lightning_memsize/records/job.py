@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,7 +12,7 @@ from lightning_memsize.records.course import Course, Epoch
 from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
-from lightning_memsize.records.trace import Stage
+from lightning_memsize.records.trace import STEPS, Stage
 from lightning_memsize.units import Budget
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ class LoopSettings:
 
     arguments: dict[str, Any]
     """Clipping and limits, as `Trainer` takes them."""
-    precision_plugin: Any
     datamodule: Any
     callbacks: tuple[Any, ...]
     loaders: tuple[Any, Any]
@@ -78,6 +78,8 @@ class Job:
     """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the pieces."""
     validation_cut: Choice | None = None
     precision: str = "32-true"
+    precision_plugin: Any = None
+    """It applies while its own `precision` is the job's."""
     parallelism: Parallelism = field(default_factory=Parallelism)
     accumulate_grad_batches: int = 1
     loop: LoopSettings | None = None
@@ -129,6 +131,11 @@ class Job:
         epoch = batch.epoch if isinstance(batch, Deferred) else Epoch()
         known = self.loop.known.get(role, epoch) if self.loop else epoch
         return replace(epoch, length=epoch.length or known.length, queues=epoch.queues or known.queues)
+
+    def takes_iterator(self, step: str = "") -> bool:
+        """Whether that step, by default the stage's own, fetches its batches itself."""
+        method = getattr(self.module, step or STEPS[self.stage], None)
+        return method is not None and "dataloader_iter" in inspect.signature(method).parameters
 
     @property
     def accumulates(self) -> bool:

@@ -10,7 +10,7 @@ from lightning_memsize.records.figures import Figures
 class Failure:
     """Why a step was not traced."""
 
-    kind: Literal["no_batch", "stream", "unreadable", "takes_iterator", "untraceable", "machinery", "internal"]
+    kind: Literal["no_batch", "stream", "unreadable", "untraceable", "too_long", "machinery", "internal"]
     detail: str = ""
     op: str = ""
     line: str = ""
@@ -19,10 +19,12 @@ class Failure:
     """Of torch and Lightning, when they are the likely cause."""
     in_validation: bool = False
     """Training was traced, and only the validation inside it was not."""
+    library: str = ""
+    """The package, besides torch and Lightning, that the user's line had called."""
 
 
 Unmodelled = Literal[
-    "setting", "strategy", "strategy_method", "tensor_parallel", "point_to_point", "ddp_hook", "fsdp_wrapped",
+    "setting", "strategy", "strategy_method", "point_to_point", "ddp_hook", "fsdp_wrapped",
     "fsdp_generator", "fsdp_units", "fsdp_unused", "fsdp_control", "deepspeed_partitioned",
 ]  # fmt: skip
 Missing = Literal[

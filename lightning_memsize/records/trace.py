@@ -24,6 +24,7 @@ Category = Literal[
 STAGES: tuple[Stage, ...] = get_args(Stage)
 CATEGORIES: tuple[Category, ...] = get_args(Category)
 PHASES = ("forward", "backward", "optimizer", "validation", "test", "predict")
+STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 MAIN_PHASES = {"fit": PHASES[:3], "validate": ("validation",), "test": ("test",), "predict": ("predict",)}
 # Moving the weights and building the optimizers. It counts towards the peak but is not a reported phase.
 SETUP = "setup"
@@ -183,6 +184,8 @@ class Trace:
     """How large the smallest steps of the run are beside these, if it chooses among sizes or has stages."""
     least_events: list[Event] = field(default_factory=list)
     """What those steps allocate."""
+    paged_bytes: int = 0
+    """Optimizer state in unified memory, which the driver moves to the host when the card is full."""
     batch_size: int | None = None
     input_bytes: int = 0
     """Tensors in one batch of the main stage, on the device."""

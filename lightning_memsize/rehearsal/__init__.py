@@ -57,11 +57,15 @@ def _peak_bytes(trace: Trace) -> int:
 
 
 def static_trace(job: Job, failure: Failure) -> Trace:
-    """Weights, gradients and optimizer state: a lower bound for any step that trains every unfrozen weight."""
+    """Weights, gradients, optimizer state, and the step up to where it fails.
+
+    That is a lower bound for any step that trains every unfrozen weight.
+    """
     with suppress(Exception):
         from lightning_memsize.rehearsal.attempt import Attempt
 
-        if not (trace := Attempt(job, static=True).run()).failure:
+        gets_somewhere = failure.kind == "untraceable" and job.batches
+        if not (trace := Attempt(job, static="and the step" if gets_somewhere else "alone").run()).failure:
             return replace(trace, failure=failure)
     return replace(weights_only(job), failure=failure)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from typing import Literal
 
 import torch
 from lightning.pytorch import __version__ as lightning_version
@@ -24,18 +25,21 @@ from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.dynamic import direct_readers
 from lightning_memsize.tracing.fake_cuda import fake_cuda, idle_accelerator
+from lightning_memsize.tracing.fake_streams import fake_streams
 from lightning_memsize.tracing.labels import Labels
+from lightning_memsize.tracing.libraries import adapted_libraries
 from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
-from lightning_memsize.tracing.source_lines import failing_line
+from lightning_memsize.tracing.source_lines import failing_library, failing_line
 
 _LONGEST_MESSAGE = 220
+Static = Literal["alone", "and the step"] | None
 
 
 class Attempt:
     """One try at tracing a job, with one choice of placeholder values."""
 
-    def __init__(self, job: Job, *, static: bool = False, generous: bool = True) -> None:
+    def __init__(self, job: Job, *, static: Static = None, generous: bool = True) -> None:
         self._job, self._static, self._generous = job, static, generous
         self.trace = Trace()
         self.misled = False
@@ -49,30 +53,29 @@ class Attempt:
         preload()
         watchdog = Watchdog()
         with isolated() as journal:
-            context = Context(self._job.target, self.trace.note, generous=self._generous)
+            context = Context(self._job.target, visible_device(self._job), self.trace.note, generous=self._generous)
             recorder = Recorder(context, watchdog)
             try:
                 self._record(context, recorder, watchdog, journal)
-            except (Exception, SystemExit, CutOff) as error:
-                self.trace.failure = self._failure(error, context.failed_ops.get(str(error), ""))
-                self.misled = context.guessed and not isinstance(error, CutOff)
-            except BaseException as error:
+            except KeyboardInterrupt as error:
                 traceback.clear_frames(error.__traceback__)  # They hold the copy, for as long as a notebook does.
                 raise
+            except BaseException as error:
+                self.trace.failure = self._failure(error, context.failed_ops.get(str(error), ""))
+                self.misled = context.guessed and not isinstance(error, CutOff)
             finally:
                 with fence(up=False):
                     journal.close()
                     context.close()
                     fill_survivors(context.ledger, run_device(self._job))
-        self.branched = context.branched
+        self.branched, self.trace.paged_bytes = context.branched, context.paged_bytes
         if context.guessed and not context.guessed_shapes:
             self.trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
         return self.trace
 
     def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog, journal: Journal) -> None:
         job, trace, target = self._job, self.trace, self._job.target
-        device = visible_device(job)
-        device_mode = DeviceMode(context, device)
+        device_mode = DeviceMode(context)
         labels = Labels(context, device_mode, trace)
         loop = Loop(job, trace, context, device_mode, labels, watchdog)
         autocast = CudaAutocast(target.torch_version, context.on_target) if target.card else None
@@ -80,9 +83,11 @@ class Attempt:
             rank = stack.enter_context(single_rank(job, trace))
             stack.enter_context(idle_accelerator())
             if target.card and autocast:
-                stack.enter_context(fake_cuda(target.card, device.index, context.ledger, autocast))
+                stack.enter_context(fake_cuda(target.card, context.device.index, context.ledger, autocast))
+                stack.enter_context(fake_streams(context))
             stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(context)))
-            stack.enter_context(device_mode.unnoticed())
+            for layer in (device_mode.unnoticed(), device_mode.hollow_wrappers(), adapted_libraries(context)):
+                stack.enter_context(layer)
             for layer in (labels.installed(), recorder, device_mode, watchdog):
                 stack.enter_context(layer)
             steps = loop.set_up(rank, journal)
@@ -91,6 +96,10 @@ class Attempt:
                     steps.hold_static_terms()
                 except Exception:
                     trace.note(Omission("optimizer_state"))
+                if self._static == "and the step":
+                    # Up to where it fails, on top of the state that a long run has by then.
+                    with contextlib.suppress(Exception, CutOff, SystemExit):
+                        steps.start_a_step()
                 trace.events = list(context.ledger.events)
             else:
                 tour = Tour(steps)
@@ -108,4 +117,6 @@ class Attempt:
         line = failing_line(error)
         is_ours = not (op or line or isinstance(error, Untraceable | Escape))
         versions = f"torch {torch.__version__} and Lightning {lightning_version}" if is_ours else ""
-        return Failure("untraceable", cause, op, line, versions, in_validation=self._trained)
+        library = "" if isinstance(error, CutOff) else failing_library(error)
+        kind: Any = "too_long" if type(error) is CutOff else "untraceable"
+        return Failure(kind, cause, op, line, versions, self._trained, library)

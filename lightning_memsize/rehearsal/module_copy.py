@@ -19,14 +19,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.deepspeed import whole_shape
+from lightning_memsize._compat.torch_compile import strip_compile, uncompiled
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
     as_parameter,
     gradient_hooks,
+    inner_tensors,
     is_dtensor,
     rebuild,
-    strip_compile,
-    uncompiled,
+    wrapped_by,
 )
 from lightning_memsize.isolation.copying import Copier, Withheld
 from lightning_memsize.isolation.journal import LARGEST_ARRAY_BYTES, Journal
@@ -36,6 +37,7 @@ from lightning_memsize.process.objects import LONGEST, PLAIN
 from lightning_memsize.process.patching import Silent, answer, ignore
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.fake_streams import stand_in_for
 from lightning_memsize.tracing.hollow import slot_of
 
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
@@ -49,10 +51,12 @@ class HollowCopier(Copier):
         self._context, self._trainer = context, trainer
         self._views: dict[Any, torch.Tensor] = {}
         self._met_weights = False
-        self.resident: list[torch.Tensor] = []
-        """Copies of tensors that are on the accelerator already."""
+        self.unsharded: Mapping[int, torch.Tensor] = {}
+        """By the id of each of FSDP2's shards, a meta tensor to copy in its place."""
+        self.resident: list[weakref.ref[torch.UntypedStorage]] = []
+        """Copies of storages that are on the accelerator already."""
         self.addresses: set[int] = set()
-        """Of those tensors' storages."""
+        """Of the originals of those."""
 
     def guard_the_rest(self, journal: Journal) -> None:
         """Have the journal look after what the copies share with the originals, and what their code names."""
@@ -84,7 +88,7 @@ class HollowCopier(Copier):
             return value  # Replaced by `copy_scripted`, as it can only be copied through ops.
         if isinstance(value, torch.nn.Module):
             return self._module(super().duplicate(value, depth))
-        if _is_fsdp_state(value):
+        if _is_fsdp_state(value) or type(value).__module__.startswith("torch.distributed.tensor."):
             return value
         if is_a(value, "Trainer"):
             return self._trainer
@@ -113,31 +117,30 @@ class HollowCopier(Copier):
         return module
 
     def _hollow(self, tensor: torch.Tensor) -> torch.Tensor:
-        if is_dtensor(tensor):
-            return self._context.adopt(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-        if tensor.is_sparse or hasattr(tensor, "__tensor_flatten__"):
+        if tensor.is_sparse or wrapped_by(tensor):
             return rebuild(tensor, self._hollow)
         # Two tensors over the same memory, as weights tied through `.data` are, stay that way.
         storage = tensor.untyped_storage()
         key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if key not in self._views:
             self._views[key] = self._context.adopt(tensor)
+            if tensor.device.type == self._context.target.kind != "cpu":
+                self.resident.append(weakref.ref(self._views[key].untyped_storage()))
+                self.addresses.add(storage.data_ptr())
         return self._views[key].detach()
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:
         if (shape := whole_shape(tensor)) is not None:
             whole = self._context.adopt(torch.empty(shape, dtype=tensor.dtype, device="meta"))
             return as_parameter(whole, tensor.requires_grad)
-        data = self._hollow(tensor.data if isinstance(tensor, UninitializedTensorMixin) else tensor)
-        is_weight = isinstance(tensor, torch.nn.Parameter)
+        is_weight, source = isinstance(tensor, torch.nn.Parameter), self.unsharded.get(id(tensor), tensor)
+        data = self._hollow(source.data if isinstance(source, UninitializedTensorMixin) else source)
+        for part in inner_tensors(data) if is_weight else ():
+            if (part.is_floating_point() or type(tensor) is not torch.nn.Parameter) and (slot := slot_of(part)):
+                slot.value = None
         if is_dtensor(tensor) or data.layout is not torch.strided or type(data) is not torch.Tensor:
             return as_parameter(data, tensor.requires_grad) if is_weight else data
-        if is_weight and data.is_floating_point() and (slot := slot_of(data)):
-            slot.value = None
         duplicate = self.remember(tensor, as_class_of(tensor, data))
-        if tensor.device.type == self._context.target.kind != "cpu":
-            self.resident.append(duplicate)
-            self.addresses.add(tensor.untyped_storage().data_ptr())
         vars(duplicate).update(self.copy(vars(tensor), depth))
         if not isinstance(tensor, UninitializedTensorMixin):
             before, after = gradient_hooks(tensor)
@@ -169,6 +172,8 @@ def _harmless(value: Any) -> Any:
         return copy.copy(value)
     if kind is itertools.count:  # Python 3.14 no longer copies one, but it still prints its state.
         return itertools.count(*ast.literal_eval(repr(value).removeprefix("count")[:-1] + ",)"))
+    if (stand_in := stand_in_for(value)) is not value:
+        return stand_in
     if kind is queue.SimpleQueue:
         return queue.Queue()
     if hasattr(kind, "__next__") and not (issubclass(kind, io.IOBase) and _can_be_undone(value)):

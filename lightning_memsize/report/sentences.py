@@ -20,8 +20,8 @@ _FAILURES = {
     "no_batch": "No batch was available, so only weights, gradients and optimizer state are counted.",
     "stream": "No batch can be read before the run starts, because {detail}.",
     "unreadable": "No batch could be read before the run starts: {detail}.",
-    "takes_iterator": "{detail} takes dataloader_iter, so it has no batch to rehearse on.",
-    "untraceable": "The {step} could not be traced{place}: {detail}.",
+    "untraceable": "The {step} could not be traced{place}: {detail}.{remedy}",
+    "too_long": "The {step} could not be traced{place}: {detail}.",
     "machinery": "The step could not be traced with {versions}: {detail}.",
     "internal": "The estimate failed with {detail}.",
 }
@@ -29,15 +29,12 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "setting": "{} is not modelled.",
     "strategy": "The strategy {} is not modelled: the figures are those of the whole model on one device.",
     "strategy_method": "{}, which is not modelled: the figures are those of {}.",
-    "tensor_parallel": (
-        "Tensor parallelism is not modelled: the figures are those of a model that is not split that way."
-    ),
     "point_to_point": "The step sends tensors between ranks, as pipeline parallelism does, which is not modelled.",
     "ddp_hook": "What DDP's communication hook {} keeps is not modelled.",
     "fsdp_wrapped": "Modules that FSDP has already wrapped are not modelled. Use estimate() before they are.",
     "fsdp_generator": "What FSDP ignores is given as a generator, which cannot be read twice. Pass a list.",
     "fsdp_units": "FSDP's units could not be worked out ({}).",
-    "fsdp_unused": "No call of fully_shard was seen, so the figures are those of the whole model on one device.",
+    "fsdp_unused": "No call of fully_shard was seen, so the figures are those of a model that FSDP does not split.",
     "fsdp_control": "What FSDP2's {} keeps in memory is not modelled.",
     "deepspeed_partitioned": (
         "Weights that DeepSpeed has already partitioned are not modelled. Use estimate() beforehand."
@@ -78,6 +75,7 @@ _HOST_TERMS = {
     "loaders": ("the loaders' batches", "Lower num_workers or prefetch_factor"),
     "collected": ("collected outputs", "Keep less from each batch"),
     "offloaded": ("offloaded state", "Offload less, or use more machines"),
+    "paged": ("paged optimizer state", "Train fewer weights"),
     "checkpoint": ("saving a checkpoint", "Pass save_weights_only=True, or save sharded checkpoints"),
 }
 _LATER = {
@@ -119,10 +117,12 @@ def sentence(note: Note) -> str:
         return _LATER[note.cause].format(number=note.number, subject=note.subject or "more of the model", at=at)
     if not isinstance(note, Failure):
         return note
-    where = {"in": note.op, "at": note.line, "with": note.versions}
+    is_foreign = note.library or "::" in note.op.removeprefix("aten::")
+    remedy = " Say what that call allocates with describe_op(), or leave room for it." if is_foreign else ""
+    where = {"in": ", from ".join(filter(None, (note.op, note.library))), "at": note.line, "with": note.versions}
     place = " ".join(f"{word} {what}" for word, what in where.items() if what)
     step = "validation step" if note.in_validation else "step"
-    return _FAILURES[note.kind].format(**vars(note), step=step, place=f" ({place})" if place else "")
+    return _FAILURES[note.kind].format(**vars(note), step=step, remedy=remedy, place=f" ({place})" if place else "")
 
 
 def holder_of(growth: Growth) -> str:
@@ -147,6 +147,13 @@ def missing(cause: Failure | Omission) -> str:
         return f"{step} is not counted. The first note says why"
     subject, term = cause.subject.partition(" (")[0], ". ".join(_HOST_TERMS.get(cause.detail, ()))
     return _MISSING.get(cause.kind, "part of the run is not modelled. The first note says which").format(subject, term)
+
+
+def paged(size_bytes: int) -> str:
+    return (
+        f"The optimizer's {format_bytes(size_bytes)} of paged state is not in these figures. It stays on the GPU "
+        "while there is room, and is otherwise paged out to the host, which slows each step."
+    )
 
 
 def on_the_host(terms: dict[str, int]) -> str:

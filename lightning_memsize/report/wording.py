@@ -21,6 +21,8 @@ def shortfall(estimate: Figures) -> str:
 def balance(estimate: Figures) -> str:
     needs, has = format_bytes(estimate.required_bytes), format_bytes(estimate.budget_bytes)
     verdict = verdict_of(estimate)
+    if estimate.unmodelled:
+        return f"has {has} on {estimate.device}, and may need more or less than the {needs} that it would without that"
     if verdict is None:
         return f"needs {needs} for the part that is known and has {has} on {estimate.device}"
     difference = format_bytes(abs(estimate.required_bytes - estimate.budget_bytes))

@@ -34,13 +34,17 @@ class LeavesTheDevice(Exception):
 class Context:
     """Says where tensors are, what they hold, and whether new ones count."""
 
-    def __init__(self, target: Target, note: Callable[[Note], None], *, generous: bool) -> None:
+    def __init__(self, target: Target, device: torch.device, note: Callable[[Note], None], *, generous: bool) -> None:
         self.target, self.note = target, note
+        self.device = device
+        """The one that hollow tensors claim to be on."""
         self.ledger = Ledger()
         self.real_tensors = RealTensors(self.ledger, target)
         self.evaluator = Evaluator(generous=generous)
         self.recording: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         """The recorder's mode. A handler enters it again to spell an op out in others."""
+        self.showing_devices: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """Enters the device mode again."""
         self.counting = True
         self.placement: bool | None = None
         """Whether new tensors go on the target device. None means that they follow their inputs."""
@@ -48,6 +52,8 @@ class Context:
         """Give uninitialised integer tensors real memory, for a C++ function that fills them without an op."""
         self.in_backward = False
         self.on_node: Callable[[int], None] = lambda number: None
+        self.on_progress: Callable[[], None] = lambda: None
+        """For a loop that is known to end, and so may outlast the time limit of a batch."""
         self.flops = 0
         self.workspaces_of_step: set[Block] = set()
         self.guessed = False
@@ -58,6 +64,9 @@ class Context:
         """The step was given a single answer, as a branch asks for, that only holds for generous placeholders."""
         self.has_experts = False
         self.in_hook = False
+        self.reads_little = False
+        """Reading a large tensor raises LeavesTheDevice, as it does in a hook."""
+        self.paged_bytes = 0
         self.failed_ops: dict[str, str] = {}
         """The op that raised, by the message of its error."""
         self.inputs: dict[int, tuple[int, Value]] = {}
@@ -70,6 +79,7 @@ class Context:
     def close(self) -> None:
         """Let go of the module's copy, and hand real tensors back as they were."""
         self.on_node, self.recording = lambda number: None, contextlib.nullcontext()
+        self.showing_devices = contextlib.nullcontext
         self.ledger.maybe_in_place, self.inputs = None, {}
         self.real_tensors.restore()
 
@@ -129,6 +139,12 @@ class Context:
             yield
         finally:
             self.placement = before
+
+    @contextlib.contextmanager
+    def as_the_step_sees_it(self) -> Iterator[None]:
+        """For other packages' Python that is called from inside an op, where torch has switched both modes off."""
+        with self.recording, self.showing_devices():
+            yield
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:

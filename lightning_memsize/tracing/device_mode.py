@@ -9,8 +9,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_memsize._compat.torch_dispatch import function_mode_is_active, tree_leaves, tree_map_only
-from lightning_memsize._compat.torch_tensors import as_class_of, has_storage, is_device_parser, no_torch_function
+from lightning_memsize._compat.torch_dispatch import (
+    function_mode_is_active,
+    is_inferring_shapes,
+    tree_leaves,
+    tree_map_only,
+)
+from lightning_memsize._compat.torch_tensors import (
+    as_class_of,
+    has_storage,
+    is_device_parser,
+    no_torch_function,
+    subclasses_handle_functions,
+    wrapper_maker,
+)
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.tracing.context import Context, LeavesTheDevice
@@ -48,9 +60,10 @@ def _getter(name: str) -> Function:
 
 
 class DeviceMode(TorchFunctionMode):
-    def __init__(self, context: Context, device: torch.device) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__()
-        self._context, self._device = context, device
+        self._context, self._device = context, (device := context.device)
+        context.showing_devices = self.resumed
         self.counts_what_moves = False
         """On a CPU target: count a tensor from the moment that it is "moved", though that copies nothing."""
         self._handlers: dict[Function, Function] = {
@@ -60,7 +73,6 @@ class DeviceMode(TorchFunctionMode):
             Tensor.type_as: lambda function, tensor, other: self._to(function, tensor, other),
             Tensor.pin_memory: lambda function, tensor, *args, **kwargs: tensor,
             Tensor.share_memory_: lambda function, tensor: tensor,
-            Tensor.record_stream: lambda function, tensor, stream: None,
             Tensor.data_ptr: self._address,
             Tensor.__deepcopy__: self._deepcopy,
             Tensor.__repr__: lambda function, tensor, **options: f"tensor(..., size={tuple(tensor.shape)})",
@@ -84,6 +96,15 @@ class DeviceMode(TorchFunctionMode):
                 self._handlers[getter] = lambda function, tensor, answer=answer: answer(self._device_of(tensor))
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_inferring_shapes():
+            return function(*args, **(kwargs or {}))
+        for kind in types if types and subclasses_handle_functions() else ():
+            # A subclass comes first, so that its own code sees the devices. What it passes on comes back here.
+            if kind is not Tensor and not kind.__module__.startswith("torch."):
+                with self:
+                    result = kind.__torch_function__(function, types, args, kwargs or {})
+                if result is not NotImplemented:
+                    return result
         if not self._follows_host:
             return self._handle(function, args, kwargs)
         tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
@@ -120,6 +141,16 @@ class DeviceMode(TorchFunctionMode):
         """Enter the mode again, for the user's code that torch calls back while it is busy with the outer call."""
         with contextlib.nullcontext() if function_mode_is_active(self) else self:
             yield
+
+    def hollow_wrappers(self) -> contextlib.AbstractContextManager[object]:
+        """A wrapper is on the CPU like the tensors in it, whatever device they showed to its constructor."""
+
+        def make(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+            if kwargs.get("device") is not None and _as_device(kwargs["device"]).type != "meta":
+                kwargs["device"] = _CPU
+            return original(*args, **kwargs)
+
+        return patch(Effect.HOLLOW_WRAPPERS, *wrapper_maker(), make)
 
     def unnoticed(self) -> contextlib.AbstractContextManager[object]:
         """Hide this mode from transformer layers, which leave their fused inference path if they see any."""
@@ -200,15 +231,15 @@ class DeviceMode(TorchFunctionMode):
                 context.ledger.place(tensor)
             if self._follows_host and self._is_on_host(tensor) != (device == _CPU):
                 with self._making(on_host=device == _CPU):
-                    return tensor.to(**{**options, "copy": True})
-            return tensor.to(**options) if options else tensor
+                    return Tensor.to(tensor, **{**options, "copy": True})
+            return Tensor.to(tensor, **options) if options else tensor
         if wanted != context.on_target(tensor):
             options = {**options, "copy": True}
         with context.placing(wanted):
-            return tensor.to(**options) if options else tensor
+            return Tensor.to(tensor, **options) if options else tensor
 
     def _read(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if self._context.in_hook and tensor.numel() > _MOST_READ_IN_A_HOOK:
+        if (self._context.in_hook or self._context.reads_little) and tensor.numel() > _MOST_READ_IN_A_HOOK:
             raise LeavesTheDevice
         real, contents = self._context.read(tensor)
         with self._context.paused():

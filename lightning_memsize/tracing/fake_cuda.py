@@ -1,6 +1,8 @@
 """Lets code that calls `torch.cuda` be rehearsed on a host without a GPU, and keeps it from touching a real one."""
 
 import contextlib
+import dis
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ from lightning_memsize._compat.transformers_host import accelerator_flags
 from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.origins import Origin, origin_of
 from lightning_memsize.process.patching import Patch, answer, ignore, patch
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
@@ -26,6 +29,18 @@ class _Properties:
 
     def __getattr__(self, name: str) -> int:
         return 0
+
+
+def _is_available(original: Callable[[], bool]) -> bool:
+    """Yes to the user's code and to libraries, unless the answer may be kept: the real run could not live up to it."""
+    frame = caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    while frame and origin_of(frame.f_code.co_filename) is not Origin.FRAMEWORK:
+        code = frame.f_code
+        is_cached = hasattr(frame.f_globals.get(code.co_name), "cache_info")
+        if is_cached or code.co_name == "<module>" or dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:
+            return original()
+        frame = frame.f_back
+    return frame is not caller or original()
 
 
 class _IdleStream:
@@ -50,7 +65,6 @@ def idle_accelerator() -> Iterator[None]:
 @contextlib.contextmanager
 def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
     def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # Only here: elsewhere a library could cache the answer and believe it for the rest of the process.
         with (
             patch(Effect.FAKE_CUDA, torch.cuda, "is_available", answer(True)),
             patch(Effect.FAKE_CUDA, torch.cuda, "is_bf16_supported", answer(True)),
@@ -64,6 +78,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
     replacements: dict[tuple[object, str], Callable[..., Any]] = {
         (torch.autocast, "__init__"): build_autocast,
         (torch, "clear_autocast_cache"): clear_casts,
+        (torch.cuda, "is_available"): _is_available,
         (torch.cuda, "current_device"): answer(index),
         (torch.cuda.device, "__enter__"): ignore,
         (torch.cuda.device, "__exit__"): ignore,

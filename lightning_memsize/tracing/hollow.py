@@ -11,9 +11,16 @@ import mmap
 import numpy as np
 import torch
 
-from lightning_memsize._compat.torch_tensors import forbid_writes, inner_tensors, no_torch_function, storage_at
+from lightning_memsize._compat.torch_dispatch import tree_leaves
+from lightning_memsize._compat.torch_tensors import (
+    forbid_writes,
+    has_storage,
+    inner_tensors,
+    no_torch_function,
+    storage_at,
+)
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
-from lightning_memsize.tracing.values import Layout, Value
+from lightning_memsize.tracing.values import Layout, Value, is_blank
 from lightning_memsize.tracing.zeros import map_zeros
 
 _SLOT = "lightning_memsize_slot"
@@ -57,6 +64,15 @@ def blocks_of(tensor: torch.Tensor) -> list[Block]:
     return [slot.block for slot in slots if slot is not None and slot.block is not None]
 
 
+def forget_blanks(value: object) -> None:
+    """A kernel that did not run would have filled the empty tensors among these, so their contents are unknown."""
+    with no_torch_function():
+        for tensor in tree_leaves(value):
+            slot = slot_of(tensor) if isinstance(tensor, torch.Tensor) and has_storage(tensor) else None
+            if slot and is_blank(slot.value):
+                slot.value = None
+
+
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -69,6 +85,7 @@ class Ledger:
         self.events: list[Event] = []
         self.category: Category = "temporaries"
         self.module = ""
+        self.stream = 0
         self.on_host = False
         """What `Slot.on_host` is for new tensors."""
         self.maybe_in_place: tuple[Block, Slot, int] | None = None
@@ -100,7 +117,7 @@ class Ledger:
         if layout.size_bytes:
             dtype = dtype_name(layout.dtype)
             size_bytes = layout.size_bytes + (layout.size_bytes // _GUESS_ALLOWANCE if slot.guessed_rows else 0)
-            slot.block = Block(size_bytes, self.category, self.module, name, layout.shape, dtype, source)
+            slot.block = Block(size_bytes, self.category, self.module, name, layout.shape, dtype, source, self.stream)
             self.events.append(Alloc(slot.block))
 
     def place(self, tensor: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
-from lightning_memsize._compat.torch_tensors import no_torch_function
+from lightning_memsize._compat.torch_tensors import local_part, no_torch_function
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
@@ -43,6 +43,13 @@ _CATEGORY_OF_PHASE: dict[str, Category] = {
 def label(tensor: torch.Tensor, category: Category, name: str) -> None:
     for block in blocks_of(tensor):
         block.category, block.name, block.module = category, name, name.rpartition(".")[0]
+
+
+def companions_of(weight: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors in the attributes of a weight of another class, such as the scales of a quantized one."""
+    if type(weight) is torch.nn.Parameter:
+        return []
+    return tensors_in([value for value in vars(weight).values() if not isinstance(value, torch.nn.Module)])
 
 
 class Labels:
@@ -88,7 +95,8 @@ class Labels:
             for name, buffer in self._root.named_buffers():
                 label(buffer, "buffers", name)
             for name, weight in self._root.named_parameters():
-                label(weight, "parameters", name)
+                for tensor in (weight, *companions_of(weight)):
+                    label(tensor, "parameters", name)
                 if not torch.nn.parameter.is_lazy(weight):
                     self._register(name, weight, tuple(owners[id(weight)]))
 
@@ -96,8 +104,9 @@ class Labels:
         known = self._parameters.get(id(weight))
         if known is not None and (known[1].trainable or not weight.requires_grad):
             return
-        size_bytes = sum(block.size_bytes for block in blocks_of(weight)) or weight.numel() * weight.element_size()
-        parameter = Parameter(name, owners, weight.numel(), size_bytes, dtype_name(weight.dtype), weight.requires_grad)
+        numel = local_part(weight).numel()
+        size_bytes = sum(block.size_bytes for block in blocks_of(weight)) or numel * weight.element_size()
+        parameter = Parameter(name, owners, numel, size_bytes, dtype_name(weight.dtype), weight.requires_grad)
         self._parameters[id(weight)] = (weight, parameter)
         self._trace.parameters = [entry for _, entry in self._parameters.values()] if known else self._trace.parameters
         if known is None:

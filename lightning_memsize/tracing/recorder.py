@@ -7,6 +7,8 @@ import torch
 from lightning_memsize._compat.torch_dispatch import (
     DispatchMode,
     Op,
+    dense_kernel,
+    is_inferring_shapes,
     next_node_number,
     run_kernel,
     running_node_number,
@@ -22,6 +24,7 @@ from lightning_memsize.kernels.registry import Output, Temporary, Workspace
 from lightning_memsize.records.trace import Alloc, Block, Free, Needs
 from lightning_memsize.tracing import dynamic, sparse
 from lightning_memsize.tracing.context import Context
+from lightning_memsize.tracing.foreign import Foreign, run_in_place_of_a_kernel
 from lightning_memsize.tracing.hollow import Slot, slot_of
 from lightning_memsize.tracing.op_plans import Fresh, Given, OpInfo, Plan, Planner, signature
 from lightning_memsize.tracing.remembering import remember
@@ -36,21 +39,27 @@ _HANDLERS = (sparse, dynamic)
 
 
 class Recorder(DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, context: Context, watchdog: Watchdog) -> None:
         super().__init__()
         self._context, self._ledger = context, context.ledger
         self._planner = Planner(context.target, context.note)
-        self._watchdog = watchdog
+        self._watchdog, self._foreign = watchdog, Foreign(context)
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
-        self._workspaces: dict[tuple[str, bool], Block] = {}
-        context.recording = self
+        self._workspaces: dict[tuple[str, bool, int], Block] = {}
+        context.recording, context.on_progress = self, watchdog.restart
 
     def __torch_dispatch__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_inferring_shapes():
+            return op(*args, **kwargs)
+        if not isinstance(op, Op):
+            return run_in_place_of_a_kernel(self._context, dense_kernel(op), args, kwargs)
         if types and any(map(intercepts_dispatch, types)):
-            return NotImplemented
+            return self._foreign.run_subclass(op, args, kwargs)
         info = self._info(op)
         if info.schema.composite:  # Only under inference mode, which skips the level that splits these up.
             with self:
@@ -62,10 +71,12 @@ class Recorder(DispatchMode):
             if node is not None:
                 self._context.on_node(node)
         try:
+            if "::" in info.name and (result := self._foreign.run_op(info, args, kwargs)) is not NotImplemented:
+                return result
             with no_torch_function():
                 return self._dispatch(info, args, kwargs)
         except Exception as error:
-            self._context.failed_ops[str(error)] = op.name()
+            self._context.failed_ops.setdefault(str(error), op.name())
             raise
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -158,6 +169,7 @@ class Recorder(DispatchMode):
                     ledger.events.append(Free(held.pop(step)))
                 else:
                     block = Block(step.size_bytes, "temporaries", ledger.module, info.base_name, source=source)
+                    block.stream = ledger.stream
                     if step.optional:
                         block.category, block.optional = "workspace", True
                     held[step] = block
@@ -167,8 +179,8 @@ class Recorder(DispatchMode):
         ledger.category = category
 
     def _use(self, workspace: Workspace) -> None:
-        # Backward has a thread, and so a workspace, of its own.
-        key, events = (workspace.library, self._context.in_backward), self._ledger.events
+        # Each stream has a workspace of its own, and so does backward's thread.
+        key, events = (workspace.library, self._context.in_backward, self._ledger.stream), self._ledger.events
         if (block := self._workspaces.get(key)) is None:
             block = self._workspaces[key] = Block(workspace.size_bytes, "workspace", name=workspace.library)
             events.append(Alloc(block))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from lightning_memsize.process.origins import Origin, folder_of, origin_of
+from lightning_memsize.process.origins import Origin, folder_of, origin_of, package_of_file
 
 _ENTRY = os.path.join(folder_of("lightning_memsize"), "rehearsal", "attempt.py")
 
@@ -35,6 +35,16 @@ def failing_line(error: BaseException) -> str:
     line = _innermost(lines, Origin.USER) or _innermost(lines, Origin.LIBRARY)
     # Cleaning up after the first error may have raised another, far from the user's code.
     return line or (failing_line(error.__context__) if error.__context__ else "")
+
+
+def failing_library(error: BaseException) -> str:
+    """The innermost package, other than torch and Lightning, that was running below the user's own code."""
+    for filename, _ in reversed(list(_lines(error))):
+        if filename == _ENTRY or origin_of(filename) is Origin.USER:
+            break
+        if origin_of(filename) is Origin.LIBRARY:
+            return package_of_file(filename)
+    return ""
 
 
 def _lines(error: BaseException) -> Iterator[tuple[str, int]]:

@@ -182,6 +182,12 @@ class Evaluator:
         return [Contents(storage, guessed=guessed, thresholded=thresholded, rounded=rounded) for storage in results]
 
 
+def is_blank(value: Value | None) -> bool:
+    """Whether it is that of a tensor which was made for a kernel to fill."""
+    name = value.call.op.overloadpacket.__name__ if isinstance(value, Result) else ""
+    return name in _UNINITIALISED or "zeros" in name
+
+
 def values_behind(ref: Ref) -> set[int]:
     """The ids of the values that computing this one would look at."""
     calls = _in_order(ref.value.call) if isinstance(ref.value, Result) else []

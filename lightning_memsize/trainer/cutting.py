@@ -10,12 +10,12 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_steps import closure_maker, closure_over_pieces, weigh_logs_by
-from lightning_memsize.data.workload import STEPS
 from lightning_memsize.pieces import Piece, count_tokens, joined, pieces_of, sized_for, state_of
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.additivity import Additivity
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.trace import STEPS
 
 
 class Cutter:

@@ -9,7 +9,7 @@ from lightning_memsize._compat.lightning_loaders import count_turns, loop_of
 from lightning_memsize.batches import batch_size_of, map_arrays
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.supply import supply_of_batch
-from lightning_memsize.data.workload import VALIDATION, Workload, takes_iterator, workload_of_job
+from lightning_memsize.data.workload import VALIDATION, Workload, workload_of_job
 from lightning_memsize.estimator import Evaluation
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
 from lightning_memsize.records.job import Job
@@ -43,7 +43,7 @@ class FollowUp:
         job = result.job
         # Once the strategy has sharded the live module, it can no longer be rehearsed.
         stays_whole = job.parallelism.kind in ("single", "ddp")
-        if takes_iterator(job):
+        if job.takes_iterator():
             return
         if result.failed:
             self.awaits_first_batch = replace(workload, job=job, main=None, loaders={}) if stays_whole else None

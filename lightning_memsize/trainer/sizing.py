@@ -134,6 +134,8 @@ class Sizer:
             return Proposal(self.start, estimate if estimate.fits is False else None)
         if estimate.fits and not grow:
             return Proposal(self.start)
+        if self.workload.job.takes_iterator():
+            return Proposal(self.start, obstacle="its step takes dataloader_iter")
         if self._stage not in self.start:
             return Proposal(self.start, obstacle="its batches have no size to read")
 

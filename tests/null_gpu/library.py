@@ -84,4 +84,5 @@ def environment(**options):
     home = str(build())
     paths = {"LD_PRELOAD": f"{home}/libcuda.so.1", "LD_LIBRARY_PATH": home, "TRITON_LIBCUDA_PATH": home}
     inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    return {**inherited, **settings(**options), **paths}
+    # Each of Inductor's workers would import torch again.
+    return {"TORCHINDUCTOR_COMPILE_THREADS": "1", **inherited, **settings(**options), **paths}

@@ -6,10 +6,11 @@ Follows aten/src/ATen/cuda/CublasHandlePool.cpp and native/cuda/Blas.cpp (torch 
 import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from lightning_memsize.kernels.cuda.platform import is_rocm
 from lightning_memsize.kernels.layouts import blas_can_read
-from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, Workspace, scratch
+from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, Workspace, outputs, scratch
 from lightning_memsize.units import KIB, MIB
 
 _OPERANDS = ("self", "mat1", "mat2", "batch1", "batch2")
@@ -54,5 +55,12 @@ def matmul(call: OpCall) -> Iterator[ScratchStep]:
 
 
 @scratch("cuda", "mv", "addmv", "dot", "vdot", "linalg_solve_triangular", "triangular_solve", "linalg_lu_solve")
+@scratch("cuda", "_scaled_mm", "_scaled_mm_v2", "_int_mm")
 def other_routines(call: OpCall) -> Iterator[ScratchStep]:
     yield Workspace("cuBLAS", _workspace_bytes(call))
+
+
+@outputs("cuda", "_weight_int4pack_mm")
+def packed_product(call: OpCall) -> Any:
+    """Its meta kernel needs fake tensors. The weight is packed in tiles of eight rows."""
+    return call["self"].new_empty(len(call["self"]), len(call["mat2"]) * 8)

@@ -60,7 +60,7 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
         trainer = FakeTrainer(
             accelerator="cpu",
             strategy=package.strategies.SingleDeviceStrategy("cpu"),
-            plugins=[local_environment(package), _precision(package, job)],
+            plugins=[local_environment(package)],
             logger=package.loggers.logger.DummyLogger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
@@ -68,6 +68,8 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
             accumulate_grad_batches=job.accumulate_grad_batches,
             **arguments,
         )
+    # Not through the constructor, which refuses some plugins on a CPU.
+    trainer.strategy.precision_plugin = _precision(package, job)
     trainer.callbacks, trainer.callback_metrics = [listener()], {}
     trainer.fit_loop.setup_data = ignore
     return trainer
@@ -75,7 +77,7 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
 
 def _precision(package: ModuleType, job: Job) -> Any:
     plugins = package.plugins
-    own = job.loop.precision_plugin if job.loop else None
+    own = job.precision_plugin
     tied_to_strategy = is_a(own, "FSDPPrecision", "DeepSpeedPrecision", "XLAPrecision")
     if own is not None and own.precision == job.precision and not tied_to_strategy:
         plugin = copy.copy(own)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,17 +18,17 @@ from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import SETUP, Trace
-from lightning_memsize.rehearsal.devices import visible_device
 from lightning_memsize.rehearsal.loops.calendar import Calendar, Point
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer
 from lightning_memsize.rehearsal.loops.hooks import Hooks, held_by
 from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.loops.steps import Steps
 from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
+from lightning_memsize.rehearsal.placing import materialise, move
 from lightning_memsize.rehearsal.ranks.rank import Rank
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
-from lightning_memsize.tracing.hollow import blocks_of, slot_of
+from lightning_memsize.tracing.hollow import blocks_of
 from lightning_memsize.tracing.labels import Labels
 
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
@@ -52,6 +52,7 @@ class Loop:
         trainer = self._trainer = fake_trainer(self._package, job, calendar, self._on_hook)
         trainer.state.fn = self._package.trainer.states.TrainerFn(job.stage)
         copier = HollowCopier(context, trainer)
+        copier.unsharded = rank.unsharded
         for shared in rank.shared:
             copier.share(shared)
         copy_scripted(job.module, copier, context)
@@ -65,7 +66,7 @@ class Loop:
             held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
             copier.guard_the_rest(journal)
             journal.keep(make_optimizer, loss_fn)
-        resident = [weakref.ref(tensor) for tensor in copier.resident]
+        resident = copier.resident
         self._trace.counted_addresses |= copier.addresses
         shared_ids = {key for key, each in copier.memo.items() if key == id(each)}
         del copier
@@ -74,10 +75,12 @@ class Loop:
             if is_a(root, "LightningModule")
             else PlainModule(root, job.stage, make_optimizer, loss_fn, self._trace.note)
         )
-        lightning_steps.attach(trainer, module, datamodule, visible_device(job), BATCHES_PER_EPOCH)
+        lightning_steps.attach(trainer, module, datamodule, context.device, BATCHES_PER_EPOCH)
 
         # Without a Trainer nothing else would fetch what the module needs to build itself.
-        with context.uncounted(), fence(up=job.loop is not None and not job.stands_alone):
+        # What a strategy splits is counted by its model, from the move on.
+        counts = job.target.card and job.parallelism.kind in ("single", "ddp")
+        with nullcontext() if counts else context.uncounted(), fence(up=job.loop is not None and not job.stands_alone):
             rank.prepare(root)
             if job.loop is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
@@ -88,10 +91,9 @@ class Loop:
                     module.configure_model()
             if job.edit_module is not None:
                 job.edit_module(root)
+            materialise(module)
             trainer.precision_plugin.convert_module(module)
-        self._move(module)
-        for tensor in filter(lambda tensor: tensor is not None, (ref() for ref in resident)):
-            context.ledger.place(tensor)  # type: ignore[arg-type]
+        move(module, resident, context, self._device_mode)
         self._place_held(held, callbacks)
         labels.watch(root)
         context.has_experts = any(_EXPERTS.search(f"{name} {kind}") for name, kind in self._trace.modules.items())
@@ -112,15 +114,6 @@ class Loop:
         if names := [type(original).__name__ for original, duplicate in pairs if duplicate is None]:
             self._trace.note(Omission("callbacks", ", ".join(names)))
         return [duplicate for _, duplicate in pairs if duplicate is not None]
-
-    def _move(self, module: torch.nn.Module) -> None:
-        self._device_mode.counts_what_moves = True
-        module.to(visible_device(self._job))
-        self._device_mode.counts_what_moves = False
-        with self._context.paused():
-            for weight in module.parameters():  # Those made by `configure_model` look like constants so far.
-                if type(weight) is torch.nn.Parameter and weight.is_floating_point() and (slot := slot_of(weight)):
-                    slot.value = None
 
     def _place_held(self, models: list[torch.nn.Module], callbacks: list[Any]) -> None:
         """Count the models that a callback or a plain module's `loss_fn` holds, such as an average or a teacher."""

@@ -32,6 +32,7 @@ from lightning_memsize.tracing.labels import Labels
 
 # Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
 _MOST_MANUAL_BATCHES = 12
+_MOST_FETCHED = 256
 _FLAGS = {"validation": "validating", "test": "testing", "predict": "predicting"}
 Around = Callable[[], AbstractContextManager[object]]
 
@@ -72,7 +73,7 @@ class Steps:
                 return batch.build()
         return batch
 
-    def _fetch(self, template: Any, loader_index: int, main: bool) -> Any:
+    def _fetch(self, template: Any, loader_index: int, main: bool, *, moves: bool = True) -> Any:
         """A new batch on the device. The first that is `main` is the one that the trace describes."""
         context, ledger = self.context, self.context.ledger
         self._watchdog.restart()
@@ -93,13 +94,19 @@ class Steps:
                 ledger.place(tensor)
         # Unlike the training loop, the others hold the loader's batch beside its copy in another precision.
         self._loaded = None if self.trainer.training else batch
-        if not transferred:
+        if moves and not transferred:
             batch = lightning_steps.transfer(self.trainer, batch, loader_index)
         ledger.category = category
         if is_first:
             blocks = {block for tensor in tensors_in(batch) for block in blocks_of(tensor)}
             self.trace.input_bytes = sum(block.size_bytes for block in blocks)
         return batch
+
+    def _iterator(self, template: Any, index: int, loader_index: int, main: bool) -> Iterator[Any]:
+        """What a step that takes `dataloader_iter` gets. It moves its batches itself."""
+        for number in range(index, index + _MOST_FETCHED):
+            yield self._fetch(template, loader_index, main, moves=False), number, loader_index
+        raise Untraceable(f"it takes more than {_MOST_FETCHED} batches from dataloader_iter")
 
     def _step(self, step: Callable[[Any], Any], batch: Any, cut: Choice | None, *, whole: bool = False) -> Any:
         """Of a batch that is cut, only the largest piece runs. The outputs of all are held, and then joined.
@@ -131,13 +138,14 @@ class Steps:
         if clear_first:
             module.zero_grad()
         labels.start("forward")
-        batch = self._fetch(template, 0, main=True)
+        iterator = self._iterator(template, index, 0, True) if self.job.takes_iterator() else None
+        batch = None if iterator else self._fetch(template, 0, main=True)
         lightning_steps.set_batch_index(self.trainer, index)
         shown = self.calendar.start_batch(shown, self.trainer.steps_done)
         hooks.of_callbacks("on_train_batch_start", batch, shown)
         module.on_train_batch_start(batch, shown)
         output = self._step(
-            lambda piece: lightning_steps.train_on(self.trainer, piece, index, shown), batch, self.job.cut
+            lambda piece: lightning_steps.train_on(self.trainer, piece, index, shown, iterator), batch, self.job.cut
         )
         if hooks.exist("on_train_batch_end"):
             labels.start(HOOKS)
@@ -226,10 +234,12 @@ class Steps:
             self.labels.emit(Step(steady))
             starts.append(len(self.context.ledger.events))
             self.labels.start(phase)
-            batch = self._fetch(template, loader_index, main=job.stage != "fit" and loader_index == 0)
+            main, fetches = job.stage != "fit" and loader_index == 0, job.takes_iterator(f"{phase}_step")
+            iterator = self._iterator(template, index, loader_index, main) if fetches else None
+            batch = None if iterator else self._fetch(template, loader_index, main)
             hooks.of_callbacks(f"on_{phase}_batch_start", batch, *where)
             getattr(module, f"on_{phase}_batch_start")(batch, *where)
-            step = partial(lightning_steps.infer_on, self.trainer, f"{phase}_step", indices=where)
+            step = partial(lightning_steps.infer_on, self.trainer, f"{phase}_step", indices=where, iterator=iterator)
             output = self._step(step, batch, job.validation_cut if job.stage == "fit" else job.cut, whole=whole)
             hooks.of_callbacks(f"on_{phase}_batch_end", output, batch, *where)
             getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
@@ -252,6 +262,16 @@ class Steps:
         for optimizer in real_optimizers(self.trainer):
             if not isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step()
+
+    def start_a_step(self) -> None:
+        """After `hold_static_terms`, one batch of the stage."""
+        templates = [self.template(batch) for batch in self.job.batches]
+        if self.job.stage == "fit":
+            self.trainer.training = True
+            self.train_on(templates[0], 0, 0, Step(steady=True, syncs=True), self.job.clear_gradients_first)
+        else:
+            with self.evaluating(phase := MAIN_PHASES[self.job.stage][0]):
+                self.infer(phase, templates, 0, steady=True)
 
     def _invent_gradients(self, weights: list[torch.Tensor]) -> None:
         for weight in weights:

@@ -9,9 +9,11 @@ from lightning.pytorch.plugins.precision import FSDPPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_memsize._compat.torch_tensors import local_part
 from lightning_memsize.batches import map_arrays
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Unit
+from lightning_memsize.rehearsal.placing import materialise
 from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
 
 # Where the copy keeps its units. They are read before its parameters change dtype.
@@ -31,7 +33,7 @@ def wrap_copy(copy: nn.Module, job: Job) -> None:
     vars(copy)[UNITS] = list(units)
     parameters = dict(copy.named_parameters())
     dtypes = {parameters[name]: request.param_dtype for unit, request in units.items() for name in unit.shapes}
-    _materialise(copy, dtypes)
+    materialise(copy, dtypes)
 
     options = job.parallelism.fsdp
     if options and options.checkpointing_policy is not None:
@@ -76,7 +78,7 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
         compute = request.param_dtype or stored
         unit = Unit(
             modules=tuple(names),
-            shapes={name: tuple(parameter.shape) for name, parameter in owned.items()},
+            shapes={name: tuple(local_part(parameter).shape) for name, parameter in owned.items()},
             shards=request.shards,
             stored_itemsize=stored.itemsize,
             compute_itemsize=compute.itemsize,
@@ -101,24 +103,6 @@ def _converted_dtype(job: Job) -> torch.dtype | None:
 def _lineage(name: str) -> list[str]:
     parts = name.split(".") if name else []
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-
-
-def _materialise(root: nn.Module, dtypes: dict[nn.Parameter, torch.dtype | None]) -> None:
-    """Give parameters these dtypes, keeping ties. Both strategies also bring over what was built on the meta device."""
-    new: dict[nn.Parameter, nn.Parameter] = {}
-    for parameter in root.parameters():
-        dtype = (dtypes.get(parameter) if parameter.is_floating_point() else None) or parameter.dtype
-        if parameter.is_meta or dtype != parameter.dtype:
-            new[parameter] = nn.Parameter(
-                torch.empty_like(parameter, dtype=dtype, device="cpu"), parameter.requires_grad
-            )
-    for module in root.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if parameter in new:
-                setattr(module, name, new[parameter])
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if buffer.is_meta:
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
 
 
 def _cast_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:

@@ -12,11 +12,13 @@ from torch import nn
 
 from lightning_memsize._compat import deepspeed, torch_distributed
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.torch_distributed import unsharded_weights
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.devices import visible_device
 from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
 from lightning_memsize.rehearsal.ranks.fsdp_requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
@@ -43,6 +45,7 @@ class Rank:
         self._sharded: dict[str, Request] = {}
         self.shared: list[object] = []
         """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
+        self.unsharded: dict[int, torch.Tensor] = {}
 
     def prepare(self, copy: nn.Module) -> None:
         """Call this on the copy, before its `configure_model`."""
@@ -60,7 +63,7 @@ class Rank:
             for request in set(self._sharded.values()):
                 request.ignored = frozenset(copies[original] for original in request.ignored)
             for name, module in copy.named_modules():
-                torch_distributed.strip_parallelism(module)
+                torch_distributed.strip_fully_shard(module)
                 if name in self._sharded:
                     self._mark(module, self._sharded[name])
 
@@ -79,17 +82,16 @@ class Rank:
         stack.enter_context(torch_distributed.fullest_zero_rank(parallelism.world_size, overlap))
         stack.callback(self._finish)
         if parallelism.kind == "model_parallel":
-            from torch.distributed.device_mesh import init_device_mesh
-
             self._mesh = getattr(self._job.module, "device_mesh", None)
-            if self._mesh is None or tuple(self._mesh.shape) != parallelism.mesh_shape:
-                names = ("data_parallel", "tensor_parallel")
-                self._mesh = init_device_mesh("cpu", parallelism.mesh_shape, mesh_dim_names=names)
+            kind = visible_device(self._job).type
+            if self._mesh is None or (*self._mesh.shape, self._mesh.device_type) != (*parallelism.mesh_shape, kind):
+                self._mesh = torch_distributed.mesh_without_devices(kind, parallelism.mesh_shape)
+            stack.enter_context(torch_distributed.unseeded_dtensors())
             self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
             found = map(torch_distributed.fully_shard_arguments, self._job.module.modules())
             self.shared = [state for state, _ in filter(None, found)]
             stack.enter_context(torch_distributed.redirected_fully_shard(self._fully_shard))
-            stack.enter_context(torch_distributed.redirected_parallel_styles(self._parallelize))
+            self.unsharded = unsharded_weights(self._job.module)
         elif parallelism.kind == "fsdp":
             from torch.distributed.fsdp.wrap import enable_wrap
 
@@ -106,20 +108,9 @@ class Rank:
         if "torch.distributed.fsdp" not in sys.modules:
             return
         from torch.distributed.fsdp import FullyShardedDataParallel
-        from torch.distributed.tensor import DTensor
 
         if any(isinstance(module, FullyShardedDataParallel) for module in root.modules()):
             self._trace.note(Omission("fsdp_wrapped"))
-        for name, parameter in root.named_parameters():
-            if not isinstance(parameter, DTensor):
-                continue
-            owner = max(
-                (module for module in self._sharded if name.startswith(f"{module}.".lstrip("."))), key=len, default=None
-            )
-            mesh = parameter.device_mesh
-            pieces = [mesh.size(dim) for dim, place in enumerate(parameter.placements) if not place.is_replicate()]
-            if torch.Size(pieces).numel() != (1 if owner is None else self._sharded[owner].shards):
-                self._trace.note(Omission("tensor_parallel"))
 
     def _fully_shard(self, arguments: dict[str, Any]) -> None:
         request = fsdp2_request(arguments, self._job.parallelism.world_size)
@@ -152,10 +143,6 @@ class Rank:
         assert self._job.parallelism.fsdp is not None
         vars(module)[MARK] = fsdp1_request(self._job, self._job.parallelism.fsdp, overrides)
         return module
-
-    def _parallelize(self, mesh: Any) -> None:
-        if mesh.size() > 1:
-            self._trace.note(Omission("tensor_parallel"))
 
 
 @contextmanager
