@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, overrides
-from lightning_memsize._compat.torch_compile import compiled_from
+from lightning_memsize._compat.torch_compile import compile_as, compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
@@ -68,9 +69,7 @@ def estimate(
         raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
     if isinstance(batch, torch.utils.data.DataLoader):
         raise TypeError("batch must be one batch, not a DataLoader. Pass next(iter(loader)).")
-    notes: tuple[Note, ...] = ()
-    if (eager := compiled_from(module)) is not None:
-        module, notes = eager, (Omission("compiled"),)
+    wrapper, module = module, eager if (eager := compiled_from(module)) is not None else module
     is_lightning = is_a(module, "LightningModule")
     if is_lightning and (optimizer or loss_fn):
         raise ValueError(
@@ -109,7 +108,8 @@ def estimate(
         loss_fn=loss_fn,
         run_device=likely_device(device, target, module),
         stands_alone=True,
-        notes=notes,
+        follows_compile="always",
+        edit_module=None if eager is None else partial(compile_as, wrapper),
     )
 
     def work() -> tuple[Estimate, Note | None]:

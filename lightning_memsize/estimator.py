@@ -10,16 +10,19 @@ from lightning_memsize.analysis.host import host_needs, shortages
 from lightning_memsize.analysis.layers import layers_of
 from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.parallel import distribute
+from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Growth, Later, Note, Omission, TriedFix
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal import rehearse
+from lightning_memsize.rehearsal import rehearse, rehearse_compiled
 from lightning_memsize.report.sentences import holder_of, missing, on_the_host, paged, sentence
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import GIB, format_bytes
 
 # For a named card, whose host is not known.
 _NOTABLE_HOST_BYTES = 8 * GIB
+# The most by which a published compiled run exceeds its eager estimate (docs/compile.md).
+_COMPILED_EXCESS = 0.25
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,24 @@ def evaluate(job: Job) -> Evaluation:
     if job.validation_fallback and trace.failure and trace.failure.in_validation:
         left_out = Omission("validation_untraced", detail=sentence(trace.failure))
         return evaluate(replace(job, validation_batches=(), validation_fallback=left_out))
-    return summarise(job, trace)
+    eager = summarise(job, trace)
+    return _with_compile(eager, trace) if trace.is_compiled and not eager.failed else eager
+
+
+def _with_compile(eager: Evaluation, trace: Trace) -> Evaluation:
+    """The figures of the compiled step, where they are wanted and can be had."""
+    job, estimate = eager.job, eager.estimate
+    lasting_bytes = sum(estimate.breakdown.get(name, 0) for name in ("parameters", "buffers", "optimizer_state"))
+    is_clear = estimate.fits or lasting_bytes > estimate.budget_bytes
+    if job.follows_compile == "never" or (job.follows_compile == "if_in_doubt" and is_clear):
+        return eager
+    compiled = rehearse_compiled(job)
+    if compiled.failure:
+        left_out = Omission("compile_unfollowed", compiled.failure.detail)
+        return summarise(job, replace(trace, notes=[*trace.notes, left_out]))
+    result = summarise(replace(job, follows_compile="always"), compiled)
+    # A compiled graph does not say which layer a buffer belongs to.
+    return replace(result, estimate=replace(result.estimate, layers=estimate.layers))
 
 
 def summarise(job: Job, single: Trace) -> Evaluation:
@@ -77,6 +97,10 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     course = job.course.as_traced(single.accumulation, single.least_share, by_chance=by_chance)
     host = host_needs(single, job)
     footprint = measure(trace, job.target, job.parallelism.world_size, course, host.terms)
+    if single.is_compiled:
+        trace.note(Omission("compiled"))
+        overhead = {**footprint.overhead, COMPILE: (room_bytes := int(footprint.peak_bytes * _COMPILED_EXCESS))}
+        footprint = replace(footprint, overhead=overhead, required_bytes=footprint.required_bytes + room_bytes)
     budget_bytes = resolve_budget(job.budget, job.target)
     gaps = [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
     causes: list[Failure | Omission] = [trace.failure, *gaps] if trace.failure else [*gaps]

@@ -197,3 +197,11 @@ def _listings_like(name: str) -> list[_Listing]:
 
 def _squashed(name: str) -> str:
     return re.sub("^(nvidia|geforce|tesla)*", "", re.sub(r"[\W_]", "", name.lower()))
+
+
+def cache_bytes_of(card: Card) -> int:
+    """The size of its L2 cache, from NVIDIA's papers on each architecture. Autotuning allocates that much."""
+    if card.capability == (8, 9):
+        sizes = ((142, 96), (128, 72), (76, 64), (0, 48))
+        return MIB * next(size for fewest, size in sizes if card.multiprocessors >= fewest)
+    return MIB * {(7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (9, 0): 50}.get(card.capability, 128)

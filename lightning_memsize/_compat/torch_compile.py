@@ -1,6 +1,5 @@
 """Private torch names for finding what `torch.compile` was applied to."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -8,46 +7,54 @@ from typing import Any
 
 import torch
 
+from lightning_memsize.records.trace import STEPS
+
+_MODULE = "torch._dynamo.eval_frame"
+
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module inside the wrapper that `torch.compile(module)` returns."""
     return dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's has no `get`.
 
 
-def uncompiled(function: object) -> Any:
-    """What `torch.compile` was given, or None for any other function."""
-    if getattr(function, "_torchdynamo_disable", False):
+def compile_as(wrapper: Any, module: torch.nn.Module) -> None:
+    """Compile `module` in place, with the options of the `wrapper` that `torch.compile(module)` returned."""
+    module._compiled_call_impl = wrapper.dynamo_ctx(module._call_impl)
+    # As `Trainer` does with a compiled LightningModule.
+    for name in ("forward", *STEPS.values()) if hasattr(module, "training_step") else ():
+        setattr(module, name, wrapper.dynamo_ctx(getattr(module, name)))
+
+
+def is_compiler(value: object) -> bool:
+    """Whether it holds the options of one call of `torch.compile`. Calling it applies them to a function."""
+    return type(value).__module__ == _MODULE and type(value).__name__ == "OptimizeContext"
+
+
+def uncompiled(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """What `torch.compile` was given, and what applies the same options to another function."""
+    if function.__globals__.get("__name__") != _MODULE:
         return None
-    return getattr(function, "_torchdynamo_orig_callable", None)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if {"self", "fn"} <= cells.keys() and is_compiler(compiler := cells["self"].cell_contents):
+        return cells["fn"].cell_contents, compiler
+    return None
 
 
-def _eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def compile_entry() -> tuple[object, str]:
+    """What each call of a compiled function passes its callback through, as (owner, attribute)."""
+    return sys.modules[_MODULE], "_callback_from_stance"
 
 
-def as_if_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """It runs eagerly, in a frame that `is_compiled_code` knows."""
+def backend_name(callback: Any) -> str | None:
+    """Of such a callback. None for `torch.compiler.disable`, and inside an op that only traces with Dynamo."""
+    from torch._higher_order_ops import utils
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return _eagerly(function, *args, **kwargs)
-
-    return call
-
-
-def strip_compile(module: torch.nn.Module) -> bool:
-    """Make a copied module run eagerly. Compiled entry points would call the module that it was copied from."""
-    state = vars(module)
-    if compiled := state.get("_compiled_call_impl") is not None:
-        state["_compiled_call_impl"] = as_if_compiled(module._call_impl)
-    if state.get("_compiler_ctx") is not None:  # Lightning's record of torch.compile(lightning_module).
-        state["_compiler_ctx"] = None
-        compiled = True
-    if (eager := compiled_from(module)) is not None:
-        state["forward"] = as_if_compiled(eager.__call__)
-        compiled = True
-    steps = ("forward", "training_step")
-    return compiled or any(uncompiled(getattr(type(module), name, None)) is not None for name in steps)
+    if not callback or getattr(utils, "_in_hop_compile", bool)():
+        return None
+    backend = callback
+    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)):
+        backend = inner
+    return str(getattr(backend, "compiler_name", "")) or getattr(backend, "__name__", type(backend).__name__)
 
 
 def is_compiled_code(caller_of: str) -> bool:
@@ -56,12 +63,9 @@ def is_compiled_code(caller_of: str) -> bool:
     while frame and frame.f_code.co_name != caller_of:
         frame = frame.f_back
     while frame:
-        if frame.f_code is _eagerly.__code__:
-            return True
-        # torch.compile's wrapper and that of torch.compiler.disable, which before torch 2.8 had one name.
-        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "self" in frame.f_locals:
-            context = type(frame.f_locals["self"]).__name__
-            if context in ("OptimizeContext", "DisableContext"):
-                return context == "OptimizeContext"
+        if frame.f_globals.get("__name__") == _MODULE:
+            context = frame.f_locals.get("self")
+            if is_compiler(context) or type(context).__name__ == "DisableContext":
+                return is_compiler(context)
         frame = frame.f_back
     return False

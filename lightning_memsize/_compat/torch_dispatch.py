@@ -15,6 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patch
+
 Op = torch._ops.OpOverload
 
 # A dispatch key above autograd and autocast that no tensor carries and torch registers nothing on. Kernels put
@@ -25,8 +28,13 @@ _RULE_KEY = "TESTING_ONLY_GenericMode"
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Rehearsals run eagerly, so spare each op the wrapper that hides it from torch.compile."""
+        """Spare each op the wrapper that hides it from torch.compile. `dynamo.never_enter` does so at no cost."""
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Dynamo would otherwise refuse to compile while the mode is on."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,11 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
     try:
         for op, kernel in kernels.items():
             libraries[op.namespace].impl(op, bind(op, kernel), _RULE_KEY, with_keyset=True)
-        with torch._C._IncludeDispatchKeyGuard(key):
+        # Higher-order ops have a dispatcher of their own in Python, which knows no fallback.
+        without_key = patch(
+            Effect.HIDDEN_MODE, torch._ops, "_compute_keyset", lambda keys, *args: keys(*args).remove(key)
+        )
+        with without_key, torch._C._IncludeDispatchKeyGuard(key):
             yield
     finally:
         for library in libraries.values():

@@ -7,6 +7,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable
 
 from lightning_memsize.allocator.settings import Settings
+from lightning_memsize.records.trace import GRAPH_POOL
 from lightning_memsize.units import MIB, round_up
 
 # c10/core/AllocatorConfig.h
@@ -140,9 +141,12 @@ class CachingAllocator:
 
     def empty_cache(self) -> None:
         """Give back every segment that is wholly free."""
-        for pool in self._pools.values():
+        for pool in self.shrinking_pools():
             for chunk in [chunk for chunk in pool.chunks.values() if chunk.is_segment]:
                 self._release(chunk)
+
+    def shrinking_pools(self) -> list[Pool]:
+        return [pool for (stream, _), pool in self._pools.items() if stream != GRAPH_POOL]
 
     def pool(self, stream: int, *, small: bool) -> Pool:
         return self._pools.setdefault((stream, small), Pool(small=small))

@@ -21,8 +21,8 @@ class ExpandableAllocator(CachingAllocator):
 
     def empty_cache(self) -> None:
         """Unmap every page that is wholly free."""
-        for pool, origin in self._origins.items():
-            page_bytes = self._page_bytes(pool)
+        for pool in filter(self._origins.__contains__, self.shrinking_pools()):
+            origin, page_bytes = self._origins[pool], self._page_bytes(pool)
             for chunk in [chunk for chunk in pool.chunks.values() if chunk.size_bytes >= page_bytes]:
                 lead_bytes = (origin - chunk.address) % page_bytes
                 whole_bytes = (chunk.size_bytes - lead_bytes) // page_bytes * page_bytes

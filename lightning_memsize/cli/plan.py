@@ -4,6 +4,7 @@ import importlib.util
 import json
 import warnings
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, TextIO
 
 from lightning_memsize._compat.classes import package_of
@@ -18,6 +19,7 @@ from lightning_memsize.gpus import find_card
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import Device, bytes_on_host, check_device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.isolation.forking import apart
 from lightning_memsize.report import show
 from lightning_memsize.report.gpu_table import show_comparison
 from lightning_memsize.report.sentences import sentence
@@ -77,19 +79,10 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     if options.batch_size and workload.batch_size is None:
         cause = sentence(workload.job.unread or "The batch holds no tensor.")
         raise CommandError(f"--batch-size cannot be applied. {cause}")
-    workload = workload.replace(
-        parallelism=hardware.parallelism, stands_alone=True, notes=(*notes, *workload.job.notes)
-    )
-
-    estimates, largest_batches = [], []
-    for target in targets:
-        on_target = workload.replace(target=target)
-        with progress(f"Tracing a step for {target.name}"):
-            result = evaluate(on_target.at(options.batch_size) if options.batch_size else on_target.job)
-            advice: Advice = "always" if options.advice else "if_short" if len(targets) == 1 else "never"
-            estimates.append(assess(result, on_target, advice).estimate)
-        if len(targets) > 1:
-            largest_batches.append(_largest(on_target, result, options))
+    workload = workload.replace(parallelism=hardware.parallelism, notes=(*notes, *workload.job.notes))
+    workload = workload.replace(stands_alone=True, follows_compile="always")
+    pairs = [apart(partial(_plan_for, workload.replace(target=each), options, len(targets) > 1)) for each in targets]
+    estimates, largest_batches = [estimate for estimate, _ in pairs], [largest for _, largest in pairs]
 
     with redirect_stdout(stdout):
         _print(estimates, largest_batches, options)
@@ -97,6 +90,15 @@ def plan(trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, opt
     _save_pictures(estimates, options)
     verdicts = {estimate.fits for estimate in estimates}
     return DOES_NOT_FIT if False in verdicts else ERROR if None in verdicts else FITS
+
+
+def _plan_for(workload: Workload, options: Options, is_compared: bool) -> tuple[Estimate, int | None]:
+    """For one device: the estimate and, if it is compared with others, the largest batch."""
+    with progress(f"Tracing a step for {workload.job.target.name}"):
+        result = evaluate(workload.at(options.batch_size) if options.batch_size else workload.job)
+        advice: Advice = "always" if options.advice else "never" if is_compared else "if_short"
+        estimate = assess(result, workload, advice).estimate
+    return estimate, _largest(workload, result, options) if is_compared else None
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, package_name
-from lightning_memsize._compat.torch_compile import as_if_compiled, uncompiled
+from lightning_memsize._compat.torch_compile import is_compiler, uncompiled
 from lightning_memsize.isolation.lazy import lazy_class
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of, slots_of
@@ -86,6 +86,8 @@ class Copier:
     def duplicate(self, value: Any, depth: int) -> Any:
         if isinstance(value, torch.Tensor) or depth > _DEEPEST or is_a(value, "Trainer", "DeviceMesh", "ProcessGroup"):
             return value
+        if is_compiler(value):
+            return value
         if isinstance(value, np.ndarray):
             return value.copy() if type(value) is np.ndarray and value.nbytes <= MIB else value
         if isinstance(value, GENERATORS):
@@ -151,8 +153,10 @@ class Copier:
         if isinstance(value, types.BuiltinMethodType):
             owner = self.copy(value.__self__, depth)
             return value if owner is value.__self__ else getattr(owner, value.__name__)
-        if (source := uncompiled(value)) is not None:
-            return as_if_compiled(self.copy(source, depth))
+        if found := uncompiled(value):
+            source, compile_again = found
+            duplicate = self.copy(source, depth)
+            return value if duplicate is source else compile_again(duplicate)
         return self._function(value, depth)
 
     def _function(self, value: types.FunctionType, depth: int) -> types.FunctionType:

@@ -38,7 +38,7 @@ def is_apart() -> bool:
 
 def apart(work: Callable[[], T]) -> T:
     """`work()`, whose result must pickle. It runs here if a fork would save nothing, or cannot do it."""
-    outcome = _in_fork(work) if _has_unused_gpu() else []
+    outcome = in_a_fork(work) if _has_unused_gpu() else []
     return outcome[0] if outcome else work()
 
 
@@ -50,8 +50,8 @@ def _has_unused_gpu() -> bool:
     return not is_launched and torch.cuda.device_count() > 0
 
 
-def _in_fork(work: Callable[[], T]) -> list[T]:
-    """The result, or nothing."""
+def in_a_fork(work: Callable[[], T]) -> list[T]:
+    """The result, or nothing if the fork failed."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # The fork would write what is buffered a second time.
             stream.flush()

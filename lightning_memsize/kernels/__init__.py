@@ -32,7 +32,11 @@ def bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any
 
 @contextlib.contextmanager
 def device_rules(
-    target: Target, note: Callable[[Note], None], autocast: CudaAutocast | None, extra: dict[Op, Kernel]
+    target: Target,
+    note: Callable[[Note], None],
+    autocast: CudaAutocast | None,
+    extra: dict[Op, Kernel],
+    is_compiling: Callable[[], bool],
 ) -> Iterator[None]:
     """Apply, on this thread and in this order: `extra`, CUDA's autocast, and the target's composite rules."""
 
@@ -48,6 +52,13 @@ def device_rules(
     for layer in (autocast.kernels() if autocast else {}, extra):
         for op, outer in layer.items():
             kernels[op] = _chain(outer, kernels[op]) if op in kernels else outer
+
+    def unless_compiling(kernel: Kernel, proceed: Kernel, *args: Any, **kwargs: Any) -> Any:
+        return proceed(*args, **kwargs) if is_compiling() else kernel(proceed, *args, **kwargs)
+
+    # The compiler's tensors are on the card, so torch chooses for them itself. For attention it would ask the driver.
+    for op in kernels.keys() - {aten_op("scaled_dot_product_attention")}:
+        kernels[op] = functools.partial(unless_compiling, kernels[op])
     with intercept(kernels):
         yield
 

@@ -26,6 +26,7 @@ from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.lines import write
 from lightning_memsize.report.measured import error_pct, summary
@@ -330,7 +331,7 @@ class Monitor:
     def _check_prediction(self) -> None:
         self._prediction_checked = True
         pair = self._pair()
-        if pair is not None and self._trainer.is_global_zero:
+        if pair is not None and self._trainer.is_global_zero and COMPILE not in self.plan.estimate.overhead:
             late_bytes = timing_bytes(self.plan.estimate)
             self._warn(misprediction(*pair, for_worst_case=self.plan.for_worst_case, late_bytes=late_bytes))
 

@@ -21,7 +21,7 @@ class Effect(Enum):
     FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
-    HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode"
+    HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode, and higher-order ops our dispatch key"
     HOLLOW_WRAPPERS = "thread", "a new tensor subclass is on the CPU, like the hollow tensors in it"
     LIBRARIES = "thread", "Triton launches nothing, and attention, paging and generate() are followed without kernels"
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
@@ -34,7 +34,8 @@ class Effect(Enum):
     FAKE_STREAMS = "process", "the classes of streams, events and generators are ones that give other threads the real"
     DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
     HOST_FLAGS = "process", "transformers forgets this machine's MPS, XPU or NPU while a CUDA card is planned for"
-    FORCE_EAGER = "process", "torch.compile runs eagerly"
+    FORCE_EAGER = "process", "torch.compile runs eagerly, unless it is being followed"
+    COMPILE = "process", "to follow torch.compile, Inductor builds no kernels; its caches and Dynamo's are then emptied"
     FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections; a full one that is overdue runs first"
     # While a step is rehearsed, or data is read.
     NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
@@ -45,6 +46,7 @@ class Effect(Enum):
     MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
     # While a GPU of this machine is not in use yet.
     FORK = "process", "estimate() and the search for a named card run in a fork, so at-fork handlers run"
+    NO_DRIVER = "process", "in a fork that follows torch.compile, torch.cuda describes the planned card"
     # After a rehearsal.
     SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
     # From first use on.

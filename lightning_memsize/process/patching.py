@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from lightning_memsize.process.effects import Effect
@@ -65,6 +66,13 @@ def patch(effect: Effect, owner: Any, name: str, replacement: Callable[..., Any]
         return replacement(original, *args, **kwargs) if applies else original(*args, **kwargs)
 
     return Patch(effect, owner, name, call, undone.set)
+
+
+def original_of(value: Any) -> Any:
+    """What a function from `patch` stands in front of. Anything else as it is."""
+    while type(value) is FunctionType and value.__code__ in patch.__code__.co_consts:
+        value = value.__wrapped__  # type: ignore[attr-defined]
+    return value
 
 
 class Silent:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+COMPILE = "compile"
+"""The term of `overhead` by which an eager figure allows for a compiled run."""
+
 
 @dataclass(frozen=True)
 class Layer:

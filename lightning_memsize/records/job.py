@@ -90,6 +90,8 @@ class Job:
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     stands_alone: bool = False
     """No real run follows, so the rehearsal calls `configure_model`, which may fetch what it needs."""
+    follows_compile: Literal["always", "if_in_doubt", "never"] = "if_in_doubt"
+    """It takes long. Otherwise compiled code is counted as if it ran eagerly, with room for the difference."""
     started: int = 0
     """How many of the start hooks, from `on_fit_start` on, the real run has been through."""
     looks_ahead: bool = True

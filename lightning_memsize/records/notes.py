@@ -32,7 +32,8 @@ Missing = Literal[
     "shared_short",
 ]  # fmt: skip
 Uncounted = Literal[
-    "optimizer_state", "compiled", "setup", "callbacks", "hook_stopped", "hook_on_host", "later_stopped",
+    "optimizer_state", "compiled", "compile_unfollowed",
+    "setup", "callbacks", "hook_stopped", "hook_on_host", "later_stopped",
     "reloaded", "ddp_hook_copies", "unknown_op", "library_workspace",
 ]  # fmt: skip
 
@@ -85,15 +86,21 @@ class Later:
     subject: str = ""
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """The figures are those of what `torch.compile` makes of the step."""
+
+
 PREDICTIONS = "predict()"
 """The holder of what `Trainer.predict` returns."""
 
-Note = str | Failure | Omission | Growth | Later
+Note = str | Failure | Omission | Growth | Later | Compiled
 """Plain text is for an assumption, which nothing but the report reads."""
 
 FixKind = Literal[
     "batch", "validation_batch", "single_precision", "mixed_precision", "half_precision", "checkpointing_switch",
     "checkpointing_blocks", "fused_optimizer", "clear_gradients", "bucket_views", "sharding", "allocator",
+    "compile",
 ]  # fmt: skip
 
 

@@ -30,6 +30,8 @@ MAIN_PHASES = {"fit": PHASES[:3], "validate": ("validation",), "test": ("test",)
 SETUP = "setup"
 # Other callbacks, and the end of a training epoch. It is reported only if memory rises by this much in it.
 HOOKS, NOTABLE_HOOK_BYTES = "hooks", 1 << 20
+# In place of a stream: the pool of CUDA graphs, which shares no block with another and never shrinks.
+GRAPH_POOL = 99
 
 
 @dataclass(slots=True, eq=False)
@@ -184,6 +186,8 @@ class Trace:
     """How large the smallest steps of the run are beside these, if it chooses among sizes or has stages."""
     least_events: list[Event] = field(default_factory=list)
     """What those steps allocate."""
+    is_compiled: bool = False
+    """The step calls compiled code, which these events show as if it ran eagerly."""
     paged_bytes: int = 0
     """Optimizer state in unified memory, which the driver moves to the host when the card is full."""
     batch_size: int | None = None

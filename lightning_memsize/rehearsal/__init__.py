@@ -9,7 +9,7 @@ from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Omission, describe
+from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_copy
 from lightning_memsize.rehearsal.weights_only import weights_only
@@ -22,6 +22,18 @@ def rehearse(job: Job) -> Trace:
     job = _as_one_rank(job)
     trace = _traced(job) if job.batches else static_trace(job, job.unread or Failure("no_batch"))
     _describe_module(trace, job)
+    return trace
+
+
+def rehearse_compiled(job: Job) -> Trace:
+    """The same with `torch.compile` followed. If that fails, the trace holds nothing but the reason."""
+    from lightning_memsize.rehearsal.attempt import Attempt
+    from lightning_memsize.rehearsal.compiling import without_a_sign
+
+    job = _as_one_rank(job)
+    trace = without_a_sign(job, lambda: Attempt(job, compiles=True).run())
+    _describe_module(trace, job)
+    trace.note(Compiled())
     return trace
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import __version__ as lightning_version
@@ -17,6 +17,7 @@ from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.compiling import following, noting_compile
 from lightning_memsize.rehearsal.devices import run_device, visible_device
 from lightning_memsize.rehearsal.loops.lightning import Loop
 from lightning_memsize.rehearsal.loops.tour import Tour
@@ -39,7 +40,8 @@ Static = Literal["alone", "and the step"] | None
 class Attempt:
     """One try at tracing a job, with one choice of placeholder values."""
 
-    def __init__(self, job: Job, *, static: Static = None, generous: bool = True) -> None:
+    def __init__(self, job: Job, *, static: Static = None, generous: bool = True, compiles: bool = False) -> None:
+        self._compiles = compiles
         self._job, self._static, self._generous = job, static, generous
         self.trace = Trace()
         self.misled = False
@@ -76,7 +78,7 @@ class Attempt:
     def _record(self, context: Context, recorder: Recorder, watchdog: Watchdog, journal: Journal) -> None:
         job, trace, target = self._job, self.trace, self._job.target
         device_mode = DeviceMode(context)
-        labels = Labels(context, device_mode, trace)
+        labels = Labels(context, device_mode, trace, sees_all_modules=not self._compiles)
         loop = Loop(job, trace, context, device_mode, labels, watchdog)
         autocast = CudaAutocast(target.torch_version, context.on_target) if target.card else None
         with contextlib.ExitStack() as stack:
@@ -85,9 +87,12 @@ class Attempt:
             if target.card and autocast:
                 stack.enter_context(fake_cuda(target.card, context.device.index, context.ledger, autocast))
                 stack.enter_context(fake_streams(context))
-            stack.enter_context(device_rules(target, trace.note, autocast, direct_readers(context)))
+            stack.enter_context(
+                device_rules(target, trace.note, autocast, direct_readers(context), lambda: context.compiling)
+            )
             for layer in (device_mode.unnoticed(), device_mode.hollow_wrappers(), adapted_libraries(context)):
                 stack.enter_context(layer)
+            stack.enter_context(following(job, context, watchdog) if self._compiles else noting_compile(trace))
             for layer in (labels.installed(), recorder, device_mode, watchdog):
                 stack.enter_context(layer)
             steps = loop.set_up(rank, journal)

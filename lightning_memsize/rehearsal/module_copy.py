@@ -6,7 +6,6 @@ import io
 import itertools
 import queue
 import threading
-import types
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -19,7 +18,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.deepspeed import whole_shape
-from lightning_memsize._compat.torch_compile import strip_compile, uncompiled
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
     as_parameter,
@@ -35,7 +33,6 @@ from lightning_memsize.isolation.outside import TRACKERS
 from lightning_memsize.isolation.randomness import redirected
 from lightning_memsize.process.objects import LONGEST, PLAIN
 from lightning_memsize.process.patching import Silent, answer, ignore
-from lightning_memsize.records.notes import Omission
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.fake_streams import stand_in_for
 from lightning_memsize.tracing.hollow import slot_of
@@ -102,13 +99,9 @@ class HollowCopier(Copier):
             return threading.Lock()
         if (other := _harmless(value)) is not value:
             return other
-        if isinstance(value, types.FunctionType) and uncompiled(value) is not None:
-            self._context.note(Omission("compiled"))
         return super().duplicate(value, depth)
 
     def _module(self, module: torch.nn.Module) -> torch.nn.Module:
-        if strip_compile(module):
-            self._context.note(Omission("compiled"))
         if is_a(module, "LightningModule"):
             vars(module).update(log=ignore, log_dict=ignore, print=ignore)
         if is_a(module, "Metric") and hasattr(module, "sync_on_compute"):

@@ -3,6 +3,7 @@
 from lightning_memsize.records.figures import Fix
 from lightning_memsize.records.notes import (
     PREDICTIONS,
+    Compiled,
     Failure,
     FixKind,
     Growth,
@@ -48,8 +49,10 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "shared_short": "Loader workers will fill /dev/shm: they need {} and it has {} free.",
     "optimizer_state": "The optimizer's state could not be worked out, and is not counted.",
     "compiled": (
-        "The module is compiled. This is the eager figure: torch.compile usually needs less, but can need more."
+        "The step is compiled. This is the eager figure, with room added: torch.compile usually needs less, but can "
+        "need more."
     ),
+    "compile_unfollowed": "What torch.compile makes of the step could not be followed: {}.",
     "setup": "The module's setup() was not run. If it builds layers, call it before estimate().",
     "callbacks": "These callbacks cannot be copied, so what they take is not counted: {}.",
     "hook_stopped": "{} stopped in the rehearsal, so what it takes from there on is not counted: {}.",
@@ -103,6 +106,7 @@ _FIXES: dict[FixKind, tuple[str, str]] = {
     "clear_gradients": ("Clear gradients", "self.zero_grad() in on_train_batch_start"),
     "bucket_views": ("Bucket views", "DDPStrategy(gradient_as_bucket_view=True)"),
     "sharding": ("Sharding", "{}"),
+    "compile": ("Compile the model", "call compile() on {}"),
     "allocator": ("Allocator", "PYTORCH_CUDA_ALLOC_CONF={}"),
 }
 
@@ -110,6 +114,8 @@ _FIXES: dict[FixKind, tuple[str, str]] = {
 def sentence(note: Note) -> str:
     if isinstance(note, Omission):
         return _OMISSIONS[note.kind].format(note.subject, note.detail)
+    if isinstance(note, Compiled):
+        return "These figures are for the compiled step. Those for each layer are from the eager one."
     if isinstance(note, Growth):
         return _growth(note)
     if isinstance(note, Later):

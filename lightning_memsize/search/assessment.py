@@ -47,7 +47,8 @@ def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advi
     if advice == "never" or (advice == "if_short" and estimate.fits is not False):
         return evaluation
     try:
-        fixes = fixes_for(evaluation, workload or workload_of_job(job, estimate.batch_size))
+        workload = workload or workload_of_job(job, estimate.batch_size)
+        fixes = fixes_for(evaluation, workload, may_compile=advice == "always")
     except Exception as error:
         notes = (*estimate.notes, f"There is no advice, after {describe(error)}.")
         return replace(evaluation, estimate=replace(estimate, notes=notes))

@@ -11,39 +11,48 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils.checkpoint import checkpoint
 
+from lightning_memsize._compat.classes import is_a
 from lightning_memsize.allocator.settings import parse_settings
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.choice import Choice, splits_of
+from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, FixKind, TriedFix
+from lightning_memsize.records.notes import Compiled, Failure, FixKind, TriedFix
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.rehearsal import static_trace
 from lightning_memsize.result import Estimate
 from lightning_memsize.search.batch_size import Found, peaks_in, search
+from lightning_memsize.units import GIB
 
 # A change that saves less than this share is not worth a line.
 _LEAST_SAVING = 0.005
+_WORTH_COMPILING_BYTES = GIB
 _HAS_SWITCH = "supports_gradient_checkpointing"
 
 
 _Changes = Iterator[tuple[FixKind, str, Job]]
 
 
-def fixes_for(evaluation: Evaluation, workload: Workload) -> tuple[TriedFix, ...]:
-    """The fixes that apply and save, the largest saving first. `workload` has the data for other batch sizes."""
+def fixes_for(evaluation: Evaluation, workload: Workload, *, may_compile: bool = False) -> tuple[TriedFix, ...]:
+    """The fixes that apply and save, the largest saving first. `workload` has the data for other batch sizes.
+
+    Without `may_compile`, no fix is worth the time that following `torch.compile` takes.
+    """
     job, estimate = evaluation.job, evaluation.estimate
+    job = job if may_compile else replace(job, follows_compile="never")
     if evaluation.cause is not None:
         return ()
     workload = replace(workload, job=job)
-    structure = _structure_of(job) if job.stage == "fit" else _Structure({}, None, False)
+    structure = _structure_of(job) if job.stage == "fit" else _Structure({}, None, False, [])
     changes = (
         *_precisions(job),
         *_checkpointing(job, structure),
         *_optimizer(job, estimate),
         *_strategies(job, structure),
         *_segments(job),
+        *(_compile(evaluation, structure) if may_compile else ()),
     )
     tried = (
         *_smaller_batch(workload, evaluation),
@@ -108,6 +117,8 @@ class _Structure(NamedTuple):
     switch: str | None
     """The name of a transformers model, which has its own switch for checkpointing."""
     switched_on: bool
+    parts: list[str]
+    """What the step calls: a LightningModule's children that have weights, or a plain module itself."""
 
 
 def _structure_of(job: Job) -> _Structure:
@@ -115,10 +126,12 @@ def _structure_of(job: Job) -> _Structure:
     found: list[_Structure] = []
 
     def read(module: torch.nn.Module) -> None:
-        parts = module.named_modules()
-        name, model = next((item for item in parts if getattr(item[1], _HAS_SWITCH, False)), (None, None))
+        modules = module.named_modules()
+        name, model = next((item for item in modules if getattr(item[1], _HAS_SWITCH, False)), (None, None))
         blocks = {name: type(block) for name, block in _repeated_blocks(module).items()}
-        found.append(_Structure(blocks, name, getattr(model, "is_gradient_checkpointing", False)))
+        children = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
+        parts = children if is_a(module, "LightningModule") else [""]
+        found.append(_Structure(blocks, name, getattr(model, "is_gradient_checkpointing", False), parts))
 
     if job.loop is None or job.stands_alone:
         static_trace(job.edited(read), Failure("no_batch"))
@@ -128,7 +141,7 @@ def _structure_of(job: Job) -> _Structure:
 
 
 def _checkpointing(job: Job, structure: _Structure) -> _Changes:
-    blocks, switch, switched_on = structure
+    blocks, switch, switched_on, _ = structure
     if switch is not None and not switched_on:
         yield "checkpointing_switch", switch or "model", job.edited(partial(_enable_checkpointing, switch))
     elif switch is None and blocks:
@@ -193,6 +206,23 @@ def _strategies(job: Job, structure: _Structure) -> _Changes:
         setting = f"FSDPStrategy(auto_wrap_policy={{{names}}})" if kinds else 'strategy="fsdp"'
         sharded = parallelism_of(FSDPStrategy(auto_wrap_policy=kinds or None), parallelism.world_size)
         yield "sharding", setting, replace(job, parallelism=sharded)
+
+
+def _compile(evaluation: Evaluation, structure: _Structure) -> _Changes:
+    """Repeated blocks share one graph, so compiling each takes a fraction of the time that the whole model would."""
+    job, estimate = evaluation.job, evaluation.estimate
+    is_compiled = COMPILE in estimate.overhead or Compiled() in evaluation.records
+    fusible_bytes = sum(estimate.breakdown.get(name, 0) for name in ("activations", "temporaries"))
+    names = list(structure.blocks) or structure.parts
+    if job.target.card and names and not is_compiled and fusible_bytes >= _WORTH_COMPILING_BYTES:
+        kinds = " and ".join(dict.fromkeys(kind.__name__ for kind in structure.blocks.values()))
+        what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)
+        yield "compile", what, replace(job.edited(partial(_compile_parts, names)), follows_compile="always")
+
+
+def _compile_parts(names: list[str], module: torch.nn.Module) -> None:
+    for name in names:
+        module.get_submodule(name).compile()
 
 
 def _segments(job: Job) -> _Changes:

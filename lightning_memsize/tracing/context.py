@@ -10,7 +10,7 @@ from lightning_memsize._compat.torch_dispatch import real_kernels
 from lightning_memsize._compat.torch_tensors import has_storage, inner_tensors, no_torch_function
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
-from lightning_memsize.records.trace import Block
+from lightning_memsize.records.trace import Block, Free
 from lightning_memsize.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.tracing.real_tensors import RealTensors
 from lightning_memsize.tracing.source_lines import current_line
@@ -50,11 +50,15 @@ class Context:
         """Whether new tensors go on the target device. None means that they follow their inputs."""
         self.real_integers = False
         """Give uninitialised integer tensors real memory, for a C++ function that fills them without an op."""
+        self.compiling = False
+        """Dynamo or Inductor is at work, on fake tensors that are on the card themselves."""
         self.in_backward = False
         self.on_node: Callable[[int], None] = lambda number: None
         self.on_progress: Callable[[], None] = lambda: None
         """For a loop that is known to end, and so may outlast the time limit of a batch."""
         self.flops = 0
+        self.workspaces: dict[tuple[str, bool, int], Block] = {}
+        """By library, whether backward uses it, and stream."""
         self.workspaces_of_step: set[Block] = set()
         self.guessed = False
         """The step has read a placeholder value."""
@@ -82,6 +86,10 @@ class Context:
         self.showing_devices = contextlib.nullcontext
         self.ledger.maybe_in_place, self.inputs = None, {}
         self.real_tensors.restore()
+
+    def drop_workspaces(self) -> None:
+        self.ledger.events.extend(map(Free, self.workspaces.values()))
+        self.workspaces.clear()
 
     def note_guessed_shapes(self) -> None:
         self.guessed_shapes = True
@@ -128,6 +136,8 @@ class Context:
             return ref.over(contents), contents
 
     def on_target(self, tensor: torch.Tensor) -> bool:
+        if self.compiling:
+            return tensor.is_cuda
         with no_torch_function():
             # What `torch.func` wraps has no storage to ask.
             return any(not has_storage(part) or self.slot(part).on_target for part in inner_tensors(tensor))

@@ -10,6 +10,7 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize._compat.transformers_host import accelerator_flags
+from lightning_memsize.gpus import cache_bytes_of
 from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
@@ -20,12 +21,15 @@ from lightning_memsize.records.trace import EmptyCache
 from lightning_memsize.tracing.hollow import Ledger
 
 
-class _Properties:
+class Properties:
     """What `get_device_properties` returns. Properties that memory does not depend on, such as clocks, are 0."""
 
     def __init__(self, card: Card) -> None:
         self.name, self.total_memory, self.multi_processor_count = card.name, card.total_bytes, card.multiprocessors
         self.major, self.minor = card.capability
+        self.warp_size, self.regs_per_multiprocessor, self.max_threads_per_block = 32, 65536, 1024
+        self.max_threads_per_multi_processor = {5: 1024, 6: 1536, 9: 1536}.get(self.minor, 2048)
+        self.gcnArchName, self.L2_cache_size = card.name, cache_bytes_of(card)
 
     def __getattr__(self, name: str) -> int:
         return 0
@@ -96,7 +100,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         replacements[torch.cuda, "is_bf16_supported"] = answer(True)
         replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
         replacements[torch.cuda, "get_device_name"] = answer(card.name)
-        replacements[torch.cuda, "get_device_properties"] = answer(_Properties(card))
+        replacements[torch.cuda, "get_device_properties"] = answer(Properties(card))
     with contextlib.ExitStack() as stack:
         for (owner, name), replacement in replacements.items():
             stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, replacement))

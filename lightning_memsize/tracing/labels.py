@@ -29,6 +29,7 @@ from lightning_memsize.records.trace import (
     Parameter,
     Phase,
     Trace,
+    Unit,
 )
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
@@ -53,7 +54,9 @@ def companions_of(weight: torch.Tensor) -> list[torch.Tensor]:
 
 
 class Labels:
-    def __init__(self, context: Context, device_mode: DeviceMode, trace: Trace) -> None:
+    def __init__(self, context: Context, device_mode: DeviceMode, trace: Trace, *, sees_all_modules: bool) -> None:
+        """Hooks on all modules would end up in compiled graphs. Without them, only FSDP's units are followed."""
+        self._sees_all_modules = sees_all_modules
         self._context, self._device_mode, self._trace = context, device_mode, trace
         self._root = torch.nn.Module()
         self._module_names: dict[int, str] = {}
@@ -78,8 +81,12 @@ class Labels:
             self.emit(Phase(phase))
         self._context.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
 
-    def watch(self, root: torch.nn.Module) -> None:
+    def watch(self, root: torch.nn.Module, units: list[Unit]) -> None:
         self._root = root
+        for name in () if self._sees_all_modules else {name for unit in units for name in unit.modules}:
+            # A graph breaks at these, as it does at FSDP's own.
+            root.get_submodule(name).register_forward_pre_hook(torch.compiler.disable(self._enter))
+            root.get_submodule(name).register_forward_hook(torch.compiler.disable(self._exit), always_call=True)
         self.take_stock()
 
     def take_stock(self) -> None:
@@ -174,6 +181,8 @@ class Labels:
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, ledger = self._context, self._context.ledger
+        if context.compiling:
+            return original(*args, **kwargs)
         nested, module = context.in_backward, ledger.module
         # `autograd.grad` inside a loss, as for a gradient penalty, is part of forward.
         if not nested and kwargs.get("accumulate_grad"):
@@ -210,10 +219,11 @@ class Labels:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        # Global hooks, because some layers leave their fast path when they have hooks of their own.
+        if self._sees_all_modules:
+            # Global hooks, because some layers leave their fast path when they have hooks of their own.
+            self._cleanup.enter_context(register_module_forward_pre_hook(self._enter))
+            self._cleanup.enter_context(register_module_forward_hook(self._exit, always_call=True))
         with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._exit, always_call=True),
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
             patch(Effect.LABELS, *backward_entry(), self._backward),

@@ -49,7 +49,7 @@ class Recorder(DispatchMode):
         self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
-        self._workspaces: dict[tuple[str, bool, int], Block] = {}
+        self._workspaces = context.workspaces
         context.recording, context.on_progress = self, watchdog.restart
 
     def __torch_dispatch__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:

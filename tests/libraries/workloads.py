@@ -26,20 +26,28 @@ class Workload:
     mesh: tuple | None = None
     """The data-parallel and tensor-parallel sizes."""
 
+    replicas: int = 1
+    """Under DDP."""
+    others: tuple = ()
+    """Smaller batches, which take turns with `batch`."""
+
     @property
     def ranks(self):
-        return self.mesh[0] * self.mesh[1] if self.mesh else 1
+        return self.mesh[0] * self.mesh[1] if self.mesh else self.replicas
 
     def strategy(self):
-        return ModelParallelStrategy(*self.mesh) if self.mesh else "auto"
+        return ModelParallelStrategy(*self.mesh) if self.mesh else "ddp" if self.replicas > 1 else "auto"
 
 
-def workload(name, *args, **kwargs):
+def listed_in(table, name, *args, **kwargs):
     def register(build):
-        WORKLOADS[name] = partial(build, *args, **kwargs)
+        table[name] = partial(build, *args, **kwargs)
         return build
 
     return register
+
+
+workload = partial(listed_in, WORKLOADS)
 
 
 class Task(pl.LightningModule):

@@ -13,13 +13,13 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]
-CARDS = {  # The name as torch reports it, MiB, compute capability, multiprocessors.
-    "T4": ("Tesla T4", 14930, 75, 40),
-    "A100": ("NVIDIA A100-SXM4-80GB", 81038, 80, 108),
-    "RTX3060": ("NVIDIA GeForce RTX 3060", 11931, 86, 28),
-    "L4": ("NVIDIA L4", 22563, 89, 58),
-    "H100": ("NVIDIA H100 80GB HBM3", 81079, 90, 132),
-    "B200": ("NVIDIA B200", 182631, 100, 148),
+CARDS = {  # The name as torch reports it, MiB, compute capability, multiprocessors, MiB of L2 cache.
+    "T4": ("Tesla T4", 14930, 75, 40, 4),
+    "A100": ("NVIDIA A100-SXM4-80GB", 81038, 80, 108, 40),
+    "RTX3060": ("NVIDIA GeForce RTX 3060", 11931, 86, 28, 3),
+    "L4": ("NVIDIA L4", 22563, 89, 58, 48),
+    "H100": ("NVIDIA H100 80GB HBM3", 81079, 90, 132, 50),
+    "B200": ("NVIDIA B200", 182631, 100, 148, 126),
 }
 LIBRARIES = "cudart", "cublas", "cublasLt", "cudnn", "cufft", "cusparse", "cusolver", "curand", "nccl"
 # These need no device, so the real libraries answer them.
@@ -74,9 +74,9 @@ def build():
 
 def settings(card="A100", mib=None, context_mib=500, count=1, lag=False):
     """The variables that describe the device. They are read at each call, so set them before CUDA starts."""
-    name, card_mib, capability, multiprocessors = CARDS[card]
+    name, card_mib, capability, multiprocessors, cache_mib = CARDS[card]
     values = {"NAME": name, "MIB": mib or card_mib, "CAPABILITY": capability, "MULTIPROCESSORS": multiprocessors}
-    values |= {"COUNT": count, "CONTEXT_MIB": context_mib, "LAG": int(lag)}
+    values |= {"COUNT": count, "CONTEXT_MIB": context_mib, "LAG": int(lag), "CACHE_MIB": cache_mib}
     return {f"NULL_GPU_{key}": str(value) for key, value in values.items()}
 
 

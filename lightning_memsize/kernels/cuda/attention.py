@@ -23,16 +23,21 @@ _DEFAULT_ORDER = ["flash", "efficient", "math", "cudnn"]
 _LARGEST_CUDNN_GRID = 65535
 
 
+def _differ(tensors: tuple[torch.Tensor, ...], dim: int) -> bool:
+    """Under `torch.compile` sizes may be symbols, which no set can hold."""
+    return any(tensor.size(dim) != tensors[0].size(dim) for tensor in tensors)
+
+
 def _why_none_is_fused(call: OpCall) -> str | None:
     tensors = call["query"], call["key"], call["value"]
     if any(tensor.dim() != 4 for tensor in tensors):
         return "its inputs are not 4-D"
     if any(tensor.stride(-1) != 1 and tensor.size(-1) != 1 for tensor in tensors):
         return "its inputs are not contiguous in their last dimension"
-    if len({tensor.size(0) for tensor in tensors}) > 1 or any(tensor.numel() == 0 for tensor in tensors):
+    if _differ(tensors, 0) or any(tensor.numel() == 0 for tensor in tensors):
         return "its inputs are broadcast or empty"
     one_key_head = call["key"].size(1) == call["value"].size(1) == 1 and call.target.torch_version >= (2, 14)
-    if len({tensor.size(1) for tensor in tensors}) > 1 and not (call["enable_gqa"] or one_key_head):
+    if _differ(tensors, 1) and not (call["enable_gqa"] or one_key_head):
         return "its inputs are broadcast over heads"
     # AOTriton's kernels for Radeon cards have long been experimental, and older cards have none.
     major, experimental = call.card.capability[0], os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"

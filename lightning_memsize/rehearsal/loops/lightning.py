@@ -25,6 +25,7 @@ from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.loops.steps import Steps
 from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
 from lightning_memsize.rehearsal.placing import materialise, move
+from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.ranks.rank import Rank
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
@@ -95,7 +96,7 @@ class Loop:
             trainer.precision_plugin.convert_module(module)
         move(module, resident, context, self._device_mode)
         self._place_held(held, callbacks)
-        labels.watch(root)
+        labels.watch(root, vars(root).get(UNITS, []))
         context.has_experts = any(_EXPERTS.search(f"{name} {kind}") for name, kind in self._trace.modules.items())
         self._trace.frozen_at_first = frozenset(each.name for each in self._trace.parameters if not each.trainable)
         self._hooks = Hooks(trainer, callbacks, context, self._trace, self._watchdog)
