@@ -139,16 +139,21 @@ def test_state_made_in_on_fit_start_is_rehearsed_at_the_first_batch():
     assert callback.estimate.method == "traced" and not warned
 
 
-def test_a_step_that_takes_the_iterator_is_only_measured():
+def test_a_step_that_takes_the_iterator_is_planned_but_not_scaled():
     class Pulling(Net):
         def training_step(self, dataloader_iter):
             return super().training_step(next(dataloader_iter)[0], 0)
 
     module, callback = Pulling(), MemSizeCallback(verbose=False)
+    trainer_with(callback).fit(module, DataLoader(dataset(), 32))
+    assert module.sizes == [32, 32] and callback.estimate.fits
+
+    module = Pulling()
     with memsize_warnings() as warned:
+        callback = MemSizeCallback(verbose=False, action="scale", budget=callback.estimate.required_bytes - 1)
         trainer_with(callback).fit(module, DataLoader(dataset(), 32))
     assert len(warned) == 1 and "dataloader_iter" in warned[0]
-    assert module.sizes == [32, 32] and callback.estimate.fits is None
+    assert module.sizes == [32, 32]
 
 
 @pytest.mark.parametrize(

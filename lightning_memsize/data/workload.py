@@ -79,7 +79,7 @@ def workload_of(
 
     With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`.
     """
-    job = job_of(trainer, target, budget)
+    job = dataclasses.replace(job_of(trainer, target, budget), may_resize=resizing)
     loaders: dict[str, Loaders] = {}
     notes: list[Note] = []
     scan = dataclasses.replace(scan, epochs=(job.course.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)

@@ -37,7 +37,8 @@ _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "pudb")
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _ACTS or not flags.fenced:
+    # The hook outlives this module's globals at exit.
+    if not _ACTS or event not in _ACTS or not flags.fenced:
         return
     if event != "open" or (args[2] & WRITE_FLAGS and not isinstance(args[0], int)):
         raise Escape(_ACTS[event])

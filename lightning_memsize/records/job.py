@@ -92,6 +92,8 @@ class Job:
     """No real run follows, so the rehearsal calls `configure_model`, which may fetch what it needs."""
     follows_compile: Literal["always", "if_in_doubt", "never"] = "if_in_doubt"
     """It takes long. Otherwise compiled code is counted as if it ran eagerly, with room for the difference."""
+    may_resize: bool = False
+    """The batch may yet change, so a step that fails halfway does not count against the run."""
     started: int = 0
     """How many of the start hooks, from `on_fit_start` on, the real run has been through."""
     looks_ahead: bool = True

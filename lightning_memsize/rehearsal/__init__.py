@@ -76,7 +76,7 @@ def static_trace(job: Job, failure: Failure) -> Trace:
     with suppress(Exception):
         from lightning_memsize.rehearsal.attempt import Attempt
 
-        gets_somewhere = failure.kind == "untraceable" and job.batches
+        gets_somewhere = failure.kind == "untraceable" and job.batches and not job.may_resize
         if not (trace := Attempt(job, static="and the step" if gets_somewhere else "alone").run()).failure:
             return replace(trace, failure=failure)
     return replace(weights_only(job), failure=failure)

@@ -109,7 +109,8 @@ class _Graphs:
             nonlocal is_tuned
             if not is_tuned:
                 is_tuned = True
-                self._tune(kernel, args)
+                for _ in range(kernel.choices):
+                    self._tune(kernel, args)
 
         return launch
 

@@ -11,7 +11,7 @@ import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
+from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
 from tests.compiled.workloads import COMPILED
 from tests.libraries.workloads import WORKLOADS
 from tests.null_gpu.one_rank import OneRank
@@ -82,7 +82,8 @@ def truth(name):
 
 class Stop(pl.Callback):
     def on_train_start(self, trainer, module):
-        raise StopIteration
+        if not is_rehearsing():
+            raise StopIteration
 
     on_validation_start = on_train_start
 

@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_memsize._compat import lightning_strategies as strategies
 from lightning_memsize._compat import torch_distributed as distributed
@@ -62,12 +61,25 @@ def test_fully_shard_is_redirected(mesh):
     assert isinstance(fully_shard(nn.Linear(4, 4), mesh=mesh), FSDPModule)
 
 
-def test_parallel_styles_are_redirected(mesh):
-    meshes, module = [], nn.Sequential(nn.Linear(4, 4))
-    with distributed.redirected_parallel_styles(meshes.append):
-        parallelize_module(module, mesh, {"0": ColwiseParallel()})
-    assert meshes == [mesh]
-    assert type(module[0].weight) is nn.Parameter
+def test_a_mesh_for_a_card_that_is_not_here(mesh):
+    planned = distributed.mesh_without_devices("cuda", (1, mesh.size()))
+    assert planned["tensor_parallel"].device_type == "cuda"
+    assert distributed.group_size(planned["tensor_parallel"].get_group().group_name) == mesh.size()
+
+
+def test_the_seed_of_dtensors_is_one_global():
+    from torch.distributed.tensor import _random
+
+    before = _random._rng_tracker
+    with distributed.unseeded_dtensors():
+        assert not _random._rng_tracker.distribute_region_enabled
+    assert _random._rng_tracker is before
+
+
+def test_a_sharded_weight_is_known_whole(mesh):
+    module = fully_shard(nn.Linear(4, 6, bias=False), mesh=mesh)
+    (whole,) = distributed.unsharded_weights(module).values()
+    assert (type(whole), whole.shape) == (torch.Tensor, (6, 4))
 
 
 @pytest.mark.parametrize(("options", "reshards"), [({}, None), ({"reshard_after_forward": False}, False)])
@@ -82,7 +94,7 @@ def test_a_sharded_module_is_read_and_stripped(mesh, options, reshards):
         "offload_policy": offload,
         "reshard_after_forward": reshards,
     }
-    distributed.strip_parallelism(module)
+    distributed.strip_fully_shard(module)
     assert type(module) is nn.Linear
     assert not module._forward_hooks
     assert not module._forward_pre_hooks

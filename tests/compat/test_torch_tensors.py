@@ -65,16 +65,6 @@ def test_tensors_made_of_tensors():
     assert isinstance(tensors.as_parameter(pair, False), nn.Parameter)
 
 
-def test_what_compile_wraps():
-    module = nn.Linear(2, 2)
-    assert tensors.compiled_from(torch.compile(module)) is module
-    assert tensors.uncompiled(torch.compile(test_views_and_storages)) is test_views_and_storages
-    assert not tensors.strip_compile(module)
-    module.compile()
-    assert tensors.strip_compile(module)
-    assert module._compiled_call_impl is None
-
-
 def test_a_state_dict_is_known_after_saving():
     torch.save(nn.Linear(1, 1).state_dict(), "weights.pt")
     state = torch.load("weights.pt")

@@ -9,7 +9,7 @@ from lightning_memsize import estimate
 
 @torch.library.custom_op("memsize_tests::opaque", mutates_args=())
 def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x.clone()
+    return torch.from_dlpack(x).clone()  # As an extension would, it wants the memory itself.
 
 
 opaque.register_fake(torch.empty_like)

@@ -180,7 +180,6 @@ class Unsynced(Model):
 @pytest.mark.parametrize(
     ("module", "strategy", "gap"),
     [
-        (TensorParallel(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=4), "Tensor parallelism"),
         (Pipelined(), "ddp", "pipeline parallelism"),
         (Unsynced(shard={}), fsdp2(), "set_requires_gradient_sync"),
         (Model(), fsdp2(), "No call of fully_shard"),
@@ -192,6 +191,14 @@ def test_what_is_not_modelled_never_fits(module, strategy, gap):
         result = on_gpus(module, strategy)
     assert (result.fits, result.method) == (None, "partial")
     assert not any("could not be traced" in note for note in result.notes)
+    assert "more or less" in " ".join(str(result).split())
+
+
+def test_tensor_parallelism_divides_the_weights():
+    whole = on_gpus(TensorParallel(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1), devices=2)
+    split = on_gpus(TensorParallel(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=4))
+    assert split.fits
+    assert split.breakdown["parameters"] < whole.breakdown["parameters"]
 
 
 def test_a_tensor_parallel_size_of_one_splits_nothing():

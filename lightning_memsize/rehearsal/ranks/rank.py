@@ -45,6 +45,8 @@ class Rank:
         self._sharded: dict[str, Request] = {}
         self.shared: list[object] = []
         """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
+        self._names = {weight: name for name, weight in job.module.named_parameters()}
+        """Read now: in the rehearsal, the original may lead to parts of its copy."""
         self.unsharded: dict[int, torch.Tensor] = {}
 
     def prepare(self, copy: nn.Module) -> None:
@@ -57,11 +59,8 @@ class Rank:
             trainer.strategy.all_gather = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
             torch_distributed.set_device_mesh(copy, self._mesh)
-            # The copy no longer knows which of its parameters are which of the original's.
-            originals = self._job.module.named_parameters()
-            copies = {original: copy.get_parameter(name) for name, original in originals}
             for request in set(self._sharded.values()):
-                request.ignored = frozenset(copies[original] for original in request.ignored)
+                request.ignored = frozenset(copy.get_parameter(self._names[each]) for each in request.ignored)
             for name, module in copy.named_modules():
                 torch_distributed.strip_fully_shard(module)
                 if name in self._sharded:
