@@ -41,9 +41,9 @@ def gradients(
         while waiting:
             node = heapq.heappop(waiting)[2]
             if edges := [edge for edge in node.next_functions if edge[0] is not None]:
-                for edge, gradient in zip(edges, _run(node, arrived[node]), strict=True):
-                    if gradient is not None:
-                        deliver(*edge, gradient)
+                for (earlier, position), result in zip(edges, _run(node, arrived[node]), strict=True):
+                    if result is not None:
+                        deliver(earlier, position, result)
     return tuple(arrived.get(node, {}).get(position) for node, position in wanted)
 
 

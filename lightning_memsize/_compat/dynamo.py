@@ -1,6 +1,7 @@
 """Private names for running Dynamo inside a rehearsal, so that it sees what it would in the real run."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ import torch._dynamo
 from torch._dynamo import convert_frame, eval_frame, guards, trace_rules, types
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackStateManager
+from torch._functorch import aot_autograd
 from torch._subclasses import fake_tensor, meta_utils
 
 from lightning_memsize._compat.torch_compile import backend_name
@@ -38,7 +40,9 @@ def afresh() -> Iterator[None]:
     # These tables go by the identity of torch's functions, and so must be built before a rehearsal replaces any.
     trace_rules.lookup_callable(torch.add), trace_rules.lookup(torch.add), trace_rules.is_builtin_callable(print)
     try:
-        yield
+        # A graph's number is part of its generated code, and so of the name of its file in Inductor's cache.
+        with Patch(Effect.COMPILE, aot_autograd, "AOT_COUNTER", itertools.count()):
+            yield
     finally:
         torch._dynamo.reset()
         vars(callbacks).update(registered)

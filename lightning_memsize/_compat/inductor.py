@@ -115,7 +115,7 @@ def without_kernels(hooks: Hooks) -> Iterator[None]:
         with hooks.on_the_host():
             return original(*args)
 
-    replacements = {
+    replacements: dict[tuple[Any, str], Callable[..., Any]] = {
         (torch._TorchCompileInductorWrapper, "__call__"): compile_graph,
         (async_compile.AsyncCompile, "triton"): load_kernel,
         (async_compile.AsyncCompile, "cpp_pybinding"): answer(ignore),

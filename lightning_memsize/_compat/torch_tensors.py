@@ -39,7 +39,7 @@ def torch_function_state() -> Callable[[ExitStack], None]:
 
     def restore(stack: ExitStack) -> None:
         if has_modes:
-            stack.enter_context(torch._C._EnableTorchFunction())  # type: ignore[attr-defined]
+            stack.enter_context(torch._C._EnableTorchFunction())
         if has_modes and not has_subclasses:
             stack.enter_context(torch._C.DisableTorchFunctionSubclass())
 

@@ -13,6 +13,7 @@ from tests.libraries.workloads import WORKLOADS, Inference, Task, llama, own_los
 from tests.truth import Witness
 
 MIB = 2**20
+GENERATED = Witness()
 
 
 def on_l4(loss, module=None, **options):
@@ -175,16 +176,22 @@ def test_flash_attention_without_the_package_takes_what_torchs_copy_does(padded)
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "eos_token_id": list(range(3, 8000))}])
 def test_generate_reaches_its_full_length_in_a_few_steps_of_the_model(options):
-    model, lengths = llama(), Witness()
-    model.model.register_forward_hook(lambda module, inputs, output: lengths.append(inputs))
+    model = llama()
+    GENERATED.clear()
 
     def generate(model, batch):
-        lengths.append(model.generate(batch, max_new_tokens=60, pad_token_id=1, **options).size(1))
+        calls = []
+        with model.model.register_forward_hook(lambda *arguments: calls.append(None)):
+            tokens = model.generate(batch, max_new_tokens=60, pad_token_id=1, **options)
+        GENERATED.append((tokens.size(1), len(calls)))
 
     result = estimate(Inference(model, generate), tokens(2, 8), device="L4", stage="validate")
     sequences, cached = 2 * options.get("num_beams", 1), 67
     assert result.breakdown["activations"] >= sequences * cached * 2 * 2 * 4 * 128 * 2
-    assert [type(each) for each in lengths].index(int) < 10
+    length, steps = GENERATED[0]
+    # Beam search cuts its result to the length that the made-up scores give.
+    assert length == 68 or "num_beams" in options
+    assert 0 < steps < 10
 
 
 def test_no_library_is_imported_that_the_user_did_not():

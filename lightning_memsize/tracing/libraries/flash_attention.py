@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_memsize._compat.attention import FLASH_CHECK, flash_attention, flash_functions
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, patch
+from lightning_memsize.process.patching import Patch, answer, patch
 
 
 # transformers reads the names of these functions' parameters.
@@ -50,4 +50,8 @@ def allowed(modeling: Any, context: object = None) -> AbstractContextManager[obj
         for name in names:
             if hasattr(owner, name):
                 stack.enter_context(patch(Effect.LIBRARIES, owner, name, answer(True)))
+    # Without the package, transformers would download a kernel under another name.
+    if fallbacks := getattr(modeling, "FLASH_ATTN_KERNEL_FALLBACK", None):
+        same = {name: name for name in fallbacks}
+        stack.enter_context(Patch(Effect.LIBRARIES, modeling, "FLASH_ATTN_KERNEL_FALLBACK", same))
     return stack
