@@ -46,9 +46,10 @@ def afresh() -> Iterator[None]:
     finally:
         torch._dynamo.reset()
         vars(callbacks).update(registered)
-        for table, before in ((utils.counters, counted), (utils.compilation_time_metrics, times)):
-            table.clear()
-            table.update(before)
+        utils.counters.clear()
+        utils.counters.update(counted)
+        utils.compilation_time_metrics.clear()
+        utils.compilation_time_metrics.update(times)
         utils.clear_compilation_metrics()
         utils._compilation_metrics.extend(metrics)
 

@@ -187,4 +187,5 @@ def fullest_zero_rank(world_size: int, on_overlap: Callable[[], None]) -> Iterat
 
 def group_size(group: Any) -> int:
     """Of the group that a functional collective is given, which is mostly its name."""
-    return (dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group).size()
+    resolve: Any = dist.distributed_c10d._resolve_process_group
+    return (resolve(group) if isinstance(group, str) else group).size()

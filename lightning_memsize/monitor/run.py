@@ -330,9 +330,9 @@ class Monitor:
 
     def _check_prediction(self) -> None:
         self._prediction_checked = True
-        pair = self._pair()
-        if pair is not None and self._trainer.is_global_zero and COMPILE not in self.plan.estimate.overhead:
-            late_bytes = timing_bytes(self.plan.estimate)
+        pair, estimate = self._pair(), self.plan.estimate
+        if pair and estimate and self._trainer.is_global_zero and COMPILE not in estimate.overhead:
+            late_bytes = timing_bytes(estimate)
             self._warn(misprediction(*pair, for_worst_case=self.plan.for_worst_case, late_bytes=late_bytes))
 
     def _warn(self, message: str | None) -> None:

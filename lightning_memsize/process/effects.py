@@ -23,7 +23,10 @@ class Effect(Enum):
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
     HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode, and higher-order ops our dispatch key"
     HOLLOW_WRAPPERS = "thread", "a new tensor subclass is on the CPU, like the hollow tensors in it"
-    LIBRARIES = "thread", "Triton launches nothing, and attention, paging and generate() are followed without kernels"
+    LIBRARIES = (
+        "thread",
+        "Triton launches nothing, no weights are loaded; attention, paging, generate() are followed",
+    )
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
     ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO and fully_shard stay local"
     SWITCHES = "thread", "hooks given to torch are removed afterwards; a profiler or a plot ends a rehearsed hook"

@@ -35,9 +35,10 @@ def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | Non
 def move(module: nn.Module, resident: Iterable[weakref.ref], context: Context, device_mode: DeviceMode) -> None:
     """`resident` are the storages whose originals are on the device already."""
     ledger = context.ledger
-    for storage in filter(lambda storage: storage is not None, (ref() for ref in resident)):
-        with context.paused():
-            ledger.place(torch.empty(0, dtype=torch.uint8).set_(storage))
+    for reference in resident:
+        if (storage := reference()) is not None:
+            with context.paused():
+                ledger.place(torch.empty(0, dtype=torch.uint8).set_(storage))
     for weight in _of_other_classes(module):
         # Quantized for the lack of a GPU on the host, where the real run's loader puts it straight on the device.
         if not weight.is_floating_point():

@@ -68,7 +68,7 @@ class _Generator(torch.Generator):
     """It runs on the CPU, and says that it is on the card."""
 
     shown: torch.device
-    device = property(lambda self: self.shown)  # type: ignore[assignment]
+    device = property(lambda self: self.shown)
 
 
 def _generator(device: Any = "cpu") -> torch.Generator:

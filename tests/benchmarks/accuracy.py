@@ -3,6 +3,7 @@
     python -m tests.benchmarks.accuracy [PATTERN ...]
 
 A pattern such as "xmem/*" picks rows by id. Some need the `accuracy` extra, and none a GPU or a download.
+Each compiled row takes minutes.
 """
 
 import argparse
@@ -39,7 +40,7 @@ class Result:
 
     @property
     def compared(self):
-        """Compiled runs and runs that ran out of memory measure something else than what is estimated."""
+        """An eager run that did not run out of memory."""
         return not self.row["compile"] and not self.row.get("oom")
 
     @property
@@ -74,8 +75,8 @@ def rows_matching(*patterns):
 
 def run(row):
     estimate = evaluate(build(row)).estimate
-    if estimate.method != "traced":
-        raise RuntimeError(f"{row['id']}: {estimate.notes[0]}")
+    if estimate.method != "traced" or "compile" in estimate.overhead:
+        raise RuntimeError(f"{row['id']}: {estimate.notes}")
     return Result(row, estimate)
 
 
@@ -107,7 +108,8 @@ def summary(results):
         "Whole training runs, allocated": [r for r in training if r.allocated],
         "Whole training runs, reserved or nvidia-smi": [r for r in training if not r.allocated],
         "Single layers and forward passes": [r for r in eager if not r.row["optimizer"]],
-        "Compiled runs, against the eager estimate": [r for r in results if r.row["compile"]],
+        "Compiled runs": [r for r in results if r.row["compile"]],
+        "The same, against the eager estimate": [run({**r.row, "compile": None}) for r in results if r.row["compile"]],
     }
     lines = [by_source(label, group) for label, group in groups.items() if group]
     xmem = [result for result in eager if result.source == "xmem"]
@@ -134,7 +136,7 @@ def remarks(result):
     if row.get("oom"):
         return f"ran out of memory, so a lower bound; estimated `fits={result.estimate.fits}`"
     if row["compile"]:
-        return "compiled"
+        return f"compiled with torch {row['torch'] or 'of an unknown release'}"
     if result.source == "xmem":
         return f"xMem {result.error_of(row['also']['xmem_estimate']):+.2%}"
     return ", ".join(f"{name} {percent(error)}" for name, error in result.phase_errors.items())

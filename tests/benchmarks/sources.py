@@ -5,6 +5,7 @@ torch release, the one given here is the likeliest for its date.
 """
 
 import dataclasses
+from ast import literal_eval
 from functools import partial
 
 import torch
@@ -290,7 +291,19 @@ _SOURCES = (
 )
 
 
+def _compile(how, module):
+    """`how` is the row's description, such as "inductor, dynamic=True, activation_memory_budget=0.5"."""
+    backend, *settings = how.split(", ")
+    options = {name: literal_eval(value or "True") for name, _, value in (each.partition("=") for each in settings)}
+    budget = options.pop("activation_memory_budget", 1.0)
+    compiled = torch.compile(module.model.forward, backend=backend.split()[0], **options)
+    module.model.forward = torch._functorch.config.patch(activation_memory_budget=budget)(compiled)
+
+
 def build(row):
     source = {function.__name__: function for function in _SOURCES}[row["id"].partition("/")[0].replace("-", "_")]
     with torch.device("meta"):
-        return source(row)
+        built = source(row)
+    if not row["compile"]:
+        return built
+    return dataclasses.replace(built.edited(partial(_compile, row["compile"])), follows_compile="always")

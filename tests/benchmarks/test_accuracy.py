@@ -30,10 +30,10 @@ def test_the_error_is_the_recorded_one(name):
 
 
 def test_the_command_prints_a_table_for_each_source(capsys):
-    accuracy.main(["liger/ce-4096", "atenir/llama-sgd-ind-b2", "amp-recipe/*"])
+    accuracy.main(["liger/ce-4096", "atenir/llama-sgd-eager-b2", "amp-recipe/*"])
     output = capsys.readouterr().out
     assert "| A | allocated | 1,280.1 | 1,280.1 | +0.00% |" in output
-    assert all(text in output for text in ("### atenir", "| compiled |", "by the rule `weights`"))
+    assert all(text in output for text in ("### atenir", "by the rule `weights`"))
 
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from lightning_memsize import MemSizeWarning, describe_op, estimate
-from tests.libraries.workloads import WORKLOADS, Inference, Task, llama, own_loss, tokens
+from tests.libraries.workloads import WORKLOADS, Inference, Task, llama, llama_config, own_loss, tokens
 from tests.truth import Witness
 
 MIB = 2**20
@@ -192,6 +192,28 @@ def test_generate_reaches_its_full_length_in_a_few_steps_of_the_model(options):
     # Beam search cuts its result to the length that the made-up scores give.
     assert length == 68 or "num_beams" in options
     assert 0 < steps < 10
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "weight_bytes"),
+    [
+        ({}, {}, 4),
+        ({"dtype": "bfloat16"}, {"device_map": "auto"}, 2),
+        ({"dtype": "bfloat16"}, {"dtype": torch.float32, "attn_implementation": "eager"}, 4),
+        ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, {}, 0.5 + 4 / 64),
+    ],
+)
+def test_from_pretrained_needs_only_the_config(tmp_path, stored, options, weight_bytes):
+    from transformers import AutoModelForCausalLM
+
+    llama_config(vocab_size=8, tie_word_embeddings=True, **stored).save_pretrained(tmp_path)
+
+    def load(task):
+        task.model = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+
+    result = estimate(Task(None, own_loss, configure=load), torch.ones(2, 8).long(), device="L4")
+    assert result.method == "traced"
+    assert result.breakdown["parameters"] == pytest.approx(2 * 12 * 1024**2 * weight_bytes, rel=0.01)
 
 
 def test_no_library_is_imported_that_the_user_did_not():

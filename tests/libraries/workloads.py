@@ -1,5 +1,6 @@
 """Runs with the libraries that large models are trained with. This file shares no code with the package."""
 
+import tempfile
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -150,8 +151,6 @@ def torchao_optimizer(name):
 
 def loaded(**options):
     """A Llama as `from_pretrained` leaves it: on the GPU if there is one."""
-    import tempfile
-
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     with tempfile.TemporaryDirectory() as folder:
@@ -171,6 +170,23 @@ def qlora(checkpointed=False, **options):
 
     model = prepare_model_for_kbit_training(loaded(**options), checkpointed, {"use_reentrant": False})
     return Workload(Task(with_lora(model), own_loss), tokens(), "bf16-mixed")
+
+
+@workload("from_pretrained in configure_model", device_map={"": 0})
+@workload("QLoRA in configure_model", **NF4)
+def loaded_late(device_map=None, **quantization):
+    from peft import prepare_model_for_kbit_training
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    folder = tempfile.TemporaryDirectory()
+    llama(tie_word_embeddings=True).save_pretrained(folder.name)
+    options = {"quantization_config": BitsAndBytesConfig(**quantization)} if quantization else {}
+
+    def load(task):
+        model = AutoModelForCausalLM.from_pretrained(folder.name, device_map=device_map, use_kernels=False, **options)
+        task.model = (with_lora(prepare_model_for_kbit_training(model, False)) if quantization else model).train()
+
+    return Workload(Task(None, own_loss, configure=load), tokens(), "bf16-mixed")
 
 
 @workload("bitsandbytes AdamW8bit", "AdamW8bit")

@@ -9,15 +9,22 @@ from lightning_memsize._compat.one_time import first_import
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.tracing.context import Context
-from lightning_memsize.tracing.libraries import flash_attention, flex_attention, generation, launches, paging
+from lightning_memsize.tracing.libraries import (
+    flash_attention,
+    flex_attention,
+    generation,
+    launches,
+    paging,
+    pretrained,
+)
 
-_ADAPTERS: dict[str, Callable[[Any, Context], AbstractContextManager[object]]] = {
-    "triton.runtime": launches.skipped,
-    "bitsandbytes.functional": paging.hollow_pages,
-    "torch.nn.attention.flex_attention": flex_attention.followed,
-    "transformers.generation.utils": generation.shortened,
-    "transformers.modeling_flash_attention_utils": flash_attention.from_torch,
-    "transformers.modeling_utils": flash_attention.allowed,
+_ADAPTERS: dict[str, list[Callable[[Any, Context], AbstractContextManager[object]]]] = {
+    "triton.runtime": [launches.skipped],
+    "bitsandbytes.functional": [paging.hollow_pages],
+    "torch.nn.attention.flex_attention": [flex_attention.followed],
+    "transformers.generation.utils": [generation.shortened],
+    "transformers.modeling_flash_attention_utils": [flash_attention.from_torch],
+    "transformers.modeling_utils": [flash_attention.allowed, pretrained.from_the_config],
 }
 
 
@@ -26,8 +33,8 @@ def adapted_libraries(context: Context) -> Iterator[None]:
     waiting = dict(_ADAPTERS)
 
     def adapt(name: str) -> None:
-        if name in waiting and sys.modules.get(name):
-            stack.enter_context(waiting.pop(name)(sys.modules[name], context))
+        for adapter in waiting.pop(name, ()) if sys.modules.get(name) else ():
+            stack.enter_context(adapter(sys.modules[name], context))
 
     def load(original: Callable[..., Any], name: str, *args: Any) -> Any:
         is_new = name not in sys.modules

@@ -54,7 +54,7 @@ class _Generation:
 
         def blank(cache: Any) -> Any:
             forget_blanks(logits := torch.empty(shape, **options))
-            return kind(**{"logits": logits, name: cache})
+            return kind(logits=logits, **{str(name): cache})
 
         return blank
 

@@ -1,0 +1,10 @@
+"""Private names along transformers' `from_pretrained`, which has no public way to leave the weights out."""
+
+FIND_FILES = "_get_resolved_checkpoint_files"
+"""It downloads the weights, and returns their paths and what the index of the shards says."""
+LOAD = "_load_pretrained_model"
+"""The method that takes a model on the meta device and a state dict, and converts, quantizes and places each weight."""
+SPREAD = "_get_device_map"
+"""It asks the driver for free memory, to turn "auto" into a device for each module."""
+HUB_KERNELS = "_kernels_enabled"
+"""Whether layers are swapped for kernels from the Hub, which are downloaded for the card at hand."""
