@@ -10,7 +10,7 @@ from torch._dynamo.repro import after_aot
 from torch._functorch import config as functorch_config
 from torch._inductor import async_compile, codecache, config, graph, scheduler, utils
 from torch._inductor.fx_passes import joint_graph
-from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime import hints, triton_helpers
 from torch.utils import _triton
 
 from lightning_memsize.process.effects import Effect
@@ -71,6 +71,14 @@ class Hooks(NamedTuple):
     """Gives what to call in place of a graph."""
     on_the_host: Callable[[], Any]
     """A context in which new tensors for the card are made on the CPU."""
+
+
+def forget_this_machine() -> None:
+    """Drop the answers that torch has kept about Triton and the GPUs here, before it is asked about another card."""
+    for owner in (_triton, utils, hints.DeviceProperties):
+        for name in vars(owner):
+            if clear := getattr(getattr(owner, name), "cache_clear", None):
+                clear()
 
 
 @contextmanager

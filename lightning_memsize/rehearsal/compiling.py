@@ -65,6 +65,8 @@ def without_a_sign(job: Job, rehearse: Callable[[], Trace]) -> Trace:
 
             if not (is_apart() or dynamo.is_unused()):
                 return _failed("this process has compiled something already, which must not be disturbed")
+            if is_apart():
+                inductor.forget_this_machine()
             with (
                 without_driver(Properties(card)) if is_apart() else nullcontext(),
                 inductor.own_caches(),

@@ -54,7 +54,8 @@ def real_compile(budget):
     callbacks = [MemSizeCallback(verbose=False, budget=budget)] if budget else []
     with fresh_cache():
         fit(*callbacks)
-        files = sorted(path.name for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.py"))
+        folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+        files = sorted(path.read_text().replace(folder, "") for path in Path(folder).rglob("*.py"))
     entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(Chain.forward.__code__)
     guards = [[part.split("(")[0] for part in entry.guard_manager.code_parts] for entry in entries]
     counters = {name: dict(torch._dynamo.utils.counters[name]) for name in ("frames", "stats", "graph_break")}
@@ -83,6 +84,11 @@ def test_it_needs_no_compiler_and_leaves_dynamo_unused(tmp_path):
     environment = {**os.environ, "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(cache), "PYTHONPATH": str(root)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split() == ["None", "0"]
     assert not any(cache.rglob("*.*"))
+
+
+def test_what_torch_has_learnt_of_this_machine_does_not_hold_for_the_card():
+    torch.utils._triton.has_triton()
+    assert "compile" not in estimate(torch.compile(Chain()), BATCH, device="L4").overhead
 
 
 def test_a_branch_on_the_batch_goes_the_real_way():

@@ -1,9 +1,11 @@
 """Runs with the libraries that large models are trained with. This file shares no code with the package."""
 
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -230,7 +232,8 @@ def liger():
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     model = llama()
-    apply_liger_kernel_to_llama(model=model, rope=False)
+    with mock.patch.dict(vars(sys.modules[type(model).__module__])):  # It also replaces the classes for later models.
+        apply_liger_kernel_to_llama(model=model, rope=False)
     return Workload(Task(model, own_loss), tokens(4, 1024))
 
 
