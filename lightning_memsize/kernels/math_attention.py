@@ -12,7 +12,8 @@ from lightning_memsize.kernels.registry import OpCall, composite
 def additive_mask(call: OpCall) -> torch.Tensor | None:
     mask = call["attn_mask"]
     if mask is not None and mask.dtype is torch.bool:
-        return torch.where(mask, call["query"].new_zeros(()), float("-inf"))
+        # From the mask alone, so that `torch.compile` can share one among the layers, as it does in the real run.
+        return torch.where(mask, mask.new_zeros((), dtype=call["query"].dtype), float("-inf"))
     return mask
 
 

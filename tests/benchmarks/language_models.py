@@ -105,9 +105,10 @@ class Llama(nn.Module):
         return self.norm(x), caches
 
     def forward(self, tokens):
-        x, _caches = self.trunk(tokens)
+        """Compiled, the logits and caches are results of the graph, and get gradients of zeros in backward."""
+        x, caches = self.trunk(tokens)
         logits = self.head(x)
-        return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), tokens[:, 1:].flatten())
+        return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), tokens[:, 1:].flatten()), logits, caches
 
 
 class SpelledOutNorm(nn.Module):

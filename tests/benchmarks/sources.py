@@ -60,7 +60,7 @@ def atenir(row):
     }
     model = lm.Llama(row["params"], bool(row["activation_checkpointing"]))
     optimizer = optimizers[row["id"].split("-")[1]]
-    module = Training(model, lambda model, batch: (model(batch), None), optimizer, empty_cache=True)
+    module = Training(model, lambda model, batch: (model(batch)[0], None), optimizer, empty_cache=True)
     return job(module, tokens(row["batch"], 512), "RTX A6000", (2, 6), clear_gradients_first=True)
 
 

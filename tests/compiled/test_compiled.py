@@ -28,6 +28,20 @@ def test_against_the_real_compile(name):
     assert abs(reserved) < 0.1
 
 
+def test_layers_share_one_attention_mask_as_in_the_real_compile():
+    def peak_bytes(layers):
+        @torch.compile(backend="aot_eager")
+        def loss(model, x):
+            mask = torch.ones(2048, 2048, dtype=torch.bool, device=x.device).tril()
+            for _ in range(layers):
+                x = nn.functional.scaled_dot_product_attention(model(x), x, x, mask)
+            return x.sum()
+
+        return estimate(nn.Linear(8, 8), torch.ones(1, 1, 2048, 8), device="L4", loss_fn=loss).peak_bytes
+
+    assert peak_bytes(4) < peak_bytes(1) + 4 * MIB
+
+
 class Chain(nn.Module):
     """Eager mode keeps every link for backward, and a compiled graph only the first."""
 

@@ -114,8 +114,9 @@ def budgeted():
 
 
 @workload("Llama")
-def language_model():
-    return Workload(Task(torch.compile(llama(torch.float32)), own_loss), tokens(4, 1024), "bf16-mixed")
+@workload("Llama, aot_eager", "32-true", backend="aot_eager")
+def language_model(precision="bf16-mixed", **options):
+    return Workload(Task(torch.compile(llama(torch.float32), **options), own_loss), tokens(4, 1024), precision)
 
 
 @workload("inference")
