@@ -97,6 +97,13 @@ def wrapped_by(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)}
 
 
+WRAPPER_OPTIONS = (
+    *("strides", "storage_offset", "memory_format", "dtype", "layout", "device", "pin_memory", "requires_grad"),
+    *("dispatch_sizes_strides_policy", "dispatch_device", "dispatch_layout", "_extra_dispatch_keys", "storage_size"),
+)
+"""The parameters of `wrapper_maker` after the class and the size."""
+
+
 def wrapper_maker() -> tuple[object, str]:
     """What every wrapper's constructor calls, with the device that it claims to be on, as (owner, attribute)."""
     return torch.Tensor, "_make_wrapper_subclass"

@@ -16,6 +16,7 @@ from lightning_memsize._compat.torch_dispatch import (
     tree_map_only,
 )
 from lightning_memsize._compat.torch_tensors import (
+    WRAPPER_OPTIONS,
     as_class_of,
     has_storage,
     is_device_parser,
@@ -146,9 +147,13 @@ class DeviceMode(TorchFunctionMode):
         """A wrapper is on the CPU like the tensors in it, whatever device they showed to its constructor."""
 
         def make(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+            if self._context.compiling:
+                return original(*args, **kwargs)
+            kwargs = dict(zip(WRAPPER_OPTIONS, args[2:], strict=False)) | kwargs
             if kwargs.get("device") is not None and _as_device(kwargs["device"]).type != "meta":
                 kwargs["device"] = _CPU
-            return original(*args, **kwargs)
+            # Autograd aborts the process if it is told of a device that is not there.
+            return original(*args[:2], **kwargs | {"dispatch_device": False})
 
         return patch(Effect.HOLLOW_WRAPPERS, *wrapper_maker(), make)
 

@@ -161,7 +161,8 @@ class Labels:
         name, flops = self._running.pop()
         with no_torch_function():
             tensors = tensors_in(output, objects=False)
-            shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+            # The size of a jagged dimension is a symbol.
+            shapes = tuple(tuple(size if isinstance(size, int) else -1 for size in each.shape) for each in tensors)
             size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops))
         self._switch_to(self._running[-1][0] if self._running else "")

@@ -293,6 +293,15 @@ def variable_lengths():
     return Workload(Task(Attending(attend), mean), torch.randn(8192, WIDTH), "bf16-true")
 
 
+@workload("jagged tensors, no attention")
+def jagged():
+    def loss(model, batch):
+        ends = torch.tensor([0, 100, 1124, 3000, len(batch)], device=batch.device)
+        return model(torch.nested.nested_tensor_from_jagged(batch, ends)).values().square().mean()
+
+    return Workload(Task(mlp(), loss), torch.randn(8192, 2048))
+
+
 # Streams, events and generators
 
 

@@ -343,6 +343,7 @@ def test_nothing_crashes_the_process():
             lambda x: pool.submit(lambda: x.detach().zero_()).result(),
             lambda x: kept.append(x.detach().expand(1000, -1, -1).clone()),
             lambda x: torch.Tensor([x.sum(), x.mean()]),
+            lambda x: torch.nested.as_nested_tensor([x, x[:2]], layout=torch.jagged).sin(),
         ]
         for hazard in hazards:
             class Risky(Lit):
