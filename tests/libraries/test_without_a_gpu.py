@@ -1,7 +1,9 @@
 import ctypes
 import functools
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -225,3 +227,11 @@ def test_no_library_is_imported_that_the_user_did_not():
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", script], text=True).split()
     }
     assert imported.isdisjoint({"bitsandbytes", "torchao", "transformers", "liger_kernel"})
+
+
+def test_the_example_plans_qlora_of_an_8b_model_for_a_24_gb_card(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan_qlora.py"), run_name="__main__")
+    report = capsys.readouterr().out
+    assert report.startswith("Fits: ")
+    # 7.0 billion weights at 4.13 bits, and 1.09 billion in the embeddings and adapters at 32.
+    assert "parameters      7.42 GiB" in report
