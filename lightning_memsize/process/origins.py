@@ -6,6 +6,7 @@ import os
 import site
 import sysconfig
 from enum import Enum, auto
+from types import FrameType
 
 
 class Origin(Enum):
@@ -39,3 +40,8 @@ def package_of_file(filename: str) -> str:
     """Of a library's file."""
     folder = next(folder for folder in _INSTALLED if filename.startswith(folder))
     return os.path.relpath(filename, folder).split(os.sep)[0].removesuffix(".py")
+
+
+def is_cached(frame: FrameType) -> bool:
+    """Whether it runs a module's function whose result `functools` keeps."""
+    return hasattr(frame.f_globals.get(frame.f_code.co_name), "cache_info")

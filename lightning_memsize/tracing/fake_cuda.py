@@ -14,7 +14,7 @@ from lightning_memsize.gpus import cache_bytes_of
 from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import Origin, origin_of
+from lightning_memsize.process.origins import Origin, is_cached, origin_of
 from lightning_memsize.process.patching import Patch, answer, ignore, patch
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
@@ -40,8 +40,7 @@ def _is_available(original: Callable[[], bool]) -> bool:
     frame = caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
     while frame and origin_of(frame.f_code.co_filename) is not Origin.FRAMEWORK:
         code = frame.f_code
-        is_cached = hasattr(frame.f_globals.get(code.co_name), "cache_info")
-        if is_cached or code.co_name == "<module>" or dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:
+        if is_cached(frame) or code.co_name == "<module>" or dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:
             return original()
         frame = frame.f_back
     return frame is not caller or original()

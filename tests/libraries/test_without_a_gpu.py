@@ -3,6 +3,7 @@ import functools
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -216,6 +217,27 @@ def test_from_pretrained_needs_only_the_config(tmp_path, stored, options, weight
     result = estimate(Task(None, own_loss, configure=load), torch.ones(2, 8).long(), device="L4")
     assert result.method == "traced"
     assert result.breakdown["parameters"] == pytest.approx(2 * 12 * 1024**2 * weight_bytes, rel=0.01)
+
+
+@functools.cache
+def cached_model(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False) if folder else None
+
+
+def test_no_model_without_weights_stays_in_a_cache(tmp_path):
+    (real := llama(num_hidden_layers=1, vocab_size=8)).save_pretrained(tmp_path)
+    cached_model(None)  # A cache that is in use is not cleared after a rehearsal.
+
+    def load(task):
+        task.model = cached_model(tmp_path)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        estimate(Task(None, own_loss, configure=load), torch.ones(2, 8).long(), device="L4")
+    assert torch.equal(cached_model(tmp_path).lm_head.weight, real.lm_head.weight)
+    assert any("cached function" in str(each.message) for each in caught)
 
 
 def test_no_library_is_imported_that_the_user_did_not():

@@ -1,6 +1,7 @@
 """transformers' `from_pretrained` from the config alone. Its own loader runs, on empty weights of the right shapes."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,14 +10,17 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.transformers_loading import FIND_FILES, HUB_KERNELS, LOAD, SPREAD
-from lightning_memsize.isolation.state import flags
+from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.origins import is_cached
 from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
 
 
 def _load(original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(is_cached(frame) for frame, _ in traceback.walk_stack(None)):
+        raise Untraceable("it calls from_pretrained in a cached function, which would keep a model without weights")
     tied = getattr(model, "all_tied_weights_keys", ())
     shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
     empty = {name: torch.empty(each.shape, dtype=each.dtype, device="cpu") for name, each in shapes.items()}
