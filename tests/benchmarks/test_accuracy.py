@@ -36,6 +36,12 @@ def test_the_command_prints_a_table_for_each_source(capsys):
     assert all(text in output for text in ("### atenir", "by the rule `weights`"))
 
 
+def test_a_compiled_row_is_marked_with_its_torch_release():
+    (row,) = accuracy.rows_matching("atenir/llama-sgd-ind-b2")
+    eager = accuracy.run({**row, "compile": None})  # The compiled estimate takes minutes.
+    assert "| compiled with torch 2.6.0+cu124 |" in accuracy.details("atenir", [accuracy.Result(row, eager.estimate)])
+
+
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
     with pytest.raises(SystemExit):
         accuracy.main(["llama"])

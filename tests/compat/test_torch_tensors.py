@@ -74,3 +74,11 @@ def test_a_state_dict_is_known_after_saving():
 def test_batch_norms_share_a_base_that_other_norms_lack():
     assert all(map(tensors.is_batch_norm, (nn.BatchNorm1d(1), nn.SyncBatchNorm(1), nn.LazyBatchNorm3d())))
     assert not any(map(tensors.is_batch_norm, (nn.InstanceNorm1d(1), nn.LayerNorm(1))))
+
+
+def test_the_names_of_a_wrappers_options():
+    values = (1,), 0, None, torch.half, torch.strided, torch.device("meta"), False, True, None, False, False, None, 8
+    make = getattr(*tensors.wrapper_maker())
+    named = make(TwoTensor, (4,), **dict(zip(tensors.WRAPPER_OPTIONS, values, strict=True)))
+    for each in (named, make(TwoTensor, (4,), *values)):
+        assert (each.dtype, each.device.type, each.requires_grad) == (torch.half, "meta", True)

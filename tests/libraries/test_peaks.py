@@ -10,7 +10,13 @@ NAMES = [
     *("torchao int8 weights", "torchao int8 activations", "torchao float8 training", "torchao AdamWFp8"),
     *("QLoRA", "LoRA on 8-bit layers", "bitsandbytes PagedAdamW8bit", "BitsandbytesPrecision fp4, late", "Liger"),
     *("flex_attention, eager", "varlen_attn", "offloading on a stream", "seeded sampling", "generate, scores"),
-    *("loss parallel, FSDP2", "ctc_loss", "dataloader_iter", "QLoRA in configure_model"),
+    *(
+        "loss parallel, FSDP2",
+        "ctc_loss",
+        "dataloader_iter",
+        "QLoRA in configure_model",
+        "jagged tensors, no attention",
+    ),
 ]
 
 

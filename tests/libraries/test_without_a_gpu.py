@@ -192,8 +192,7 @@ def test_generate_reaches_its_full_length_in_a_few_steps_of_the_model(options):
     sequences, cached = 2 * options.get("num_beams", 1), 67
     assert result.breakdown["activations"] >= sequences * cached * 2 * 2 * 4 * 128 * 2
     length, steps = GENERATED[0]
-    # Beam search cuts its result to the length that the made-up scores give.
-    assert length == 68 or "num_beams" in options
+    assert length == 68
     assert 0 < steps < 10
 
 
