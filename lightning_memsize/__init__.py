@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memsize.api import estimate
     from lightning_memsize.callback import MemSizeCallback
+    from lightning_memsize.chunked_loss import chunk_loss
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
     from lightning_memsize.gpus import GPU
     from lightning_memsize.isolation.state import is_rehearsing
@@ -20,6 +21,7 @@ __all__ = [
     "MemSizeCallback",
     "MemSizeWarning",
     "MemoryBudgetError",
+    "chunk_loss",
     "describe_op",
     "estimate",
     "is_rehearsing",
@@ -32,6 +34,7 @@ _HOMES = {
     "MemSizeCallback": "callback",
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
+    "chunk_loss": "chunked_loss",
     "describe_op": "own_ops",
     "estimate": "api",
     "is_rehearsing": "isolation.state",

@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections import Counter, UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from itertools import islice
 from numbers import Number
 from types import FunctionType, MethodType, ModuleType
@@ -143,6 +144,37 @@ def map_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) 
 def rebatch(batch: Any, size: int, new_size: int) -> Any:
     """A batch of `size` samples cut or repeated to `new_size`."""
     return batch if new_size == size else rows_of(batch, size, [index % size for index in range(new_size)])
+
+
+def extent_of(batch: Any) -> tuple[int, ...]:
+    """The height and width of its images, or the length of its sequences of tokens. Nothing if it has neither."""
+    tensors = [each for each in tensors_in(batch) if each.layout is torch.strided and not each.is_nested]
+    fewest = 3 if _listed_samples(batch) else 4
+    if images := [each for each in tensors if each.dim() >= fewest and each.dtype is not torch.bool]:
+        return tuple(max(images, key=torch.Tensor.numel).shape[-2:])
+    tokens = [each.shape[1] for each in tensors if each.dim() == 2 and each.dtype in (torch.int64, torch.int32)]
+    return (max(tokens),) if tokens and max(tokens) > 1 else ()
+
+
+def stretched(batch: Any, ratio: Fraction) -> Any:
+    """The batch with its extent multiplied. Masks and labels of the same extent follow."""
+    if ratio == 1 or not (extent := extent_of(batch)):
+        return batch
+
+    def convert(array: Any) -> Any:
+        if not isinstance(array, torch.Tensor) or array.dim() < 2:
+            return array
+        if len(extent) == 1:
+            dimensions = [at for at in range(1, min(array.dim(), 3)) if array.shape[at] == extent[0]]
+        else:
+            dimensions = [-2, -1] if tuple(array.shape[-2:]) == extent or (array.dim() == 3 and is_listed) else []
+        for at in dimensions:
+            length = max(round(array.shape[at] * ratio), 1)
+            array = array.index_select(at, torch.arange(length, device=array.device) * array.shape[at] // length)
+        return array
+
+    is_listed = _listed_samples(batch) is not None
+    return map_arrays(batch, convert)
 
 
 def rows_of(batch: Any, size: int, rows: list[int] | slice) -> Any:

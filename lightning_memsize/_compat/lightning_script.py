@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -9,25 +10,39 @@ from types import ModuleType
 from typing import Any
 
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, Silent, patch
+from lightning_memsize.process.patching import Patch, Silent, ignore, patch
 
 # Trainer names this barrier in trainer/call.py (2.4 to 2.6). It follows every setup() hook, and precedes
 # configure_model and the restoring of a checkpoint, which may both need more memory than this machine has.
 AFTER_SETUP_HOOKS = "post_setup"
 
 
-def hardware_arguments_rewritten(package: ModuleType, rewrite: Callable[[dict[str, Any]], dict[str, Any]]) -> Patch:
-    """Pass every new Trainer's accelerator, devices, strategy, precision and plugins through `rewrite`.
+_HARDWARE = {"accelerator", "devices", "num_nodes", "strategy", "precision", "plugins"}
+Arguments = dict[str, Any]
 
-    The connector sees them after Trainer subclasses and the PL_TRAINER_* variables have had their say, and patching
-    it leaves alone the signature of Trainer, which LightningCLI reads.
+
+def hardware_arguments_rewritten(
+    package: ModuleType, rewrite: Callable[[Arguments], Arguments], on_other: Callable[[Arguments], None] = ignore
+) -> Patch:
+    """Pass every new Trainer's or Fabric's accelerator, devices, strategy, precision and plugins through `rewrite`.
+
+    The connector sees them after subclasses and the PL_TRAINER_* variables have had their say, and patching it leaves
+    alone the signature of Trainer, which LightningCLI reads. `on_other` is shown those of a connector that a script
+    builds by itself.
     """
-    connector = importlib.import_module(f"{package.__name__}.trainer.connectors.accelerator_connector")
+    if package.__name__.endswith("fabric"):
+        connector = importlib.import_module(f"{package.__name__}.connector")._Connector
+    else:
+        name = f"{package.__name__}.trainer.connectors.accelerator_connector"
+        connector = importlib.import_module(name)._AcceleratorConnector
 
-    def build(original: Callable[..., None], self: Any, **arguments: Any) -> None:
-        original(self, **rewrite(arguments))
+    def build(original: Callable[..., None], self: Any, *args: Any, **arguments: Any) -> None:
+        if args or not arguments.keys() >= _HARDWARE:
+            on_other(inspect.signature(original).bind(self, *args, **arguments).arguments)
+            return original(self, *args, **arguments)
+        return original(self, **rewrite(arguments))
 
-    return patch(Effect.SCRIPT_TRAINER, connector._AcceleratorConnector, "__init__", build)
+    return patch(Effect.SCRIPT_TRAINER, connector, "__init__", build)
 
 
 def deepspeed_strategy_without_deepspeed(package: ModuleType) -> AbstractContextManager[object]:

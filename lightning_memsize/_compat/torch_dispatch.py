@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.utils._device
 
 # The documented base class for seeing every op, though its module is private.
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -177,6 +178,11 @@ _PASS_THROUGH: list[torch.library.Library] = []
 def function_mode_is_active(mode: torch.overrides.TorchFunctionMode) -> bool:
     """Whether the mode is on torch's stack. It is not while it handles a call, and so for all of `backward()`."""
     return any(active is mode for active in torch.overrides._get_current_function_mode_stack())
+
+
+def default_device_type() -> str:
+    """Of `torch.set_default_device` or `with torch.device(...)`. The public getter may make a tensor to find out."""
+    return getattr(torch.utils._device.CURRENT_DEVICE, "type", "cpu")
 
 
 def backward_entry() -> tuple[object, str]:

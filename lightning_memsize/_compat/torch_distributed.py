@@ -54,12 +54,22 @@ def redirected_new_group(replacement: Callable[..., Any]) -> Patch:
     return patch(Effect.ONE_RANK, dist.distributed_c10d, "_new_group_with_tag", replacement)
 
 
+def fake_subgroups() -> Patch:
+    """Whatever backend a new group asks for, since a real one would wait for the other ranks."""
+
+    def make(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        return original(**arguments | {"backend": "fake", "backend_options": None})
+
+    return redirected_new_group(make)
+
+
 def set_device_mesh(module: torch.nn.Module, mesh: Any) -> None:
     """Set `LightningModule.device_mesh`, which has no setter."""
     module._device_mesh = mesh
 
 
-def redirected_fully_shard(replacement: Callable[[dict[str, Any]], None]) -> Patch:
+def redirected_fully_shard(replacement: Callable[[dict[str, Any]], object]) -> Patch:
     """Hand `replacement` the arguments of each call, with defaults. The decorator holds the real function in a cell."""
     from torch.distributed.fsdp import fully_shard
 

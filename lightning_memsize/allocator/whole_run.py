@@ -172,7 +172,8 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
     # Lightning empties the cache once the strategy is set up. One that does more after that marks the place.
     emptying = [] if any(isinstance(event, EmptyCache) for event in setup.events) else [EmptyCache()]
     run.play(_Piece(None, [*before, *setup.events, *emptying]))
-    evaluate(run, draws, course.sanity_batches if training else math.inf)
+    if course.sanity_batches or not training:
+        evaluate(run, draws, course.sanity_batches if training else math.inf)
     cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
     for steps in _epochs(course, affordable, bool(inference)) if training else ():
         for batches, last_share in steps:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -20,14 +21,18 @@ class Hardware:
     """The first device that the script would use here. None when it asks for a GPU and there is none."""
     devices: int
     num_nodes: int
-    parallelism: Parallelism
+    strategy: Any
     precision: Any
     """As Trainer takes it. None when a plugin sets it."""
     precision_plugin: Any
     guesses: tuple[str, ...]
 
+    @cached_property
+    def parallelism(self) -> Parallelism:
+        return parallelism_of(self.strategy, self.devices * self.num_nodes)
 
-def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType) -> Hardware:
+
+def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType, real_gpus: int) -> Hardware:
     guesses: list[str] = []
     strategy = options.strategy or arguments["strategy"]
     strategy = strategy.lower() if isinstance(strategy, str) else strategy
@@ -37,7 +42,7 @@ def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType
     indices = () if arguments["devices"] in (0, "0", []) else device_indices(arguments["devices"])
     if placed := _own_devices(arguments["strategy"], package):
         kind, indices = placed[0].type, [device.index or 0 for device in placed]
-    live_gpus = torch.cuda.device_count() if kind == "cuda" and not options.gpus else 0
+    live_gpus = real_gpus if kind == "cuda" and not options.gpus else 0
 
     if kind not in ("cuda", "cpu", "mps") and not options.gpus:
         raise CommandError(f"The script asks for the accelerator {kind}, which is not modelled. Name a GPU with --gpu.")
@@ -58,7 +63,7 @@ def hardware_of(arguments: dict[str, Any], options: Options, package: ModuleType
         device=device,
         devices=devices,
         num_nodes=num_nodes,
-        parallelism=parallelism_of(strategy, devices * num_nodes),
+        strategy=strategy,
         precision=None if plugin else precision,
         precision_plugin=plugin,
         guesses=tuple(guesses),

@@ -1,4 +1,4 @@
-"""Catch the script's Trainer as it is built, and end the script where training would start."""
+"""Catch the script's Trainer or its own loop, and end the script where training would start."""
 
 import functools
 import importlib
@@ -7,11 +7,12 @@ import inspect
 import linecache
 import logging
 import os
+import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
@@ -21,14 +22,28 @@ from lightning_memsize._compat.lightning_script import (
     run_exit_handlers,
 )
 from lightning_memsize.cli import script
+from lightning_memsize.cli.fabric import planned_fabric
 from lightning_memsize.cli.fake_hardware import fake_hardware_arguments
 from lightning_memsize.cli.hardware import Hardware, hardware_of
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.cli.plan import plan
+from lightning_memsize.cli.plan import plan, run_anew
+from lightning_memsize.cli.targets import Targets
 from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain
+from lightning_memsize.cli.workloads import of_loop, of_trainer
+from lightning_memsize.data.workload import Workload
+from lightning_memsize.inputs.arguments import device_indices
+from lightning_memsize.isolation.state import fence, is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import STAGES, Stage
+from lightning_memsize.script.run import Run, script_environment
+from lightning_memsize.script.stop import Stop
+
+_TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
+_OUR_FAULT = (
+    "{} could not be followed: lightning-memsize itself {}, which may well be no fault of the script. "
+    "lightning_memsize.estimate() plans a model without running a script."
+)
 
 
 class _Stop(BaseException):
@@ -39,9 +54,14 @@ class Interception:
     def __init__(self, options: Options, stdout: TextIO, *, owns_process: bool) -> None:
         self._options = options
         self._stdout = stdout
-        self._owns_process = owns_process
-        names = ["lightning.pytorch", *(["pytorch_lightning"] if importlib.util.find_spec("pytorch_lightning") else [])]
-        self._packages = [importlib.import_module(name) for name in names]
+        self._owns_process, self._process = owns_process, os.getpid()
+        self._anew = functools.partial(run_anew, options, dict(os.environ), os.getcwd())
+        self._packages, self._fabrics = (list(_installed(*names)) for names in (_TRAINERS, _FABRICS))
+        self._targets = targets = Targets(options)
+        is_given = options.devices or options.num_nodes
+        self._world_size = (options.devices or 1) * (options.num_nodes or 1) if is_given else None
+        self._run = Run(targets.shown, targets.shown_count, self._world_size, self._plan_loop, self._stray)
+        self._guesses: tuple[str, ...] = ()
         self._planning = False
         self._status: int | None = None
         self._entered: Stage | None = None
@@ -51,31 +71,41 @@ class Interception:
         with ExitStack() as patches, suppress(_Stop), warnings.catch_warnings():
             # True of the fake hardware only.
             warnings.filterwarnings("ignore", ".PU available but not used")
+            patches.enter_context(script_environment(self._options.devices, self._world_size))
             for package in self._packages:
                 self._patch(package, patches)
-            ending = script.run(self._options)
+            for package in self._fabrics:
+                read = functools.partial(self._read, package)
+                patches.enter_context(planned_fabric(package, self._run, read, on_a_card=self._targets.wants_a_card))
+            patches.enter_context(self._run)
+            ending = script.run(self._options, lambda error: self._run.loop and self._run.loop.end(error))
         if self._status is not None:
             return self._status
-        raise CommandError(f"{self._options.script} {ending} {self._why_no_plan(ending)}")
+        if ending.is_our_fault:
+            raise CommandError(_OUR_FAULT.format(self._options.script, ending.how))
+        raise CommandError(f"{self._options.script} {ending.how} {self._why_no_plan(ending.how)}")
 
     def _why_no_plan(self, ending: str) -> str:
         if self._entered:
             caught = " The script must have caught an error from it." if ending == "ended" else ""
             return f"before Trainer.{self._entered}() had finished its setup.{caught}"
-        call = f"Trainer.{self._options.stage or 'fit'}()."
+        call = f"Trainer.{self._options.stage or 'fit'}(){'' if self._skipped else ' or backward()'}."
         place = f"without calling {call}" if ending == "ended" else f"before calling {call}"
         if self._skipped:
             return (
                 f"{place} Its {self._skipped[0]}() was skipped, with no results: --stage {self._skipped[0]} plans it."
             )
         if ending == "ended":
-            return f"{place} Check its arguments. For Fabric or a loop of your own, use lightning_memsize.estimate()."
-        if "CUDA" in ending or "NVIDIA" in ending:
-            return f"{place} Until then it runs on this machine, so leave moving to the GPU to the Trainer."
+            return f"{place} Check its arguments. If it starts another script to train, name that one."
+        if re.search(r"RANK|WORLD_SIZE", ending):
+            return f"{place} If it is meant for torchrun, give the number of devices with --devices."
+        if self._run.mode.has_hollowed:
+            return f"{place} If it runs without this command, the cause is that weights and GPU are not real here."
         return place
 
     def _patch(self, package: ModuleType, patches: ExitStack) -> None:
-        patches.enter_context(hardware_arguments_rewritten(package, functools.partial(self._rewrite, package)))
+        rewrite = functools.partial(self._rewrite, package)
+        patches.enter_context(hardware_arguments_rewritten(package, rewrite, self._show_gpus))
         patches.enter_context(deepspeed_strategy_without_deepspeed(package))
         for stage in STAGES:
             call = functools.partial(self._call_or_skip, stage)
@@ -85,42 +115,80 @@ class Interception:
         patches.callback(banners.setLevel, banners.level)
         banners.setLevel(logging.WARNING)
 
+    def _show_gpus(self, arguments: dict[str, Any]) -> None:
+        """For a connector that the script builds itself, which checks that the devices exist."""
+        if arguments.get("accelerator") in ("gpu", "cuda") or self._run.gpu.count:
+            self._run.gpu.show(max(device_indices(arguments.get("devices", 1)), default=0) + 1)
+
+    def _read(self, package: ModuleType, arguments: dict[str, Any]) -> Hardware:
+        with self._ending_on_errors():
+            hardware = hardware_of(arguments, self._options, package, self._targets.real_gpus)
+            self._guesses = hardware.guesses
+            return hardware
+
     def _rewrite(self, package: ModuleType, arguments: dict[str, Any]) -> dict[str, Any]:
-        if self._planning:
+        if self._run.loop:
+            self._run.loop.reach_trainer()
+        if self._planning or is_rehearsing():
             return arguments
-        try:
-            hardware = hardware_of(arguments, self._options, package)
-        except (CommandError, ValueError) as error:
-            complain(str(error))
-            self._finish(ERROR)
-        return fake_hardware_arguments(arguments, hardware, package, functools.partial(self._plan, hardware))
+        hardware = self._read(package, arguments)
+        with self._ending_on_errors():
+            return fake_hardware_arguments(
+                arguments, hardware, package, functools.partial(self._plan_trainer, hardware)
+            )
 
     def _call_or_skip(self, stage: Stage, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._run.loop:
+            self._run.loop.reach_trainer()
         if self._status is not None:
             raise _Stop
         wanted = self._options.stage or ("fit" if stage in ("validate", "test") and _fit_comes_later() else stage)
         if self._planning or stage == wanted:
-            self._entered = stage
+            self._entered, self._run.has_a_trainer = stage, True
             return method(*args, **kwargs)
         self._skipped.append(stage)
         return {"fit": None, "predict": []}.get(stage, [{}])
 
-    def _plan(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
+    def _plan_trainer(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
+        self._plan(lambda: of_trainer(trainer, hardware, callback, self._run, self._targets, self._options))
+
+    def _plan_loop(self, stop: Stop) -> NoReturn:
+        self._plan(lambda: of_loop(stop, self._guesses, self._run, self._targets, self._options))
+
+    def _plan(self, workloads: Callable[[], list[Workload]]) -> NoReturn:
+        """The script has seen only the first device. If it took any notice of that, it is run again for each other."""
+        took_notice = self._run.gpu.was_asked or len({each.kind for each in self._targets.named}) > 1
         self._planning = True
         try:
-            status = plan(trainer, hardware, callback, self._options, self._stdout)
-        except KeyboardInterrupt:
-            status = INTERRUPTED
-        except CommandError as error:
-            complain(str(error))
-            status = ERROR
-        except Exception:
-            traceback.print_exc()
-            complain("the estimate failed, for the reason above.")
-            status = ERROR
+            with fence(up=False), self._ending_on_errors():
+                status = plan(workloads(), self._options, self._stdout, self._anew if took_notice else None)
         finally:
             self._planning = False
         self._finish(status)
+
+    def _stray(self, place: str) -> NoReturn:
+        complain(f"stopped the script, which was about to train in {place}. That cannot be planned.")
+        if os.getpid() != self._process:
+            os._exit(ERROR)
+        self._finish(ERROR)
+
+    @contextmanager
+    def _ending_on_errors(self) -> Iterator[None]:
+        """Past the script's own `except`, which would take our errors for its own."""
+        try:
+            yield
+            return
+        except KeyboardInterrupt:
+            self._finish(INTERRUPTED)
+        except CommandError as error:
+            complain(str(error))
+        except Exception as error:
+            if isinstance(error, ValueError) and not self._planning:
+                complain(str(error))
+            else:
+                traceback.print_exc()
+                complain("the estimate failed, for the reason above. That is no fault of the script.")
+        self._finish(ERROR)
 
     def _finish(self, status: int) -> NoReturn:
         """End the script at once. Unwinding would run its ``finally: trainer.save_checkpoint(...)`` over a real one."""
@@ -128,11 +196,18 @@ class Interception:
         if not self._owns_process:
             raise _Stop
         try:
-            run_exit_handlers()
+            with fence(up=False):
+                run_exit_handlers()
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
             os._exit(status)  # Effect.OWN_PROCESS
+
+
+def _installed(unified: str, standalone: str) -> Iterator[ModuleType]:
+    yield importlib.import_module(unified)
+    if importlib.util.find_spec(standalone):
+        yield importlib.import_module(standalone)
 
 
 def _fit_comes_later() -> bool:

@@ -42,8 +42,12 @@ class Options:
     layers: int
     formulas: bool
     advice: bool
+    table: bool
     plot: Path | None
     json: bool
+    only: int | None
+    """The position of the one GPU to plan for, in a process that the command has started for it."""
+    argv: list[str]
 
 
 def parse(argv: list[str]) -> Options:
@@ -53,15 +57,15 @@ def parse(argv: list[str]) -> Options:
     script, *arguments = (command[1:] if command[:1] == ["--"] else command) or [""]
     if not script:
         parser().error("name the training script, as in: lightning-memsize train.py")
-    return Options(script=script, arguments=arguments, **values)
+    return Options(script=script, arguments=arguments, argv=argv, **values)
 
 
 def parser() -> argparse.ArgumentParser:
     command = argparse.ArgumentParser(
         prog="lightning-memsize",
         usage="%(prog)s [options] script.py [its arguments]",
-        description="Run a Lightning script up to its fit(), print the memory that each device\n"
-        "will need, and exit without training.",
+        description="Run a script up to its fit() or its own training loop, print the memory that\n"
+        "each device will need, and exit without training.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -92,6 +96,8 @@ def parser() -> argparse.ArgumentParser:
     add("--layers", metavar="DEPTH", type=_depth, default=0, help="a per-layer table, and the largest tensors")
     add("--formulas", action="store_true", help="the rules of thumb, beside the traced peak")
     add("--advice", action="store_true", help="what would save memory, even if the run fits")
+    add("--table", action="store_true", help="the largest batch and sample, and the fewest devices, also for one GPU")
+    add("--only", type=int, help=argparse.SUPPRESS)
     add("--plot", metavar="FILE", type=_path, help="save a picture of one step (.png, .svg, .pdf)")
     add("--json", action="store_true", help="print Estimate.to_dict() alone on stdout; a list for several GPUs")
     return command

@@ -1,15 +1,28 @@
-"""Run the user's script as `python` would, and say plainly why it never reached its Trainer."""
+"""Run the user's script as `python` would, and say plainly why it never came to train."""
 
 import os
 import re
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_memsize.cli.options import CommandError, Options, parser
+
+# Errors in these are mostly those of the function that the script has called.
+_PASSING_ON = (
+    "lightning_memsize.process.patching",
+    "lightning_memsize.script.set_up_mode",
+    "lightning_memsize.isolation.files",
+)
+
+
+class Ending(NamedTuple):
+    how: str
+    is_our_fault: bool = False
 
 
 def check_exists(options: Options) -> None:
@@ -35,24 +48,43 @@ def misplaced_options(options: Options) -> list[str]:
     return [option for option in typed if option in ours and option not in source]
 
 
-def run(options: Options) -> str:
-    """Run the script to its end, and say how it ended. Reaching the Trainer leaves this function by another way."""
+def run(options: Options, on_end: Callable[[BaseException | None], object]) -> Ending:
+    """Run the script to its end, which a plan keeps it from reaching. `on_end` is given what it raised, if anything."""
     script = options.script if options.module else os.path.expanduser(options.script)
-    try:
-        with _as_main_program(script, options):
+    with _as_main_program(script, options):
+        try:
             if options.module:
                 runpy.run_module(script, run_name="__main__", alter_sys=True)
             else:
                 runpy.run_path(os.path.abspath(script), run_name="__main__")
-    except SystemExit as exit_:
-        if isinstance(exit_.code, int | None):
-            return f"exited with status {exit_.code}" if exit_.code else "ended"
-        return f"exited ({exit_.code})"
-    except Exception as error:
-        _print_from_the_script_down(error)
-        first_line = str(error).strip().partition("\n")[0]
-        return f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else "")
-    return "ended"
+        except SystemExit as exit_:
+            on_end(exit_ if exit_.code else None)
+            if isinstance(exit_.code, int | None):
+                return Ending(f"exited with status {exit_.code}" if exit_.code else "ended")
+            return Ending(f"exited ({exit_.code})")
+        except BaseException as error:
+            on_end(error)
+            if not isinstance(error, Exception):
+                raise
+            _print_from_the_script_down(error)
+            first_line = str(error).strip().partition("\n")[0]
+            return Ending(
+                f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else ""), _is_ours(error)
+            )
+    on_end(None)
+    return Ending("ended")
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether it came from our code, or from torch's while ours was at work, and not from a call that we passed on."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("lightning_memsize.") and module != __name__:
+            if not module.startswith(_PASSING_ON):
+                return True
+        elif not module.startswith("torch."):
+            return False
+    return False
 
 
 @contextmanager

@@ -35,8 +35,14 @@ def progress(activity: str) -> Iterator[None]:
 
     columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     # Redirection stays off, as whatever is imported meanwhile would keep rich's proxy for its log handlers.
-    with Progress(
+    display = Progress(
         *columns, console=Console(file=sys.stderr), transient=True, redirect_stdout=False, redirect_stderr=False
-    ) as display:
-        display.add_task(activity, total=None)
+    )
+    display.add_task(activity, total=None)
+    display.start()
+    process = os.getpid()
+    try:
         yield
+    finally:
+        if os.getpid() == process:  # A fork that goes on with the script passes through here.
+            display.stop()

@@ -21,7 +21,7 @@ from lightning_memsize._compat.lightning_loaders import (
     loop_of,
     source_of,
 )
-from lightning_memsize.batches import batch_size_of
+from lightning_memsize.batches import batch_size_of, can_be_cut
 from lightning_memsize.data.scan import Scan, is_map_style, supply_of
 from lightning_memsize.data.supply import Supply, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import queue_of
@@ -53,6 +53,12 @@ class Feed:
     def varies(self) -> bool:
         return any(supply.first for supply in self.supplies)
 
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its size counts samples, unlike the first dimension of one graph, which counts nodes."""
+        wholes = [each for each in self.supplies if each.whole is not None and not isinstance(each.whole, Deferred)]
+        return all(can_be_cut(each.whole, each.size or 1) for each in wholes)
+
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
         """What `Job.batches` holds at this batch size: the worst batches, or the first."""
         batches = []
@@ -60,7 +66,7 @@ class Feed:
             own = supply.size_at(self.ratio(size))
             build = partial((first and supply.first) or supply.worst, own)
             epoch = supply.epoch(own)
-            batches.append(Deferred(build, Epoch(length=epoch.length, queues=epoch.queues) if first else epoch))
+            batches.append(Deferred(build, Epoch(length=epoch.length, queues=epoch.queues) if first else epoch, own))
         if (assemble := self.assemble) is None:
             return tuple(batches)
 
@@ -85,7 +91,7 @@ class Feed:
             reloaded=tuple((first, partial(together, [each.at(first) for each in epochs])) for first in reloads),
             queues=tuple(queue for each in epochs for queue in each.queues),
         )
-        return (Deferred(partial(together, [None] * len(batches)), epoch),)
+        return (Deferred(partial(together, [None] * len(batches)), epoch, batches[0].size),)
 
     def ratio(self, size: int | None) -> Fraction:
         return Fraction(size, self.size) if size and self.size else Fraction(1)

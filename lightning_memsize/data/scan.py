@@ -259,6 +259,7 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
         min(seen, samples or seen),
         largest.size_bytes,
         spread=spread if min(sizes) < max(sizes) else None,
+        whole=None if batched else largest.value,
     )
 
 

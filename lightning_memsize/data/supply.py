@@ -65,6 +65,8 @@ class Supply:
     queue: Queue | None = None
     may_vary: bool = False
     """Its `collate_fn` would take samples of other shapes."""
+    whole: Any = None
+    """The batch that others are cut from, where the samples are not known one by one."""
 
     def epoch(self, size: int | None) -> Epoch:
         """What one rank's pass over the loader is like at this batch size."""
@@ -93,7 +95,7 @@ class Supply:
 
 
 def supply_of_batch(batch: Any, size: int | None) -> Supply:
-    return Supply(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch))
+    return Supply(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch), whole=batch)
 
 
 def resize_share(batch: Any, count: int | None, size: int | None, new_size: int | None) -> Any:

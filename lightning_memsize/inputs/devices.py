@@ -14,6 +14,7 @@ from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
 from lightning_memsize.isolation.forking import apart
 from lightning_memsize.records.target import Card, Host, Piece, Segment, Target
+from lightning_memsize.tracing.hollow import is_hollow
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -40,7 +41,7 @@ def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1
     """
     check_device(device)
     if isinstance(device, GPU):
-        return _planned(card_of(device))
+        return planned(card_of(device))
     local = _local(device)
     if local is None:
         return _named(str(device))
@@ -89,13 +90,13 @@ def _named(name: str) -> Target:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     for index, card in enumerate(apart(lambda: list(map(_card_at, range(count))))):
         if find_card(card.name) == listed:
-            return _planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
+            return planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
     if listed.name == "V100-16GB" and "16" not in name:
-        return _planned(listed, 'V100 is taken as the 16 GB card; the other is "V100-32GB".')
-    return _planned(listed)
+        return planned(listed, 'V100 is taken as the 16 GB card; the other is "V100-32GB".')
+    return planned(listed)
 
 
-def _planned(card: Card, *notes: str) -> Target:
+def planned(card: Card, *notes: str) -> Target:
     config, config_notes = config_from(os.environ, _torch_version())
     return Target(
         "cuda",
@@ -176,4 +177,6 @@ def _card_at(index: int) -> Card:
 def bytes_on_host(module: torch.nn.Module) -> int:
     """The module's weights and buffers that are in this machine's RAM."""
     tensors = (item for item in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(item))
-    return sum(part.nbytes for tensor in tensors for part in inner_tensors(tensor) if part.is_cpu)
+    return sum(
+        part.nbytes for tensor in tensors for part in inner_tensors(tensor) if part.is_cpu and not is_hollow(part)
+    )

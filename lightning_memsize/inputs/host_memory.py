@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import psutil
+
 from lightning_memsize.units import KIB
 
 _SHARED = "/dev/shm"
@@ -22,8 +24,6 @@ class HostMemory(NamedTuple):
 def host_memory() -> HostMemory:
     if sys.platform == "linux":
         return linux_memory(Path("/"))
-    import psutil
-
     memory = psutil.virtual_memory()
     return HostMemory(memory.total, memory.available)
 

@@ -20,7 +20,7 @@ from lightning_memsize._compat.lightning_strategies import (
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Fsdp, Parallelism, Zero
 
-_NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.")
+_NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.", "lightning.fabric.", "lightning_fabric.")
 # A subclass that overrides one of these may place the weights in any way it likes.
 _PLACING_METHODS = ("_setup_model", "configure_ddp", "model_to_device")
 _UNMODELLED_ZERO_OPTIONS = (
@@ -68,7 +68,7 @@ def _from_name(typed: str, world_size: int) -> Parallelism:
         return _deepspeed(_deepspeed_config(cls, arguments), world_size)
     if cls.__name__ == "DDPStrategy":
         # Not built, because a start method that this platform lacks makes no difference to memory.
-        return _ddp(arguments, world_size)
+        return ddp_of(arguments, world_size)
     if cls.__module__.startswith(_NAMESPACES) and cls.__name__ in _READERS:
         return parallelism_of(cls(**arguments), world_size)
     return _unknown(name, world_size)
@@ -85,14 +85,14 @@ def _read_single(strategy: Any, world_size: int) -> Parallelism:
 
 
 def _read_ddp(strategy: Any, world_size: int) -> Parallelism:
-    parallelism = _ddp(ddp_arguments(strategy), world_size)
+    parallelism = ddp_of(ddp_arguments(strategy), world_size)
     if (hook := ddp_comm_hook(strategy)) is None:
         return parallelism
     name = getattr(hook, "__name__", type(hook).__name__)
     return _noted(parallelism, Omission("ddp_hook_copies" if name in _STATELESS_HOOKS else "ddp_hook", name))
 
 
-def _ddp(arguments: dict[str, Any], world_size: int) -> Parallelism:
+def ddp_of(arguments: dict[str, Any], world_size: int) -> Parallelism:
     return Parallelism(
         "ddp",
         world_size,

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from lightning_memsize.isolation.state import fence, fenced_patch
+from lightning_memsize.isolation.state import fence, fenced_patch, flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore
+from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.units import MIB
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -45,8 +45,8 @@ def _is_cache(path: str) -> bool:
 class _Overlay:
     """Its methods run with the fence down."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack, self._root = stack, ""
+    def __init__(self, stack: ExitStack, folder: str | None) -> None:
+        self._stack, self._folder, self._root = stack, folder, ""
 
     def _shadow(self, path: Any) -> str:
         whole = os.path.abspath(os.fsdecode(path))
@@ -63,7 +63,7 @@ class _Overlay:
         if not _is_path(path):
             return path
         if not self._root:
-            self._root = tempfile.mkdtemp(prefix="lightning-memsize-")
+            self._root = tempfile.mkdtemp(prefix="lightning-memsize-", dir=self._folder)
             self._stack.callback(shutil.rmtree, self._root, ignore_errors=True)
         shadow = self._shadow(path)
         os.makedirs(os.path.dirname(shadow), exist_ok=True)
@@ -77,7 +77,7 @@ class _Overlay:
         # An opener is given a path that need not be the file's, as by tempfile, and goes through `os.open` itself.
         if len(args) > 5 or kwargs.get("opener"):
             opener = args[5] if len(args) > 5 else kwargs.pop("opener")
-            return original(file, mode, *args[:5], **kwargs, opener=fence(up=True)(opener))
+            return original(file, mode, *args[:5], **kwargs, opener=fence(up=False, diverted=True)(opener))
         file = self.to_write(file, reads_too="+" in mode and "w" not in mode) if writes else self.to_read(file)
         return original(file, mode, *args, **kwargs)
 
@@ -116,10 +116,18 @@ class _Overlay:
         return original(*given, **kwargs)
 
 
+def _if_diverted(replacement: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not flags.diverted:
+        return original(*args, **kwargs)
+    with fence(up=False):
+        return replacement(original, *args, **kwargs)
+
+
 @contextmanager
-def throwaway_files() -> Iterator[None]:
+def throwaway_files(folder: str | None = None) -> Iterator[None]:
+    """Writes go to a new temporary folder, which is made inside this one."""
     with ExitStack() as stack:
-        overlay = _Overlay(stack.enter_context(ExitStack()))
+        overlay = _Overlay(stack.enter_context(ExitStack()), folder)
         places: dict[tuple[Any, str], Callable[..., Any]] = {
             **dict.fromkeys([(builtins, "open"), (io, "open")], overlay.open),
             (os, "open"): overlay.open_descriptor,
@@ -136,7 +144,7 @@ def throwaway_files() -> Iterator[None]:
             elif writer is not None:
                 places[owner, name] = partial(overlay.native, (position, *names))  # type: ignore[arg-type]
         for (owner, name), replacement in places.items():
-            stack.enter_context(fenced_patch(Effect.THROWAWAY_FILES, owner, name, fence(up=False)(replacement)))
+            stack.enter_context(patch(Effect.THROWAWAY_FILES, owner, name, partial(_if_diverted, replacement)))
         yield
 
 

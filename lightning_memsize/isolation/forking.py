@@ -15,12 +15,13 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+import psutil
 import torch
 
 from lightning_memsize._compat.torch_fork import is_bad_fork
+from lightning_memsize._compat.torch_tensors import no_torch_function
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import answer, patch
 
@@ -28,12 +29,17 @@ T = TypeVar("T")
 # A fork has none of its parent's threads. One that uses no processor time for this long is waiting for one of them.
 IDLE_SECONDS = 10.0
 
-_is_apart = False
+_is_apart = _is_starting = False
 
 
 def is_apart() -> bool:
     """Whether this process is such a fork, in which nothing lasts."""
     return _is_apart
+
+
+def is_starting_apart() -> bool:
+    """Whether it is a new fork, which first runs a backward of its own to see whether it can."""
+    return _is_starting
 
 
 def apart(work: Callable[[], T]) -> T:
@@ -52,6 +58,31 @@ def _has_unused_gpu() -> bool:
 
 def in_a_fork(work: Callable[[], T]) -> list[T]:
     """The result, or nothing if the fork failed."""
+    try:
+        return fork()
+    except Forked as child:
+        try:
+            child.reply(work())
+        finally:
+            os._exit(0)
+
+
+class Forked(BaseException):
+    """Raised in the child, which so gets back to whichever caller has work for it."""
+
+    def __init__(self, writing: int) -> None:
+        self.descriptor = writing
+
+    def reply(self, result: object) -> NoReturn:
+        try:
+            with open(self.descriptor, "wb") as pipe:
+                pickle.dump([result], pipe)
+        finally:
+            os._exit(0)
+
+
+def fork() -> list[Any]:
+    """Wait for the child's reply, and return it. Nothing if the fork failed."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # The fork would write what is buffered a second time.
             stream.flush()
@@ -64,7 +95,8 @@ def in_a_fork(work: Callable[[], T]) -> list[T]:
     except OSError:
         child = None
     if child == 0:
-        _answer(work, writing, random_state)
+        _start_apart(random_state)
+        raise Forked(writing)
     os.close(writing)
     try:
         return [] if child is None else pickle.loads(_receive(child, reading))
@@ -79,38 +111,34 @@ def in_a_fork(work: Callable[[], T]) -> list[T]:
                     os.waitpid(child, 0)
 
 
-def _answer(work: Callable[[], object], writing: int, random_state: tuple[Any, ...]) -> NoReturn:
-    global _is_apart
+def _start_apart(random_state: tuple[Any, ...]) -> None:
+    global _is_apart, _is_starting
+    _is_starting = True
     try:
-        _is_apart = True
         gc.freeze()  # The parent's garbage may have finalizers that delete its files.
         signal.set_wakeup_fd(-1)
         random.setstate(random_state)
         # OpenMP would wait for the parent's threads. The CPU's scratch memory must still be worked out for them all.
         patch(Effect.FORK, torch, "get_num_threads", answer(torch.get_num_threads()))
         torch.set_num_threads(1)
-        if not is_bad_fork():
-            with open(writing, "wb") as pipe:
-                pickle.dump([work()], pipe)
+        with no_torch_function():
+            _is_apart = not is_bad_fork()
     finally:
-        os._exit(0)
+        _is_starting = False
+        if not _is_apart:
+            os._exit(0)
 
 
 def _receive(child: int, reading: int) -> bytes:
     """All that the child writes, or as much as it has written when it stalls."""
     poll = select.poll()
     poll.register(reading, select.POLLIN)
-    data, ticks, last_busy = b"", 0, time.monotonic()
+    data, used_seconds, last_busy = bytearray(), 0.0, time.monotonic()
     while time.monotonic() - last_busy < IDLE_SECONDS:
         if poll.poll(200):
             if not (chunk := os.read(reading, 1 << 20)):
                 break
             data += chunk
-        elif (now := _processor_ticks(child)) != ticks:
-            ticks, last_busy = now, time.monotonic()
-    return data
-
-
-def _processor_ticks(process: int) -> int:
-    """utime and stime, fields 14 and 15 in proc(5)."""
-    return sum(map(int, Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[11:13]))
+        elif (now := sum(psutil.Process(child).cpu_times()[:2])) != used_seconds:
+            used_seconds, last_busy = now, time.monotonic()
+    return bytes(data)

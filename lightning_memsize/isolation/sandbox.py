@@ -80,13 +80,16 @@ def _unless_users(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[Journal]:
-    """Mark this thread as rehearsing, and cut it off from the world. Show the journal whatever it shares."""
+def isolated(folder: str | None = None) -> Iterator[Journal]:
+    """Mark this thread as rehearsing, and cut it off from the world. Show the journal whatever it shares.
+
+    The files that it writes are kept inside `folder`, for a fork that will not live to remove them.
+    """
     if is_rehearsing():
         raise Untraceable("it asks for an estimate itself")
     collect_if_due()
     with _one_at_a_time, contextlib.ExitStack() as stack:
-        for part in (isolated_rng, no_warnings, throwaway_files, no_way_out, one_thread):
+        for part in (isolated_rng, no_warnings, partial(throwaway_files, folder), no_way_out, one_thread):
             stack.enter_context(part())
         journal = stack.enter_context(contextlib.closing(Journal()))
         stack.enter_context(fenced_patch(Effect.REAL_IMPORTS, *first_import(), partial(_import, journal)))

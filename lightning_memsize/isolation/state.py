@@ -28,6 +28,8 @@ class _Flags(threading.local):
     rehearsing = False
     fenced = False
     """Files, sockets, processes and other threads are out of reach."""
+    diverted = False
+    """Writes go to a folder that is thrown away, as they do behind the fence."""
 
 
 flags = _Flags()
@@ -39,12 +41,13 @@ def is_rehearsing() -> bool:
 
 
 @contextlib.contextmanager
-def fence(*, up: bool) -> Iterator[None]:
-    before, flags.fenced = flags.fenced, up
+def fence(*, up: bool, diverted: bool = False) -> Iterator[None]:
+    before = flags.fenced, flags.diverted
+    flags.fenced, flags.diverted = up, up or diverted
     try:
         yield
     finally:
-        flags.fenced = before
+        flags.fenced, flags.diverted = before
 
 
 def fenced_patch(effect: Effect, owner: Any, name: str, replacement: Callable[..., Any]) -> Patch:

@@ -38,7 +38,7 @@ def rewrite(trace: Trace, job: Job) -> list[Event]:
         return [*setup, *_broadcast(weights, stream=0), *rest]
     if job.parallelism.find_unused_parameters:
         trace.note("A parameter that this batch leaves unused is taken to be unused on every rank.")
-    stream = _SETUP_STREAM if job.target.kind == "cuda" else 0
+    stream = _SETUP_STREAM if job.target.kind == "cuda" and job.parallelism.has_own_stream else 0
     buffers = [block for block in weights if block.category == "buffers"]
     training = list(_train(rest, trace, buffers, job, stream))
     return [*setup, *_broadcast(weights, stream), *(_handed_over(training) if stream else training)]

@@ -49,7 +49,7 @@ class Effect(Enum):
     MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
     # While a GPU of this machine is not in use yet.
     FORK = "process", "estimate() and the search for a named card run in a fork, so at-fork handlers run"
-    NO_DRIVER = "process", "in a fork that follows torch.compile, torch.cuda describes the planned card"
+    NO_DRIVER = "process", "in the command, and in a fork that follows torch.compile, torch.cuda has no driver"
     # After a rehearsal.
     SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
     # From first use on.
@@ -67,5 +67,10 @@ class Effect(Enum):
     SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
     # In the command.
     SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
+    SCRIPT_GPU = "process", "torch.cuda describes the planned card, and what is moved there or is large is hollow"
+    SCRIPT_LOOP = "process", "loaders, modules, optimizers and backward report to us, and nothing is really trained"
+    SCRIPT_RANKS = "process", "the script is rank 0: groups are fake, and DDP, FSDP and spawn only note their arguments"
+    SCRIPT_FILES = "process", "hollow tensors are never saved, and once a hollow model has run, writes are thrown away"
+    SCRIPT_ENVIRONMENT = "process", "W&B is disabled, and a Python that the script starts refuses to train"
     FAKE_DEEPSPEED = "process", "DeepSpeedStrategy can be built without DeepSpeed"
     OWN_PROCESS = "process", "descriptor 1 points at stderr, and the process ends through os._exit"

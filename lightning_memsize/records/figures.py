@@ -56,6 +56,18 @@ class Fix:
     fits: bool | None
 
 
+@dataclass(frozen=True)
+class Limits:
+    """How far a run can go on one kind of device, one axis at a time. 0 where nothing fits, None where unknown."""
+
+    largest_batch_size: int | None = None
+    longest_sequence: int | None = None
+    largest_image: tuple[int, int] | None = None
+    fewest_devices: int | None = None
+    fewest_devices_with: str | None = None
+    """The strategy, for more than one."""
+
+
 @dataclass(frozen=True, repr=False)
 class Figures:
     """An `Estimate` without its methods."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.course import Course, Epoch
-from lightning_memsize.records.notes import Failure, Note, Omission
+from lightning_memsize.records.notes import Failure, Framework, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
-from lightning_memsize.records.trace import STEPS, Stage
+from lightning_memsize.records.trace import STEPS, Block, Stage, Trace
 from lightning_memsize.units import Budget
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Deferred:
     build: Callable[[], Any]
     epoch: Epoch = field(default_factory=Epoch)
     """Of the loader that it stands for."""
+    size: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,37 @@ class LoopSettings:
     may_stop_early: bool = False
 
 
+class Manner(NamedTuple):
+    """How one attempt at tracing a job goes about it."""
+
+    static: Literal["alone", "and the step"] | None = None
+    """Only hold what any step must: weights, gradients and optimizer state."""
+    generous: bool = True
+    """Which of the two sets of placeholder values it takes."""
+    compiles: bool = False
+
+
+class Attempted(NamedTuple):
+    trace: Trace
+    misled: bool = False
+    """It failed after reading a made-up value, so other made-up values might get it through."""
+    branched: bool = False
+    """It took a branch that other made-up values would not, and the other one might need more memory."""
+
+
+class OwnLoop(Protocol):
+    """A script that has stopped at the start of its own training loop."""
+
+    @property
+    def precisions(self) -> Collection[str]:
+        """Those that it can be switched to."""
+
+    @property
+    def framework(self) -> Framework: ...
+
+    def attempt(self, job: Job, manner: Manner) -> Attempted: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """A run to estimate. The module and the batches are the user's own, and are only read."""
@@ -74,6 +107,8 @@ class Job:
     """`batches` came from `on_*_batch_start`, so the transfer hooks have already run on them."""
     batch_size: int | None = None
     """Read from the batch when left out."""
+    stretch: Fraction = Fraction(1)
+    """By how much every batch's sequences, or the sides of its images, are lengthened."""
     cut: Choice | None = None
     """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the pieces."""
     validation_cut: Choice | None = None
@@ -84,6 +119,10 @@ class Job:
     accumulate_grad_batches: int = 1
     loop: LoopSettings | None = None
     """None without a Trainer."""
+    own_loop: OwnLoop | None = None
+    """It runs the steps in Lightning's place, on `module` itself."""
+    on_the_card: tuple[Block, ...] = ()
+    """What a script has put there before its Trainer starts, weights included."""
     run_device: str = "cpu"
     """Where the real run takes place, which need not be the target."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
@@ -140,6 +179,10 @@ class Job:
         """Whether that step, by default the stage's own, fetches its batches itself."""
         method = getattr(self.module, step or STEPS[self.stage], None)
         return method is not None and "dataloader_iter" in inspect.signature(method).parameters
+
+    @property
+    def framework(self) -> Framework | None:
+        return self.own_loop.framework if self.own_loop else None
 
     @property
     def accumulates(self) -> bool:

@@ -1,7 +1,7 @@
 """Failures, omissions and fixes as records. Code goes by their kind, and report/sentences.py words them."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from lightning_memsize.records.figures import Figures
 
@@ -29,7 +29,7 @@ Unmodelled = Literal[
 ]  # fmt: skip
 Missing = Literal[
     "validation_unread", "validation_untraced", "hook_untraced", "later_untraced", "endless_growth", "host_short",
-    "shared_short",
+    "shared_short", "loader_unreached", "optimizer_idle",
 ]  # fmt: skip
 Uncounted = Literal[
     "optimizer_state", "compiled", "compile_unfollowed",
@@ -99,19 +99,46 @@ Note = str | Failure | Omission | Growth | Later | Compiled
 
 FixKind = Literal[
     "batch", "validation_batch", "single_precision", "mixed_precision", "half_precision", "checkpointing_switch",
-    "checkpointing_blocks", "fused_optimizer", "clear_gradients", "bucket_views", "sharding", "allocator",
-    "compile",
+    "checkpointing_blocks", "chunked_loss", "fused_optimizer", "8_bit_optimizer", "clear_gradients", "bucket_views",
+    "sharding", "sharding_whole", "own_sharding", "allocator", "compile",
 ]  # fmt: skip
+Framework = Literal["torch", "fabric", "transformers"]
+"""What runs a loop, if Lightning's Trainer does not."""
+
+
+class Setting(NamedTuple):
+    kind: FixKind
+    value: str = ""
+    """What to set, or what to apply it to."""
+    accumulate: str = ""
 
 
 @dataclass(frozen=True)
 class TriedFix:
-    """A change, and the estimate with it made."""
+    """One change or several, and the estimate with them made."""
 
-    kind: FixKind
-    value: str
-    """What to set, or what to apply it to."""
+    settings: tuple[Setting, ...]
     estimate: Figures
+
+
+@dataclass(frozen=True)
+class Devices:
+    count: int
+    """Zero if no number is enough."""
+    setting: Setting | None = None
+    """How several are used."""
+
+
+@dataclass(frozen=True)
+class NothingFits:
+    """No set of changes is enough on this device."""
+
+    device: str
+    least_bytes: int
+    settings: tuple[Setting, ...] = ()
+    """With these, the run fits on the `card`, or on so many `devices` like this one."""
+    card: str | None = None
+    devices: Devices | None = None
 
 
 def describe(error: BaseException) -> str:

@@ -61,6 +61,8 @@ class Parallelism:
     find_unused_parameters: bool = False
     static_graph: bool = False
     bucket_cap_mb: float | None = None
+    has_own_stream: bool = True
+    """DDP's wrapper is built on a new CUDA stream, as Lightning does it."""
     fsdp: Fsdp | None = None
     zero: Zero | None = None
     mesh_shape: tuple[int, int] = (1, 1)

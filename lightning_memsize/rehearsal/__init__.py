@@ -8,7 +8,7 @@ import torch
 from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
-from lightning_memsize.records.job import Job
+from lightning_memsize.records.job import Attempted, Job, Manner
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_copy
@@ -20,18 +20,17 @@ _SHARDED = ("fsdp", "model_parallel")
 def rehearse(job: Job) -> Trace:
     """Trace one rank's step as if it were alone. If that fails, the trace says why and holds the static terms."""
     job = _as_one_rank(job)
-    trace = _traced(job) if job.batches else static_trace(job, job.unread or Failure("no_batch"))
+    trace = _traced(job) if job.batches or job.own_loop else static_trace(job, job.unread or Failure("no_batch"))
     _describe_module(trace, job)
     return trace
 
 
 def rehearse_compiled(job: Job) -> Trace:
     """The same with `torch.compile` followed. If that fails, the trace holds nothing but the reason."""
-    from lightning_memsize.rehearsal.attempt import Attempt
     from lightning_memsize.rehearsal.compiling import without_a_sign
 
     job = _as_one_rank(job)
-    trace = without_a_sign(job, lambda: Attempt(job, compiles=True).run())
+    trace = without_a_sign(job, lambda: _attempt(job, Manner(compiles=True)).trace)
     _describe_module(trace, job)
     trace.note(Compiled())
     return trace
@@ -45,16 +44,19 @@ def _as_one_rank(job: Job) -> Job:
     return job.edited(lambda copy: wrap_copy(copy, job)) if job.parallelism.kind in _SHARDED else job
 
 
+def _attempt(job: Job, manner: Manner) -> Attempted:
+    # Imported here, so that a torch without some private name costs the estimate and not the import.
+    from lightning_memsize.rehearsal import attempt
+
+    return (job.own_loop or attempt).attempt(job, manner)
+
+
 def _traced(job: Job) -> Trace:
     try:
-        # Imported here, so that a torch without some private name costs the estimate and not the import.
-        from lightning_memsize.rehearsal.attempt import Attempt
-
-        first = Attempt(job)
-        trace = first.run()
-        if first.misled or (first.branched and not trace.failure):
-            second = Attempt(job, generous=False).run()
-            if not second.failure and (first.misled or _peak_bytes(second) > _peak_bytes(trace)):
+        trace, misled, branched = _attempt(job, Manner())
+        if misled or (branched and not trace.failure):
+            second = _attempt(job, Manner(generous=False)).trace
+            if not second.failure and (misled or peak_bytes_of(second) > peak_bytes_of(trace)):
                 return second
     except Exception as error:
         return static_trace(job, Failure("machinery", describe(error), versions=f"torch {torch.__version__}"))
@@ -63,7 +65,7 @@ def _traced(job: Job) -> Trace:
     return replace(static_trace(job, trace.failure), batch_size=trace.batch_size)
 
 
-def _peak_bytes(trace: Trace) -> int:
+def peak_bytes_of(trace: Trace) -> int:
     schedule = Schedule(trace)
     return max(schedule.levels([block.size_bytes for block in schedule.blocks]))
 
@@ -74,10 +76,8 @@ def static_trace(job: Job, failure: Failure) -> Trace:
     That is a lower bound for any step that trains every unfrozen weight.
     """
     with suppress(Exception):
-        from lightning_memsize.rehearsal.attempt import Attempt
-
         gets_somewhere = failure.kind == "untraceable" and job.batches and not job.may_resize
-        if not (trace := Attempt(job, static="and the step" if gets_somewhere else "alone").run()).failure:
+        if not (trace := _attempt(job, Manner("and the step" if gets_somewhere else "alone")).trace).failure:
             return replace(trace, failure=failure)
     return replace(weights_only(job), failure=failure)
 
@@ -88,7 +88,7 @@ def _describe_module(trace: Trace, job: Job) -> None:
     trace.sparse_modules = frozenset(
         name for name, part in module.named_modules() if getattr(part, "sparse", False) is True
     )
-    trace.manual_optimization = not getattr(module, "automatic_optimization", True)
+    trace.manual_optimization |= not getattr(module, "automatic_optimization", True)
     if job.target.segments:
         tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
         parts = (part for tensor in tensors for part in inner_tensors(tensor) if part.is_cuda)

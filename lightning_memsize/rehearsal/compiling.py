@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize.gpus import cache_bytes_of
 from lightning_memsize.isolation.forking import in_a_fork, is_apart
 from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.job import Job
@@ -61,25 +62,34 @@ def without_a_sign(job: Job, rehearse: Callable[[], Trace]) -> Trace:
 
     def work() -> Trace:
         try:
-            from lightning_memsize._compat import dynamo, inductor
-
-            if not (is_apart() or dynamo.is_unused()):
-                return _failed("this process has compiled something already, which must not be disturbed")
-            if is_apart():
-                inductor.forget_this_machine()
-            with (
-                without_driver(Properties(card)) if is_apart() else nullcontext(),
-                inductor.own_caches(),
-                dynamo.afresh(),
-            ):
+            with ExitStack() as stack:
+                if is_apart():
+                    stack.enter_context(without_driver(Properties(card)))
+                stack.enter_context(fresh_compiler())
                 return rehearse()
+        except Untraceable as error:
+            return _failed(str(error))
         except Exception as error:
             return _failed(f"{describe(error)}, with torch {torch.__version__}")
 
+    if job.own_loop:
+        return rehearse()
     if is_apart() or (job.target.live and torch.cuda.is_initialized()):
         return work()
     outcome = in_a_fork(work) if sys.platform == "linux" and not torch.cuda.is_initialized() else []
     return outcome[0] if outcome else _failed("for a named card that takes a fork, from a process that uses no GPU")
+
+
+@contextmanager
+def fresh_compiler() -> Iterator[None]:
+    from lightning_memsize._compat import dynamo, inductor
+
+    if is_apart():
+        inductor.forget_this_machine()
+    elif not dynamo.is_unused():
+        raise Untraceable("this process has compiled something already, which must not be disturbed")
+    with inductor.own_caches(), dynamo.afresh():
+        yield
 
 
 def _failed(reason: str) -> Trace:

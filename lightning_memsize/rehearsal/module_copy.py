@@ -33,9 +33,10 @@ from lightning_memsize.isolation.outside import TRACKERS
 from lightning_memsize.isolation.randomness import redirected
 from lightning_memsize.process.objects import LONGEST, PLAIN
 from lightning_memsize.process.patching import Silent, answer, ignore
+from lightning_memsize.records.trace import Block
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.fake_streams import stand_in_for
-from lightning_memsize.tracing.hollow import slot_of
+from lightning_memsize.tracing.hollow import blocks_of, slot_of
 
 _COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
@@ -54,6 +55,8 @@ class HollowCopier(Copier):
         """Copies of storages that are on the accelerator already."""
         self.addresses: set[int] = set()
         """Of the originals of those."""
+        self.blocks: set[Block] = set()
+        """In place of the addresses, for originals that are hollow themselves."""
 
     def guard_the_rest(self, journal: Journal) -> None:
         """Have the journal look after what the copies share with the originals, and what their code names."""
@@ -117,9 +120,13 @@ class HollowCopier(Copier):
         key = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
         if key not in self._views:
             self._views[key] = self._context.adopt(tensor)
-            if tensor.device.type == self._context.target.kind != "cpu":
-                self.resident.append(weakref.ref(self._views[key].untyped_storage()))
+            if blocks := blocks_of(tensor):
+                self.blocks.update(blocks)
+            elif tensor.device.type == self._context.target.kind != "cpu":
                 self.addresses.add(storage.data_ptr())
+            else:
+                return self._views[key].detach()
+            self.resident.append(weakref.ref(self._views[key].untyped_storage()))
         return self._views[key].detach()
 
     def _tensor(self, tensor: torch.Tensor, depth: int) -> torch.Tensor:

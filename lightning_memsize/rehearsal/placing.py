@@ -21,6 +21,9 @@ def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | Non
         dtype = ((dtypes or {}).get(weight) if weight.is_floating_point() else None) or weight.dtype
         if not nn.parameter.is_lazy(weight) and (weight.is_meta or dtype != weight.dtype):
             data = torch.empty_like(weight, dtype=dtype, device="cpu")
+            if not (weight.is_meta or wrapped_by(data)):
+                weight.data = data  # A script's own optimizer holds this very object.
+                continue
             new[weight] = nn.Parameter(data, weight.requires_grad) if wrapped_by(data) else as_class_of(weight, data)
             vars(new[weight]).update({} if wrapped_by(data) else vars(weight))
     for module in root.modules():
@@ -51,9 +54,13 @@ def move(module: nn.Module, resident: Iterable[weakref.ref], context: Context, d
         ledger.place(weight)  # Its class may have answered the move with the tensors that it had.
         if weight.numel() and not blocks_of(weight):
             ledger.events.append(Alloc(Block(weight.numel() * weight.element_size(), "parameters")))
+    forget_weights(module, context)
+
+
+def forget_weights(module: nn.Module, context: Context) -> None:
+    """Those that were made or moved while their ops were remembered look like constants so far."""
     with context.paused():
         for part in (part for weight in module.parameters() for part in _parts(weight)):
-            # Those made by `configure_model` look like constants so far.
             if part.is_floating_point() and (slot := slot_of(part)):
                 slot.value = None
 

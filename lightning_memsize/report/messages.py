@@ -114,7 +114,7 @@ def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
     """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
     fitting = [fix for fix in fixes if fix.estimate.fits]
     for fix in fitting:
-        if fix.kind in ("batch", "validation_batch"):
+        if all(each.kind in ("batch", "validation_batch") for each in fix.settings):
             return f"Use {worded(fix).setting}" + (', or pass action="scale".' if can_scale else ".")
     return f"It would fit with {worded(fitting[0]).setting}." if fitting else ""
 

@@ -6,11 +6,14 @@ from lightning_memsize.records.notes import (
     Compiled,
     Failure,
     FixKind,
+    Framework,
     Growth,
     Later,
     Missing,
     Note,
+    NothingFits,
     Omission,
+    Setting,
     TriedFix,
     Uncounted,
     Unmodelled,
@@ -42,6 +45,8 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     ),
     "validation_unread": "Validation is not in these figures: its batches cannot be read before it runs.",
     "validation_untraced": 'Validation is not counted. {1} Estimate it with stage="validate".',
+    "loader_unreached": "The loop's first steps do not use its loader of {}, whose batches are larger.",
+    "optimizer_idle": "{} did not step twice in the loop's first steps, and what it takes may not be counted.",
     "hook_untraced": "{} could not be traced, and what it takes from there on is not counted: {}.",
     "later_untraced": "{} could not be traced, and is not counted: {}.",
     "endless_growth": "There is room for what {} keeps of about {} more batches.",
@@ -68,6 +73,8 @@ _WATCH = "Leave room for it, and watch the measured peaks"
 _MISSING = {
     "validation_unread": "validation is not counted yet. It will be at its first batch",
     "validation_untraced": 'validation is not counted. Estimate it with stage="validate"',
+    "loader_unreached": f"a loader with larger batches is not counted. {_WATCH}",
+    "optimizer_idle": f"an optimizer is not counted. {_WATCH}",
     "hook_untraced": f"{{}} is not counted. {_WATCH}",
     "later_untraced": f"a later part of the run is not counted. {_WATCH}",
     "endless_growth": "{} grows for as long as the run lasts. Clear it, or keep less in it",
@@ -92,23 +99,50 @@ _LATER = {
     "end": "The peak comes at the end of each {subject} epoch.",
 }
 _FIXES: dict[FixKind, tuple[str, str]] = {
-    "batch": ("Smaller batch", "{}"),
+    "batch": ("Smaller batch", "batch_size={}"),
     "validation_batch": ("Validation batch", "a validation batch_size={}"),
     "single_precision": ("Single precision", 'precision="{}"'),
     "mixed_precision": ("Mixed precision", 'precision="{}"'),
     "half_precision": ("Half precision", 'precision="{}"'),
-    "checkpointing_switch": ("Checkpointing", "{}.gradient_checkpointing_enable()"),
+    "checkpointing_switch": ("Checkpointing", "{}"),
     "checkpointing_blocks": (
         "Checkpointing",
         "call each {} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
     ),
+    "chunked_loss": ("Chunked loss", "lightning_memsize.chunk_loss({})"),
+    "8_bit_optimizer": ("8-bit optimizer", "bitsandbytes.optim.AdamW8bit, or Adam8bit for Adam"),
     "fused_optimizer": ("Fused optimizer", "pass fused=True to the optimizer"),
     "clear_gradients": ("Clear gradients", "self.zero_grad() in on_train_batch_start"),
     "bucket_views": ("Bucket views", "DDPStrategy(gradient_as_bucket_view=True)"),
-    "sharding": ("Sharding", "{}"),
+    "sharding": ("Sharding", "FSDPStrategy(auto_wrap_policy={{{}}})"),
+    "sharding_whole": ("Sharding", 'strategy="fsdp"'),
+    "own_sharding": ("Sharding", "{}"),
     "compile": ("Compile the model", "call compile() on {}"),
     "allocator": ("Allocator", "PYTORCH_CUDA_ALLOC_CONF={}"),
 }
+_IN_ANY_OWN_LOOP: dict[FixKind, str] = {"clear_gradients": "call optimizer.zero_grad() right after optimizer.step()"}
+# Where a setting is not written as it is for Lightning's Trainer.
+_IN_OWN_LOOPS: dict[Framework, dict[FixKind, str]] = {
+    "fabric": _IN_ANY_OWN_LOOP,
+    "torch": {
+        **_IN_ANY_OWN_LOOP,
+        "mixed_precision": "call the model under torch.autocast in {dtype}, and cast its output to float",
+        "bucket_views": "pass gradient_as_bucket_view=True to DistributedDataParallel",
+        "sharding": "FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({{{}}}), use_orig_params=True)",
+        "sharding_whole": "FullyShardedDataParallel(model, use_orig_params=True)",
+    },
+    "transformers": {
+        **_IN_ANY_OWN_LOOP,
+        "batch": "per_device_train_batch_size={}",
+        "validation_batch": "per_device_eval_batch_size={}",
+        "mixed_precision": "{flag}=True",
+        "8_bit_optimizer": 'optim="adamw_bnb_8bit"',
+        "fused_optimizer": 'optim="adamw_torch_fused"',
+        "sharding": "FSDP with each {} wrapped",
+        "sharding_whole": "FSDP",
+    },
+}
+_ACCUMULATION = {None: "accumulate_grad_batches={}", "transformers": "gradient_accumulation_steps={}"}
 
 
 def sentence(note: Note) -> str:
@@ -167,8 +201,28 @@ def on_the_host(terms: dict[str, int]) -> str:
     return f"On the host it also needs {', '.join(parts)}."
 
 
-def worded(fix: TriedFix) -> Fix:
-    title, setting = _FIXES[fix.kind]
-    return Fix(
-        title, setting.format(fix.value), fix.estimate.peak_bytes, fix.estimate.required_bytes, fix.estimate.fits
+def setting_of(setting: Setting, framework: Framework | None = None) -> str:
+    text = (_IN_OWN_LOOPS[framework] if framework else {}).get(setting.kind, _FIXES[setting.kind][1])
+    is_brain = setting.value.startswith("bf16")
+    text = text.format(setting.value, dtype="bfloat16" if is_brain else "float16", flag="bf16" if is_brain else "fp16")
+    accumulation = _ACCUMULATION.get(framework, "with one optimizer step for {} batches")
+    return f"{text}, {accumulation.format(setting.accumulate)}" if setting.accumulate else text
+
+
+def worded(fix: TriedFix, framework: Framework | None = None) -> Fix:
+    title = _FIXES[fix.settings[0].kind][0] if len(fix.settings) == 1 else "Together"
+    setting = "; ".join(setting_of(each, framework) for each in fix.settings)
+    fits = None if fix.estimate.fits and fix.estimate.missing else fix.estimate.fits
+    return Fix(title, setting, fix.estimate.peak_bytes, fix.estimate.required_bytes, fits)
+
+
+def nothing_fits(note: NothingFits, framework: Framework | None) -> str:
+    text = f"No set of changes fits on {note.device}: the best that was tried needs {format_bytes(note.least_bytes)}."
+    places = [f"on one {note.card}"] if note.card else []
+    if (devices := note.devices) and devices.count:
+        how = f" with {setting_of(devices.setting, framework)}" if devices.setting else ""
+        places.append(f"on {devices.count} x {note.device}{how}")
+    given = "; ".join(setting_of(each, framework) for each in note.settings)
+    return (
+        f"{text} {f'With {given},' if given else 'As it is,'} the run fits {', or '.join(places)}." if places else text
     )

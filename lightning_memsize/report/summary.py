@@ -57,9 +57,9 @@ def advice(estimate: Figures) -> list[Text]:
     if not estimate.advice:
         return []
     verdicts = [None if fix.fits and estimate.method == "partial" else fix.fits for fix in estimate.advice]
-    rows: list[list[Cell]] = [[*header("New peak", "Then", "")]]
+    rows: list[list[Cell]] = [[*header("Required", "Then", "")]]
     for fix, verdict in zip(estimate.advice, verdicts, strict=True):
-        rows.append([format_bytes(fix.peak_bytes), literal(_OUTCOMES[verdict], VERDICT_STYLES[verdict]), ""])
+        rows.append([format_bytes(fix.required_bytes), literal(_OUTCOMES[verdict], VERDICT_STYLES[verdict]), ""])
     title, *starts = table(rows, "><<")
     indent = " " * len(title)
     lines = [title + literal("Change", "bold")]

@@ -8,8 +8,9 @@ from lightning_memsize.data.workload import Workload, workload_of_job
 from lightning_memsize.estimator import Evaluation, evaluate
 from lightning_memsize.records.notes import Later, describe
 from lightning_memsize.report import messages
-from lightning_memsize.report.sentences import worded
-from lightning_memsize.search.fixes import fixes_for, with_expandable_segments
+from lightning_memsize.report.sentences import nothing_fits, worded
+from lightning_memsize.search.changes import with_expandable_segments
+from lightning_memsize.search.fixes import fixes_for
 
 Advice = Literal["always", "if_short", "never"]
 # A run that fits is told about fragmentation when that takes this share of the budget, and less than it is left.
@@ -48,11 +49,13 @@ def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advi
         return evaluation
     try:
         workload = workload or workload_of_job(job, estimate.batch_size)
-        fixes = fixes_for(evaluation, workload, may_compile=advice == "always")
+        fixes, nowhere = fixes_for(evaluation, workload, may_compile=advice == "always")
     except Exception as error:
         notes = (*estimate.notes, f"There is no advice, after {describe(error)}.")
         return replace(evaluation, estimate=replace(estimate, notes=notes))
-    return replace(evaluation, estimate=replace(estimate, advice=tuple(map(worded, fixes))), fixes=fixes)
+    worded_fixes = tuple(worded(fix, job.framework) for fix in fixes)
+    advised = replace(evaluation, estimate=replace(estimate, advice=worded_fixes), fixes=fixes)
+    return advised.with_notes(nothing_fits(nowhere, job.framework)) if nowhere else advised
 
 
 def _with_fragmentation(evaluation: Evaluation) -> Evaluation:

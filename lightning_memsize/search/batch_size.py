@@ -31,13 +31,14 @@ class Found:
 
 
 def largest_batch(workload: Workload, known: Evaluation | None = None) -> Estimate | None:
-    """The estimate of the largest batch that fits and that the dataset can fill. `known` is of `workload.job`."""
+    """The estimate of the largest batch that fits and that the dataset can fill. `known` is of any size."""
     if workload.main is None or workload.batch_size is None:
         return None
     known = known or evaluate(workload.job)
     sizes = range(1, (workload.main.most or MOST_SAMPLES) + 1)
     phases = MAIN_PHASES[workload.job.stage]
-    found = search(sizes, lambda size: evaluate(workload.at(size)), workload.batch_size, known, phases)
+    start = known.job.batch_size or workload.batch_size
+    found = search(sizes, lambda size: evaluate(workload.at(size)), start, known, phases)
     return found.estimate if found.size else None
 
 

@@ -1,241 +1,197 @@
-"""What would save memory in this run, each figure from a new estimate with the change made."""
+"""What would save memory in a run, and the fewest changes that make it fit. Each figure is from a new estimate."""
 
-import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import reduce
+from itertools import combinations
+from typing import NamedTuple
 
-import torch
-from lightning.pytorch.strategies import FSDPStrategy
-from torch.utils.checkpoint import checkpoint
-
-from lightning_memsize._compat.classes import is_a
-from lightning_memsize.allocator.settings import parse_settings
+from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.estimator import Evaluation, evaluate
-from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.records.choice import Choice, splits_of
-from lightning_memsize.records.figures import COMPILE
+from lightning_memsize.records.choice import splits_of
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Compiled, Failure, FixKind, TriedFix
+from lightning_memsize.records.notes import NothingFits, TriedFix
 from lightning_memsize.records.trace import MAIN_PHASES
-from lightning_memsize.rehearsal import static_trace
-from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import Found, peaks_in, search
-from lightning_memsize.units import GIB
+from lightning_memsize.search.batch_size import peaks_in, search
+from lightning_memsize.search.changes import Change, changes_for, compiling, smaller_batch, smaller_validation
+from lightning_memsize.search.limits import fewest_devices, smallest_card
+from lightning_memsize.search.structure import structure_of
 
 # A change that saves less than this share is not worth a line.
 _LEAST_SAVING = 0.005
-_WORTH_COMPILING_BYTES = GIB
-_HAS_SWITCH = "supports_gradient_checkpointing"
+# Once no change can be taken out of a set, this many other sets are tried that have fewer.
+_MOST_SMALLER_SETS = 12
+Changes = tuple[Change, ...]
 
 
-_Changes = Iterator[tuple[FixKind, str, Job]]
+class _Size(NamedTuple):
+    """A batch size that can be lowered."""
+
+    sizes: list[int]
+    """Rising, and ending with the run's own."""
+    change: Callable[[int], Change]
+    phases: Collection[str]
 
 
-def fixes_for(evaluation: Evaluation, workload: Workload, *, may_compile: bool = False) -> tuple[TriedFix, ...]:
-    """The fixes that apply and save, the largest saving first. `workload` has the data for other batch sizes.
+def fixes_for(
+    evaluation: Evaluation, workload: Workload, *, may_compile: bool = False
+) -> tuple[tuple[TriedFix, ...], NothingFits | None]:
+    """The fixes that save, the largest saving first, after a set that fits if none does alone.
 
-    Without `may_compile`, no fix is worth the time that following `torch.compile` takes.
+    `workload` has the data for other batch sizes. Without `may_compile`, no fix is worth the time that following
+    `torch.compile` takes.
     """
-    job, estimate = evaluation.job, evaluation.estimate
-    job = job if may_compile else replace(job, follows_compile="never")
     if evaluation.cause is not None:
-        return ()
-    workload = replace(workload, job=job)
-    structure = _structure_of(job) if job.stage == "fit" else _Structure({}, None, False, [])
-    changes = (
-        *_precisions(job),
-        *_checkpointing(job, structure),
-        *_optimizer(job, estimate),
-        *_strategies(job, structure),
-        *_segments(job),
-        *(_compile(evaluation, structure) if may_compile else ()),
-    )
-    tried = (
-        *_smaller_batch(workload, evaluation),
-        *_smaller_validation(workload, evaluation),
-        *(TriedFix(kind, value, evaluate(changed).estimate) for kind, value, changed in changes),
-    )
-    most_bytes = estimate.required_bytes * (1 - _LEAST_SAVING)
-    saving = [fix for fix in tried if fix.estimate.method == "traced" and fix.estimate.required_bytes < most_bytes]
-    return tuple(sorted(saving, key=lambda fix: fix.estimate.required_bytes))
+        return (), None
+    adviser = _Adviser(evaluation, workload, may_compile)
+    fixes = adviser.singles()
+    if evaluation.estimate.fits or any(fix.estimate.fits for fix in fixes):
+        return fixes, None
+    if (together := adviser.fewest()) is None:
+        return fixes, adviser.elsewhere()
+    return (adviser.tried(together), *fixes), None
 
 
-def _smaller(size: int, evaluate_at: Callable[[int], Evaluation], known: Evaluation, phases: Collection[str]) -> Found:
-    """The largest smaller size that fits or, if this one does, the next smaller."""
-    sizes = splits_of(size)
-    if known.estimate.fits:
-        return Found(sizes[-2], evaluate_at(sizes[-2]).estimate)
-    return search(sizes, evaluate_at, size, known, phases)
+class _Adviser:
+    def __init__(self, known: Evaluation, workload: Workload, may_compile: bool) -> None:
+        self._job = job = known.job if may_compile else replace(known.job, follows_compile="never")
+        self._estimate, self._may_compile = known.estimate, may_compile
+        self._workload = workload = replace(workload, job=replace(job, batch_size=known.estimate.batch_size))
+        self._structure = structure = structure_of(job)
+        self._known = known
+        self._results: dict[frozenset[object], Evaluation] = {frozenset(): known}
+        self._changes = changes_for(known, structure)
+        self._sizes: dict[str, _Size] = {}
+        # A batch norm refuses a single sample.
+        least = 2 if structure.has_batch_norm and job.stage == "fit" else 1
+        if len(sizes := _sizes_of(workload.main, known.estimate.batch_size, least)) > 1:
+            phases = MAIN_PHASES[job.stage]
+            self._sizes["batch"] = _Size(sizes, lambda size: smaller_batch(workload, structure, size), phases)
+        if len(sizes := _sizes_of(workload.validation, None, 1)) > 1:
+            self._sizes["validation_batch"] = _Size(
+                sizes, lambda size: smaller_validation(workload, size), ["validation"]
+            )
+
+    def _with(self, changes: Changes) -> Job:
+        return reduce(lambda job, change: change.apply(job), changes, self._job)
+
+    def _evaluate(self, *changes: Change) -> Evaluation:
+        key = frozenset(change.setting for change in changes)
+        if key not in self._results:
+            self._results[key] = evaluate(self._with(changes))
+        return self._results[key]
+
+    def _fits(self, changes: Changes) -> bool:
+        result = self._evaluate(*changes)
+        return result.cause is None and bool(result.estimate.fits)
+
+    def tried(self, changes: Changes) -> TriedFix:
+        return TriedFix(tuple(change.setting for change in changes), self._evaluate(*changes).estimate)
+
+    def singles(self) -> tuple[TriedFix, ...]:
+        estimate = self._estimate
+        waits = {"fused_optimizer": "optimizer", "validation_batch": "validation"}
+        changes = [each for each in self._changes if self._could_save(waits.get(each.setting.kind))]
+        for kind, size in self._sizes.items():
+            if self._could_save(waits.get(kind)):
+                changes.append(
+                    size.change(size.sizes[-2]) if estimate.fits else self._largest(size, (), size.sizes[-1])
+                )
+        changes += compiling(self._known, self._structure) if self._may_compile else ()
+        fixes = [self.tried((change,)) for change in changes]
+        most_bytes = estimate.required_bytes * (1 - _LEAST_SAVING)
+        saving = [fix for fix in fixes if fix.estimate.method == "traced" and fix.estimate.required_bytes < most_bytes]
+        return tuple(sorted(saving, key=lambda fix: fix.estimate.required_bytes))
+
+    def _could_save(self, phase: str | None) -> bool:
+        return phase is None or peaks_in(self._estimate, phase)
+
+    def _largest(self, size: _Size, others: Changes, start: int) -> Change:
+        """The largest size that fits beside the other changes, or else the smallest that was tried."""
+        tried = []
+
+        def evaluate_at(value: int) -> Evaluation:
+            result = self._evaluate(*others, *[size.change(value)] * (value != size.sizes[-1]))
+            tried.extend([value] * (result.cause is None))
+            return result
+
+        found = search(size.sizes, evaluate_at, start, evaluate_at(start), size.phases)
+        return size.change(found.size or min(tried))
+
+    def _pools(self) -> Iterator[list[Change]]:
+        """First the changes that leave the results as they are, and then all. None of them does harm on its own."""
+        most_bytes = self._estimate.required_bytes * (1 + _LEAST_SAVING)
+        sizes = [size.change(size.sizes[0]) for size in self._sizes.values()]
+        alone = {each: self._results.get(frozenset([each.setting])) for each in (*sizes, *self._changes)}
+        pool = [
+            each
+            for each, one in alone.items()
+            if not one or (not one.cause and one.estimate.required_bytes < most_bytes)
+        ]
+        yield (exact := [each for each in pool if each.is_exact])
+        yield from [pool] * (pool != exact)
+
+    def _all_of(self, pool: list[Change]) -> Changes:
+        """Of each group the last, which is the most drastic."""
+        return tuple({each.group or each: each for each in pool}.values())
+
+    def fewest(self) -> Changes | None:
+        pool = next((pool for pool in self._pools() if self._fits(self._all_of(pool))), None)
+        if pool is None:
+            return None
+        best = self._all_of(pool)
+        for change in sorted(best, key=lambda each: (each.is_exact, -self._required_with(each))):
+            rest = tuple(each for each in best if each is not change)
+            best = rest if self._is_open(rest) and self._fits(rest) else best
+        best = self._improved(best, pool)
+        for kind, size in self._sizes.items():
+            if len(others := tuple(each for each in best if each.setting.kind != kind)) < len(best):
+                best = (self._largest(size, others, size.sizes[0]), *others)
+        return tuple(sorted(best, key=lambda each: [one.setting.kind for one in pool].index(each.setting.kind)))
+
+    def _required_with(self, change: Change) -> int:
+        return self._results.get(frozenset([change.setting]), self._known).estimate.required_bytes
+
+    def _is_open(self, changes: Changes) -> bool:
+        """Whether it is not known to fail, as it is if it has been tried with more."""
+        key = {each.setting for each in changes}
+        return not any(
+            key <= tried and one.cause is None and not one.estimate.fits for tried, one in self._results.items()
+        )
+
+    def _improved(self, best: Changes, pool: list[Change]) -> Changes:
+        """A set that fits with fewer changes, or with as many of which fewer are drastic, if there is one."""
+
+        def rank(changes: Changes) -> tuple[int, int, int]:
+            inexact = [pool.index(each) for each in changes if not each.is_exact]
+            return len(changes), len(inexact), sum(inexact)
+
+        sets = (each for count in range(2, len(best) + 1) for each in combinations(pool, count))
+        better = [each for each in sets if rank(each) < rank(best) and len(self._all_of(list(each))) == len(each)]
+        tries = 0
+        for changes in sorted(better, key=lambda each: (rank(each), sum(map(self._required_with, each)))):
+            if tries < _MOST_SMALLER_SETS and self._is_open(changes):
+                tries += 1
+                if self._fits(changes):
+                    return changes
+        return best
+
+    def elsewhere(self) -> NothingFits:
+        """Where the run fits as it is or, failing that, with the changes that leave its results as they are."""
+        pools = [self._all_of(pool) for pool in self._pools()]
+        traced = [each for each in self._results.values() if each.cause is None]
+        found = NothingFits(self._estimate.device, min(each.estimate.required_bytes for each in traced))
+        for changes in ((), pools[0]) if self._job.target.card else ():
+            if (known := self._evaluate(*changes)).cause is None:
+                known = replace(known, job=self._with(changes))
+                card, devices = smallest_card(known), fewest_devices(known, self._structure)
+                if card or (devices and devices.count):
+                    return replace(found, settings=tuple(each.setting for each in changes), card=card, devices=devices)
+        return found
 
 
-def _smaller_batch(workload: Workload, known: Evaluation) -> Iterator[TriedFix]:
-    job, size = workload.job, known.estimate.batch_size
-    if workload.batch_size is None or size is None or size == 1:
-        return
-
-    def evaluate_at(smaller: int) -> Evaluation:
-        factor = Choice(size, size).split_to(smaller).factor if job.accumulates else 1
-        return evaluate(workload.at(smaller, job.accumulate_grad_batches * factor))
-
-    new = _smaller(size, evaluate_at, known, MAIN_PHASES[job.stage]).estimate
-    setting = f"batch_size={new.batch_size}"
-    if new.accumulate_grad_batches != job.accumulate_grad_batches:
-        setting += f", accumulate_grad_batches={new.accumulate_grad_batches}"
-    yield TriedFix("batch", setting, new)
-
-
-def _smaller_validation(workload: Workload, known: Evaluation) -> Iterator[TriedFix]:
-    feed = workload.validation
-    if feed is None or not feed.size or feed.size == 1 or not peaks_in(known.estimate, "validation"):
-        return
-
-    def evaluate_at(smaller: int) -> Evaluation:
-        return evaluate(replace(workload.job, validation_batches=feed.batches(smaller)))
-
-    found = _smaller(feed.size, evaluate_at, known, ["validation"])
-    yield TriedFix("validation_batch", str(found.size or 1), found.estimate)
-
-
-def _precisions(job: Job) -> _Changes:
-    # bfloat16 is native from compute capability 8.0 on. Weights kept in float16 do not train stably.
-    half = "bf16" if job.target.card is None or job.target.card.capability >= (8, 0) else "16"
-    if job.precision == "64-true":
-        yield "single_precision", "32-true", replace(job, precision="32-true")
-    if job.precision in ("64-true", "32-true"):
-        yield "mixed_precision", f"{half}-mixed", replace(job, precision=f"{half}-mixed")
-    if job.precision in ("64-true", "32-true", "16-mixed", "bf16-mixed") and (half == "bf16" or job.stage != "fit"):
-        yield "half_precision", f"{half}-true", replace(job, precision=f"{half}-true")
-
-
-class _Structure(NamedTuple):
-    blocks: dict[str, type]
-    """The repeated blocks, by name."""
-    switch: str | None
-    """The name of a transformers model, which has its own switch for checkpointing."""
-    switched_on: bool
-    parts: list[str]
-    """What the step calls: a LightningModule's children that have weights, or a plain module itself."""
-
-
-def _structure_of(job: Job) -> _Structure:
-    """The module's structure, read from its copy since `configure_model` may not have run on the user's module."""
-    found: list[_Structure] = []
-
-    def read(module: torch.nn.Module) -> None:
-        modules = module.named_modules()
-        name, model = next((item for item in modules if getattr(item[1], _HAS_SWITCH, False)), (None, None))
-        blocks = {name: type(block) for name, block in _repeated_blocks(module).items()}
-        children = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
-        parts = children if is_a(module, "LightningModule") else [""]
-        found.append(_Structure(blocks, name, getattr(model, "is_gradient_checkpointing", False), parts))
-
-    if job.loop is None or job.stands_alone:
-        static_trace(job.edited(read), Failure("no_batch"))
-    if not found:
-        read(job.module)
-    return found[0]
-
-
-def _checkpointing(job: Job, structure: _Structure) -> _Changes:
-    blocks, switch, switched_on, _ = structure
-    if switch is not None and not switched_on:
-        yield "checkpointing_switch", switch or "model", job.edited(partial(_enable_checkpointing, switch))
-    elif switch is None and blocks:
-        kinds = " and ".join(dict.fromkeys(kind.__name__ for kind in blocks.values()))
-        yield "checkpointing_blocks", kinds, job.edited(partial(_checkpoint_blocks, list(blocks)))
-
-
-def _enable_checkpointing(name: str, module: torch.nn.Module) -> None:
-    model: Any = module.get_submodule(name)
-    model.gradient_checkpointing_enable()
-
-
-def _checkpoint_blocks(names: list[str], module: torch.nn.Module) -> None:
-    for block in map(module.get_submodule, names):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def _repeated_blocks(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Module]:
-    """The outermost modules that occur several times in a list and are made of smaller ones."""
-    children = dict(module.named_children())
-    composite = {
-        name: child
-        for name, child in children.items()
-        if next(child.children(), None) is not None and next(child.parameters(), None) is not None
-    }
-    is_list = isinstance(module, torch.nn.ModuleList | torch.nn.Sequential)
-    counts = Counter(type(child) for child in composite.values() if not isinstance(child, torch.nn.ModuleList))
-    blocks = {}
-    for name, child in composite.items():
-        if is_list and counts[type(child)] > 1:
-            blocks[prefix + name] = child
-        else:
-            blocks.update(_repeated_blocks(child, f"{prefix}{name}."))
-    return blocks
-
-
-def _optimizer(job: Job, estimate: Estimate) -> _Changes:
-    # Lightning refuses to clip for an optimizer that unscales the gradients itself, as fused ones do.
-    clips = job.loop is not None and bool(job.loop.arguments["gradient_clip_val"])
-    if peaks_in(estimate, "optimizer") and not (clips and job.precision == "16-mixed"):
-        yield "fused_optimizer", "", replace(job, edit_optimizer=_fuse)
-    # Under accumulation the gradients have to last through the next forward.
-    if job.accumulates and job.accumulate_grad_batches == 1 and not job.clear_gradients_first:
-        yield "clear_gradients", "", replace(job, clear_gradients_first=True)
-
-
-def _fuse(optimizer: torch.optim.Optimizer) -> None:
-    if "fused" in optimizer.defaults:
-        for settings in (optimizer.defaults, *optimizer.param_groups):
-            settings.update(fused=True, foreach=None)
-
-
-def _strategies(job: Job, structure: _Structure) -> _Changes:
-    parallelism = job.parallelism
-    if job.stage != "fit" or parallelism.kind != "ddp":
-        return
-    if not parallelism.gradient_as_bucket_view:
-        yield "bucket_views", "", replace(job, parallelism=replace(parallelism, gradient_as_bucket_view=True))
-    if parallelism.world_size > 1 and job.target.kind == "cuda":
-        kinds = set(structure.blocks.values())
-        names = ", ".join(sorted(kind.__name__ for kind in kinds))
-        setting = f"FSDPStrategy(auto_wrap_policy={{{names}}})" if kinds else 'strategy="fsdp"'
-        sharded = parallelism_of(FSDPStrategy(auto_wrap_policy=kinds or None), parallelism.world_size)
-        yield "sharding", setting, replace(job, parallelism=sharded)
-
-
-def _compile(evaluation: Evaluation, structure: _Structure) -> _Changes:
-    """Repeated blocks share one graph, so compiling each takes a fraction of the time that the whole model would."""
-    job, estimate = evaluation.job, evaluation.estimate
-    is_compiled = COMPILE in estimate.overhead or Compiled() in evaluation.records
-    fusible_bytes = sum(estimate.breakdown.get(name, 0) for name in ("activations", "temporaries"))
-    names = list(structure.blocks) or structure.parts
-    if job.target.card and names and not is_compiled and fusible_bytes >= _WORTH_COMPILING_BYTES:
-        kinds = " and ".join(dict.fromkeys(kind.__name__ for kind in structure.blocks.values()))
-        what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)
-        yield "compile", what, replace(job.edited(partial(_compile_parts, names)), follows_compile="always")
-
-
-def _compile_parts(names: list[str], module: torch.nn.Module) -> None:
-    for name in names:
-        module.get_submodule(name).compile()
-
-
-def _segments(job: Job) -> _Changes:
-    if (changed := with_expandable_segments(job)) is not None:
-        yield "allocator", changed.target.allocator_config, changed
-
-
-def with_expandable_segments(job: Job) -> Job | None:
-    """The job with that allocator setting, or None if it is on already or torch would ignore it."""
-    target, config = job.target, job.target.allocator_config
-    ignored = target.live and sys.platform == "win32"
-    if target.kind != "cuda" or ignored or parse_settings(config).expandable_segments:
-        return None
-    config = ",".join(filter(None, (config, "expandable_segments:True")))
-    segments = tuple(segment._replace(is_fixed=False) for segment in target.segments)
-    return replace(job, target=replace(target, allocator_config=config, segments=segments))
+def _sizes_of(feed: Feed | None, size: int | None, least: int) -> list[int]:
+    if feed is None or feed.size is None or not feed.is_divisible:
+        return []
+    return [each for each in splits_of(size or feed.size) if each >= least]

@@ -34,17 +34,27 @@ class LeavesTheDevice(Exception):
 class Context:
     """Says where tensors are, what they hold, and whether new ones count."""
 
-    def __init__(self, target: Target, device: torch.device, note: Callable[[Note], None], *, generous: bool) -> None:
+    def __init__(
+        self,
+        target: Target,
+        device: torch.device,
+        note: Callable[[Note], None],
+        *,
+        generous: bool,
+        ledger: Ledger | None = None,
+    ) -> None:
         self.target, self.note = target, note
         self.device = device
         """The one that hollow tensors claim to be on."""
-        self.ledger = Ledger()
+        self.ledger = ledger or Ledger()
         self.real_tensors = RealTensors(self.ledger, target)
         self.evaluator = Evaluator(generous=generous)
         self.recording: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         """The recorder's mode. A handler enters it again to spell an op out in others."""
         self.showing_devices: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         """Enters the device mode again."""
+        self.hollowing: Callable[[], contextlib.AbstractContextManager[object]] | None = None
+        """While a script sets itself up, when tensors are real unless they are made inside this."""
         self.counting = True
         self.placement: bool | None = None
         """Whether new tensors go on the target device. None means that they follow their inputs."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_memsize._compat.torch_dispatch import (
+    default_device_type,
     function_mode_is_active,
     is_inferring_shapes,
     tree_leaves,
@@ -33,16 +35,17 @@ _CPU = torch.device("cpu")
 STAND_IN = torch.device("cpu", 0)
 """Shown for a GPU that is rehearsed as a CPU, as MPS is, so that caches and we can tell it from the host."""
 # Without `device=`, these make a tensor on the host.
-_FACTORIES = {
+FACTORIES = {
     getattr(torch, name)
     for name in (
         *("empty", "empty_strided", "zeros", "ones", "full", "eye", "arange", "linspace", "logspace", "scalar_tensor"),
         *("rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
+        *("bartlett_window", "blackman_window", "kaiser_window"),
     )
 }
 _MOST_READ_IN_A_HOOK = 1 << 20
 Function = Callable[..., Any]
-_FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,14 @@ class DeviceMode(TorchFunctionMode):
         context.showing_devices = self.resumed
         self.counts_what_moves = False
         """On a CPU target: count a tensor from the moment that it is "moved", though that copies nothing."""
+        self.default_device: torch.device | None = None
+        """For tensors that are made without one, whatever torch's own default is."""
         self._handlers: dict[Function, Function] = {
             Tensor.to: self._to,
             Tensor.cuda: self._cuda,
             Tensor.cpu: lambda function, tensor, **options: self._move(tensor, _CPU, options),
             Tensor.type_as: lambda function, tensor, other: self._to(function, tensor, other),
+            Tensor.type: self._type,
             Tensor.pin_memory: lambda function, tensor, *args, **kwargs: tensor,
             Tensor.share_memory_: lambda function, tensor: tensor,
             Tensor.data_ptr: self._address,
@@ -80,7 +86,7 @@ class DeviceMode(TorchFunctionMode):
         }
         for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__"):
             self._handlers[getattr(Tensor, name)] = self._read
-        self._handlers.update(dict.fromkeys(_FROM_DATA, self._from_data))
+        self._handlers.update(dict.fromkeys(FROM_DATA, self._from_data))
         setters = [getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")]
         self._handlers.update(dict.fromkeys([*setters, Tensor.requires_grad_], self._change))
         if device == STAND_IN:
@@ -132,8 +138,8 @@ class DeviceMode(TorchFunctionMode):
         if handler is not None:
             return handler(function, *args, **(kwargs or {}))
         if not kwargs:
-            return self._create(function, *args) if function in _FACTORIES else function(*args)
-        if function in _FACTORIES or (kwargs.get("device") is not None and not is_device_parser(function)):
+            return self._create(function, *args) if function in FACTORIES else function(*args)
+        if function in FACTORIES or (kwargs.get("device") is not None and not is_device_parser(function)):
             return self._create(function, *args, **kwargs)
         return function(*args, **kwargs)
 
@@ -183,8 +189,12 @@ class DeviceMode(TorchFunctionMode):
         # MPS shares the host's memory, and is rehearsed as a CPU.
         return self._follows_host or device.type in (self._device.type, self._context.target.kind)
 
+    def _default(self) -> torch.device:
+        """Under `torch.device("meta")` too, tensors are hollow ones on the host."""
+        return self.default_device or (self._device if default_device_type() == self._device.type == "cuda" else _CPU)
+
     def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else _CPU)
+        device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else self._default())
         if device.type == "meta" or function is torch.device:
             return function(*args, **kwargs)
         kwargs.pop("pin_memory", None)
@@ -210,6 +220,16 @@ class DeviceMode(TorchFunctionMode):
         self, function: Function, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
     ) -> Tensor:
         return self._move(tensor, _as_device("cuda" if device is None else device), options)
+
+    def _type(self, function: Function, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A class such as `torch.cuda.FloatTensor`, or its name, stands for a device as well."""
+        if dtype is None:
+            return function(tensor).replace(
+                "torch.", "torch.cuda." if self._device_of(tensor).type == "cuda" else "torch."
+            )
+        if (kind := tensor_class_of(dtype)) is None:
+            return function(tensor, dtype, *args, **kwargs)
+        return self._move(tensor, _as_device("cuda" if kind.is_cuda else "cpu"), {"dtype": kind.dtype})
 
     def _to(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         options = {key: kwargs[key] for key in ("dtype", "copy", "memory_format") if kwargs.get(key) is not None}
@@ -274,3 +294,9 @@ class DeviceMode(TorchFunctionMode):
 
 def _as_device(value: Any) -> torch.device:
     return torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+
+
+def tensor_class_of(dtype: Any) -> Any:
+    """The class that an argument of `Tensor.type` is or names, or None for a dtype."""
+    kind = attrgetter(dtype.removeprefix("torch."))(torch) if isinstance(dtype, str) else dtype
+    return kind if isinstance(getattr(kind, "is_cuda", None), bool) else None

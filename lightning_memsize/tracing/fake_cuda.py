@@ -96,7 +96,9 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
     }
     # Libraries cache these answers, so a host with a GPU gives its own, which the real run can go on using.
     if is_apart() or not torch.cuda.is_available():
-        replacements[torch.cuda, "is_bf16_supported"] = answer(True)
+        replacements[torch.cuda, "is_bf16_supported"] = lambda original, including_emulation=True: (
+            including_emulation or card.capability >= (8, 0)
+        )
         replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
         replacements[torch.cuda, "get_device_name"] = answer(card.name)
         replacements[torch.cuda, "get_device_properties"] = answer(Properties(card))

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, answer, ignore, patch
 from lightning_memsize.tracing.context import Context
@@ -93,7 +92,7 @@ def _replaced(owner: Any, name: str, fake: type, make: Callable[..., Any]) -> Pa
             if cls is not replacement:
                 return super().__call__(*args, **kwargs)
             on_host = "cpu" in map(str, (*args, *kwargs.values())) or (fake is _Generator and not (args or kwargs))
-            return (make if is_rehearsing() and not on_host else real)(*args, **kwargs)
+            return (make if hasattr(_planned, "context") and not on_host else real)(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return issubclass(type(instance), (real, fake) if cls is replacement else cls)

@@ -58,6 +58,11 @@ def slot_of(tensor: torch.Tensor) -> Slot | None:
     return getattr(tensor.untyped_storage(), _SLOT, None)
 
 
+def is_hollow(tensor: torch.Tensor) -> bool:
+    with no_torch_function():
+        return any(has_storage(part) and slot_of(part) is not None for part in inner_tensors(tensor))
+
+
 def blocks_of(tensor: torch.Tensor) -> list[Block]:
     with no_torch_function():
         slots = [slot_of(part) for part in inner_tensors(tensor)]

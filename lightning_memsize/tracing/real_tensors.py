@@ -58,6 +58,9 @@ class RealTensors:
                     tensor.data = data
                     tensor.requires_grad_(requires_grad)
                     tensor.grad = grad
+        self.forget()
+
+    def forget(self) -> None:
         self._leaves.clear()
         self._slots.clear()
 

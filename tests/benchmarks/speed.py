@@ -149,7 +149,7 @@ class StopOnceChosen(pl.Callback):
 def our_search(name):
     module, callback = Sized(name), MemSizeCallback(action="maximize", budget=CAP_BYTES, verbose=False)
     trainer = pl.Trainer(callbacks=[callback, StopOnceChosen()], **QUIET)
-    with mock.patch.object(attempt, "Attempt", wraps=attempt.Attempt) as rehearse:
+    with mock.patch.object(attempt, "attempt", wraps=attempt.attempt) as rehearse:
         start = time.perf_counter()
         try:
             trainer.fit(module)

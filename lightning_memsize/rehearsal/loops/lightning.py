@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from lightning_memsize.isolation.state import fence
 from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
-from lightning_memsize.records.trace import SETUP, Trace
+from lightning_memsize.records.trace import SETUP, Alloc, Trace
 from lightning_memsize.rehearsal.loops.calendar import Calendar, Point
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer
 from lightning_memsize.rehearsal.loops.hooks import Hooks, held_by
@@ -69,6 +70,8 @@ class Loop:
             journal.keep(make_optimizer, loss_fn)
         resident = copier.resident
         self._trace.counted_addresses |= copier.addresses
+        others = (block for block in job.on_the_card if block not in copier.blocks)
+        context.ledger.events += (Alloc(replace(block, category="buffers")) for block in others)
         shared_ids = {key for key, each in copier.memo.items() if key == id(each)}
         del copier
         module = (

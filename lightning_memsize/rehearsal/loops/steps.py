@@ -1,6 +1,6 @@
 """Lightning's batches by hand: fetching one, and running the step and the batch hooks on it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
-from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, rows_of, tensors_in
+from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, rows_of, stretched, tensors_in
 from lightning_memsize.isolation.sandbox import Watchdog
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.pieces import joined, pieces_of, sized_for
@@ -68,10 +68,8 @@ class Steps:
         return {**found, PREDICTIONS: (results, results.length)}
 
     def template(self, batch: Any) -> Any:
-        if isinstance(batch, Deferred):
-            with self.context.uncounted():
-                return batch.build()
-        return batch
+        with self.context.uncounted():
+            return stretched(batch.build() if isinstance(batch, Deferred) else batch, self.job.stretch)
 
     def _fetch(self, template: Any, loader_index: int, main: bool, *, moves: bool = True) -> Any:
         """A new batch on the device. The first that is `main` is the one that the trace describes."""
@@ -198,7 +196,9 @@ class Steps:
             first_steady = len(starts)
             run()
             for optimizer in idle:
-                self._invent_gradients([weight for group in optimizer.param_groups for weight in group["params"]])
+                _invent_gradients(
+                    self.labels, [weight for group in optimizer.param_groups for weight in group["params"]]
+                )
                 optimizer.step()
                 self.assumed[id(optimizer)] = counts[id(optimizer)]
         self.calendar.is_steady = True
@@ -255,13 +255,7 @@ class Steps:
             self.labels.emit(Step(steady=True))
             self.labels.start(MAIN_PHASES[self.job.stage][0])
             return
-        self.labels.emit(Step(steady=True, syncs=True))
-        self.labels.start("backward")
-        self._invent_gradients(list(self.module.parameters())[::-1])
-        self.labels.start("optimizer")
-        for optimizer in real_optimizers(self.trainer):
-            if not isinstance(optimizer, torch.optim.LBFGS):
-                optimizer.step()
+        hold_training_state(self.labels, self.module, real_optimizers(self.trainer))
 
     def start_a_step(self) -> None:
         """After `hold_static_terms`, one batch of the stage."""
@@ -273,11 +267,22 @@ class Steps:
             with self.evaluating(phase := MAIN_PHASES[self.job.stage][0]):
                 self.infer(phase, templates, 0, steady=True)
 
-    def _invent_gradients(self, weights: list[torch.Tensor]) -> None:
-        for weight in weights:
-            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight) and weight.grad is None:
-                weight.grad = torch.empty_like(weight)
-                self.labels.gradient_ready(weight)
+
+def hold_training_state(labels: Labels, module: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    labels.emit(Step(steady=True, syncs=True))
+    labels.start("backward")
+    _invent_gradients(labels, list(module.parameters())[::-1])
+    labels.start("optimizer")
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step()
+
+
+def _invent_gradients(labels: Labels, weights: Iterable[torch.Tensor]) -> None:
+    for weight in weights:
+        if weight.requires_grad and not torch.nn.parameter.is_lazy(weight) and weight.grad is None:
+            weight.grad = torch.empty_like(weight)
+            labels.gradient_ready(weight)
 
 
 def _copy(array: Any) -> Any:

@@ -19,6 +19,10 @@ from lightning_memsize.rehearsal.loops.stock import counters_in
 from lightning_memsize.rehearsal.loops.visits import Route, Visit, least_steps, worst_route
 from lightning_memsize.tracing.source_lines import definition_line
 
+LBFGS = (
+    "LBFGS{} decides from the loss (aten::_local_scalar_dense) how often to repeat the step "
+    "and how much history to keep"
+)
 _MOST_VISITS = 8
 # For the hooks of the epochs that lie between two visits.
 _WALKING_SECONDS = 2.0
@@ -58,10 +62,7 @@ class Tour:
         if job.stage == "fit":
             if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in real_optimizers(steps.trainer)):
                 line = definition_line(job.optimizer or type(steps.module).configure_optimizers)
-                raise Untraceable(
-                    f"LBFGS ({line}) decides from the loss (aten::_local_scalar_dense) how often to repeat the step "
-                    "and how much history to keep"
-                )
+                raise Untraceable(LBFGS.format(f" ({line})"))
             steps.trainer.training = True
             self._start_epoch(visit.epoch, *_START_HOOKS[job.started :])
             self._change = None

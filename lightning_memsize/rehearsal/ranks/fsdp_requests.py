@@ -2,7 +2,9 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +13,21 @@ from torch import nn
 from lightning_memsize._compat.lightning_strategies import full_precision_classes, policy_targets
 from lightning_memsize._compat.torch_distributed import fully_shard_arguments
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Fsdp
 
 # Where a copied module keeps what an intercepted call asked for.
 MARK = "_memsize_request"
 _STAYS_GATHERED = ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
+# Methods of FSDPModule that change what is held, with the first argument that leaves it as it is by default.
+_UNMODELLED_CONTROLS = {
+    "set_requires_gradient_sync": True,
+    "set_requires_all_reduce": True,
+    "set_reshard_after_backward": True,
+    "set_modules_to_forward_prefetch": [],
+    "set_modules_to_backward_prefetch": [],
+    "set_reduce_scatter_max_input_buffers": 1,
+}
 
 
 @dataclass(eq=False)
@@ -51,6 +63,38 @@ def fsdp2_request(arguments: dict[str, Any], world_size: int) -> Request:
         output_dtype=policy.output_dtype,
         ignored=frozenset(arguments.get("ignored_params") or ()),
     )
+
+
+def mark_fully_sharded(world_size: int, note: Callable[[Note], None], arguments: dict[str, Any]) -> list[nn.Module]:
+    """In place of `fully_shard`. Returns the modules that it was given."""
+    request = fsdp2_request(arguments, world_size)
+    if arguments.get("dp_mesh_dims") is not None:
+        note(Omission("setting", "fully_shard's dp_mesh_dims"))
+    modules = [arguments["module"]] if isinstance(arguments["module"], nn.Module) else list(arguments["module"])
+    for module in modules:
+        mark(module, request, note)
+    return modules
+
+
+def mark(module: nn.Module, request: Request, note: Callable[[Note], None]) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    vars(module)[MARK] = request
+    for name in dir(FSDPModule):
+        if not name.startswith("_"):
+            vars(module)[name] = partial(_control, note, module, name)
+
+
+def _control(note: Callable[[Note], None], module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> None:
+    """In place of the methods that `fully_shard` adds to a module."""
+    recurse = kwargs.pop("recurse", args[1] if len(args) > 1 else True)
+    value = next(iter([*args, *kwargs.values()]), None)
+    if name == "set_reshard_after_forward":
+        for child in module.modules() if recurse else [module]:
+            if MARK in vars(child):
+                vars(child)[MARK].reshard_after_forward = value
+    elif name in _UNMODELLED_CONTROLS and value != _UNMODELLED_CONTROLS[name]:
+        note(Omission("fsdp_control", name))
 
 
 def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:

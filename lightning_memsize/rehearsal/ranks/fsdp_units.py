@@ -47,7 +47,9 @@ def wrap_copy(copy: nn.Module, job: Job) -> None:
             settled.update(module.modules())
             if request.input_dtype or request.output_dtype:
                 # Lightning passes its steps through the forward of FSDP1's outermost wrapper.
-                steps = [step for step in _STEPS if hasattr(module, step)] if options and not name else []
+                steps = (
+                    [step for step in _STEPS if hasattr(module, step)] if options and not (name or job.own_loop) else []
+                )
                 for method in steps or ["forward"]:
                     setattr(module, method, _casting(getattr(module, method), request))
 
@@ -92,6 +94,8 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
 
 def _converted_dtype(job: Job) -> torch.dtype | None:
     """What the precision plugin turns the weights into before they are sharded."""
+    if job.own_loop:
+        return None
     if job.parallelism.fsdp is None:
         return TRUE_DTYPES.get(job.precision)
     # In older releases of Lightning, FSDP's plugin leaves them as they are.

@@ -20,18 +20,15 @@ from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.devices import visible_device
 from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
-from lightning_memsize.rehearsal.ranks.fsdp_requests import MARK, Request, fsdp1_request, fsdp2_request, fsdp2_requests
+from lightning_memsize.rehearsal.ranks.fsdp_requests import (
+    MARK,
+    Request,
+    fsdp1_request,
+    fsdp2_requests,
+    mark,
+    mark_fully_sharded,
+)
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
-
-# Methods of FSDPModule that change what is held, with the first argument that leaves it as it is by default.
-_UNMODELLED_CONTROLS = {
-    "set_requires_gradient_sync": True,
-    "set_requires_all_reduce": True,
-    "set_reshard_after_backward": True,
-    "set_modules_to_forward_prefetch": [],
-    "set_modules_to_backward_prefetch": [],
-    "set_reduce_scatter_max_input_buffers": 1,
-}
 
 
 class Rank:
@@ -64,7 +61,7 @@ class Rank:
             for name, module in copy.named_modules():
                 torch_distributed.strip_fully_shard(module)
                 if name in self._sharded:
-                    self._mark(module, self._sharded[name])
+                    mark(module, self._sharded[name], self._trace.note)
 
     def enter(self, stack: ExitStack) -> None:
         parallelism = self._job.parallelism
@@ -89,7 +86,8 @@ class Rank:
             self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
             found = map(torch_distributed.fully_shard_arguments, self._job.module.modules())
             self.shared = [state for state, _ in filter(None, found)]
-            stack.enter_context(torch_distributed.redirected_fully_shard(self._fully_shard))
+            marking = partial(mark_fully_sharded, parallelism.world_size, self._trace.note)
+            stack.enter_context(torch_distributed.redirected_fully_shard(marking))
             self.unsharded = unsharded_weights(self._job.module)
         elif parallelism.kind == "fsdp":
             from torch.distributed.fsdp.wrap import enable_wrap
@@ -110,33 +108,6 @@ class Rank:
 
         if any(isinstance(module, FullyShardedDataParallel) for module in root.modules()):
             self._trace.note(Omission("fsdp_wrapped"))
-
-    def _fully_shard(self, arguments: dict[str, Any]) -> None:
-        request = fsdp2_request(arguments, self._job.parallelism.world_size)
-        if arguments.get("dp_mesh_dims") is not None:
-            self._trace.note(Omission("setting", "fully_shard's dp_mesh_dims"))
-        modules = arguments["module"]
-        for module in [modules] if isinstance(modules, nn.Module) else modules:
-            self._mark(module, request)
-
-    def _mark(self, module: nn.Module, request: Request) -> None:
-        from torch.distributed.fsdp import FSDPModule
-
-        vars(module)[MARK] = request
-        for name in dir(FSDPModule):
-            if not name.startswith("_"):
-                vars(module)[name] = partial(self._control, module, name)
-
-    def _control(self, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
-        """In place of the methods that `fully_shard` adds to a module."""
-        recurse = kwargs.pop("recurse", args[1] if len(args) > 1 else True)
-        value = next(iter([*args, *kwargs.values()]), None)
-        if name == "set_reshard_after_forward":
-            for child in module.modules() if recurse else [module]:
-                if MARK in vars(child):
-                    vars(child)[MARK].reshard_after_forward = value
-        elif name in _UNMODELLED_CONTROLS and value != _UNMODELLED_CONTROLS[name]:
-            self._trace.note(Omission("fsdp_control", name))
 
     def _wrap(self, module: nn.Module, **overrides: Any) -> nn.Module:
         assert self._job.parallelism.fsdp is not None

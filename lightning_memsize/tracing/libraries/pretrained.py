@@ -1,15 +1,16 @@
-"""transformers' `from_pretrained` from the config alone. Its own loader runs, on empty weights of the right shapes."""
+"""`from_pretrained` from the config alone. The library's own loader runs, on empty weights of the right shapes."""
 
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_memsize._compat.transformers_loading import FIND_FILES, HUB_KERNELS, LOAD, SPREAD
+from lightning_memsize._compat import transformers_loading as names
+from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import is_cached
@@ -17,23 +18,43 @@ from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
 
+_WEIGHTS = ["*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.msgpack", "*.onnx", "*.pb", "*.gguf", "*.flashpack"]
+_QUANTIZED_ANEW = ("bitsandbytes", "torchao")
+Replacements = dict[tuple[Any, str], Callable[..., Any]]
 
-def _load(original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(is_cached(frame) for frame, _ in traceback.walk_stack(None)):
+
+@contextmanager
+def _empty_weights(context: Context, model: Any) -> Iterator[dict[str, torch.Tensor]]:
+    if not context.hollowing and any(is_cached(frame) for frame, _ in traceback.walk_stack(None)):
         raise Untraceable("it calls from_pretrained in a cached function, which would keep a model without weights")
-    tied = getattr(model, "all_tied_weights_keys", ())
-    shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
-    empty = {name: torch.empty(each.shape, dtype=each.dtype, device="cpu") for name, each in shapes.items()}
-    forget_blanks(empty)
-    return original(model, given or empty, *args, **kwargs)
+    with (context.hollowing or nullcontext)():
+        tied = getattr(model, "all_tied_weights_keys", ())
+        shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
+        empty = {name: torch.empty(each.shape, dtype=each.dtype, device="cpu") for name, each in shapes.items()}
+        forget_blanks(empty)
+        yield empty
+
+
+def _load(context: Context, original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+    with _empty_weights(context, model) as empty:
+        return original(model, given or empty, *args, **kwargs)
+
+
+def _load_diffuser(context: Context, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    _, files, name, _, *rest = args
+    with _empty_weights(context, model) as empty:
+        return original(
+            model, empty, files, name, list(empty), *rest, **kwargs | {"is_parallel_loading_enabled": False}
+        )
 
 
 def _quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Where a stored weight is packed in ways that its layer does not show, it is quantized anew to the same size."""
-    quantizer, *rest = original(*args, **kwargs)
-    if quantizer and quantizer.quantization_config.quant_method in ("bitsandbytes", "torchao"):
+    found = original(*args, **kwargs)
+    quantizer = found[0] if isinstance(found, tuple) else found
+    if quantizer and quantizer.quantization_config.quant_method in _QUANTIZED_ANEW:
         quantizer.pre_quantized = False
-    return quantizer, *rest
+    return found
 
 
 def _on_one_device(original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,27 +63,61 @@ def _on_one_device(original: Callable[..., Any], model: Any, given: Any, *args: 
     return original(model, whole if isinstance(given, str) else given, *args, **kwargs)
 
 
-def _unless_fenced(replacement: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _download(original: Callable[..., Any], *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
+    return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHTS], **kwargs)
+
+
+def _unless_lasting(replacement: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A model that a step or a hook loads may stay in a cache for the real run, and so needs its weights."""
-    return original(*args, **kwargs) if flags.fenced else replacement(original, *args, **kwargs)
+    return original(*args, **kwargs) if flags.fenced and not is_apart() else replacement(original, *args, **kwargs)
 
 
 @contextmanager
-def from_the_config(modeling: Any, context: Context) -> Iterator[None]:
-    loading = sys.modules.get("transformers.core_model_loading")
-    replacements: dict[tuple[Any, str], Callable[..., Any]] = {
-        # The dtype counts only if neither the caller nor the config names one.
-        (modeling, FIND_FILES): answer((None, {"dtype": torch.float32})),
-        (modeling.PreTrainedModel, LOAD): _load,
-        (modeling, "get_hf_quantizer"): _quantizer,
-        (modeling, SPREAD): _on_one_device,
-        (modeling, HUB_KERNELS): answer(False),
-        (modeling, "caching_allocator_warmup"): ignore,
-        (loading, "ThreadPoolExecutor"): ignore,  # Other threads would fill real memory.
-        (loading, "tqdm"): lambda bar, *args, **options: bar(*args, disable=True),
-    }
+def _replacing(replacements: Replacements) -> Iterator[None]:
     with ExitStack() as stack:
         for (owner, name), replacement in replacements.items():
             if hasattr(owner, name):
-                stack.enter_context(patch(Effect.LIBRARIES, owner, name, partial(_unless_fenced, replacement)))
+                stack.enter_context(patch(Effect.LIBRARIES, owner, name, partial(_unless_lasting, replacement)))
         yield
+
+
+@contextmanager
+def never_saved(class_name: str, modeling: Any, context: Context) -> Iterator[None]:
+    """Weights that were never loaded must not take the place of real ones."""
+    with ExitStack() as stack:
+        for name in ("save_pretrained", "push_to_hub"):
+            stack.enter_context(patch(Effect.LIBRARIES, getattr(modeling, class_name), name, ignore))
+        yield
+
+
+def in_transformers(modeling: Any, context: Context) -> AbstractContextManager[None]:
+    loading = sys.modules.get("transformers.core_model_loading")
+    replacements: Replacements = {
+        # The dtype counts only if neither the caller nor the config names one.
+        (modeling, names.FIND_FILES): answer((None, {"dtype": torch.float32})),
+        (modeling.PreTrainedModel, names.LOAD): partial(_load, context),
+        (modeling, "get_hf_quantizer"): _quantizer,
+        (modeling, names.SPREAD): _on_one_device,
+        (modeling, names.HUB_KERNELS): answer(False),
+        (loading, "ThreadPoolExecutor"): ignore,  # Other threads would fill real memory.
+        (loading, "tqdm"): lambda bar, *args, **options: bar(*args, disable=True),
+    }
+    return _replacing(replacements | {(modeling, name): ignore for name in names.WARM_UP})
+
+
+def in_diffusers(modeling: Any, context: Context) -> AbstractContextManager[None]:
+    replacements: Replacements = {
+        (modeling, names.DIFFUSERS_FIND_FILE): answer(""),
+        (modeling, "load_state_dict"): answer({}),
+        (modeling.ModelMixin, names.LOAD): partial(_load_diffuser, context),
+        (modeling.DiffusersAutoQuantizer, "from_config"): _quantizer,
+        (modeling, names.DIFFUSERS_SPREAD): _on_one_device,
+    }
+    ignored = (*names.DIFFUSERS_FIND_INDEX, *names.WARM_UP)
+    return _replacing(replacements | {(modeling, name): ignore for name in ignored})
+
+
+def in_pipelines(pipelines: Any, context: Context) -> AbstractContextManager[None]:
+    return _replacing(
+        {(pipelines, "snapshot_download"): _download, (pipelines, names.PIPELINE_VARIANTS): answer({"": None})}
+    )

@@ -1,0 +1,68 @@
+"""The batches that a script's loop gets in a fork: the worst of each loader, at the job's sizes."""
+
+from fractions import Fraction
+from typing import Any
+
+from lightning_memsize.batches import map_arrays, stretched, tensors_in
+from lightning_memsize.data.supply import Supply
+from lightning_memsize.isolation.state import fence
+from lightning_memsize.records.job import Job
+from lightning_memsize.rehearsal.module_copy import HollowCopier
+from lightning_memsize.script.batches import Key, Pass, supply_from
+from lightning_memsize.script.stop import Findings, Stop
+from lightning_memsize.tracing.context import Context
+
+
+class Feeder:
+    def __init__(self, stop: Stop, job: Job, context: Context, found: Findings) -> None:
+        self._stop, self._job, self._context, self._found = stop, job, context, found
+        self._supplies: dict[Key, Supply | None] = dict(stop.supplies)
+        keys = [key for key in stop.findings.training if key in stop.supplies]
+        main = job.batches[0] if job.batches else None
+        self._sizes: dict[tuple[Key, bool], int | None] = {}
+        """By a loader and whether it trains."""
+        if main and main.size:
+            ratio = Fraction(main.size, stop.supplies[keys[0]].size or main.size)
+            self._sizes = {(key, True): stop.supplies[key].size_at(ratio) for key in keys}
+        sizes = [batch.size for batch in job.validation_batches]
+        self._sizes |= {(key, False): size for key, size in zip(stop.validation, sizes, strict=False)}
+        self._late_sizes = sizes[len(stop.validation) :]
+
+    def _supply(self, each: Pass) -> Supply | None:
+        if each.key not in self._supplies:
+            with self._context.uncounted(), fence(up=False):
+                vars(each.loader).update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+                supply = self._supplies[each.key] = supply_from(each.loader)
+            if supply:
+                self._found.late.append((supply.size, supply.samples))
+                self._sizes[each.key, False] = self._late_sizes.pop(0) if self._late_sizes else None
+        return self._supplies[each.key]
+
+    def length(self, each: Pass) -> int | None:
+        if (supply := self._supply(each)) and supply.samples:
+            size = self._sizes.get((each.key, True)) or self._sizes.get((each.key, False))
+            return supply.epoch(size or supply.size).batches
+        try:
+            return len(each.loader)
+        except (TypeError, NotImplementedError):
+            return None
+
+    def batch(self, each: Pass, *, trains: bool) -> Any:
+        return self.built(each.key, trains=trains) if self._supply(each) else each.next_real()
+
+    def built(self, key: Key, *, trains: bool) -> Any:
+        context, supply = self._context, self._supplies[key]
+        assert supply is not None
+        category, context.ledger.category = context.ledger.category, "inputs"
+        size = self._sizes.get((key, trains)) or supply.size
+        if self._job.target.card and self._stop.is_on_the_card:
+            batch = stretched(map_arrays(supply.worst(size)), self._job.stretch)
+        else:
+            with context.uncounted():
+                template = stretched(supply.worst(size), self._job.stretch)
+            with context.paused():
+                batch = HollowCopier(context).copy(template)
+            for tensor in tensors_in(batch) if self._job.looks_ahead else ():
+                context.ledger.place(tensor)
+        context.ledger.category = category
+        return batch
