@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
     from lightning_memsize.gpus import GPU
     from lightning_memsize.isolation.state import is_rehearsing
+    from lightning_memsize.monitor.peak_logger import PeakLogger
     from lightning_memsize.own_ops import describe_op
     from lightning_memsize.result import Estimate
 
@@ -21,6 +22,7 @@ __all__ = [
     "MemSizeCallback",
     "MemSizeWarning",
     "MemoryBudgetError",
+    "PeakLogger",
     "chunk_loss",
     "describe_op",
     "estimate",
@@ -34,6 +36,7 @@ _HOMES = {
     "MemSizeCallback": "callback",
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
+    "PeakLogger": "monitor.peak_logger",
     "chunk_loss": "chunked_loss",
     "describe_op": "own_ops",
     "estimate": "api",

@@ -6,7 +6,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import hypothesis
 import pytest
 
-from tests.null_gpu import plugin
+from tests.null_gpu import library, plugin
+from tests.null_gpu.server import Emulator
 
 hypothesis.settings.register_profile(
     "quick",
@@ -55,3 +56,11 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    if reason := library.obstacle():
+        pytest.skip(reason)
+    with Emulator() as emulator:
+        yield emulator

@@ -71,7 +71,7 @@ def run(options: Options, on_end: Callable[[BaseException | None], object]) -> E
             return Ending(
                 f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else ""), _is_ours(error)
             )
-    on_end(None)
+        on_end(None)
     return Ending("ended")
 
 

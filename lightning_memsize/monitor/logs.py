@@ -32,7 +32,7 @@ class Logs:
         self._written: dict[str, float] = {}
 
     def write(self, window: Window, step: int, estimate: Estimate | None, error_pct: float | None) -> None:
-        metrics = _metrics(window, estimate, error_pct)
+        metrics = metrics_of(window, estimate, error_pct)
         if step != self._step:
             self._step, self._written = step, {}
         # Training and validation can both write at one step. The second repeats a key only to make it worse.
@@ -78,7 +78,7 @@ class Logs:
             self._guard.run(f"Logging the memory picture to {name}", _write_picture, logger, estimate, step)
 
 
-def _metrics(window: Window, estimate: Estimate | None, error_pct: float | None) -> dict[str, float]:
+def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | None) -> dict[str, float]:
     sizes = {}
     for phase, peak_bytes in window.peaks.items():
         sizes[f"memsize/peak_mib/{phase}"] = peak_bytes

@@ -38,6 +38,8 @@ class Pass:
     def __init__(self, loader: DataLoader, start: Callable[..., Iterator[Any]], fetch: Callable[["Pass"], Any]) -> None:
         self.loader, self.key, self._start, self._fetch = loader, key_of(loader), start, fetch
         self.count = 0
+        self.length: int | None = None
+        """At the batch size that is rehearsed."""
         self.work_at_start = 0
         """A count of the model's work, which rises if the pass runs it."""
         self._real: Iterator[Any] | None = None

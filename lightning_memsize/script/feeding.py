@@ -6,6 +6,7 @@ from typing import Any
 from lightning_memsize.batches import map_arrays, stretched, tensors_in
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.isolation.state import fence
+from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal.module_copy import HollowCopier
 from lightning_memsize.script.batches import Key, Pass, supply_from
@@ -38,14 +39,14 @@ class Feeder:
                 self._sizes[each.key, False] = self._late_sizes.pop(0) if self._late_sizes else None
         return self._supplies[each.key]
 
-    def length(self, each: Pass) -> int | None:
+    def epoch(self, each: Pass) -> Epoch:
         if (supply := self._supply(each)) and supply.samples:
             size = self._sizes.get((each.key, True)) or self._sizes.get((each.key, False))
-            return supply.epoch(size or supply.size).batches
+            return supply.epoch(size or supply.size)
         try:
-            return len(each.loader)
+            return Epoch(len(each.loader))
         except (TypeError, NotImplementedError):
-            return None
+            return Epoch()
 
     def batch(self, each: Pass, *, trains: bool) -> Any:
         return self.built(each.key, trains=trains) if self._supply(each) else each.next_real()

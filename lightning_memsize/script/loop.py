@@ -16,6 +16,7 @@ from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.switches import no_instruments
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
+from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.job import Attempted
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import SETUP, Section, Step, Trace
@@ -127,17 +128,21 @@ class Loop:
     def fetch(self, each: Pass) -> Any:
         self._watchdog.restart()
         self._context.workspaces_of_step.clear()
+        each.length = each.length or self._feeder.epoch(each).batches
         work, trains = self._context.flops, self._trains(each)
         if not each.count:
             each.work_at_start = work
             self._has_gone_on |= self._steady is not None
+            # The next epoch is like the first, unless validation has left something for it.
+            if trains and self._has_gone_on and not self._evaluations:
+                self._finish()
         has_worked = work > each.work_at_start
         if trains and self._steady is not None and each in self._training and not self._has_gone_on:
             if self._trial:
                 return self._try(self._trial)
             raise StopIteration
         most = _MOST_BATCHES * _MOST_ROUNDS if trains or not has_worked else PASS_BATCHES
-        if each.count >= min(self._feeder.length(each) or most, most):
+        if each.count >= min(each.length or most, most):
             self._end(each, has_worked)
             raise StopIteration
         self._recent = [*(self._recent if work == self._work_at_fetch else ()), each]
@@ -146,7 +151,7 @@ class Loop:
             is_first = not self._found.training or each.key == self._found.training[0]
             self._rounds[-1].fetches += is_first
         else:
-            evaluation = self._evaluations.setdefault(each, Evaluation(each.key, self._feeder.length(each)))
+            evaluation = self._evaluations.setdefault(each, Evaluation(each.key, each.length))
             evaluation.fetches.append(self._here())
         self._labels.start("forward" if trains else "validation")
         return self._feeder.batch(each, trains=trains)
@@ -242,7 +247,8 @@ class Loop:
 
         optimizers = self._optimizers()
         covered = set().union(*(weights(each) for each in optimizers if self._steps[id(each)]))
-        idle = [each for each in optimizers if not weights(each) <= covered]
+        planned = set(map(id, self._stop.root.parameters()))
+        idle = [each for each in optimizers if not weights(each) & planned <= covered]
         if idle and max(self._steps.values()) < _MOST_WAITED:
             return
         for optimizer in idle:
@@ -276,7 +282,7 @@ class Loop:
         """The script has ended, or raised this."""
         if error is None and self._found.outcome == "trains" and not self._is_in_trial:
             self._finish(is_over=True)
-        if error is None or self._steady is None or self._is_in_trial:
+        if error is None or len(self._rounds) < 3 or self._is_in_trial:
             if error is not None and self._has_called:
                 self._found.outcome = "trains"
                 self._found.training = self._found.training or [each.key for each in self._recent[:1]]
@@ -288,18 +294,24 @@ class Loop:
         self._finish(is_over=True)
 
     def _finish(self, *, is_over: bool = False) -> NoReturn:
+        try:
+            self._describe(is_over)
+        except Exception as error:  # Which the script must not get to catch.
+            self._reply(concluded(self._trace, self._context, error))
+        self._reply(concluded(self._trace, self._context))
+
+    def _describe(self, is_over: bool) -> None:
         trace, found, end = self._trace, self._found, self._here()
         rounds = self._rounds[:-1]
         if not rounds:
             rounds = [self._rounds[0]]
             rounds[0].end = end
-        if len(rounds) < 2:
+        if len(rounds) < 2 and rounds[0].updates < 2:
             trace.note("The loop ends before its second optimizer step, which often needs more than the first.")
         steady = len(rounds) - 1 if self._steady is None else self._steady
         sections = Sections(self._context.ledger.events[:end])
-        sections.train(
-            rounds, steady, self._feeder.length(self._training[0]) if self._training else None, is_over=is_over
-        )
+        epoch = self._feeder.epoch(self._training[0]) if self._training else Epoch()
+        sections.train(rounds, steady, epoch, is_over=is_over)
         if not self._is_in_trial:
             sections.evaluate(list(self._evaluations.values()), rounds[steady].end)
         trace.events, trace.accumulation = sections.joined(), rounds[steady].accumulation
@@ -308,7 +320,6 @@ class Loop:
         trace.notes += self._ranks.notes
         found.accumulation = trace.accumulation
         found.evaluated = [each.key for each in self._evaluations.values()]
-        self._reply(concluded(trace, self._context))
 
     def _reply(self, attempted: Attempted) -> NoReturn:
         self._child.reply((attempted, self._found))

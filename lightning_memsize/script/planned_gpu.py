@@ -68,7 +68,7 @@ class PlannedGpu:
 def _is_importing_a_library() -> bool:
     """Some go on to load the driver or look for a compiler, if they find a GPU then."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
-    imported = (frame for frame in frames if frame.f_globals.get("__name__") != "__main__")
+    imported = (frame for frame in frames if frame.f_back and "importlib" in frame.f_back.f_code.co_filename)
     return any(origin_of(frame.f_code.co_filename) is not Origin.USER for frame in imported)
 
 

@@ -85,10 +85,15 @@ class Run:
         }
         for (owner, name), guard in guards.items():
             self._all.enter_context(patch(Effect.SCRIPT_LOOP, owner, name, guard))
-        for lasting in (self.ranks.installed(), fence(up=False), throwaway_files(self._folder), self._set_up):
+        for lasting in (
+            self.ranks.installed(),
+            fence(up=False),
+            throwaway_files(self._folder),
+            stored_weights(),
+            self._set_up,
+        ):
             self._all.enter_context(lasting)
         for layer in (
-            stored_weights(),
             without_driver(Properties(card), 0),
             faked_device(mode.context, mode.device_mode, mode.autocast),
             self.gpu.answering(card),
@@ -172,7 +177,7 @@ class Run:
     def _before_backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Above torch's function modes, where one can still be put on."""
         if self._is_looking:
-            self._stop()
+            self._stop(is_training=True)
         return original(*args, **kwargs)
 
     def _run_backward(self, engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +202,7 @@ class Run:
         with self.mode.hollowing():
             yield
 
-    def _stop(self, loader: DataLoader | None = None) -> None:
+    def _stop(self, loader: DataLoader | None = None, *, is_training: bool = False) -> None:
         """Plan the loop, if it begins here. This returns in each fork, and if the script is to go on."""
         if not hasattr(os, "fork"):
             self._on_stray("a loop of its own, which takes a fork to plan, as on Linux, WSL and macOS")
@@ -215,7 +220,7 @@ class Run:
                 )
                 del objects
                 outcome = stop.probe(self.target, self.parallelism).outcome
-                if outcome == "trains":
+                if outcome == "trains" or (is_training and outcome == "not yet"):
                     self._on_loop(stop)
             self.has_a_trainer = outcome == "trainer"
         except Forked as child:
@@ -241,7 +246,8 @@ class Run:
         grad_enabled = torch.is_grad_enabled()
         loop = self.loop = Loop(stop, child, self.mode.context.ledger, self.ranks, self._living_optimizers)
         try:
-            mute_descriptors(but=child.descriptor)
+            with fence(up=False):
+                mute_descriptors(but=child.descriptor)
             self.mode.is_off = True
             self._set_up.close()
             for loader in stop.loaders:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
+from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
 from lightning_memsize.rehearsal.loops.stock import left_by, net_effect, origin_of
@@ -51,16 +52,26 @@ class Sections:
         self.growths: list[Growth] = []
         self._events = events
         self._before: defaultdict[int, list[Event]] = defaultdict(list)
-        self._ties: dict[Block, Block] = {}
+        self._ties: defaultdict[Block, list[Block]] = defaultdict(list)
 
-    def train(self, rounds: list[Round], steady: int, length: int | None, *, is_over: bool) -> None:
-        """`steady` is the index of the round that a long run repeats, `length` times in an epoch."""
+    def train(self, rounds: list[Round], steady: int, epoch: Epoch, *, is_over: bool) -> None:
+        """`steady` is the index of the round that a long run repeats."""
         for each in rounds[: steady + 1]:
             self._add_steps(each, steady=each is rounds[steady])
         first, last = rounds[steady - 1], rounds[steady]
-        if steady > 1 and bytes_left(self._events[last.start : last.end]) > 0:
-            length = length and length // last.accumulation
-            self._carry("training", first.start, first.end, length, steady + 1, may_leak=not is_over)
+        part = self._events[last.start : last.end]
+        if steady < 2 or (unit_bytes := bytes_left(part)) <= 0:
+            return
+        # A short last batch has the most below it. If it saves more than that, the peak is in the one before.
+        made = (
+            event.block
+            for event in part[: last.backward_ends[0] - last.start if last.backward_ends else 0]
+            if type(event) is Alloc
+        )
+        largest_bytes = max((block.size_bytes for block in made if block.category == "activations"), default=0)
+        one_after = last.end if last.accumulation == 1 and largest_bytes * (1 - epoch.last_share) > unit_bytes else None
+        length = epoch.batches and epoch.batches // last.accumulation
+        self._carry("training", first.start, first.end, length, steady + 1, may_leak=not is_over, one_after=one_after)
 
     def evaluate(self, evaluations: list[Evaluation], since: int) -> None:
         """Training is steady at the position `since`. The first long pass after that is the run's validation."""
@@ -83,8 +94,21 @@ class Sections:
                 if type(event) is Alloc and event.block.category in ("activations", "temporaries"):
                     event.block.category = "inputs"
 
-    def _carry(self, phase: str, start: int, end: int, length: int | None, run: int, *, may_leak: bool = False) -> None:
-        """Add what the batches that were not `run` would leave, if the one between these positions leaves anything."""
+    def _carry(
+        self,
+        phase: str,
+        start: int,
+        end: int,
+        length: int | None,
+        run: int,
+        *,
+        may_leak: bool = False,
+        one_after: int | None = None,
+    ) -> None:
+        """Add what the batches that were not `run` would leave, if the one between these positions leaves anything.
+
+        That of one of them is added only at the position `one_after`.
+        """
         part = self._events[start:end]
         left, unit_bytes = left_by(part), bytes_left(part)
         if unit_bytes * (length or _MANY_BATCHES) < MIB:
@@ -97,17 +121,25 @@ class Sections:
             Growth(phase, "", anchor.source, unit_bytes, 0, length or 0, uncounted, is_leak and bool(length))
         )
         if length and length > run:
-            rest = replace(anchor, size_bytes=unit_bytes * (length - run), category="buffers", unit_bytes=unit_bytes)
-            self._ties[anchor] = rest
-            self._before[end].append(Alloc(rest))
-            self._enlarge_joined(end, length / run)
+            for position, count in ((end, length - run - bool(one_after)), (one_after or end, bool(one_after))):
+                rest = replace(anchor, size_bytes=unit_bytes * count, category="buffers", unit_bytes=unit_bytes)
+                self._ties[anchor].append(rest)
+                self._before[position].insert(0, Alloc(rest))
+            sizes = {origin[-1] for origin in left if left[origin]}
+            self._enlarge_joined(
+                end, length / run, {more - less for more in sizes for less in (0, *sizes) if more > less}
+            )
 
-    def _enlarge_joined(self, since: int, scale: float) -> None:
-        """Give their true size to the tensors that join what was left, and to those that are made from them."""
+    def _enlarge_joined(self, since: int, scale: float, units: set[int]) -> None:
+        """Give their true size to the tensors that join what was left, and to those that are made from them.
+
+        What a batch leaves has one of the sizes in `units`.
+        """
         blocks = [(at, event.block) for at, event in enumerate(self._events) if type(event) is Alloc]
         usual = {origin_of(block) for at, block in blocks if at < since}
         new = [block for at, block in blocks if at >= since and block.shape and origin_of(block) not in usual]
-        joined = [block for block in new if block.name in _JOINING]
+        new = [block for block in new if not block.module]
+        joined = [each for each in new if each.name in _JOINING and any(each.size_bytes % unit == 0 for unit in units)]
         most = {block.source: block.shape[0] for block in sorted(joined, key=lambda block: block.shape[0])}
         # A tensor that is lengthened by each batch ends as long as the last that its line makes.
         scales = {block.shape[0]: scale * most[block.source] / block.shape[0] for block in joined}
@@ -119,6 +151,6 @@ class Sections:
         for position, event in enumerate(self._events):
             events += self._before.get(position, ())
             events.append(event)
-            if type(event) is Free and event.block in self._ties:
-                events.append(Free(self._ties[event.block]))
+            if type(event) is Free:
+                events += map(Free, self._ties.get(event.block, ()))
         return events

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from lightning_memsize._compat.torch_dispatch import tree_leaves, tree_map_only
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.tracing.hollow import is_hollow
+from lightning_memsize.tracing.libraries import adapted
 
 
 def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +37,7 @@ def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *ar
 
 
 def _save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    if any(map(is_hollow, _tensors_of(obj))):
+    if flags.rehearsing or any(map(is_hollow, _tensors_of(obj))):
         flags.diverted = True
     elif flags.diverted and isinstance(f, str | os.PathLike):
         with open(f, "wb") as file:  # Given a path, torch writes from C++.
@@ -54,7 +55,30 @@ def _tensors_of(value: Any) -> Iterator[torch.Tensor]:
             yield torch.empty(0, dtype=torch.uint8, device="cpu").set_(leaf.untyped())
 
 
+def _unless_hollow(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    is_hollow_state = flags.rehearsing or any(map(is_hollow, _tensors_of((args, kwargs))))
+    return None if is_hollow_state else original(*args, **kwargs)
+
+
+@contextmanager
+def _savers(owner: Any, names: tuple[str, ...], replacement: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(patch(Effect.SCRIPT_FILES, owner, name, replacement))
+        yield
+
+
 @contextmanager
 def stored_weights() -> Iterator[None]:
-    with patch(Effect.SCRIPT_GPU, torch, "load", _load), patch(Effect.SCRIPT_FILES, torch, "save", _save):
+    savers: dict[str, list[Callable[[Any], AbstractContextManager[object]]]] = {
+        "safetensors.torch": [lambda module: _savers(module, ("save_file", "save_model"), _unless_hollow)],
+        "accelerate.accelerator": [
+            lambda module: _savers(module.Accelerator, ("save", "save_state", "save_model"), ignore)
+        ],
+    }
+    with (
+        patch(Effect.SCRIPT_GPU, torch, "load", _load),
+        patch(Effect.SCRIPT_FILES, torch, "save", _save),
+        adapted(savers),
+    ):
         yield

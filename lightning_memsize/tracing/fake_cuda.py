@@ -4,6 +4,7 @@ import contextlib
 import dis
 import inspect
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -89,8 +90,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         (torch.cuda.nvtx, "range_pop"): ignore,
         (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
         (torch.cuda, "reset_peak_memory_stats"): ignore,
-        (torch.cuda, "get_rng_state"): ignore,
-        (torch.cuda, "set_rng_state"): ignore,
+        **dict.fromkeys(product((torch.cuda, torch.cuda.random), ("get_rng_state", "set_rng_state")), ignore),
         # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
         cudnn_check(): answer(False),
     }

@@ -31,7 +31,7 @@ class RealTensors:
         self._leaves: dict[int, tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = {}
 
     def slot(self, tensor: torch.Tensor) -> Slot:
-        if tensor.is_leaf and id(tensor) not in self._leaves:
+        if id(tensor) not in self._leaves and _is_leaf(tensor):
             self._leaves[id(tensor)] = (tensor, tensor.data, tensor.requires_grad, tensor.grad)
         base = view_base(tensor)
         if base is not None:
@@ -51,9 +51,9 @@ class RealTensors:
     def restore(self) -> None:
         """Undo what autograd, `Module.to` and assignments did to them, above the level at which ops are stopped."""
         for tensor, data, requires_grad, grad in self._leaves.values():
-            if not tensor.is_leaf and not is_view(tensor):
+            if not is_view(tensor) and not tensor.is_leaf:
                 tensor.detach_()
-            if tensor.is_leaf:
+            if _is_leaf(tensor):
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data = data
                     tensor.requires_grad_(requires_grad)
@@ -63,6 +63,14 @@ class RealTensors:
     def forget(self) -> None:
         self._leaves.clear()
         self._slots.clear()
+
+
+def _is_leaf(tensor: torch.Tensor) -> bool:
+    """torch refuses to say so of a view that was made without gradients, once its base has been written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
 
 
 def fill_survivors(ledger: Ledger, device: torch.device) -> None:
@@ -78,7 +86,7 @@ def fill_survivors(ledger: Ledger, device: torch.device) -> None:
             slot = slot_of(tensor)
             if slot is None or slot.events is not ledger.events:
                 continue
-            if tensor.grad_fn is not None and not is_view(tensor):
+            if not is_view(tensor) and tensor.grad_fn is not None:
                 tensor.detach_()
             ref = Ref(tensor, slot.value)
             if id(slot) not in storages:

@@ -10,11 +10,13 @@ import runpy
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.null_gpu.one_rank import OneRank
 from tests.null_gpu.server import Emulator
@@ -62,6 +64,8 @@ def real_peak(command, ranks=0):
     if ranks:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
         OneRank(ranks)
+        # NCCL's watchdog lets go of DDP's first bucket within 100 ms, and a step here takes less than a real one.
+        register_optimizer_step_post_hook(lambda *_: time.sleep(0.12))
     sys.argv = command
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         os.chdir(folder)
@@ -85,7 +89,7 @@ def error_of(row, emulator):
 
 def main(names):
     errors = []
-    with Emulator("transformers.models.llama.modeling_llama") as emulator, tempfile.TemporaryDirectory() as folder:
+    with Emulator() as emulator, tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for name in names or ROWS:
             error, plan = error_of(ROWS[name], emulator)

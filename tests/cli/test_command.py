@@ -9,39 +9,11 @@ import pytest
 import torch
 
 from lightning_memsize.cli import main
-from lightning_memsize.result import Estimate
 from tests.cli.scripts import files_written, write_script
 from tests.truth import fit_peak
 
 FIT = "pl.Trainer(accelerator='cpu').fit(Model(), loader())"
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-
-
-@pytest.fixture(autouse=True)
-def forget_the_sibling():
-    yield
-    sys.modules.pop("sibling_model", None)
-
-
-@pytest.fixture
-def command(capsys):
-    def run(body, *options, arguments=(), package="lightning.pytorch"):
-        status = main([*options, write_script(body, package), *arguments])
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def planned(command):
-    def run(body, *options, **keywords):
-        _, out, err = command(body, "--json", *options, **keywords)
-        assert out, err
-        estimate = Estimate.from_dict(json.loads(out))
-        assert estimate.method == "traced", estimate.notes
-        return estimate
-
-    return run
 
 
 def test_plan_matches_a_real_fit_in_the_same_process_afterwards(planned):
@@ -345,3 +317,21 @@ def test_wrong_usage(capsys, argv, message):
         main(argv)
     assert exit_.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_table_for_one_gpu_has_the_largest_image(command, planned):
+    body = """
+        class Images(Model):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Conv2d(3, 256, 1)
+
+        import sys
+        size = [int(side) for side in sys.argv[1:]] or [64, 96]
+        pl.Trainer().fit(Images(), DataLoader(TensorDataset(torch.ones(1, 3, 1, 1).expand(4, 3, *size)), 4))
+    """
+    (row,) = json.loads(command(body, "--gpu", "T4", "--table", "--json")[1])
+    height, width = row["largest_image"]
+    assert (width, row["longest_sequence"], row["fewest_devices"]) == (height * 1.5, None, 1)
+    sizes = [str(height), str(width)], [str(height + 32), str(width + 48)]
+    assert [planned(body, "--gpu", "T4", arguments=size).fits for size in sizes] == [True, False]

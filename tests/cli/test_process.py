@@ -60,3 +60,22 @@ def read_until_closed(descriptor):
         return os.read(descriptor, 4096)
     except OSError:
         return b""
+
+
+def test_a_script_that_chooses_by_the_card_is_run_for_each_and_a_child_process_cannot_train():
+    script = write_script("""
+        import subprocess, sys
+        is_new = torch.cuda.get_device_capability() >= (8, 0)
+        if not is_new:
+            training = "import torch; torch.ones(1, requires_grad=True).backward(); open('trained', 'w')"
+            assert subprocess.run([sys.executable, "-c", training]).returncode == 2
+        pl.Trainer(precision="bf16-mixed" if is_new else "16-mixed").fit(Model(), loader(1024))
+    """)
+    result = subprocess.run(
+        [*COMMAND, "--json", "--gpu", "T4,L4", script], env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert [(row["device"], row["precision"]) for row in json.loads(result.stdout)] == [
+        ("T4", "16-mixed"),
+        ("L4", "bf16-mixed"),
+    ]
+    assert ("about to train" in result.stderr, files_written()) == (True, set())

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 from lightning_memsize._compat import torch_dispatch as dispatch
+from lightning_memsize._compat.torch_dispatch import default_device_type
 
 aten = torch.ops.aten
 
@@ -91,3 +92,9 @@ def test_the_priority_of_attention_backends_can_be_read():
     with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
         assert dispatch.attention_priority()[:2] == ["math", "efficient"]
         assert {"flash", "cudnn"} < {*dispatch.attention_priority()}
+
+
+def test_default_device_type():
+    with torch.device("meta"):
+        assert default_device_type() == "meta"
+    assert default_device_type() == "cpu"

@@ -125,3 +125,9 @@ def test_policies_are_read():
     with pytest.warns(DeprecationWarning, match="activation_checkpointing"):
         policy = strategies.checkpointing_policy(FSDPStrategy(activation_checkpointing=nn.Linear))
     assert [policy(module, recurse=False, nonwrapped_numel=0) for module in root] == [True, False]
+
+
+def test_a_subgroup_is_fake_whatever_it_asks_for():
+    with torch_distributed.fake_process_group(4), torch_distributed.fake_subgroups():
+        group = torch.distributed.new_group([0, 1], backend="gloo")
+        assert (torch.distributed.get_backend(group), group.size()) == ("fake", 2)

@@ -3,8 +3,6 @@
 import pytest
 
 from tests.benchmarks.libraries import errors_of
-from tests.null_gpu import library
-from tests.null_gpu.server import Emulator
 
 NAMES = [
     *("torchao int8 weights", "torchao int8 activations", "torchao float8 training", "torchao AdamWFp8"),
@@ -18,14 +16,6 @@ NAMES = [
         "jagged tensors, no attention",
     ),
 ]
-
-
-@pytest.fixture(scope="module")
-def emulator():
-    if reason := library.obstacle():
-        pytest.skip(reason)
-    with Emulator() as emulator:
-        yield emulator
 
 
 @pytest.mark.parametrize("name", NAMES)

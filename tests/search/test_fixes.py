@@ -164,3 +164,27 @@ def test_a_transformers_model_is_told_its_own_switch():
     saving = fit_peak(Language, ids) - fit_peak(lambda: Language(True), ids)
     assert plan.peak_bytes - fixes["Checkpointing"].peak_bytes == pytest.approx(saving, rel=0.02)
     assert not module.model.is_gradient_checkpointing
+
+
+def test_training_and_validation_are_shrunk_together():
+    callback = scaler(8, "warn")
+    with pytest.warns(match=r"Use batch_size=\d, accumulate_grad_batches=\d+; a validation batch_size=\d"):
+        trainer_with(callback, max_steps=0).fit(Validated(), DataLoader(dataset(), 64), DataLoader(dataset(), 64))
+    assert (callback.estimate.advice[0].title, callback.estimate.advice[0].fits) == ("Together", True)
+
+
+def test_the_nodes_of_one_graph_are_not_offered_for_splitting():
+    class Graph(nn.Linear):
+        def forward(self, x, y, edges):
+            return super().forward(x).tanh()[edges[0]]
+
+    graph = {"x": torch.ones(4096, 8), "y": torch.ones(4096), "edges": torch.zeros(2, 100, dtype=torch.long)}
+    titles = [fix.title for fix in estimate(Graph(8, 256), graph, advice=True).advice]
+    assert titles and "Smaller batch" not in titles
+
+
+def test_fsdp_without_a_policy_is_given_one():
+    with torch.device("meta"):
+        module = Stack(2048)
+    advice = estimate(module, torch.ones(2, 2048), device="T4", devices=4, strategy="fsdp", advice=True).advice
+    assert "FSDPStrategy(auto_wrap_policy={Block})" in [fix.setting for fix in advice]

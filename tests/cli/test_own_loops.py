@@ -1,0 +1,197 @@
+"""Scripts that train without Lightning's Trainer."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lightning_memsize.units import MIB
+from tests.benchmarks import own_loops
+from tests.cli.scripts import files_written
+from tests.truth import allocator_peak
+
+SET_UP = """
+device = "cuda" if torch.cuda.is_available() else "cpu"
+net = Model(4096).net.to(device)
+optimizer = torch.optim.AdamW(net.parameters())
+data = loader(256)
+
+def train(epochs=2):
+    for _ in range(epochs):
+        for (x,) in data:
+            loss = net(x.to(device)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+"""
+LOOP = SET_UP + "train()\n"
+FIT = "pl.Trainer(accelerator='cpu').fit(Model(), loader())"
+IN_CI = [name for name in own_loops.ROWS if name not in ("Fabric", "Fabric, bf16-true")]
+
+
+@pytest.mark.parametrize("name", IN_CI)
+def test_the_peak_is_that_on_the_emulated_gpu(name, emulator):
+    error, plan = own_loops.error_of(own_loops.ROWS[name], emulator)
+    assert (plan["fits"], abs(error) < 0.02) == (True, True), (error, plan["notes"])
+
+
+def test_a_loop_on_the_cpu_is_planned_for_the_cpu(planned):
+    estimate = planned(LOOP)
+    script = {}
+    with allocator_peak() as peak:
+        exec(Path("project/sibling_model.py").read_text() + LOOP.replace("torch.cuda.is_available()", "False"), script)
+    dataset_bytes = script["data"].dataset.tensors[0].nbytes
+    assert (estimate.device, estimate.batch_size) == ("cpu", 256)
+    assert estimate.peak_bytes == pytest.approx(peak.bytes - dataset_bytes, rel=0.02)
+
+
+def test_nothing_is_trained_or_overwritten(command):
+    body = (
+        SET_UP
+        + """
+import sibling_model, pickle, os, numpy
+sibling_model.net, sibling_model.before = net, [each.clone() for each in net.parameters()]
+log = open("log.txt", "a")
+train()
+print("trained", file=log, flush=True)
+torch.save(net.state_dict(), "final.pt")
+pickle.dump(1, open("final.pt", "wb"))
+os.remove("final.pt")
+os.system("touch started")
+"""
+    )
+    Path("final.pt").write_text("precious")
+    assert command(body)[0] == 0
+    sibling = __import__("sibling_model")
+    assert all(
+        each.grad is None and each.equal(old)
+        for each, old in zip(sibling.net.parameters(), sibling.before, strict=True)
+    )
+    assert (Path("final.pt").read_text(), Path("log.txt").read_text()) == ("precious", "")
+    assert files_written() == {"final.pt", "log.txt"}
+
+
+def test_a_backward_on_the_way_to_a_trainer_has_no_effect(planned):
+    body = (
+        SET_UP
+        + f"""
+before = net[0].weight.clone()
+net(next(iter(data))[0]).sum().backward()
+optimizer.step()
+assert net[0].weight.equal(before)
+{FIT}
+"""
+    )
+    assert planned(body).batch_size == 8
+
+
+@pytest.mark.parametrize(
+    ("start", "place"),
+    [
+        ("import threading; thread = threading.Thread(target=train); thread.start(); thread.join()", "another thread"),
+        ("import os\nif not os.fork(): train(); open('trained', 'w'); os._exit(0)\nos.wait()", "without calling"),
+    ],
+)
+def test_training_out_of_reach_is_stopped(command, start, place):
+    status, out, err = command(SET_UP + start)
+    assert (status, out, place in err, files_written()) == (2, "", True, set())
+
+
+def test_options_apply_to_the_loop(planned):
+    changed = planned(LOOP, "--gpu", "L4", "--batch-size", "1024", "--precision", "bf16-mixed", "--devices", "4")
+    assert (changed.batch_size, changed.precision, changed.strategy) == (1024, "bf16-mixed", "DDP x 4")
+    cast = "torch.autocast('cuda', torch.bfloat16)(net)(x.to(device)).float()"
+    by_hand = planned(LOOP.replace("256", "1024").replace("net(x.to(device))", cast), "--gpu", "L4", "--devices", "4")
+    assert (by_hand.precision, by_hand.peak_bytes) == ("bf16-mixed", changed.peak_bytes)
+
+
+def test_a_model_that_is_left_on_the_cpu_is_planned_for_the_named_gpu(planned):
+    left = planned(LOOP.replace("torch.cuda.is_available()", "False"), "--gpu", "L4")
+    assert left.peak_bytes == pytest.approx(planned(LOOP, "--gpu", "L4").peak_bytes, rel=0.001)
+    assert "keeps its model on the CPU" in " ".join(left.notes)
+
+
+def test_a_look_at_the_data_before_the_model_is_moved_and_wrapped_is_not_the_loop(planned):
+    body = (
+        SET_UP.replace(".net.to(device)", ".net")
+        + """
+next(iter(loader(4)))
+torch.distributed.init_process_group("nccl")
+net = torch.nn.parallel.DistributedDataParallel(net.cuda(), gradient_as_bucket_view=True)
+train()
+"""
+    )
+    estimate = planned(body, "--gpu", "T4", "--devices", "2")
+    assert (estimate.batch_size, estimate.strategy, estimate.notes) == (256, "DDP x 2", ())
+
+
+def test_spawn_runs_rank_0(planned):
+    body = (
+        SET_UP
+        + """
+def work(rank):
+    torch.distributed.init_process_group("nccl", rank=rank, world_size=3)
+    train()
+torch.multiprocessing.spawn(work, nprocs=3)
+"""
+    )
+    assert planned(body, "--gpu", "T4").strategy == "DDP x 3"
+
+
+def test_hundreds_of_baseline_batches_and_no_optimizer(planned):
+    body = """
+net = Model(4096).net.cuda()
+with torch.no_grad():
+    print(sum(net(torch.ones(64, 16).cuda()).sum() for _ in range(500)).item())
+while True:
+    net(torch.ones(512, 16, device="cuda")).sum().backward()
+    for weight in net.parameters():
+        weight.data -= weight.grad
+"""
+    estimate = planned(body)
+    assert (estimate.batch_size, estimate.breakdown["activations"] >= 8 * MIB) == (512, True)
+
+
+def test_a_loader_with_larger_batches_that_is_never_reached_gives_no_verdict(command):
+    body = (
+        SET_UP
+        + """
+later = loader(1024)
+batch = torch.ones(8, 16, device=device)
+for _ in range(100):
+    net(batch).sum().backward()
+    optimizer.step()
+"""
+    )
+    status, out, _ = command(body, "--gpu", "L4")
+    assert (status, out.startswith("Cannot tell: a loader with larger batches")) == (2, True)
+
+
+def test_a_step_that_fails_gives_the_static_terms_and_the_line(command):
+    status, out, _ = command(LOOP.replace(".square()", ".view(7)"), "--gpu", "L4", "--json")
+    plan = json.loads(out)
+    assert (status, plan["fits"], plan["breakdown"]["optimizer_state"] > 0) == (2, None, True)
+    assert "train.py:11" in plan["notes"][0]
+
+
+def test_advice_is_worded_for_the_loop(planned):
+    estimate = planned(LOOP.replace("4096", "2**20").replace("256", "1024"), "--gpu", "RTX 4060")
+    settings = {fix.title: fix.setting for fix in estimate.advice}
+    assert settings["Smaller batch"] == "batch_size=256, with one optimizer step for 4 batches"
+    assert "torch.autocast" in settings["Mixed precision"]
+
+
+def test_fabric_with_deepspeed_which_is_not_installed(planned):
+    body = """
+import lightning
+fabric = lightning.Fabric(accelerator="cuda", devices=8, strategy="deepspeed_stage_2", precision="bf16-mixed")
+def train(fabric):
+    net = Model(4096).net
+    net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
+    fabric.load("on/the/cluster.ckpt", {"net": net})
+    for (x,) in fabric.setup_dataloaders(loader()):
+        fabric.backward(net(x).sum())
+        optimizer.step()
+fabric.launch(train)
+"""
+    assert planned(body, "--gpu", "H100").strategy == "DeepSpeed ZeRO-2 x 8"
