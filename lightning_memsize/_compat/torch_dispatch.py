@@ -181,7 +181,7 @@ def function_mode_is_active(mode: torch.overrides.TorchFunctionMode) -> bool:
 
 
 def default_device_type() -> str:
-    """Of `torch.set_default_device` or `with torch.device(...)`. The public getter may make a tensor to find out."""
+    """Of `torch.set_default_device`, whose mode lies below all others. The public getter may make a tensor."""
     return getattr(torch.utils._device.CURRENT_DEVICE, "type", "cpu")
 
 

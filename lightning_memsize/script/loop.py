@@ -157,14 +157,15 @@ class Loop:
         return self._feeder.batch(each, trains=trains)
 
     def _trains(self, each: Pass) -> bool:
-        """Until the first backward, any pass may."""
-        if each in self._training:
+        """A guess until its first backward. transformers' Trainer leaves eval mode only once it has a batch."""
+        probed = self._stop.findings
+        if each in self._training or (each.key in probed.training and each.key not in probed.evaluated):
             return True
         if each in self._evaluations or not (
             torch.is_grad_enabled() and any(part.training for part in self._stop.root.modules())
         ):
             return False
-        known = self._found.training or self._stop.findings.training
+        known = self._found.training or probed.training
         return not known or each.key in known
 
     def _end(self, each: Pass, has_worked: bool) -> None:

@@ -117,6 +117,7 @@ class Run:
 
     def on_the_card(self) -> tuple[Block, ...]:
         gc.collect()
+        self.mode.context.drop_workspaces()
         return tuple(event.block for event in net_effect(self.mode.context.ledger.events) if type(event) is Alloc)
 
     @property
@@ -244,6 +245,7 @@ class Run:
         """In a fork: swap the set-up's machinery for a rehearsal's."""
         assert stop.request is not None
         grad_enabled = torch.is_grad_enabled()
+        self.mode.context.drop_workspaces()  # The rehearsal makes those of its own card.
         loop = self.loop = Loop(stop, child, self.mode.context.ledger, self.ranks, self._living_optimizers)
         try:
             with fence(up=False):

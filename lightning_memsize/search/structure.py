@@ -67,7 +67,11 @@ def _read(module: nn.Module, job: Job) -> Structure:
     return Structure(
         blocks,
         switches,
-        any(module.get_submodule(name).is_gradient_checkpointing for name in switches),
+        any(
+            getattr(each, "gradient_checkpointing", False)
+            for name in switches
+            for each in module.get_submodule(name).modules()
+        ),
         children if is_a(module, "LightningModule") else [""],
         head,
         bool(head and policy and module.get_submodule(head) in picked_by(policy, module)),

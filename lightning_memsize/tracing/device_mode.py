@@ -190,7 +190,6 @@ class DeviceMode(TorchFunctionMode):
         return self._follows_host or device.type in (self._device.type, self._context.target.kind)
 
     def _default(self) -> torch.device:
-        """Under `torch.device("meta")` too, tensors are hollow ones on the host."""
         return self.default_device or (self._device if default_device_type() == self._device.type == "cuda" else _CPU)
 
     def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -38,6 +38,7 @@ ROWS = {
     "accumulation": Row("classifier", "accumulate"),
     "data on the GPU": Row("classifier", "data_on_gpu"),
     "DataParallel on one GPU": Row("classifier", "data_parallel"),
+    "validation before training": Row("classifier", "baseline"),
     "large validation batch": Row("classifier", "large_validation"),
     "the same, after 20 steps": Row("classifier", "large_validation by_steps"),
     "collected validation outputs": Row("classifier", "collect"),
@@ -66,7 +67,7 @@ def real_peak(command, ranks=0):
         OneRank(ranks)
         # NCCL's watchdog lets go of DDP's first bucket within 100 ms, and a step here takes less than a real one.
         register_optimizer_step_post_hook(lambda *_: time.sleep(0.12))
-    sys.argv = command
+    sys.argv, os.environ["USE_HUB_KERNELS"] = command, "NO"  # The plan is for transformers' own layers.
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         os.chdir(folder)
         runpy.run_path(command[0], run_name="__main__")

@@ -105,6 +105,13 @@ def test_options_apply_to_the_loop(planned):
     assert (by_hand.precision, by_hand.peak_bytes) == ("bf16-mixed", changed.peak_bytes)
 
 
+def test_a_model_that_leaves_eval_mode_only_inside_the_loop_gets_the_new_batch_size(planned):
+    body = SET_UP.replace("loss = net(", "loss = net.train()(") + "net.eval()\ntrain()"
+    smaller = planned(body, "--gpu", "L4", "--batch-size", "16")
+    assert smaller.peak_bytes == planned(LOOP.replace("256", "16"), "--gpu", "L4").peak_bytes
+    assert "validation" not in smaller.phases
+
+
 def test_a_model_that_is_left_on_the_cpu_is_planned_for_the_named_gpu(planned):
     left = planned(LOOP.replace("torch.cuda.is_available()", "False"), "--gpu", "L4")
     assert left.peak_bytes == pytest.approx(planned(LOOP, "--gpu", "L4").peak_bytes, rel=0.001)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_memsize.units import MIB
+from tests.benchmarks import own_loops
 from tests.cli.scripts import files_written
 
 FIT = "pl.Trainer(accelerator='gpu', devices=1).fit(model, loader())"
@@ -25,6 +26,9 @@ table = torch.arange(6).to("cuda") * 2
 assert table.is_cuda and table.cpu().tolist() == [0, 2, 4, 6, 8, 10] and not table.cpu().is_cuda
 with torch.device("cuda"):
     assert torch.zeros(1).is_cuda
+torch.set_default_device("cuda")
+assert torch.tensor([1]).is_cuda and torch.nn.Linear(1, 1).weight.is_cuda
+torch.set_default_device("cpu")
 {FIT}
 """
     assert planned(body, "--gpu", "T4", "--devices", "2").device == "T4"
@@ -113,3 +117,12 @@ while True:
     estimate = planned(body, "--gpu", "L4", "--advice")
     assert estimate.breakdown["parameters"] == pytest.approx(2 * unet.num_parameters(), rel=0.03)
     assert estimate.advice[0].setting == "model.enable_gradient_checkpointing()"
+
+
+def test_a_quantized_gpt2_has_the_peak_of_one_that_is_really_loaded(emulator, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_layer=1)).save_pretrained("gpt2")
+    script = [str(own_loops.LOOPS / "pretrained.py"), str(tmp_path / "gpt2"), "loop", "bfloat16", "4bit", "device_map"]
+    peak_bytes = emulator.call(own_loops.real_peak, script, card=own_loops.CARD)
+    Path("gpt2/model.safetensors").unlink()
+    assert own_loops.planned(script)["peak_bytes"] == pytest.approx(peak_bytes, rel=0.02)

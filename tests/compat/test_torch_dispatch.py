@@ -95,6 +95,9 @@ def test_the_priority_of_attention_backends_can_be_read():
 
 
 def test_default_device_type():
-    with torch.device("meta"):
+    torch.set_default_device("meta")
+    try:
         assert default_device_type() == "meta"
+    finally:
+        torch.set_default_device(None)
     assert default_device_type() == "cpu"

@@ -128,6 +128,6 @@ def test_policies_are_read():
 
 
 def test_a_subgroup_is_fake_whatever_it_asks_for():
-    with torch_distributed.fake_process_group(4), torch_distributed.fake_subgroups():
+    with distributed.fake_process_group(4), distributed.fake_subgroups():
         group = torch.distributed.new_group([0, 1], backend="gloo")
         assert (torch.distributed.get_backend(group), group.size()) == ("fake", 2)

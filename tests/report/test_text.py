@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_memsize.records.figures import Limits
 from lightning_memsize.report import as_text, shortfall, show
 from lightning_memsize.report.gpu_table import show_comparison
 from lightning_memsize.report.wording import format_count
@@ -40,7 +41,8 @@ def test_golden(name, estimate, options):
 
 def test_golden_comparison(capsys):
     small = replace(SHORT, device="T4", notes=(*SHORT.notes, "Attention falls back to the quadratic kernel."))
-    show_comparison([small, FITS, replace(PARTIAL, device="H100")], [0, 150, None])
+    limits = [Limits(0, 128, None, 4, "FSDPStrategy(auto_wrap_policy={Block})"), Limits(150, 8192, None, 1), Limits()]
+    show_comparison([small, FITS, replace(PARTIAL, device="H100")], limits)
     assert capsys.readouterr().out == (GOLDEN / "comparison.txt").read_text()
 
 

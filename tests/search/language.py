@@ -75,8 +75,10 @@ def peak_with(advice, width, batch_size, length, ranks=1):
         **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
     )
     sizes = (setting(rf"{before}batch_size=(\d+)", batch_size) for before in ("(?<!validation )", "validation "))
+    with torch.device("meta"):
+        module = Language(width, advice)
     try:
-        trainer.fit(Language(width, advice), *(loader(int(size), length) for size in sizes))
+        trainer.fit(module.to_empty(device="cpu"), *(loader(int(size), length) for size in sizes))
     except torch.OutOfMemoryError:
         return None
     return torch.cuda.max_memory_allocated()

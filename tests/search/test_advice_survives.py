@@ -45,7 +45,7 @@ def test_the_fewest_changes_that_fit_lead_and_survive(emulator, mib, run, parts)
 
 
 def test_if_nothing_fits_a_card_and_a_count_are_named_that_do(emulator):
-    run, mib = (4096, 2, 128), 7000
+    run, mib = (8192, 2, 128), 22000
     estimate = assess(*evaluated(mib, *run), "if_short").estimate
     found = re.search(r"As it is, the run fits on one (.*), or on (\d+) x small with (.*)\.", estimate.notes[0])
     card, count = find_card(found[1]), int(found[2])

@@ -30,6 +30,10 @@ def _empty_weights(context: Context, model: Any) -> Iterator[dict[str, torch.Ten
     with (context.hollowing or nullcontext)():
         tied = getattr(model, "all_tied_weights_keys", ())
         shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
+        for name, layer in model.named_modules():
+            # GPT-2 stores its weights the other way round, and the loader transposes them for a quantized layer.
+            if getattr(getattr(layer, "source_cls", None), "__name__", "") == "Conv1D":
+                shapes[f"{name}.weight"] = layer.weight.data.t()
         empty = {name: torch.empty(each.shape, dtype=each.dtype, device="cpu") for name, each in shapes.items()}
         forget_blanks(empty)
         yield empty

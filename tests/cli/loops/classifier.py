@@ -35,6 +35,8 @@ def validate():
     return torch.cat(outputs).sum().item()
 
 
+if "baseline" in ON:
+    validate()
 with open("log.txt", "a") as log:
     step = 0
     for _ in range(2):
