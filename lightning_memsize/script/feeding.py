@@ -1,6 +1,7 @@
 """The batches that a script's loop gets in a fork: the worst of each loader, at the job's sizes."""
 
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from lightning_memsize.batches import map_arrays, stretched, tensors_in
@@ -25,6 +26,8 @@ class Feeder:
         if main and main.size:
             ratio = Fraction(main.size, stop.supplies[keys[0]].size or main.size)
             self._sizes = {(key, True): stop.supplies[key].size_at(ratio) for key in keys}
+        self._builds = {(keys[0], True): main.build} if main and len(keys) == 1 else {}
+        """The job may be for the loader's first batch, and not its worst."""
         sizes = [batch.size for batch in job.validation_batches]
         self._sizes |= {(key, False): size for key, size in zip(stop.validation, sizes, strict=False)}
         self._late_sizes = sizes[len(stop.validation) :]
@@ -55,12 +58,12 @@ class Feeder:
         context, supply = self._context, self._supplies[key]
         assert supply is not None
         category, context.ledger.category = context.ledger.category, "inputs"
-        size = self._sizes.get((key, trains)) or supply.size
+        build = self._builds.get((key, trains)) or partial(supply.worst, self._sizes.get((key, trains)) or supply.size)
         if self._job.target.card and self._stop.is_on_the_card:
-            batch = stretched(map_arrays(supply.worst(size)), self._job.stretch)
+            batch = stretched(map_arrays(build()), self._job.stretch)
         else:
             with context.uncounted():
-                template = stretched(supply.worst(size), self._job.stretch)
+                template = stretched(build(), self._job.stretch)
             with context.paused():
                 batch = HollowCopier(context).copy(template)
             for tensor in tensors_in(batch) if self._job.looks_ahead else ():
