@@ -17,6 +17,7 @@ from lightning_memsize.inputs.devices import Device, bytes_on_host, resolve_targ
 from lightning_memsize.inputs.run_device import likely_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.forking import apart
+from lightning_memsize.progress import while_planning
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.trace import STAGES, Stage
@@ -116,7 +117,8 @@ def estimate(
         assessed = assess(evaluate(job), None, "always" if advice else "never")
         return assessed.estimate, assessed.cause
 
-    result, cause = apart(work)
+    with while_planning():
+        result, cause = apart(work)
     if cause is not None:
         warnings.warn(partial_estimate(cause), MemSizeWarning, stacklevel=2)
     return result

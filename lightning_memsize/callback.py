@@ -1,6 +1,5 @@
 """MemSizeCallback: passes Lightning's hooks to the preflight, which plans, and to the monitor, which measures."""
 
-import numbers
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, get_args
@@ -16,7 +15,7 @@ from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import VALIDATION
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
-from lightning_memsize.inputs.arguments import check_counts, check_flags, parse_choice
+from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
@@ -58,6 +57,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         scan_items: The most samples to read from each dataset in search of the largest. With 0, no loader is
             touched and the estimate waits for the first real batch.
         scan_seconds: The most time to spend on that, for each dataset.
+        time_limit: The most seconds to spend on all planning of a run, or None. The run then starts with what is known.
         reset_peaks: Let the callback reset torch's peak counters, which it needs to tell the phases apart.
     """
 
@@ -74,13 +74,13 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         formulas: bool = False,
         scan_items: int = Scan.items,
         scan_seconds: float = Scan.seconds,
+        time_limit: float | None = 300.0,
         reset_peaks: bool = True,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
         check_counts(layers=layers, scan_items=scan_items)
-        if isinstance(scan_seconds, bool) or not isinstance(scan_seconds, numbers.Real) or not scan_seconds > 0:
-            raise ValueError(f"scan_seconds={scan_seconds!r} must be a number of seconds above zero, such as 2.")
+        check_seconds(scan_seconds=scan_seconds, **({} if time_limit is None else {"time_limit": time_limit}))
         if device is not None:
             check_device(device)
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
@@ -97,6 +97,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             example_batch,
             advice,
             Scan(int(scan_items), float(scan_seconds)),
+            time_limit,
         )
         self._choice: Choice | None = None
         """Of the latest fit. It goes into checkpoints."""

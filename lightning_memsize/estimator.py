@@ -9,6 +9,7 @@ from lightning_memsize.analysis.formulas import formulas_of
 from lightning_memsize.analysis.host import host_needs, shortages
 from lightning_memsize.analysis.layers import layers_of
 from lightning_memsize.inputs.devices import resolve_budget
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.parallel import distribute
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
@@ -67,7 +68,7 @@ def evaluate(job: Job) -> Evaluation:
         note = "On a CPU, Lightning runs 16-mixed as bf16-mixed."
         job = replace(job, precision="bf16-mixed", notes=(*job.notes, note))
     trace = rehearse(job)
-    if job.validation_fallback and trace.failure and trace.failure.in_validation:
+    if job.validation_fallback and trace.failure and trace.failure.in_validation and not is_out_of_time():
         left_out = Omission("validation_untraced", detail=sentence(trace.failure))
         return evaluate(replace(job, validation_batches=(), validation_fallback=left_out))
     eager = summarise(job, trace)

@@ -8,7 +8,8 @@ from typing import TextIO
 
 from lightning_memsize.cli import script
 from lightning_memsize.cli.options import CommandError, Options, parse
-from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain, progress, reserve_stdout
+from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain, reserve_stdout
+from lightning_memsize.progress import progress
 
 __all__ = ["main"]
 

@@ -11,13 +11,14 @@ from functools import partial
 from typing import TextIO
 
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS, progress
+from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.forking import apart
+from lightning_memsize.progress import progress
 from lightning_memsize.records.figures import Limits
 from lightning_memsize.report import show
 from lightning_memsize.report.gpu_table import show_comparison

@@ -2,8 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TextIO
 
 FITS, DOES_NOT_FIT, ERROR, INTERRUPTED = 0, 1, 2, 130
@@ -22,27 +20,3 @@ def reserve_stdout() -> TextIO:
 
 def complain(message: str) -> None:
     print(f"lightning-memsize: {message}", file=sys.stderr)
-
-
-@contextmanager
-def progress(activity: str) -> Iterator[None]:
-    """A spinner with the time so far, on a terminal only. It leaves nothing behind."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    # Redirection stays off, as whatever is imported meanwhile would keep rich's proxy for its log handlers.
-    display = Progress(
-        *columns, console=Console(file=sys.stderr), transient=True, redirect_stdout=False, redirect_stderr=False
-    )
-    display.add_task(activity, total=None)
-    display.start()
-    process = os.getpid()
-    try:
-        yield
-    finally:
-        if os.getpid() == process:  # A fork that goes on with the script passes through here.
-            display.stop()

@@ -9,12 +9,12 @@ from lightning_memsize.callback import MemSizeCallback, options_of
 from lightning_memsize.cli.hardware import Hardware
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.targets import ASSUMED, ASSUMED_GPU, Targets, resolved
-from lightning_memsize.cli.terminal import progress
 from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import Workload, workload_of
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import Device, bytes_on_host
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.progress import progress
 from lightning_memsize.report.sentences import sentence
 from lightning_memsize.script.run import Run
 from lightning_memsize.script.stop import Stop

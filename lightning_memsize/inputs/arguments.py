@@ -58,3 +58,9 @@ def check_counts(**counts: object) -> None:
     for name, value in counts.items():
         if not isinstance(value, numbers.Integral) or int(value) < 0:
             raise ValueError(f"{name}={value!r} must be a whole number, 0 or more.")
+
+
+def check_seconds(**values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+            raise ValueError(f"{name}={value!r} must be a number of seconds above zero, such as 2.")

@@ -122,12 +122,12 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._thread_id = ctypes.c_ulong(threading.get_ident())
-        self._done = threading.Event()
+        self._done, self._last_moment = threading.Event(), flags.deadline
         self._thread = threading.Thread(target=self._watch, name="lightning-memsize-watchdog", daemon=True)
         self.restart()
 
     def restart(self, seconds: float | None = None) -> None:
-        self._deadline = time.monotonic() + (seconds or SECONDS_PER_BATCH)
+        self._deadline = min(time.monotonic() + (seconds or SECONDS_PER_BATCH), self._last_moment)
         self._ops_left = OPS_PER_BATCH
 
     def count_op(self) -> None:

@@ -1,6 +1,7 @@
 """Whether this thread is rehearsing, and the ways in which a rehearsal ends early."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,8 @@ class _Flags(threading.local):
     rehearsing = False
     fenced = False
     """Files, sockets, processes and other threads are out of reach."""
+    deadline = math.inf
+    """For all planning, by `time.monotonic`."""
     diverted = False
     """Writes go to a folder that is thrown away, as they do behind the fence."""
 

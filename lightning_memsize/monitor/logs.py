@@ -1,9 +1,12 @@
 """Writes windows, the report and the picture to the Trainer's loggers. docs/monitoring.md lists the keys."""
 
 import importlib.util
+import os
 import textwrap
+from contextlib import closing
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
@@ -11,11 +14,13 @@ from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.wandb_rows import joining_next_row
 from lightning_memsize.monitor.window import Window
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.trace import PHASES
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB
 
 _REPORT = "memsize/report"
 _PICTURE = "memsize/timeline"
+_BUDGET = "memsize/budget_mib"
 _HEADROOM = "memsize/headroom_mib"
 
 
@@ -71,9 +76,11 @@ class Logs:
     def write_report(self, estimate: Estimate | None, step: int) -> None:
         if estimate is None or estimate is self._reported:
             return
-        self._reported = estimate
+        is_first, self._reported = self._reported is None, estimate
         for logger in self._trainer.loggers:
             name = type(logger).__name__
+            if is_first and is_a(logger, "TensorBoardLogger"):
+                self._guard.run(f"Logging the charts' layout to {name}", _write_layout, logger)
             self._guard.run(f"Logging the memory report to {name}", _write_text, logger, estimate, step)
             self._guard.run(f"Logging the memory picture to {name}", _write_picture, logger, estimate, step)
 
@@ -84,6 +91,8 @@ def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | Non
         sizes[f"memsize/peak_mib/{phase}"] = peak_bytes
         if estimate is not None and phase in estimate.phases:
             sizes[f"memsize/predicted_mib/{phase}"] = estimate.phases[phase]
+    if estimate is not None and estimate.budget_bytes:
+        sizes[_BUDGET] = estimate.budget_bytes
     sizes["memsize/reserved_mib"] = window.reserved_bytes
     if window.headroom_bytes is not None:
         sizes[_HEADROOM] = window.headroom_bytes
@@ -110,6 +119,17 @@ def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
     elif hasattr(getattr(logger, "experiment", None), "add_text"):
         # TensorBoard renders Markdown. Nothing in an indented block can end it, as backticks could end a fence.
         logger.experiment.add_text(_REPORT, textwrap.indent(estimate.report(), "    "), step)
+
+
+def _write_layout(logger: Any) -> None:
+    """For the tab "Custom Scalars". TensorBoard keeps one layout for each run, so ours is in a run of its own."""
+    folder = os.path.join(logger.log_dir, "memsize")
+    if get_filesystem(folder).exists(folder):
+        return
+    charts = {"All phases, with the budget": ["Multiline", ["memsize/(peak|predicted)_mib/", _BUDGET]]}
+    charts |= {phase: ["Multiline", [f"memsize/(peak|predicted)_mib/{phase}$"]] for phase in PHASES[:4]}
+    with closing(type(logger.experiment)(folder)) as writer:
+        writer.add_custom_scalars({"Memory in MiB: measured and predicted": charts})
 
 
 def _write_picture(logger: Any, estimate: Estimate, step: int) -> None:

@@ -10,7 +10,7 @@ from lightning_memsize.records.figures import Figures
 class Failure:
     """Why a step was not traced."""
 
-    kind: Literal["no_batch", "stream", "unreadable", "untraceable", "too_long", "machinery", "internal"]
+    kind: Literal["no_batch", "stream", "unreadable", "untraceable", "too_long", "out_of_time", "machinery", "internal"]
     detail: str = ""
     op: str = ""
     line: str = ""

@@ -1,6 +1,7 @@
 """Runs the user's step on a copy whose tensors have no memory, and records what the real one would allocate."""
 
-from contextlib import suppress
+import math
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
+from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
 from lightning_memsize.records.job import Attempted, Job, Manner
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
@@ -20,7 +22,12 @@ _SHARDED = ("fsdp", "model_parallel")
 def rehearse(job: Job) -> Trace:
     """Trace one rank's step as if it were alone. If that fails, the trace says why and holds the static terms."""
     job = _as_one_rank(job)
-    trace = _traced(job) if job.batches or job.own_loop else static_trace(job, job.unread or Failure("no_batch"))
+    if is_out_of_time():
+        trace = replace(weights_only(job), failure=Failure("out_of_time"))
+    elif job.batches or job.own_loop:
+        trace = _traced(job)
+    else:
+        trace = static_trace(job, job.unread or Failure("no_batch"))
     _describe_module(trace, job)
     return trace
 
@@ -75,7 +82,8 @@ def static_trace(job: Job, failure: Failure) -> Trace:
 
     That is a lower bound for any step that trains every unfrozen weight.
     """
-    with suppress(Exception):
+    # It is short, and all that will be known of a run whose planning has run out of time.
+    with suppress(Exception), deadline_at(math.inf) if failure.kind == "out_of_time" else nullcontext():
         gets_somewhere = failure.kind == "untraceable" and job.batches and not job.may_resize
         if not (trace := _attempt(job, Manner("and the step" if gets_somewhere else "alone")).trace).failure:
             return replace(trace, failure=failure)

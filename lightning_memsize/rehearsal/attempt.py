@@ -12,6 +12,7 @@ from lightning_memsize._compat.torch_dispatch import preload
 from lightning_memsize.isolation import sandbox
 from lightning_memsize.isolation.sandbox import Watchdog, isolated
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, fence
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Attempted, Job, Manner
@@ -127,6 +128,8 @@ def concluded(
 
 
 def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:
+    if type(error) is CutOff and is_out_of_time():
+        return Failure("out_of_time", in_validation=in_validation)
     if type(error) is CutOff:
         cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
     else:

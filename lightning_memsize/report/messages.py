@@ -110,6 +110,9 @@ def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None)
     return f"The batch size was left as it is, because {obstacle}.{advice}"
 
 
+CUT_SHORT = "Planning reached its time_limit, so other batch sizes and changes may not have been tried."
+
+
 def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
     """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
     fitting = [fix for fix in fixes if fix.estimate.fits]

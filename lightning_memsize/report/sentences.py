@@ -26,6 +26,7 @@ _FAILURES = {
     "unreadable": "No batch could be read before the run starts: {detail}.",
     "untraceable": "The {step} could not be traced{place}: {detail}.{remedy}",
     "too_long": "The {step} could not be traced{place}: {detail}.",
+    "out_of_time": "Planning reached its time_limit before the {step} was traced. Raise that to get a full estimate.",
     "machinery": "The step could not be traced with {versions}: {detail}.",
     "internal": "The estimate failed with {detail}.",
 }

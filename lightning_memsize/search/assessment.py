@@ -6,6 +6,7 @@ from typing import Literal
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.workload import Workload, workload_of_job
 from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.records.notes import Later, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import nothing_fits, worded
@@ -24,7 +25,9 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
     """
     if workload and workload.main and not evaluation.failed:
         evaluation = _with_the_data(evaluation, workload.main)
-    return _with_advice(_with_fragmentation(evaluation), workload, advice).grounded()
+    evaluation = _with_advice(_with_fragmentation(evaluation), workload, advice)
+    is_cut_short = is_out_of_time() and evaluation.cause is None
+    return (evaluation.with_notes(messages.CUT_SHORT) if is_cut_short else evaluation).grounded()
 
 
 def _with_the_data(evaluation: Evaluation, feed: Feed) -> Evaluation:
@@ -55,7 +58,7 @@ def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advi
         return replace(evaluation, estimate=replace(estimate, notes=notes))
     worded_fixes = tuple(worded(fix, job.framework) for fix in fixes)
     advised = replace(evaluation, estimate=replace(estimate, advice=worded_fixes), fixes=fixes)
-    return advised.with_notes(nothing_fits(nowhere, job.framework)) if nowhere else advised
+    return advised.with_notes(nothing_fits(nowhere, job.framework)) if nowhere and not is_out_of_time() else advised
 
 
 def _with_fragmentation(evaluation: Evaluation) -> Evaluation:

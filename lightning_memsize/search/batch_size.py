@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
@@ -71,7 +72,7 @@ def search(
             failures[size] = result.cause
     if fitting := [size for size, estimate in traced.items() if estimate.fits]:
         return Found(max(fitting), traced[max(fitting)])
-    gave_up = failures and (len(failures) == _MOST_FAILURES or max(failures) > 1)
+    gave_up = failures and (len(failures) == _MOST_FAILURES or max(failures) > 1 or is_out_of_time())
     return Found(None, traced[min(traced)], failures[max(failures)] if gave_up else None)
 
 

@@ -1,7 +1,9 @@
 """The planning that has to wait for real batches."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -22,6 +24,18 @@ from lightning_memsize.trainer.changes import Changes
 from lightning_memsize.trainer.outcome import Announcer, Outcome
 from lightning_memsize.trainer.request import Request
 from lightning_memsize.trainer.sizing import Choices, Proposal, Sizer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _planning(method: Callable[Concatenate["FollowUp", P], T]) -> Callable[Concatenate["FollowUp", P], T]:
+    @wraps(method)
+    def timed(self: "FollowUp", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._request.planning():
+            return method(self, *args, **kwargs)
+
+    return timed
 
 
 class FollowUp:
@@ -127,12 +141,14 @@ class FollowUp:
         self._latest = _off_the_device(result.job) if self._request.trainer.enable_validation else None
         return result, warnings
 
+    @_planning
     def _cut_for_sanity_check(self, job: Job, batches: tuple[Any, ...]) -> None:
         alone = replace(self._as_it_runs(job), stage="validate", batches=batches, transferred=True, batch_size=None)
         proposal = Sizer(self._request.trainer, workload_of_job(alone)).propose(grow=False)
         choice = None if proposal.obstacle else proposal.choices.get("validate")
         self._changes.apply(self.agreement.settle(VALIDATION, {VALIDATION: choice} if choice else {}), None)
 
+    @_planning
     def _plan_main(self, workload: Workload, batches: tuple[Any, ...], *, again: bool = False) -> Outcome:
         trainer, options, role = self._request.trainer, self._request.options, self._request.stage
         job = self._as_it_runs(workload.job)
@@ -165,6 +181,7 @@ class FollowUp:
         choice = self._changes.choices.get(VALIDATION)
         return None if choice and choice.delivered.changes else feed
 
+    @_planning
     def _plan_validation(self, job: Job, batches: tuple[Any, ...]) -> Outcome | None:
         trainer, feed = self._request.trainer, _feed(batches)
         sizer = Sizer(trainer, Workload(replace(self._as_it_runs(job), validation_batches=batches), None, feed))

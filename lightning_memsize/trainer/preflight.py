@@ -29,7 +29,7 @@ from lightning_memsize.trainer.sizing import Choices, Proposal, Sizer
 
 
 class Preflight:
-    """Plans at the setup hook, in the steps of `_plan`, and hands each outcome to `deliver`.
+    """Plans at the setup hook, in the steps of `_outcome`, and hands each outcome to `deliver`.
 
     A failure of its own never raises. It gives a partial estimate and one warning.
     """
@@ -51,6 +51,11 @@ class Preflight:
         self._on_outcome(outcome)
 
     def _plan(self) -> None:
+        with self._request.planning():
+            outcome = self._outcome()
+        self._deliver(outcome)
+
+    def _outcome(self) -> Outcome:
         with matched_collectives(self._request.trainer):
             sizer, result, proposal = self._propose()
         votes: list[Vote] = []
@@ -67,7 +72,7 @@ class Preflight:
         final = self._follow_up.awaits_first_batch is None
         outcome = self._announcer.outcome(result, proposal, () if is_scaled else votes, final=final)
         outcome.warnings += remarks if self._request.trainer.is_global_zero else []
-        self._deliver(outcome)
+        return outcome
 
     def _propose(self) -> tuple[Sizer | None, Evaluation, Proposal]:
         """This rank alone: estimate the run as it was requested and, if asked to, choose its sizes."""

@@ -14,6 +14,7 @@ from lightning_memsize._compat.lightning_loaders import LIMITS
 from lightning_memsize.data.resizing import obstacle_in
 from lightning_memsize.data.workload import VALIDATION, Workload
 from lightning_memsize.estimator import Evaluation, evaluate
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.pieces import holders_of, state_of
 from lightning_memsize.records.additivity import Additivity, Doubt
 from lightning_memsize.records.choice import Choice, splits_of
@@ -148,6 +149,7 @@ class Sizer:
             choices, found = self._size_both(grow, choices)
         if found.failure:
             fails = "its batches cannot be cut" if self._cuts else "the step fails at other sizes"
+            fails = "no other size could be tried" if is_out_of_time() else fails
             return Proposal(self.start, obstacle=f"{fails}. {sentence(found.failure).rstrip('.')}")
         if found.size is None and VALIDATION not in self.start and peaks_in(found.estimate, VALIDATION):
             return Proposal(self.start, obstacle="it is the validation batches that do not fit")

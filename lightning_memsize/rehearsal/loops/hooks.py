@@ -13,6 +13,7 @@ from lightning_memsize.batches import tensors_in
 from lightning_memsize.isolation.sandbox import Watchdog
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable
 from lightning_memsize.isolation.switches import no_instruments
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.process.patching import ignore
 from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Alloc, Trace
@@ -150,5 +151,5 @@ def needs_tracing(error: BaseException, context: Context) -> bool:
 
 def cause_of(error: BaseException) -> str:
     if type(error) is CutOff:
-        return "it took too long"
+        return "planning reached its time_limit" if is_out_of_time() else "it took too long"
     return str(error) if isinstance(error, Untraceable | Escape) else describe(error)
