@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,6 +55,8 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
     figure = Figure(
         figsize=(10, 5.2), dpi=120, facecolor="white", layout=ConstrainedLayoutEngine(h_pad=0.12, w_pad=0.12)
     )
+    # A notebook knows how to show a figure only once pyplot has been used.
+    vars(figure)["_repr_png_"] = partial(_as_png, figure)
     axes = figure.add_subplot(facecolor="white")
     levels = (estimate.peak_bytes, estimate.required_bytes, estimate.budget_bytes)
     top_bytes = 1.1 * max(1, *(level for level in levels if level <= _FARTHEST_LIMIT * estimate.peak_bytes))
@@ -72,6 +76,11 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
         # Without a format, matplotlib would add a suffix of its own and write to another path.
         figure.savefig(file, format=file.suffix[1:] or "png")
     return figure
+
+
+def _as_png(figure: Figure) -> bytes:
+    figure.savefig(picture := io.BytesIO(), format="png")
+    return picture.getvalue()
 
 
 def _draw_step(axes: Axes, estimate: Figures, scale: int) -> None:

@@ -14,6 +14,7 @@ from lightning_memsize.data.supply import supply_of_batch
 from lightning_memsize.data.workload import VALIDATION, Workload, workload_of_job
 from lightning_memsize.estimator import Evaluation
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import describe
 from lightning_memsize.report import messages
@@ -60,7 +61,8 @@ class FollowUp:
         if job.takes_iterator():
             return
         if result.failed:
-            self.awaits_first_batch = replace(workload, job=job, main=None, loaders={}) if stays_whole else None
+            may_retry = stays_whole and not is_out_of_time()
+            self.awaits_first_batch = replace(workload, job=job, main=None, loaders={}) if may_retry else None
             return
         if job.validation_fallback and not job.validation_batches and stays_whole:
             self._awaits_validation = _off_the_device(job)

@@ -186,19 +186,3 @@ def test_advice_is_worded_for_the_loop(planned):
     settings = {fix.title: fix.setting for fix in estimate.advice}
     assert settings["Smaller batch"] == "batch_size=256, with one optimizer step for 4 batches"
     assert "torch.autocast" in settings["Mixed precision"]
-
-
-def test_fabric_with_deepspeed_which_is_not_installed(planned):
-    body = """
-import lightning
-fabric = lightning.Fabric(accelerator="cuda", devices=8, strategy="deepspeed_stage_2", precision="bf16-mixed")
-def train(fabric):
-    net = Model(4096).net
-    net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
-    fabric.load("on/the/cluster.ckpt", {"net": net})
-    for (x,) in fabric.setup_dataloaders(loader()):
-        fabric.backward(net(x).sum())
-        optimizer.step()
-fabric.launch(train)
-"""
-    assert planned(body, "--gpu", "H100").strategy == "DeepSpeed ZeRO-2 x 8"

@@ -79,3 +79,25 @@ def test_a_script_that_chooses_by_the_card_is_run_for_each_and_a_child_process_c
         ("L4", "bf16-mixed"),
     ]
     assert ("about to train" in result.stderr, files_written()) == (True, set())
+
+
+def test_a_function_that_fabric_launches_under_deepspeed_which_is_not_installed():
+    """In a process of its own, since Fabric leaves DataLoader patched if that function does not return."""
+    script = write_script("""
+        import lightning
+        def train(fabric):
+            net = Model(4096).net
+            net, optimizer = fabric.setup(net, torch.optim.AdamW(net.parameters()))
+            fabric.load("on/the/cluster.ckpt", {"net": net})
+            for (x,) in fabric.setup_dataloaders(loader()):
+                fabric.backward(net(x).sum())
+                optimizer.step()
+        try:
+            lightning.Fabric(accelerator="cuda", devices=8, strategy="deepspeed_stage_2").launch(train)
+        finally:
+            open("last.ckpt", "w")
+    """)
+    result = subprocess.run(
+        [*COMMAND, "--json", "--gpu", "H100", script], env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert (json.loads(result.stdout)["strategy"], files_written()) == ("DeepSpeed ZeRO-2 x 8", set())

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.result import Moment
@@ -74,6 +75,22 @@ def test_real_loggers_get_scalars_the_report_and_the_picture(tmp_path):
     assert "``` **b** &lt;script&gt;c&lt;/script&gt; [d](e)" in html
     rows = csv.DictReader((Path(table.log_dir) / "metrics.csv").read_text().splitlines())
     assert [row["step"] for row in rows if row["memsize/peak_mib/forward"]] == ["1", "3"]
+
+
+def test_tensorboard_gets_one_chart_with_measured_predicted_and_budget_beside_the_users_layout(tmp_path):
+    board = TensorBoardLogger(tmp_path)
+    board.experiment.add_custom_scalars({"Mine": {"loss": ["Multiline", ["loss"]]}})
+    fit(Net(), batches(2), None, monitor(planned(PLAN)), logger=board, log_every_n_steps=1)
+
+    def layouts(folder):
+        events = EventAccumulator(str(folder)).Reload().Tensors("custom_scalars__config__")
+        return [Layout.FromString(event.tensor_proto.string_val[0]).category[0] for event in events]
+
+    (mine,), (ours,) = layouts(board.log_dir), layouts(Path(board.log_dir) / "memsize")
+    keys = EventAccumulator(board.log_dir).Reload().Tags()["scalars"]
+    shown = {key for key in keys if any(re.match(pattern, key) for pattern in ours.chart[0].multiline.tag)}
+    kinds = {f"memsize/{kind}_mib/{phase}" for kind in ("peak", "predicted") for phase in PHASES[:3]}
+    assert (mine.title, shown) == ("Mine", {*kinds, "memsize/budget_mib"})
 
 
 def test_a_logger_that_refuses_our_keys_is_dropped_alone():

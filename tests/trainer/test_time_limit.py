@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
 from lightning_memsize.progress import progress
-from tests.trainer.runs import Validated, dataset, scaler, trainer_with
+from tests.trainer.runs import Validated, budget_for, dataset, trainer_with
 
 
 class Endless(Validated):
@@ -30,13 +30,13 @@ def test_a_step_that_outlasts_it_gives_the_static_terms_and_the_run_goes_on():
     with pytest.warns(MemSizeWarning, match="reached its time_limit") as caught:
         trainer.fit(Endless(100), DataLoader(dataset(), 8))
     assert (trainer.global_step, callback.estimate.fits) == (3, None)
-    assert callback.estimate.breakdown["optimizer_state"] and callback.measured
+    assert callback.estimate.breakdown["gradients"] and callback.measured
     assert sum(each.category is MemSizeWarning for each in caught) == 1
 
 
 @pytest.mark.parametrize("size", [2, 64])
 def test_a_search_that_outlasts_it_leaves_the_batch_and_does_not_call_the_run_hopeless(size):
-    callback = MemSizeCallback(action="scale", budget=scaler(1)._arguments["budget"], time_limit=5, verbose=False)
+    callback = MemSizeCallback(action="scale", budget=budget_for(1), time_limit=3, verbose=False)
     trainer = trainer_with(callback, max_steps=1)
     with pytest.warns(MemSizeWarning, match="no other size could be tried"):
         trainer.fit(Endless(size), DataLoader(dataset(), size))
