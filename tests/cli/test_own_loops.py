@@ -186,3 +186,24 @@ def test_advice_is_worded_for_the_loop(planned):
     settings = {fix.title: fix.setting for fix in estimate.advice}
     assert settings["Smaller batch"] == "batch_size=256, with one optimizer step for 4 batches"
     assert "torch.autocast" in settings["Mixed precision"]
+
+
+def test_advice_has_the_peak_of_the_script_changed_by_hand(planned):
+    large = LOOP.replace("4096", "2**17")
+    advice = {fix.title: fix.peak_bytes for fix in planned(large, "--gpu", "L4", "--advice").advice}
+    update = "optimizer.zero_grad()\n            loss.backward()\n            optimizer.step()"
+    halved = large.replace("256", "128").replace("for (x,) in data", "for index, (x,) in enumerate(data)")
+    accumulating = "loss.backward()\n            if index % 2: optimizer.step(); optimizer.zero_grad()"
+    by_hand = planned(halved.replace(update, accumulating), "--gpu", "L4")
+    assert (by_hand.accumulate_grad_batches, by_hand.peak_bytes) == (
+        2,
+        pytest.approx(advice["Smaller batch"], rel=0.02),
+    )
+
+
+def test_advice_to_shard_has_the_peak_of_that_on_the_emulated_gpu(emulator):
+    plain, sharded = (own_loops.command_of(own_loops.ROWS[name]) for name in ("torchrun, DDP", "torchrun, FSDP"))
+    advice = {fix["title"]: fix for fix in own_loops.planned(plain, 4, "--advice")["advice"]}
+    assert "ModuleWrapPolicy({LlamaDecoderLayer})" in advice["Sharding"]["setting"]
+    peak_bytes = emulator.call(own_loops.real_peak, sharded, 4, card=own_loops.CARD, count=4)
+    assert advice["Sharding"]["peak_bytes"] == pytest.approx(peak_bytes, rel=0.02)
