@@ -129,7 +129,7 @@ def concluded(
 
 def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:
     if type(error) is CutOff and is_out_of_time():
-        return Failure("out_of_time", in_validation=in_validation)
+        return Failure("out_of_time", "planning reached its time_limit", in_validation=in_validation)
     if type(error) is CutOff:
         cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
     else:

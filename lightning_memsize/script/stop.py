@@ -27,6 +27,7 @@ from lightning_memsize.script.batches import Key
 from lightning_memsize.tracing.hollow import blocks_of
 
 _WRAPPERS = ("Wrapper", "_FabricModule", "OptimizedModule")
+_SMALLER = "A loader that the first steps do not use has no larger batches, and is taken to need less than training."
 _TRIED = "A loader that the first steps do not use is taken to run the step's forward pass, without gradients."
 
 
@@ -130,7 +131,10 @@ class Stop:
 
     def attempt(self, job: Job, manner: Manner) -> Attempted:
         first, found = self._fork(Request(job, manner))
-        if manner.static or first.trace.failure or (key := self._unreached(job, found)) is None:
+        if manner.static or first.trace.failure or set(self.validation) <= set(found.evaluated):
+            return first
+        if (key := self._unreached(job, found)) is None:
+            first.trace.note(_SMALLER)
             return first
         second = None if found.works_ahead or not found.training else self._fork(Request(job, manner, key))[0]
         if second is None or second.trace.failure:

@@ -174,6 +174,11 @@ for _ in range(100):
     assert (status, out.startswith("Cannot tell: a loader with larger batches")) == (2, True)
 
 
+def test_one_with_smaller_batches_gets_a_note(planned):
+    estimate = planned(SET_UP + "later = loader(4)\ntrain()", "--gpu", "L4")
+    assert estimate.fits and "is taken to need less than training" in estimate.notes[0]
+
+
 def test_a_step_that_fails_gives_the_static_terms_and_the_line(command):
     status, out, _ = command(LOOP.replace(".square()", ".view(7)"), "--gpu", "L4", "--json")
     plan = json.loads(out)
