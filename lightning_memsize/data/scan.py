@@ -44,6 +44,14 @@ T = TypeVar("T")
 _MOST_INDICES = 200_000
 _MOST_COMPARED = 2000
 _LADDER_STEP = 1.3
+WITHOUT_WORKERS = {
+    "num_workers": 0,
+    "prefetch_factor": None,
+    "persistent_workers": False,
+    "pin_memory": False,
+    "timeout": 0,
+}
+"""The attributes of a loader that reads on the calling thread."""
 
 
 @dataclass(frozen=True)
@@ -117,8 +125,7 @@ def index_batches(loader: DataLoader) -> list[Sequence[Any]]:
 
 def draw(loader: DataLoader, **attributes: Any) -> Any:
     """The first batch of a private loader, through its own `__iter__` and with no worker."""
-    alone = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "pin_memory": False, "timeout": 0}
-    return next(iter(copy_loader(loader, **alone, **attributes)))
+    return next(iter(copy_loader(loader, **WITHOUT_WORKERS, **attributes)))
 
 
 def _covers_dataset(loader: DataLoader) -> bool:

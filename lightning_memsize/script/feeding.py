@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from lightning_memsize.batches import map_arrays, stretched, tensors_in
+from lightning_memsize.data.scan import WITHOUT_WORKERS
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.isolation.state import fence
 from lightning_memsize.records.course import Epoch
@@ -35,7 +36,7 @@ class Feeder:
     def _supply(self, each: Pass) -> Supply | None:
         if each.key not in self._supplies:
             with self._context.uncounted(), fence(up=False):
-                vars(each.loader).update(num_workers=0, prefetch_factor=None, persistent_workers=False)
+                vars(each.loader).update(WITHOUT_WORKERS)
                 supply = self._supplies[each.key] = supply_from(each.loader)
             if supply:
                 self._found.late.append((supply.size, supply.samples))

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry
+from lightning_memsize.data.scan import WITHOUT_WORKERS
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.inputs.strategies import ddp_of
 from lightning_memsize.isolation.files import throwaway_files
@@ -253,7 +254,7 @@ class Run:
             self.mode.is_off = True
             self._set_up.close()
             for loader in stop.loaders:
-                vars(loader).update(num_workers=0, prefetch_factor=None, persistent_workers=False, pin_memory=False)
+                vars(loader).update(WITHOUT_WORKERS)
             card = stop.request.job.target.card or self.target.card
             assert card is not None
             self._set_up.enter_context(without_driver(Properties(card), self.gpu.count))

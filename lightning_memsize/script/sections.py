@@ -7,12 +7,11 @@ from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
+from lightning_memsize.rehearsal.loops.epochs import MANY_BATCHES
 from lightning_memsize.rehearsal.loops.stock import left_by, net_effect, origin_of
 from lightning_memsize.script.batches import PASS_BATCHES, Key
 from lightning_memsize.units import MIB, round_up
 
-# What a loop of unknown length is taken to have at most.
-_MANY_BATCHES = 10_000
 _JOINING = ("cat", "stack")
 
 
@@ -111,12 +110,12 @@ class Sections:
         """
         part = self._events[start:end]
         left, unit_bytes = left_by(part), bytes_left(part)
-        if unit_bytes * (length or _MANY_BATCHES) < MIB:
+        if unit_bytes * (length or MANY_BATCHES) < MIB:
             return
         made = (event.block for event in net_effect(part) if type(event) is Alloc)
         anchor = max((block for block in made if left[origin_of(block)] > 0), key=lambda block: block.size_bytes)
         is_leak = may_leak and not any(type(event) is Free and event.block is anchor for event in self._events[end:])
-        uncounted = _MANY_BATCHES * (is_leak or not length)
+        uncounted = MANY_BATCHES * (is_leak or not length)
         self.growths.append(
             Growth(phase, "", anchor.source, unit_bytes, 0, length or 0, uncounted, is_leak and bool(length))
         )

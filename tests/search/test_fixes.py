@@ -15,17 +15,9 @@ from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.search.assessment import assess
+from tests.search.language import Block
 from tests.trainer.runs import Validated, dataset, scaler, trainer_with
 from tests.truth import fit_peak
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        return x + self.down(nn.functional.gelu(self.up(x)))
 
 
 class Stack(pl.LightningModule):

@@ -23,7 +23,7 @@ from lightning_memsize.tracing.source_lines import failing_line
 
 _MOST_MARKS = 6
 # What a loop of unknown length is taken to have at most.
-_MANY_BATCHES = 10_000
+MANY_BATCHES = 10_000
 
 
 class Epochs:
@@ -151,7 +151,7 @@ class Epochs:
         if collector.growth:
             return
         if not (self._course.training.length or self._course.steps):
-            collector.leave_open(_MANY_BATCHES)
+            collector.leave_open(MANY_BATCHES)
             return
 
         def run(index: int) -> None:
@@ -223,7 +223,7 @@ class Epochs:
         if steps.luck.has_drawn:
             with steps.luck.low():
                 steps.infer(phase, templates, 1)
-        lengths = [epoch.length or _MANY_BATCHES for epoch in epochs]
+        lengths = [epoch.length or MANY_BATCHES for epoch in epochs]
         if self._job.stage == "fit" and self._job.loop and self._validations(self._calendar.last.epoch + 1) < 1:
             lengths = [min(length, self._job.sanity_batches) or 1 for length in lengths]
         passes = self._passes(visit, max(lengths))
