@@ -44,8 +44,8 @@ def obstacle():
 def _stubs():
     """C source that answers every other call with success."""
     names = {f"nvml{name}" for name in NVML}
-    for library in LIBRARIES:
-        path = next(PACKAGES.glob(f"nvidia/*/lib/lib{library}.so.*"))
+    # Those that are installed: torch 2.16 needs no cuRAND.
+    for path in (path for library in LIBRARIES for path in PACKAGES.glob(f"nvidia/*/lib/lib{library}.so.*")):
         names |= set(re.findall(r" [TW] (_*(?:cu|nccl)\w+)", subprocess.check_output(["nm", "-D", path], text=True)))
     header = next(PACKAGES.glob("nvidia/*/include/cuda.h")).read_text()
     names |= set(re.findall(r"CUDAAPI (cu\w+)", header)) | set(re.findall(r"\b(cu[A-Z]\w+_v\d)\b", header))
