@@ -22,7 +22,7 @@ from lightning_memsize.units import GIB, format_bytes
 
 # For a named card, whose host is not known.
 _NOTABLE_HOST_BYTES = 8 * GIB
-# The most by which a published compiled run exceeds its eager estimate (docs/compile.md).
+# The most by which a published compiled run exceeds its eager estimate (tests/benchmarks/published_results.md).
 _COMPILED_EXCESS = 0.25
 
 

@@ -87,7 +87,7 @@ class _Listing(NamedTuple):
         return Card(self.name, self.total_mib * MIB, self.capability, self.multiprocessors)
 
 
-# Totals are the low end of what torch reports across drivers. docs/cards.md gives the sources.
+# Totals are the low end of what torch reports across drivers. tests/benchmarks/card_sources.md has the sources.
 # A name that several listings accept means the first.
 _TABLE = (
     _Listing("P100", "p100", 16, 16280, (6, 0), 56, "sxm2?|pcie"),

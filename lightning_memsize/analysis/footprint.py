@@ -17,7 +17,7 @@ from lightning_memsize.records.target import Card, Target
 from lightning_memsize.records.trace import CATEGORIES, HOOKS, NOTABLE_HOOK_BYTES, PHASES, Alloc, Block, Trace
 from lightning_memsize.units import GIB, MIB, format_bytes
 
-# Safety margin, as a share of the memory that the allocator needs. docs/devices.md says what it covers.
+# Safety margin, as a share of the memory that the allocator needs. tests/benchmarks/README.md says what it covers.
 MARGIN = 0.03
 # One communicator took 544 to 688 MB on NVLink A100s (NVIDIA/nccl#964) and 1.6 GB elsewhere (NVIDIA/nccl#864).
 NCCL_BYTES = GIB

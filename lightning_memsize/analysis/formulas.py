@@ -1,4 +1,4 @@
-"""The rules of thumb that people check an estimate against. docs/memory.md says why they miss."""
+"""The rules of thumb that people check an estimate against. docs/memory.md defines them."""
 
 from itertools import pairwise
 
@@ -37,7 +37,7 @@ def _layer_output_bytes(forward: ForwardPass) -> int:
 
 
 def _forward_bytes(forward: ForwardPass, *, mixed: bool) -> int:
-    """f x batch x b. The rule halves a 32-bit pass, so what autocast has already halved is not halved again."""
+    """The rule halves a 32-bit pass, so what autocast has already halved is not halved again."""
     return sum(
         block.size_bytes // 2 if mixed and "float16" not in block.dtype else block.size_bytes for block in forward.kept
     )

@@ -14,7 +14,7 @@ _RULES = {
     "weights": "parameters x bytes each",
     "layer_sum": "input + parameters + 2 x layer outputs",
     "cs231n": "CS231n: 3 x parameters + 2 x activations + input",
-    "components": "m + f x batch x b + d x g + o x m",
+    "components": "weights + forward + gradients + moments",
 }
 # A cache of keys and values makes a language model return hundreds of tensors.
 _SHAPES_SHOWN = 2

@@ -1,4 +1,4 @@
-"""Estimates against the CPU allocator's own events over a real `Trainer.fit`: the tables of docs/cpu-accuracy.md.
+"""Estimates against the CPU allocator's own events over a real `Trainer.fit`: the tables of cpu_results.md.
 
 python -m tests.benchmarks.cpu_accuracy [--seeds N]
 """

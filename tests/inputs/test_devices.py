@@ -130,8 +130,10 @@ def test_a_refusal_points_the_way(typed, words):
 
 
 def test_the_docs_list_every_card_as_it_is():
-    text = (Path(__file__).parents[2] / "docs/cards.md").read_text()
+    text = (Path(__file__).parents[1] / "benchmarks/card_sources.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/devices.md").read_text()
     for card in CARDS:
+        assert f"{card.name}," in manual or f"{card.name}." in manual
         major, minor = card.capability
         assert f"| {card.name} | {card.total_bytes >> 20} | {major}.{minor} | {card.multiprocessors} |" in text
 

@@ -1,4 +1,4 @@
-"""An emulated GPU under the real CUDA build of torch. docs/development.md says what it can and cannot tell."""
+"""An emulated GPU under the real CUDA build of torch. CONTRIBUTING.md says what it can and cannot tell."""
 
 import ctypes
 import os

@@ -95,7 +95,7 @@ def test_torchs_zero_recipe(name, measured_bytes, recorded):
     assert error_of(name, measure(trace, job.target).peak_bytes, measured_bytes) == pytest.approx(recorded, abs=0.001)
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="the emulated GPU misses it alike; see docs/accuracy.md")
+@pytest.mark.xfail(raises=AssertionError, reason="the emulated GPU misses it alike; see tests/benchmarks/README.md")
 def test_reserved_memory_of_a_vision_transformer():
     """logs.md at f6eddcd of rasbt/pytorch-memory-optim."""
     with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""Models that nobody here wrote. `pytest -m zoo -s` prints the table in docs/real-code.md."""
+"""Models that nobody here wrote. `pytest -m zoo -s` prints the table in tests/benchmarks/README.md."""
 
 import copy
 

@@ -1,0 +1,61 @@
+"""The docs against the product: their reports, their links and the API's tables."""
+
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+
+import lightning_memsize
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/benchmarks/*.md")])
+SHOWN = [
+    pytest.param(command, output, id=page.name)
+    for page in PAGES
+    for command, output in re.findall(r"```console\n\$ lightning-memsize (.*?)\n(.*?)```", page.read_text(), re.DOTALL)
+]
+ELLIPSIS = "...\n"
+# The docs' figures are from this torch. Another has other kernels, and so other figures in the same words.
+HAS_THE_DOCS_FIGURES = torch.__version__.startswith("2.14.")
+
+
+def comparable(text):
+    """Without padding, and without the lines of other packages, which move with each release."""
+    text = re.sub(r" +", " ", re.sub(r"\.py:\d+", ".py", text))
+    return text if HAS_THE_DOCS_FIGURES else re.sub(r" ?\d[\d.]*( [KMG]iB)?", "", text)
+
+
+@pytest.mark.parametrize(("command", "shown"), SHOWN)
+def test_a_report_in_the_docs_is_what_its_command_prints(command, shown):
+    arguments = [sys.executable, "-m", "lightning_memsize", *shlex.split(command)]
+    printed = comparable(subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=600).stdout)
+    for part in comparable(shown).split(ELLIPSIS):
+        assert part in printed
+        printed = printed.partition(part)[2]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_api_page_names_every_export_option_and_field():
+    named = set(re.findall(r"(?:`|## )(\w+)", (ROOT / "docs/api.md").read_text()))
+    assert set(lightning_memsize.__all__) <= named
+    for function in lightning_memsize.MemSizeCallback, lightning_memsize.estimate:
+        assert set(inspect.signature(function).parameters) <= named
+    assert {field.name for field in fields(lightning_memsize.Estimate)} <= named
