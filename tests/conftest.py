@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import hypothesis
 import pytest
 
+from tests import versions
 from tests.null_gpu import library, plugin
 from tests.null_gpu.server import Emulator
 
@@ -40,6 +41,16 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("zoo") and "zoo" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason=NOT_ZOO))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if any(error.name in names for names in versions.UNUSABLE.values()):
+            pytest.skip(f"needs {error.name}")
+        raise
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,6 +19,8 @@ MATRIX = {
     "2.11": ("python3.12", ["torch==2.11.0", "lightning==2.6.6"]),
     "oldest": ("python3.10", ["torch==2.6.0", "lightning==2.4.0", "pytorch-lightning==2.4.0", "rich==13.0.0"]),
 }
+# These cannot be imported beside that torch, and the tests that need them skip without them.
+UNUSABLE = {"cpu": ["torchvision"], "oldest": ["torchao", "liger_kernel"]}
 VERSIONS = "import lightning, torch; print('torch', torch.__version__, 'and Lightning', lightning.__version__)"
 
 
@@ -28,9 +30,8 @@ def run(name, folder, pytest_options):
         subprocess.run([interpreter, "-m", "venv", folder], check=True)
     python = folder / "bin" / "python"
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages, "-e", f"{ROOT}[test]"], check=True)
-    if name == "cpu":
-        # PyPI's torchvision does not load beside a CPU build, and the tests that need it skip without it.
-        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
+    if name in UNUSABLE:
+        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", *UNUSABLE[name]], check=True)
     versions = subprocess.run([python, "-c", VERSIONS], check=True, capture_output=True, text=True).stdout.strip()
     print(f"== {name}: {interpreter}, {versions}", flush=True)
     return versions, subprocess.run([python, "-m", "pytest", "-n", "2", *pytest_options], cwd=ROOT).returncode == 0

@@ -42,6 +42,10 @@ T = TypeVar("T")
 
 # Of a sampler that picks its own indices, only this many are looked at.
 _MOST_INDICES = 200_000
+# Shuffling more takes seconds and gigabytes, so the first samples then stand for the first batch.
+_MOST_SHUFFLED = 1 << 22
+# Beyond this many samples, repeating rows is far quicker than stacking. No layer is likely to have this width.
+_MOST_STACKED = 8191
 _MOST_COMPARED = 2000
 _LADDER_STEP = 1.3
 WITHOUT_WORKERS = {
@@ -108,6 +112,8 @@ def declared_size(loader: DataLoader) -> int | None:
 
 def index_batches(loader: DataLoader) -> list[Sequence[Any]]:
     """The start of an epoch of a private loader, as lists of indices. One batch is enough of torch's own samplers."""
+    if _covers_dataset(loader) and len(loader.dataset) > _MOST_SHUFFLED:  # type: ignore[arg-type]
+        return [list(range(min(declared_size(loader) or 1, len(loader.batch_sampler.sampler))))]  # type: ignore[union-attr]
     # DataLoader draws its workers' seed before the sampler draws its own, so this makes the first batch the real one.
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     batches: list[Sequence[Any]] = []
@@ -348,6 +354,8 @@ def _fill(values: list[T], filler: list[T] | None, size: int) -> list[T]:
 
 
 def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any] | None, size: int | None) -> Any:
+    if collate is default_collate and size and size > _MOST_STACKED:
+        return resize_share(_collate(collate, samples, filler, _MOST_STACKED), _MOST_STACKED, _MOST_STACKED, size)
     with rewinding(collate):
         return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
 

@@ -20,6 +20,8 @@ from lightning_memsize._compat.lightning_strategies import (
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Fsdp, Parallelism, Zero
 
+# torch builds a device mesh rank by rank, which takes half a minute for a million.
+_MOST_DEVICES = 1 << 17
 _NAMESPACES = ("lightning.pytorch.", "pytorch_lightning.", "lightning.fabric.", "lightning_fabric.")
 # A subclass that overrides one of these may place the weights in any way it likes.
 _PLACING_METHODS = ("_setup_model", "configure_ddp", "model_to_device")
@@ -32,6 +34,8 @@ _STATELESS_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"
 
 def parallelism_of(strategy: object, world_size: int) -> Parallelism:
     """Read a strategy as Trainer takes it, without changing it."""
+    if world_size > _MOST_DEVICES:
+        raise ValueError(f"{world_size:,} devices cannot be planned. The most is {_MOST_DEVICES:,}.")
     if isinstance(strategy, str):
         return _from_name(strategy, world_size)
     lineage = type(strategy).__mro__

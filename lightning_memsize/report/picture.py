@@ -46,15 +46,14 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
     """Draw the estimate, and save it in the format that the suffix of `path` names. pyplot is never involved."""
     try:
         from matplotlib.figure import Figure
-        from matplotlib.layout_engine import ConstrainedLayoutEngine
     except ImportError as error:
         raise ImportError(
             "The picture needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'"
         ) from error
 
-    figure = Figure(
-        figsize=(10, 5.2), dpi=120, facecolor="white", layout=ConstrainedLayoutEngine(h_pad=0.12, w_pad=0.12)
-    )
+    # The margins are fixed, since a layout engine would draw everything twice, in every run that logs the picture.
+    figure = Figure(figsize=(10, 5.2), dpi=120, facecolor="white", layout="none")
+    figure.subplots_adjust(left=0.075, right=0.79, bottom=0.15, top=0.87)
     # A notebook knows how to show a figure only once pyplot has been used.
     vars(figure)["_repr_png_"] = partial(_as_png, figure)
     axes = figure.add_subplot(facecolor="white")
@@ -69,7 +68,9 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
     _draw_limits(axes, estimate, scale)
     _draw_titles(axes, estimate)
     handles, labels = axes.get_legend_handles_labels()
-    figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False, labelcolor=_INK)
+    figure.legend(
+        handles[::-1], labels[::-1], loc="center left", bbox_to_anchor=(0.795, 0.5), frameon=False, labelcolor=_INK
+    )
     if path is not None:
         file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +99,10 @@ def _draw_step(axes: Axes, estimate: Figures, scale: int) -> None:
         first += count
         if start:
             axes.axvline(start, color=_FAINT, linewidth=0.7)
-    axes.set_xticks(middles, names, rotation=0 if len(names) <= _MOST_LEVEL_NAMES else 90)
+    axes.set_xticks(middles, names)
+    if len(names) > _MOST_LEVEL_NAMES:
+        axes.tick_params(axis="x", rotation=90)
+        axes.figure.subplots_adjust(bottom=0.23)
     axes.tick_params(axis="x", length=0)
     axes.set_xlabel("allocations and frees, in order", color=_FAINT)
 

@@ -11,7 +11,7 @@ from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
 
-# Without a dataset to bound it, the search stops here.
+# The search stops here, however large the dataset.
 MOST_SAMPLES = 1 << 20
 # Memory that is not linear in the batch size could make predictions creep. After this many, every other step halves.
 _PREDICTIONS = 5
@@ -36,7 +36,7 @@ def largest_batch(workload: Workload, known: Evaluation | None = None) -> Estima
     if workload.main is None or workload.batch_size is None:
         return None
     known = known or evaluate(workload.job)
-    sizes = range(1, (workload.main.most or MOST_SAMPLES) + 1)
+    sizes = range(1, min(workload.main.most or MOST_SAMPLES, MOST_SAMPLES) + 1)
     phases = MAIN_PHASES[workload.job.stage]
     start = known.job.batch_size or workload.batch_size
     found = search(sizes, lambda size: evaluate(workload.at(size)), start, known, phases)

@@ -1,6 +1,7 @@
 """What the package costs in runs of several shapes, each beside its baseline: python -m tests.benchmarks.costs"""
 
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -104,8 +105,19 @@ def growth():
     yield "5,000 parameter tensors against 500", *alone(tenfold, tensors, 500)
 
 
+def table_seconds(cards):
+    command = [sys.executable, "-m", "lightning_memsize", "--table", "--gpu", cards, "-m", "tests.benchmarks.lora_8b"]
+    start = time.perf_counter()
+    assert "Largest batch" in subprocess.run(command, capture_output=True, text=True).stdout
+    return time.perf_counter() - start
+
+
+def table():
+    yield "the table for three cards, beside the second", table_seconds("L4,A100-40GB,H100"), table_seconds("A100-40GB")
+
+
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (sweep, hooks, growth)}
+    groups = {group.__name__: group for group in (sweep, hooks, growth, table)}
     for group in sys.argv[1:] or groups:
         for name, seconds, baseline in groups[group]():
             print(f"| {name} | {seconds:.3g} s | {baseline:.3g} s | {seconds / baseline:.2f} |", flush=True)

@@ -77,6 +77,9 @@ def _largest_checkpoint(trainer: Trainer, device: torch.device) -> tuple[int, st
         for value in list(vars(callback).values()):
             if issubclass(type(value), dict):
                 census.add(value)
+    # Searching the heap takes a tenth of a second, and CUDA's counter can tell that there is nothing to find.
+    if device.type == "cuda" and torch.cuda.memory_allocated(device) - census.total_bytes < threshold_bytes:
+        return None
     candidates = _checkpoint_like(trainer.lightning_module)
     sizes = [census.add(candidate) for candidate in candidates]
     if sum(sizes) < threshold_bytes:
@@ -92,8 +95,8 @@ def _checkpoint_like(module: torch.nn.Module) -> list[dict[Any, Any]]:
     states = [
         item
         for item in dicts
+        if (type(item) is not dict and is_state_dict(item))
         # A plain dict on the module is its own.
-        if is_state_dict(item)
         or (first in item and issubclass(type(item[first]), torch.Tensor) and id(item) not in attributes)
     ]
     ids = set(map(id, states))

@@ -11,7 +11,7 @@ from lightning_memsize.records.trace import HOOKS, NOTABLE_HOOK_BYTES
 class CudaMeter:
     def __init__(self, device: torch.device, record: Record, *, reset_peaks: bool) -> None:
         self.exact = reset_peaks
-        self._device = device
+        self._device = device if device.index is None else device.index  # torch takes a number more quickly.
         self._record = record
         self._reset_peaks = reset_peaks
         self._allocated = _Counter()

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from lightning_memsize.parallel.deepspeed.engine import FP32_BYTES, NORM_BYTES, Engine
+from lightning_memsize.parallel.ranks import distinct_ranks
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Block, EmptyCache, Parameter, Trace
@@ -45,7 +46,8 @@ class Stages1And2(Engine):
         self._shard = round_up(self.numel, _ALIGNMENT * self.ranks) // self.ranks
         ends = accumulate(parameter.numel for parameter in self.trainable)
         self._spans = {each: (end - each.numel, end) for each, end in zip(self.trainable, ends, strict=True)}
-        self._pieces = max(map(self._pieces_of, range(self.ranks)), key=self._cost)
+        ranks = distinct_ranks([(self._spans.values(), self._shard)], self.ranks)
+        self._pieces = max(map(self._pieces_of, ranks), key=self._cost)
         self._bucket: list[Parameter] = []
         self._filled = 0
         # Each backward makes a shard, and later ones are added to the first.

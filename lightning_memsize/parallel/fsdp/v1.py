@@ -6,6 +6,7 @@ from itertools import pairwise
 from math import prod
 
 from lightning_memsize.parallel.fsdp.base import COPY_STREAM, GATHER_STREAM, REDUCE_STREAM, Sharding
+from lightning_memsize.parallel.ranks import distinct_ranks
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Fsdp
 from lightning_memsize.records.trace import Enter, Trace, Unit
@@ -26,7 +27,8 @@ class Fsdp1(Sharding):
         super().__init__(trace, units, job)
         self.options = options
         self._spans = {unit: _spans(unit) for unit in units}
-        self._rank = max(range(options.shards), key=self._trainable_numel)
+        cuts = ((self._spans[unit].values(), self.shard_numel(unit)) for unit in units if unit.shards > 1)
+        self._rank = max(distinct_ranks(cuts, options.shards), key=self._trainable_numel)
         by_module = {unit.modules[0]: unit for unit in units if unit.shapes}
         entered = (event.module for event in trace.events if isinstance(event, Enter))
         order = [by_module[name] for name in dict.fromkeys(entered) if name in by_module]
