@@ -40,6 +40,8 @@ def call(model, x):
         ("H100", (2, 13), {"CUBLAS_WORKSPACE_CONFIG": ":4096:2:16:8"}, [SMALL, SMALL]),
         ("L4", (2, 13), {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}, []),
         ("L4", (2, 13), {"CUBLAS_WORKSPACE_CONFIG": "lots"}, [SMALL, SMALL]),
+        ("L4", (2, 15), {}, []),
+        ("L4", (2, 15), {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}, [SMALL, SMALL]),
     ],
 )
 def test_lasting_workspaces(gpu, version, environment, expected, monkeypatch):
@@ -53,6 +55,13 @@ def test_lasting_workspaces(gpu, version, environment, expected, monkeypatch):
 
 def test_old_releases_take_cublaslts_workspace_for_each_call():
     assert temporaries(trace_of(nn.Linear(8, 8), call, (meta(4, 8),), version=(2, 6)), "addmm") == [MIB]
+
+
+def test_new_releases_take_both_workspaces_for_each_call(monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    trace = trace_of(nn.Linear(8, 8), call, (meta(4, 8),), gpu="L4", version=(2, 15))
+    assert temporaries(trace, "addmm") == [MIB]
+    assert temporaries(trace, "mm")[-1] == SMALL
 
 
 def test_an_expanded_gradient_is_copied_for_cublas():

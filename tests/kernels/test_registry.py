@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torchvision  # noqa: F401
 
 import lightning_memsize.kernels  # noqa: F401
 from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, SPELLED, scratch
@@ -23,6 +22,7 @@ def test_every_rule_names_an_op_that_torch_has():
 
 
 def test_every_torchvision_rule_names_one_of_its_ops():
+    pytest.importorskip("torchvision")
     assert [name for name in registered("torchvision") if not schema_exists(name)] == []
 
 

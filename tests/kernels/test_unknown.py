@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 
 from lightning_memsize import estimate
@@ -39,6 +38,8 @@ def test_a_kernel_whose_memory_is_unknown_is_named_once(function, device, named)
 
 
 def test_ordinary_ops_get_no_note():
+    import torchvision
+
     def ordinary(x):
         image = F.conv2d(x[None, None], x[None, None, :3, :3])
         pooled = torchvision.ops.roi_align(image, [x.new_zeros(1, 4)], 2)

@@ -9,7 +9,6 @@ from lightning.pytorch.demos import Transformer
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torchvision import models
 
 from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.estimator import evaluate
@@ -98,6 +97,8 @@ def test_torchs_zero_recipe(name, measured_bytes, recorded):
 @pytest.mark.xfail(raises=AssertionError, reason="the emulated GPU misses it alike; see tests/benchmarks/README.md")
 def test_reserved_memory_of_a_vision_transformer():
     """logs.md at f6eddcd of rasbt/pytorch-memory-optim."""
+    from torchvision import models
+
     with torch.device("meta"):
         module = models.vit_l_16(num_classes=10)
     blocks = {models.vision_transformer.EncoderBlock}

@@ -1,6 +1,6 @@
 """cuBLAS and cuBLASLt: their workspaces, and the operands that must be copied for them.
 
-Follows aten/src/ATen/cuda/CublasHandlePool.cpp and native/cuda/Blas.cpp (torch 2.6 to 2.14).
+Follows aten/src/ATen/cuda/CublasHandlePool.cpp and native/cuda/Blas.cpp (torch 2.6 to 2.16).
 """
 
 import os
@@ -33,15 +33,22 @@ def _workspace_bytes(call: OpCall) -> int:
     return 32 * MIB if call.card.capability[0] in roomy else 8 * MIB + 128 * KIB
 
 
-def _lt_workspace(call: OpCall) -> Iterator[ScratchStep]:
-    """Taken for each call at first, kept since pytorch/pytorch#151163, and shared with cuBLAS since #168175."""
+def _workspaces(call: OpCall, *, lt: bool) -> Iterator[ScratchStep]:
+    """cuBLASLt's was taken for each call at first, kept since pytorch/pytorch#151163, and shared since #168175.
+
+    Since #194311 both are taken for each call. ROCm is still taken to keep them, which errs high.
+    """
     size, version = _setting(call, "CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE"), call.target.torch_version
-    size_bytes = int(size) * KIB if size.isdecimal() else 76 * MIB if is_rocm(call) else MIB
+    lt_bytes = int(size) * KIB if size.isdecimal() else 76 * MIB if is_rocm(call) else MIB
+    if version >= (2, 15) and _setting(call, "TORCH_CUBLAS_WORKSPACE_CACHE") != "1" and not is_rocm(call):
+        yield Temporary(lt_bytes if lt else _workspace_bytes(call))
+        return
     shared = {"0": False, "1": True}.get(os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", ""), version >= (2, 11))
-    if version < (2, 8):
-        yield Temporary(size_bytes)
-    elif not shared or is_rocm(call):
-        yield Workspace("cuBLASLt", size_bytes)
+    if lt and version < (2, 8):
+        yield Temporary(lt_bytes)
+    elif lt and (not shared or is_rocm(call)):
+        yield Workspace("cuBLASLt", lt_bytes)
+    yield Workspace("cuBLAS", _workspace_bytes(call))
 
 
 @scratch("cuda", "mm", "addmm", "addmm_", "_addmm_activation", "bmm", "baddbmm", "baddbmm_", "addbmm", "_grouped_mm")
@@ -49,15 +56,18 @@ def matmul(call: OpCall) -> Iterator[ScratchStep]:
     *addend, left, right = (call[name] for name in _OPERANDS if name in call.arguments)
     yield from (Temporary(matrix.nbytes) for matrix in (right, left) if not blas_can_read(matrix))
     # A bias vector is fused into the product, which only cuBLASLt can do. ROCm prefers it for every product.
-    if is_rocm(call) or (addend and addend[0].dim() == 1 and right.dim() == 2 and min(right.shape) > 1):
-        yield from _lt_workspace(call)
-    yield Workspace("cuBLAS", _workspace_bytes(call))
+    has_bias = bool(addend) and addend[0].dim() == 1 and right.dim() == 2 and min(right.shape) > 1
+    yield from _workspaces(call, lt=has_bias or is_rocm(call))
 
 
 @scratch("cuda", "mv", "addmv", "dot", "vdot", "linalg_solve_triangular", "triangular_solve", "linalg_lu_solve")
-@scratch("cuda", "_scaled_mm", "_scaled_mm_v2", "_int_mm")
 def other_routines(call: OpCall) -> Iterator[ScratchStep]:
-    yield Workspace("cuBLAS", _workspace_bytes(call))
+    return _workspaces(call, lt=False)
+
+
+@scratch("cuda", "_scaled_mm", "_scaled_mm_v2", "_int_mm")
+def narrow_products(call: OpCall) -> Iterator[ScratchStep]:
+    return _workspaces(call, lt=True)
 
 
 @outputs("cuda", "_weight_int4pack_mm")
