@@ -141,6 +141,11 @@ def map_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) 
     return _mapped(value, lambda part: convert(part) if isinstance(part, _ARRAYS) else _ENTER)
 
 
+def on_host(value: Any) -> Any:
+    """A copy whose tensors take no memory on a device."""
+    return map_arrays(value, lambda array: array.cpu() if isinstance(array, torch.Tensor) else array)
+
+
 def rebatch(batch: Any, size: int, new_size: int) -> Any:
     """A batch of `size` samples cut or repeated to `new_size`."""
     return batch if new_size == size else rows_of(batch, size, [index % size for index in range(new_size)])

@@ -15,6 +15,8 @@ from lightning_memsize.process.patching import Patch, Silent, ignore, patch
 # Trainer names this barrier in trainer/call.py (2.4 to 2.6). It follows every setup() hook, and precedes
 # configure_model and the restoring of a checkpoint, which may both need more memory than this machine has.
 AFTER_SETUP_HOOKS = "post_setup"
+# The class of what `Fabric.setup` returns. The public `is_wrapped` knows only its own package's.
+FABRIC_WRAPPER = "_FabricModule"
 
 
 _HARDWARE = {"accelerator", "devices", "num_nodes", "strategy", "precision", "plugins"}

@@ -24,10 +24,10 @@ Driver = Callable[[int], int]
 """Gives the address of a new segment of this size."""
 
 
-def segment_bytes(request_bytes: int) -> int:
-    """The segment that a request opens, under the default settings."""
+def segment_bytes(request_bytes: int, large_segment_bytes: int = Settings.large_segment_bytes) -> int:
+    """The segment that a request opens."""
     if request_bytes < OWN_SEGMENT_BYTES:
-        return SMALL_SEGMENT_BYTES if request_bytes <= SMALL_REQUEST_BYTES else 2 * OWN_SEGMENT_BYTES
+        return SMALL_SEGMENT_BYTES if request_bytes <= SMALL_REQUEST_BYTES else large_segment_bytes
     return round_up(request_bytes, SEGMENT_ROUNDING_BYTES)
 
 
@@ -191,13 +191,8 @@ class CachingAllocator:
         return chunk
 
     def _grow(self, pool: Pool, size_bytes: int) -> Chunk | None:
-        if pool.small:
-            segment_bytes = SMALL_SEGMENT_BYTES
-        elif size_bytes < OWN_SEGMENT_BYTES:
-            segment_bytes = self._settings.large_segment_bytes
-        else:
-            segment_bytes = round_up(size_bytes, SEGMENT_ROUNDING_BYTES)
-        return Chunk(self._driver(segment_bytes), segment_bytes, pool) if self._reserve(segment_bytes) else None
+        new_bytes = segment_bytes(size_bytes, self._settings.large_segment_bytes)
+        return Chunk(self._driver(new_bytes), new_bytes, pool) if self._reserve(new_bytes) else None
 
     def _reserve(self, size_bytes: int) -> bool:
         total_bytes = self.reserved_bytes + size_bytes

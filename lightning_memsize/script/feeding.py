@@ -17,7 +17,8 @@ from lightning_memsize.tracing.context import Context
 
 
 class Feeder:
-    def __init__(self, stop: Stop, job: Job, context: Context, found: Findings) -> None:
+    def __init__(self, stop: Stop, job: Job, context: Context, found: Findings, *, places: bool) -> None:
+        self._places = places
         self._stop, self._job, self._context, self._found = stop, job, context, found
         self._supplies: dict[Key, Supply | None] = dict(stop.supplies)
         keys = [key for key in stop.findings.training if key in stop.supplies]
@@ -67,7 +68,7 @@ class Feeder:
                 template = stretched(build(), self._job.stretch)
             with context.paused():
                 batch = HollowCopier(context).copy(template)
-            for tensor in tensors_in(batch) if self._job.looks_ahead else ():
+            for tensor in tensors_in(batch) if self._places else ():
                 context.ledger.place(tensor)
         context.ledger.category = category
         return batch

@@ -49,14 +49,13 @@ class Loop:
     ) -> None:
         assert stop.request is not None
         self._stop, self._child, self._optimizers = stop, child, optimizers
-        self._job, self._manner, self._trial = stop.request
-        self._is_probe = not self._job.looks_ahead
+        self._job, self._manner, self._trial, self._is_probe = stop.request
         self._trace, self._found, self._watchdog = Trace(), Findings(), Watchdog()
         device = torch.device("cuda", 0) if self._job.target.card else torch.device("cpu")
         self._context = Context(
             self._job.target, device, self._trace.note, generous=self._manner.generous, ledger=ledger
         )
-        self._feeder = Feeder(stop, self._job, self._context, self._found)
+        self._feeder = Feeder(stop, self._job, self._context, self._found, places=not self._is_probe)
         self._stack = ExitStack()
         self._rounds: list[Round] = []
         self._steady: int | None = None

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.data.workload import Workload
@@ -26,7 +27,7 @@ from lightning_memsize.rehearsal import peak_bytes_of
 from lightning_memsize.script.batches import Key
 from lightning_memsize.tracing.hollow import blocks_of
 
-_WRAPPERS = ("Wrapper", "_FabricModule", "OptimizedModule")
+_WRAPPERS = ("Wrapper", FABRIC_WRAPPER, "OptimizedModule")
 _SMALLER = "A loader that the first steps do not use has no larger batches, and is taken to need less than training."
 _TRIED = "A loader that the first steps do not use is taken to run the step's forward pass, without gradients."
 
@@ -54,6 +55,8 @@ class Request(NamedTuple):
     manner: Manner
     trial: Key | None = None
     """A loader whose batch is to go through the training step without gradients."""
+    is_probe: bool = False
+    """It is only to see what the script does, and nothing is placed on the device."""
 
 
 class Late(NamedTuple):
@@ -101,8 +104,8 @@ class Stop:
 
     def probe(self, target: Target, parallelism: Parallelism) -> Findings:
         """Let the script go on in a fork, to see what its loaders are for."""
-        job = Job(self.root, (), target, parallelism=parallelism, own_loop=self, looks_ahead=False)
-        self.findings = self._fork(Request(job, Manner()))[1]
+        job = Job(self.root, (), target, parallelism=parallelism, own_loop=self)
+        self.findings = self._fork(Request(job, Manner(), is_probe=True))[1]
         datasets = {key[0] for key in self.findings.training}
         others = [key for key in self.supplies if key[0] not in datasets]
         self.validation = [key for key in dict.fromkeys([*self.findings.evaluated, *others]) if key in self.supplies]

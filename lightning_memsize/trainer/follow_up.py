@@ -5,10 +5,8 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import torch
-
 from lightning_memsize._compat.lightning_loaders import count_turns, loop_of
-from lightning_memsize.batches import batch_size_of, map_arrays
+from lightning_memsize.batches import batch_size_of, on_host
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.supply import supply_of_batch
 from lightning_memsize.data.workload import VALIDATION, Workload, workload_of_job
@@ -84,7 +82,7 @@ class FollowUp:
             return self._plan_main(workload, self._for_each_loader(role, batch))
         if workload is not None and workload.job.validation_fallback and not workload.job.validation_batches:
             # The sanity check comes before the first training batch.
-            batches = _on_host(self._for_each_loader(role, batch))
+            batches = on_host(self._for_each_loader(role, batch))
             self.awaits_first_batch = replace(workload.replace(validation_batches=batches), validation=_feed(batches))
             if self._may_cut(role):
                 self._cut_for_sanity_check(workload.job, batches)
@@ -206,10 +204,5 @@ def _feed(batches: tuple[Any, ...]) -> Feed:
     return Feed(tuple(supply_of_batch(batch, batch_size_of(batch)) for batch in batches))
 
 
-def _on_host(batches: tuple[Any, ...]) -> tuple[Any, ...]:
-    """To keep for later, where they take nothing from the run."""
-    return map_arrays(batches, lambda array: array.cpu() if isinstance(array, torch.Tensor) else array)
-
-
 def _off_the_device(job: Job) -> Job:
-    return replace(job, batches=_on_host(job.batches) if job.transferred else job.batches, validation_batches=())
+    return replace(job, batches=on_host(job.batches) if job.transferred else job.batches, validation_batches=())

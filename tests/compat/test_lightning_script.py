@@ -1,6 +1,8 @@
 import importlib
 
 import pytest
+from lightning.fabric import Fabric
+from torch import nn
 
 from lightning_memsize._compat import lightning_script as script
 from tests.truth import QUIET
@@ -56,3 +58,7 @@ def test_deepspeed_strategy_can_be_built(package):
     with script.deepspeed_strategy_without_deepspeed(package):
         strategy = package.strategies.DeepSpeedStrategy(stage=3)
     assert strategy.config["zero_optimization"]["stage"] == 3
+
+
+def test_fabric_wraps_a_module_in_this_class():
+    assert type(Fabric(accelerator="cpu").setup(nn.Linear(1, 1))).__name__ == script.FABRIC_WRAPPER

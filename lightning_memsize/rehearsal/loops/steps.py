@@ -12,7 +12,7 @@ from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
-from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, rows_of, stretched, tensors_in
+from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, on_host, rows_of, stretched, tensors_in
 from lightning_memsize.isolation.sandbox import Watchdog
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.pieces import joined, pieces_of, sized_for
@@ -244,7 +244,7 @@ class Steps:
             hooks.of_callbacks(f"on_{phase}_batch_end", output, batch, *where)
             getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
             if phase == "predict" and job.loop and job.loop.keeps_predictions:
-                self._results.kept.append(map_arrays(output, _on_host))
+                self._results.kept.append(on_host(output))
             del batch, output
         self._loaded = None
         return starts
@@ -287,7 +287,3 @@ def _invent_gradients(labels: Labels, weights: Iterable[torch.Tensor]) -> None:
 
 def _copy(array: Any) -> Any:
     return array.detach().clone() if isinstance(array, torch.Tensor) else array
-
-
-def _on_host(array: Any) -> Any:
-    return array.cpu() if isinstance(array, torch.Tensor) else array
