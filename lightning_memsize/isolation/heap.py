@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 
 # Full collections get at most this share of the time. The first is due this long after the first rehearsal.
 _SHARE, _FIRST_SECONDS = 0.05, 5.0
+# Python 3.12 counts the few hundred objects that it never frees as frozen.
+_MOST_IMMORTAL = 1000
 _due: float | None = None
 
 
@@ -28,7 +30,7 @@ def collect_if_due() -> None:
 @contextmanager
 def frozen_heap() -> Iterator[None]:
     """Collections visit only the block's own objects, and not everything that the process imported."""
-    if gc.get_freeze_count():
+    if gc.get_freeze_count() > _MOST_IMMORTAL:  # The program has frozen objects itself, and would lose that.
         yield
         return
     gc.freeze()  # Effect.FROZEN_HEAP

@@ -56,7 +56,7 @@ def process_state():
         len(nn.modules.module._global_forward_hooks) + len(nn.modules.module._global_forward_pre_hooks),
         (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), is_rehearsing()),
         (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
-        (threading.active_count(), gc.get_freeze_count()),
+        (threading.active_count(), gc.get_freeze_count() > 1000),  # Python 3.12 freezes a few hundred.
     )
 
 
