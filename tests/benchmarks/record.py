@@ -61,6 +61,7 @@ def verdict_under(limit_bytes, meter, case, module, batch):
     return {
         "limit_bytes": limit_bytes,
         "budget_bytes": callback.estimate.budget_bytes,
+        "required_bytes": callback.estimate.required_bytes,
         "fits": callback.estimate.fits,
         "survived": survived if meter.accelerator == "cuda" else None,
         "callback_phases": dict(callback.measured),
@@ -74,13 +75,15 @@ def record_case(meter, case):
         return {"skipped": "it does not fit on this device"}
     options = {"precision": case.precision, "accumulate_grad_batches": case.accumulate}
     predicted = estimate(module, batch, device=meter.accelerator, **options).to_dict()
-    # One more of the allocator's small segments, since a fraction cannot name a limit to the byte.
-    limits = predicted["required_bytes"] + 2 * MIB, int(TOO_LITTLE * measured["peak_bytes"])
+    short = verdict_under(int(TOO_LITTLE * measured["peak_bytes"]), meter, case, module, batch)
+    # The callback's own figure, which knows the length of the run. And one more of the allocator's small segments,
+    # since a fraction cannot name a limit to the byte.
+    enough = verdict_under(short["required_bytes"] + 2 * MIB, meter, case, module, batch)
     return {
         "library_version": version(case.library),
         "measured": measured,
         "predicted": {name: predicted[name] for name in (*measured, "required_bytes", "method", "notes")},
-        "verdicts": [verdict_under(limit, meter, case, module, batch) for limit in limits],
+        "verdicts": [enough, short],
     }
 
 
