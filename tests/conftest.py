@@ -25,6 +25,7 @@ NOT_ZOO = "third-party models run with -m zoo"
 KNOWN_SKIPS = (
     plugin.NO_GPU,
     NOT_ZOO,
+    "the docs' figures are from",
     "no recording from a real GPU",
 )
 

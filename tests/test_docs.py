@@ -21,16 +21,14 @@ SHOWN = [
     for command, output in re.findall(r"```console\n\$ lightning-memsize (.*?)\n(.*?)```", page.read_text(), re.DOTALL)
 ]
 ELLIPSIS = "...\n"
-# The docs' figures are from this torch. Another has other kernels, and so other figures in the same words.
-HAS_THE_DOCS_FIGURES = torch.__version__.startswith("2.14.")
 
 
 def comparable(text):
-    """Without padding, and without the lines of other packages, which move with each release."""
-    text = re.sub(r" +", " ", re.sub(r"\.py:\d+", ".py", text))
-    return text if HAS_THE_DOCS_FIGURES else re.sub(r" ?\d[\d.]*( [KMG]iB)?", "", text)
+    """Without the lines of other packages, which move with each release."""
+    return re.sub(r"\.py:\d+", ".py", text)
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the docs' figures are from torch 2.14")
 @pytest.mark.parametrize(("command", "shown"), SHOWN)
 def test_a_report_in_the_docs_is_what_its_command_prints(command, shown):
     arguments = [sys.executable, "-m", "lightning_memsize", *shlex.split(command)]

@@ -185,6 +185,12 @@ def default_device_type() -> str:
     return getattr(torch.utils._device.CURRENT_DEVICE, "type", "cpu")
 
 
+def forget_default_device() -> None:
+    torch.set_default_device(None)
+    # torch 2.6 leaves a None here, on which its own getter fails.
+    vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+
+
 def backward_entry() -> tuple[object, str]:
     """The one function that `backward()` and `autograd.grad()` both end in, as (owner, attribute)."""
     return torch.autograd, "_engine_run_backward"

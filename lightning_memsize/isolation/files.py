@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from lightning_memsize._compat.python import pathlib_functions
 from lightning_memsize.isolation.state import fence, fenced_patch, flags
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch
@@ -137,6 +138,10 @@ def throwaway_files(folder: str | None = None) -> Iterator[None]:
             **{(os, name): overlay.rename for name in ("rename", "replace")},
             **{(os, name): ignore for name in _METADATA if hasattr(os, name)},
         }
+        if kept := pathlib_functions():
+            places |= {
+                (kept, name): places[io if name == "open" else os, name] for _, name in places if hasattr(kept, name)
+            }
         for (module, name), (position, *names) in _NATIVE_WRITERS.items():
             owner = sys.modules.get(module)
             if isinstance(writer := getattr(owner, name, None), type) and "__dict__" in dir(writer):

@@ -50,6 +50,7 @@ class PlannedGpu:
             (torch.cuda, "memory_summary"): answer(""),
             (torch.backends.mps, "is_available"): lambda original: not self.count and original(),
             (torch.accelerator, "current_accelerator"): self._accelerator,
+            (torch.accelerator, "is_available"): lambda original: torch.cuda.is_available() or original(),
             (torch.accelerator, "current_device_index"): answer(0),
             (torch.accelerator, "set_device_index"): ignore,
             **{(torch.cuda, name): self._asked for name in _ABOUT_THE_CARD},

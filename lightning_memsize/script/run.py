@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.torch_cuda import without_driver
-from lightning_memsize._compat.torch_dispatch import backward_entry
+from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
 from lightning_memsize.data.scan import WITHOUT_WORKERS
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.inputs.strategies import ddp_of
@@ -114,7 +114,7 @@ class Run:
         """Give the process back. What the script has put on the card stays hollow."""
         self.mode.is_off = True
         self._all.close()
-        torch.set_default_device(None)
+        forget_default_device()
 
     def on_the_card(self) -> tuple[Block, ...]:
         gc.collect()

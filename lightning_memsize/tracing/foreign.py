@@ -29,6 +29,9 @@ class Foreign:
             resume, self._on_return = self._on_return, None
             resume()
             return NotImplemented
+        # Older releases detach each view's result once more, so sending this op again would never end.
+        if op is torch.ops.aten.detach.default and torch.__version__ < "2.10":
+            return NotImplemented
         if kwargs.get("device") == torch.device("cpu"):
             given = [item for item in tree_leaves(args) if isinstance(item, torch.Tensor)]
             on_target = any(map(context.on_target, given)) if context.placement is None else context.placement

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 from lightning_memsize._compat import torch_dispatch as dispatch
-from lightning_memsize._compat.torch_dispatch import default_device_type
+from lightning_memsize._compat.torch_dispatch import default_device_type, forget_default_device
 
 aten = torch.ops.aten
 
@@ -99,5 +99,5 @@ def test_default_device_type():
     try:
         assert default_device_type() == "meta"
     finally:
-        torch.set_default_device(None)
-    assert default_device_type() == "cpu"
+        forget_default_device()
+    assert default_device_type() == torch.get_default_device().type == "cpu"

@@ -1,5 +1,7 @@
 import inspect
 
+import transformers
+from packaging.version import Version
 from transformers import PreTrainedModel, modeling_utils
 
 from lightning_memsize._compat import transformers_loading as names
@@ -7,7 +9,9 @@ from lightning_memsize._compat.transformers_loading import FIND_FILES, HUB_KERNE
 
 
 def test_from_pretrained_goes_through_each_name():
-    assert {FIND_FILES, HUB_KERNELS, LOAD, SPREAD} <= set(PreTrainedModel.from_pretrained.__code__.co_names)
+    called = set(PreTrainedModel.from_pretrained.__code__.co_names)
+    assert {FIND_FILES, LOAD, SPREAD} <= called
+    assert HUB_KERNELS in called or Version(transformers.__version__) < Version("5.27")
     assert list(inspect.signature(getattr(PreTrainedModel, LOAD)).parameters)[:2] == ["model", "state_dict"]
     assert list(inspect.signature(getattr(modeling_utils, SPREAD)).parameters)[:2] == ["model", "device_map"]
 

@@ -149,7 +149,9 @@ LOADERS = {
     "random dataset": lambda: DataLoader(Drawn(), 4),
     "closure over a generator": lambda: DataLoader(Drawn(random.Random(7).random), 4),
     "nested": lambda: DataLoader(Subset(ConcatDataset([Drawn(), Drawn()]), range(6, 18)), 4, shuffle=True),
-    "persistent workers": lambda: DataLoader(Drawn(), 4, shuffle=True, num_workers=1, persistent_workers=True),
+    "persistent workers": lambda: DataLoader(
+        Drawn(), 4, shuffle=True, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    ),
     "open file": lambda: DataLoader(Lines(), 4),
     "collate that pops": lambda: DataLoader(
         [{"inputs": torch.ones(16, 4), "target": index / 12} for index in range(12)],

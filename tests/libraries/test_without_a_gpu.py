@@ -19,6 +19,13 @@ MIB = 2**20
 GENERATED = Witness()
 
 
+@pytest.fixture(autouse=True)
+def one_lasting_workspace(monkeypatch):
+    """In every release of torch, so that it adds the same to each peak."""
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+    monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "0")
+
+
 def on_l4(loss, module=None, **options):
     module = nn.Linear(256, 256) if module is None else module
     return estimate(module, torch.ones(1024, 256), device="L4", loss_fn=lambda model, x: loss(model(x)), **options)
@@ -83,8 +90,9 @@ def test_a_kernel_in_python_is_traced():
     assert extra_mib(in_python) == pytest.approx(16, abs=0.1)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its Triton needs a driver to define such a kernel")
 def test_a_triton_kernel_that_autotunes_empties_the_cache_once():
-    import triton
+    triton = pytest.importorskip("triton")
 
     @triton.autotune([triton.Config({}, num_warps=count) for count in (2, 4)], key=[], restore_value=["pointer"])
     @triton.jit
@@ -162,6 +170,9 @@ def test_an_answer_that_may_be_kept_is_about_this_machine():
 
 @pytest.mark.parametrize("padded", [False, True])
 def test_flash_attention_without_the_package_takes_what_torchs_copy_does(padded):
+    if padded and torch.__version__ < "2.7":
+        pytest.skip("torch's kernel for sequences of several lengths cannot be traced")
+
     def peak_bytes(attention):
         def loss(model, batch):
             return model(batch, attention_mask=(batch > 0) if padded else None, labels=batch, use_cache=False).loss

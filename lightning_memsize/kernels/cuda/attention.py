@@ -120,7 +120,7 @@ def _cudnn_serves(call: OpCall) -> bool:
 
 
 def _priority(call: OpCall) -> list[str]:
-    order = [name for name in attention_priority() if name in _DEFAULT_ORDER]
+    order = [name for name in dict.fromkeys(attention_priority()) if name in _DEFAULT_ORDER]
     version = call.target.torch_version
     # The wheels of 2.10 bundle a cuDNN that torch considers too old to put first.
     cudnn_first = call.card.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
