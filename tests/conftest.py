@@ -70,6 +70,13 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def lasting_workspaces(monkeypatch):
+    """For figures that are small beside cuBLAS's workspace: it then adds the same to each peak, in every torch."""
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+    monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "0")
+
+
 @pytest.fixture(scope="session")
 def emulator():
     if reason := library.obstacle():

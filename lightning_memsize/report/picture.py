@@ -52,7 +52,8 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
         ) from error
 
     # The margins are fixed, since a layout engine would draw everything twice, in every run that logs the picture.
-    figure = Figure(figsize=(10, 5.2), dpi=120, facecolor="white", layout="none")
+    figure = Figure(figsize=(10, 5.2), dpi=120, facecolor="white")
+    figure.set_layout_engine("none")
     figure.subplots_adjust(left=0.075, right=0.79, bottom=0.15, top=0.87)
     # A notebook knows how to show a figure only once pyplot has been used.
     vars(figure)["_repr_png_"] = partial(_as_png, figure)

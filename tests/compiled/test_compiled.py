@@ -28,9 +28,7 @@ def test_against_the_real_compile(name):
     assert abs(reserved) < 0.1
 
 
-def test_layers_share_one_attention_mask_as_in_the_real_compile(monkeypatch):
-    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # Or it would count at one peak and not at the other.
-
+def test_layers_share_one_attention_mask_as_in_the_real_compile(lasting_workspaces):
     def peak_bytes(layers):
         @torch.compile(backend="aot_eager")
         def loss(model, x):

@@ -19,11 +19,7 @@ MIB = 2**20
 GENERATED = Witness()
 
 
-@pytest.fixture(autouse=True)
-def one_lasting_workspace(monkeypatch):
-    """In every release of torch, so that it adds the same to each peak."""
-    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
-    monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "0")
+pytestmark = pytest.mark.usefixtures("lasting_workspaces")
 
 
 def on_l4(loss, module=None, **options):

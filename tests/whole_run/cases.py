@@ -236,6 +236,18 @@ def leak_in_validation_within_one_epoch():
     return Run(Leaks(), samples(12), samples(10), {"max_epochs": 1, "val_check_interval": 3})
 
 
+@case("Memory leak: self.kept")
+def training_on_top_of_a_leak_in_validation():
+    class Leaks(Base):
+        def training_step(self, x, index):
+            return self(x.repeat(8, 1)).square().mean()
+
+        def validation_step(self, x, index):
+            self.kept.append(self.backbone(x))
+
+    return Run(Leaks(), samples(12), samples(10), {"max_epochs": 1, "val_check_interval": 3})
+
+
 @case("self.kept")
 def list_cleared_when_the_next_epoch_starts():
     class Clears(Base):

@@ -46,7 +46,8 @@ class Waits(Base):
 
 
 def prefetching():
-    return Run(Waits(16), DataLoader(Clips(), 2, num_workers=2, prefetch_factor=3), options={"max_epochs": 1})
+    loader = DataLoader(Clips(), 2, num_workers=2, prefetch_factor=3, multiprocessing_context="fork")
+    return Run(Waits(16), loader, options={"max_epochs": 1})
 
 
 def test_prefetched_batches_count_towards_a_cpu_verdict_and_against_shared_memory(monkeypatch):

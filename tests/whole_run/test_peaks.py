@@ -51,7 +51,7 @@ def test_on_a_gpu(name):
 @pytest.mark.parametrize("action", ["scale", "maximize"])
 @pytest.mark.parametrize("name", ["loss_that_starts_at_a_step", "sizes_computed_from_the_epoch", "size_from_random"])
 @pytest.mark.cuda(mib=700)
-def test_the_batch_is_sized_for_the_later_stage(name, action):
+def test_the_batch_is_sized_for_the_later_stage(name, action, lasting_workspaces):
     run, callback = CASES[name][0](), MemSizeCallback(action=action, verbose=False)
     run.train = torch.utils.data.DataLoader(torch.randn(4096, 16), 1024)
     trainer = run.start(callback, accelerator="cuda", devices=1)

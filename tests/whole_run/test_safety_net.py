@@ -57,7 +57,7 @@ def test_likewise_on_a_gpu(ours_first):
 
 
 @pytest.mark.cuda
-def test_headroom_that_is_nearly_gone():
+def test_headroom_that_is_nearly_gone(lasting_workspaces):
     callback = MemSizeCallback(budget="400MiB", verbose=False)
     spike = unforeseen("on_train_epoch_end", 378 * MIB)
     said = warnings_of(Run(Base(), samples(3)), callback, spike, accelerator="cuda", devices=1)

@@ -189,6 +189,7 @@ class Epochs:
             if job.stage == "fit" and collector.growth and collector.lasts and not collector.lasted:
                 with self.later("A second validation"):
                     start = self.here()
+                    collector.count_anew()
                     self._pass_over(visit, templates)
                     visit.closing = Stretch(start, start)
         visit.closing = visit.closing._replace(end=self.here())

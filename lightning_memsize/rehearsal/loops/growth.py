@@ -87,6 +87,10 @@ class Collector:
         lengths = self._lengths()
         self._starts = {**lengths, **self._starts} if self.lasted else lengths
 
+    def count_anew(self) -> None:
+        """Call it before a second pass in one visit. What the first carried came after that visit's training."""
+        self._carried = 0
+
     @contextmanager
     def measuring(self) -> Iterator[None]:
         self._rate, self._batch_bytes = Rate(), 0
