@@ -33,7 +33,7 @@ def comparable(text):
 def test_a_report_in_the_docs_is_what_its_command_prints(command, shown):
     arguments = [sys.executable, "-m", "lightning_memsize", *shlex.split(command)]
     printed = comparable(subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=600).stdout)
-    for part in comparable(shown).split(ELLIPSIS):
+    for part in filter(None, comparable(shown).split(ELLIPSIS)):
         assert part in printed
         printed = printed.partition(part)[2]
 

@@ -76,9 +76,10 @@ def record_case(meter, case):
     options = {"precision": case.precision, "accumulate_grad_batches": case.accumulate}
     predicted = estimate(module, batch, device=meter.accelerator, **options).to_dict()
     short = verdict_under(int(TOO_LITTLE * measured["peak_bytes"]), meter, case, module, batch)
-    # The callback's own figure, which knows the length of the run. And one more of the allocator's small segments,
-    # since a fraction cannot name a limit to the byte.
-    enough = verdict_under(short["required_bytes"] + 2 * MIB, meter, case, module, batch)
+    # The callback knows the length of the run, and may ask for more. One more of the allocator's small segments is
+    # added, since a fraction cannot name a limit to the byte.
+    required_bytes = max(predicted["required_bytes"], short["required_bytes"])
+    enough = verdict_under(required_bytes + 2 * MIB, meter, case, module, batch)
     return {
         "library_version": version(case.library),
         "measured": measured,
