@@ -27,6 +27,9 @@ from tests.truth import Witness, allocator_peak
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "H100"])
 
+# Python 3.12 counts a few hundred objects as frozen, and not always the same number.
+IMMORTAL = 1000 if sys.version_info[:2] == (3, 12) else 0
+
 
 def traced(step, net=None, device="cpu", **attributes):
     module = Lit(net or mlp(), step)
@@ -56,7 +59,7 @@ def process_state():
         len(nn.modules.module._global_forward_hooks) + len(nn.modules.module._global_forward_pre_hooks),
         (torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), is_rehearsing()),
         (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
-        (threading.active_count(), gc.get_freeze_count() > 1000),  # Python 3.12 freezes a few hundred.
+        (threading.active_count(), max(gc.get_freeze_count(), IMMORTAL)),
     )
 
 
