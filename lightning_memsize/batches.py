@@ -26,6 +26,7 @@ _ENTER = object()
 _DEEPEST = 8
 _LONGEST_READ = 32
 _ARRAYS = (torch.Tensor, np.ndarray)
+_ONLY_TENSORS = {torch.Tensor}
 _SEQUENCES = (list, tuple, deque)
 _SCALARS = (str, int, float, bytes, type(None), Number)
 # They may refer to tensors, but those are no part of a batch.
@@ -73,11 +74,23 @@ def tensors_in(value: Any, *, objects: bool = True) -> list[torch.Tensor]:
     """Its tensors, in order. Without `objects`, only containers and dataclasses are entered."""
     if type(value) is torch.Tensor:
         return [value]
+    # The usual batches, which come here in every step.
+    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    if 0 < len(parts) <= _LONGEST_READ and set(map(type, parts)) == _ONLY_TENSORS:
+        return list(parts)
     return [leaf for _, leaf in _leaves(value, objects, (), ()) if issubclass(type(leaf), torch.Tensor)]
 
 
+def bytes_of(tensors: list[torch.Tensor]) -> int:
+    """Of their own elements, whatever storage they are views of."""
+    size_bytes = 0
+    for tensor in tensors:
+        size_bytes += tensor.numel() * tensor.element_size()
+    return size_bytes
+
+
 def tensor_bytes(batch: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+    return bytes_of(tensors_in(batch))
 
 
 def tensor_shapes(batch: Any) -> list[tuple[int, ...]]:

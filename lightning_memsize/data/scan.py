@@ -248,8 +248,12 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     items: list[_Item] = []
     sizes: list[int] = []
     seen = 0
-    for indices in _until(deadline, [batches[0], *extremes, *_spread(batches, max(scan.items - 1, 1))]):
-        batch = draw(loader, **{"batch_sampler" if batched else "sampler": [indices]})
+    chosen = [batches[0], *extremes, *_spread(batches, max(scan.items - 1, 1))]
+    sampler = "batch_sampler" if batched else "sampler"
+    drawn: Iterable[Any] = copy_loader(loader, **WITHOUT_WORKERS, **{sampler: chosen})
+    if iterates_itself(loader):  # It may read far ahead.
+        drawn = (draw(loader, **{sampler: [indices]}) for indices in chosen)
+    for indices, batch in _until(deadline, zip(chosen, drawn, strict=False)):
         count = len(indices) if batched else batch_size_of(batch)
         item = _Item(count, batch, shapes_in(tensors_in(batch)), tensor_bytes(batch))
         # Only the first, the smallest and the largest stay in memory.

@@ -81,6 +81,9 @@ class Copier:
             return value
         if id(value) in self.memo:
             return self.memo[id(value)]
+        # Each module has a dozen of these for its hooks.
+        if type(value) in (dict, set, collections.OrderedDict) and not value and not attributes_of(value):
+            return self.remember(value, type(value)())
         return self.remember(value, self.duplicate(value, 0 if isinstance(value, torch.nn.Module) else depth + 1))
 
     def duplicate(self, value: Any, depth: int) -> Any:

@@ -6,11 +6,40 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import psutil
+import torch
+
+from lightning_memsize.units import MIB
+
 # Full collections get at most this share of the time. The first is due this long after the first rehearsal.
 _SHARE, _FIRST_SECONDS = 0.05, 5.0
+_NOTABLE_BYTES = 16 * MIB
 # Python 3.12 counts the few hundred objects that it never frees as frozen.
 _MOST_IMMORTAL = 1000
+
+
+class Mark:
+    """The memory of the process when its heap was last gone through, which takes tenths of a second."""
+
+    def __init__(self) -> None:
+        self._level_bytes = 0
+
+    def set(self) -> None:
+        self._level_bytes = _level_bytes()
+
+    def is_passed(self) -> bool:
+        """Whether it has grown notably since, from the lowest that it was seen at."""
+        level_bytes = _level_bytes()
+        self._level_bytes = min(self._level_bytes, level_bytes)
+        return level_bytes - self._level_bytes >= _NOTABLE_BYTES
+
+
+def _level_bytes() -> int:
+    return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)
+
+
 _due: float | None = None
+_collected = Mark()
 
 
 def collect_if_due() -> None:
@@ -19,12 +48,14 @@ def collect_if_due() -> None:
     start = time.monotonic()
     if _due is None:
         _due = start + _FIRST_SECONDS
-    elif start >= _due and gc.isenabled():
+        _collected.set()
+    elif start >= _due and gc.isenabled() and _collected.is_passed():
         gc.collect()
         # glibc keeps the holes that they leave, unless it is asked to return them.
         with suppress(AttributeError, OSError, TypeError):
             ctypes.CDLL(None).malloc_trim(0)
         _due = start + (time.monotonic() - start) / _SHARE
+        _collected.set()
 
 
 @contextmanager

@@ -25,9 +25,13 @@ class Guard:
             return None
         try:
             return work(*args, **kwargs)
-        except MemSizeWarning:
-            raise  # The user's filters turned it into an error.
         except Exception as error:
-            self.failed.add(part)
-            warn(f"{part} failed and is switched off; the run goes on. {type(error).__name__}: {error}")
+            self.switch_off(part, error)
             return None
+
+    def switch_off(self, part: str, error: Exception) -> None:
+        """For code in every step, which catches the error itself to save a call."""
+        if isinstance(error, MemSizeWarning):
+            raise error  # The user's filters turned it into an error.
+        self.failed.add(part)
+        warn(f"{part} failed and is switched off; the run goes on. {type(error).__name__}: {error}")

@@ -15,6 +15,7 @@ from lightning_memsize.monitor.wandb_rows import joining_next_row
 from lightning_memsize.monitor.window import Window
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.trace import PHASES
+from lightning_memsize.report.picture import pixels_of
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB
 
@@ -134,10 +135,4 @@ def _write_layout(logger: Any) -> None:
 
 def _write_picture(logger: Any, estimate: Estimate, step: int) -> None:
     if is_a(logger, "TensorBoardLogger") and estimate.timeline and importlib.util.find_spec("matplotlib"):
-        # Closing a figure imports pyplot, which picks a GUI backend. This one was never registered with it.
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-        from numpy import asarray
-
-        canvas = FigureCanvasAgg(estimate.plot())
-        canvas.draw()
-        logger.experiment.add_image(_PICTURE, asarray(canvas.buffer_rgba())[..., :3], step, dataformats="HWC")
+        logger.experiment.add_image(_PICTURE, pixels_of(estimate), step, dataformats="HWC")

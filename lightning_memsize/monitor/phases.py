@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_run import is_accumulating, is_last_batch
-from lightning_memsize.batches import tensor_bytes, tensors_in
+from lightning_memsize.batches import bytes_of, tensor_bytes, tensors_in
 from lightning_memsize.monitor.meters.protocol import Batch, Meter
 from lightning_memsize.records.trace import HOOKS, SETUP
 
@@ -34,7 +34,7 @@ class Phases:
         self._in_batch = False
         self._saving = False
         self._micro_batches = 0
-        self._automatic = trainer.lightning_module.automatic_optimization
+        self.is_automatic = trainer.lightning_module.automatic_optimization
         self._first_global_step = 0
         self._epoch = -1
         self._trainable = 0
@@ -42,6 +42,7 @@ class Phases:
         """The phase of the user's hooks that are running between two batches."""
         module, callbacks = trainer.lightning_module, taking_memory(trainer.callbacks)  # type: ignore[attr-defined]
         self._has_hooks = cache(partial(has_hooks, module, callbacks))
+        self._work: dict[str, tuple[bool, bool]] = {}
         self._has_metrics = any(is_a(part, "Metric") for part in module.modules())
 
     def begin_loop(self, phase: str) -> None:
@@ -67,14 +68,20 @@ class Phases:
         is_cut_short = self._in_batch
         self.settle()
         if self.current not in (SETUP, CHECKPOINT_RESTORE):
-            has_work = self._ends_with_work(self.current)
+            has_work = self._work_after(self.current)[0]
             self._begin_hooks(self.current, closely=has_work and not is_cut_short, often=has_work)
 
-    def _ends_with_work(self, phase: str) -> bool:
-        loop = _loop_of(phase)
-        next_start = ["on_train_epoch_start"] if loop == "train" else []
-        keeps = self._has_metrics or phase == "predict"
-        return keeps or self._has_hooks(f"on_{loop}_epoch_end", f"on_{loop}_end", *next_start)
+    def _work_after(self, phase: str) -> tuple[bool, bool]:
+        """Whether the user's code runs after the last batch of this phase, and whether it may after any."""
+        if phase not in self._work:
+            loop = _loop_of(phase)
+            next_start = ["on_train_epoch_start"] if loop == "train" else []
+            keeps = self._has_metrics or phase == "predict"
+            self._work[phase] = (
+                keeps or self._has_hooks(f"on_{loop}_epoch_end", f"on_{loop}_end", *next_start),
+                self._has_hooks(f"on_{loop}_batch_end", "on_validation_start"),
+            )
+        return self._work[phase]
 
     def end_loop(self, phase: str) -> None:
         """Take one more lap, as epoch-end hooks often concatenate every batch's results."""
@@ -98,13 +105,16 @@ class Phases:
             self._in_hooks = None
             self._meter.end_hooks(phase, arrived_bytes)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether there is anything to `settle`."""
+        return bool(self._in_batch or self._saving or self._in_hooks)
+
     def batch_arrived(self, data: Any) -> None:
-        if self._in_batch or self._saving or self._in_hooks:
-            self.settle(tensor_bytes(data))
+        self.settle(tensor_bytes(data))
 
     def begin_batch(self, kind: str, data: Any, loader: int) -> None:
         tensors = tensors_in(data)
-        size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         self.shapes = [tensor.shape for tensor in tensors[:_SHAPES_KEPT] if not tensor.is_nested]
         if kind == "train" and self._epoch != self._trainer.current_epoch:
             self._notice_unfreezing()
@@ -116,7 +126,7 @@ class Phases:
             self._micro_batches = 0 if steps else self._micro_batches + 1
         else:
             variant = (self._trainable, stage, self._micro_batches == 0, loader)
-        self.batch = Batch(kind, size_bytes, variant)
+        self.batch = Batch(kind, bytes_of(tensors), variant)
         self.current, self._in_batch = "forward" if kind == "train" else kind, True
         self._meter.begin_batch(self.batch, data)
 
@@ -136,10 +146,10 @@ class Phases:
             self.current = "forward"
             if self.optimizer_steps < SETTLED_STEPS:
                 self.optimizer_steps = self._trainer.global_step - self._first_global_step
-        loop = _loop_of(self.current)
+        ends_with_work, is_followed = self._work_after(self.current)
         # Metrics are computed, and the callbacks that are listed before ours called, before we hear of the end.
-        closely = self._ends_with_work(self.current) and is_last_batch(self._trainer)
-        if closely or self._has_hooks(f"on_{loop}_batch_end", "on_validation_start"):
+        closely = ends_with_work and is_last_batch(self._trainer)
+        if closely or is_followed:
             self._begin_hooks(self.current, closely=closely, often=True)
 
     def before_backward(self) -> None:
@@ -147,8 +157,8 @@ class Phases:
         self._switch("forward", "backward")
 
     def after_backward(self) -> None:
-        if not self._automatic:
-            self._switch("backward", "forward")
+        """Under manual optimization. Otherwise backward lasts until the optimizer's step or the batch's end."""
+        self._switch("backward", "forward")
 
     def before_optimizer_step(self) -> None:
         if self.current != "optimizer":

@@ -59,10 +59,10 @@ def _guarded(event: Callable[Concatenate[Monitor, P], None]) -> Callable[Concate
     @wraps(event)
     def guarded(self: Monitor, /, *args: P.args, **kwargs: P.kwargs) -> None:
         try:
-            self._guard.run(MONITORING, event, self, *args, **kwargs)
-        finally:
-            if MONITORING in self._guard.failed:
-                self.close()
+            if MONITORING not in self._guard.failed:
+                event(self, *args, **kwargs)
+        except Exception as error:
+            self._switch_off(MONITORING, error, self.close)
 
     return guarded
 
@@ -109,15 +109,29 @@ class Monitor:
         self._guard.failed.add(_MEASURING)
         self._guard.run("Ending the memory measurements", self._resources.close)
 
-    def _measure(self, event: Callable[P, None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def _measure(self, event: Callable[..., None], /, *args: Any) -> None:
         """Call a method of Phases, unless the meter has failed."""
         try:
-            self._guard.run(_MEASURING, event, *args, **kwargs)
+            if _MEASURING not in self._guard.failed:
+                event(*args)
+        except Exception as error:
+            self._switch_off(_MEASURING, error, self._meter.close)
+
+    def _switch_off(self, part: str, error: Exception, close: Callable[[], None]) -> None:
+        try:
+            self._guard.switch_off(part, error)
         finally:
-            if _MEASURING in self._guard.failed:
-                self._meter.close()
+            if part in self._guard.failed:
+                close()
 
     def _record(self, phase: str, peak_bytes: int) -> None:
+        # Most steps set no record.
+        if (
+            peak_bytes <= self._window.peaks.get(phase, -1)
+            and peak_bytes <= self._compared.get(phase, -1)
+            and peak_bytes <= self._measured_ever.get(phase, -1)
+        ):
+            return
         self._budget.see(phase, peak_bytes)
         # The sanity check runs before there is optimizer state, so it says little about validation.
         if phase == SANITY_CHECK:
@@ -151,14 +165,16 @@ class Monitor:
 
     def batch_arrived(self, batch: Any) -> None:
         """Call it before any planning, which is no part of what is measured."""
-        self._measure(self._phases.batch_arrived, batch)
+        if self._phases.is_open:
+            self._measure(self._phases.batch_arrived, batch)
 
     @_guarded
     def begin_batch(self, kind: str, batch: Any, loader: int = 0) -> None:
         if self._phases.batch is None and self._trainer.is_global_zero:
             self._logs.write_report(self.plan.estimate, logger_step(self._trainer))
         self._measure(self._phases.begin_batch, kind, batch, loader)
-        self._check_budget()
+        if self._budget.has_news:
+            self._check_budget()
 
     @_guarded
     def end_training_batch(self, outputs: Any, batch: Any) -> None:
@@ -178,7 +194,8 @@ class Monitor:
         self._measure_within_step(self._phases.before_backward)
 
     def after_backward(self) -> None:
-        self._measure_within_step(self._phases.after_backward)
+        if not self._phases.is_automatic:
+            self._measure_within_step(self._phases.after_backward)
 
     def before_optimizer_step(self) -> None:
         self._measure_within_step(self._phases.before_optimizer_step)

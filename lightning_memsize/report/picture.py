@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from lightning_memsize.records.figures import Figures, Moment
 from lightning_memsize.report.lines import printable
@@ -40,6 +43,7 @@ _NARROWEST_PHASE = 0.16
 _MOST_LEVEL_NAMES = 8
 # About a pixel. A band that cannot be seen gets no entry in the legend.
 _THINNEST_BAND = 0.002
+_LOGGED_DPI = 90
 
 
 def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -78,6 +82,25 @@ def draw(estimate: Figures, path: str | os.PathLike[str] | None = None) -> Figur
         # Without a format, matplotlib would add a suffix of its own and write to another path.
         figure.savefig(file, format=file.suffix[1:] or "png")
     return figure
+
+
+_latest: list[tuple[object, np.ndarray]] = []
+
+
+def pixels_of(estimate: Figures) -> np.ndarray:
+    """The picture as rows of RGB values. The runs of a sweep mostly have the same one, so the latest is kept."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    # What is free moves by a few bytes from run to run.
+    shown = replace(estimate, budget_bytes=0), balance(estimate)
+    if (pixels := next((pixels for known, pixels in _latest if known == shown), None)) is None:
+        # Closing a figure imports pyplot, which picks a GUI backend. This one was never registered with it.
+        canvas = FigureCanvasAgg(draw(estimate))
+        canvas.figure.set_dpi(_LOGGED_DPI)
+        canvas.draw()
+        pixels = np.array(canvas.buffer_rgba())[..., :3]
+        _latest[:] = [(shown, pixels)]
+    return pixels
 
 
 def _as_png(figure: Figure) -> bytes:

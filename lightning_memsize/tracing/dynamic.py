@@ -13,7 +13,7 @@ from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import Slot, slot_of
 from lightning_memsize.tracing.op_plans import OpInfo
 from lightning_memsize.tracing.source_lines import current_line
-from lightning_memsize.tracing.values import LARGEST_BYTES, Call, Layout, Ref, Result, Source, Value
+from lightning_memsize.tracing.values import LARGEST_BYTES, Call, Layout, Ref, Result, Source, Value, map_arguments
 
 aten = torch.ops.aten
 
@@ -180,7 +180,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
         context.branched |= contents.thresholded and context.evaluator.overruled and tensor.numel() == 1
         return data
 
-    args, kwargs = tree_map_only(torch.Tensor, real, (args, kwargs))
+    args, kwargs = map_arguments(torch.Tensor, real, args, kwargs)
     if guessed and info.base_name in ("allclose", "equal") and args[0].is_floating_point():
         # Made-up values cannot tell an assertion that holds from a loop that has yet to converge.
         context.branched = True
@@ -195,7 +195,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
         known = not (guessed and data.is_floating_point())
         return _new(context, data, Source(data, Layout.of(data)) if known else None, tensors[0], info.base_name)
 
-    return tree_map_only(torch.Tensor, hollow, result)
+    return result if isinstance(result, int | float) else tree_map_only(torch.Tensor, hollow, result)
 
 
 def direct_readers(context: Context) -> dict[Op, Callable[..., Any]]:

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
 from lightning_memsize._compat.torch_tensors import local_part, no_torch_function
-from lightning_memsize.batches import tensors_in
+from lightning_memsize.batches import bytes_of, tensors_in
 from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
@@ -163,7 +163,7 @@ class Labels:
             tensors = tensors_in(output, objects=False)
             # The size of a jagged dimension is a symbol.
             shapes = tuple(tuple(size if isinstance(size, int) else -1 for size in each.shape) for each in tensors)
-            size_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+            size_bytes = bytes_of(tensors)
         self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops))
         self._switch_to(self._running[-1][0] if self._running else "")
 

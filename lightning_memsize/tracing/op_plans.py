@@ -37,7 +37,7 @@ from lightning_memsize.records.target import Target
 from lightning_memsize.tracing.spelling import Accountant
 from lightning_memsize.tracing.values import Layout
 
-_META = torch.device("meta")
+META = torch.device("meta")
 # They alias their input without saying so in their schema.
 _HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"}
 # Their portable kernels only allocate the result, or go on to pick a backend by the device of their arguments.
@@ -94,6 +94,7 @@ class Plan(NamedTuple):
     resized: tuple[tuple[int, Layout], ...] = ()
     """`out=` arguments that the op gives another shape."""
     flops: int = 0
+    makes_integers: bool = False
 
 
 def signature(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -101,6 +102,8 @@ def signature(value: Any, tensors: list[torch.Tensor]) -> Any:
     kind = type(value)
     if kind is tuple or kind is list:
         return tuple([signature(item, tensors) for item in value])
+    if kind is int or value is None:
+        return value
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return (value.shape, value.stride(), value.dtype) if value.layout is torch.strided else None
@@ -111,14 +114,18 @@ def signature(value: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
 class Planner:
     def __init__(self, target: Target, note: Callable[[Note], None]) -> None:
         self._target, self._note = target, note
         self._plans: dict[Any, Plan] = {}
-        self._infos: dict[Op, OpInfo] = {}
+        self._infos: dict[int, OpInfo] = {}
+
+    def info(self, op: Op) -> OpInfo:
+        # By its id, since an op is hashed in Python.
+        return self._infos.get(id(op)) or self._infos.setdefault(id(op), OpInfo(op))
 
     def plan(self, info: OpInfo, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool = True) -> Plan:
         # An op without a dtype argument follows the default, and an RNN keeps its workspace only for backward.
@@ -177,33 +184,36 @@ class Planner:
             _complete(steps, len(layouts)),
             tuple((index, Layout.of(item)) for index, item in enumerate(given) if item.shape != shapes[index]),
             _flops(info, formula, args, kwargs, result),
+            not all(layout.dtype.is_floating_point for layout in layouts),
         )
 
     def _run_inside(
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool
     ) -> tuple[Any, list[torch.Tensor], tuple[ScratchStep, ...]]:
         """An op that another's kernel calls on meta tensors: its result, the new tensors in that, and its steps."""
-        info = self._infos.get(op) or self._infos.setdefault(op, OpInfo(op))
+        info = self.info(op)
         given: list[torch.Tensor] = []
         key = (signature(args, given), signature(kwargs, given) if kwargs else None)
-        on_host = kwargs.get("device") != _META and not any(tensor.is_meta for tensor in given)
+        on_host = kwargs.get("device") != META and not any(tensor.is_meta for tensor in given)
         if info.is_view or on_host or info.base_name in ("resize_", "resize_as_", "set_"):
             return op(*args, **kwargs), [], ()
         plan = self.plan(info, key, args, kwargs, spell)
         for index, layout in plan.resized:
             given[index].resize_(layout.size_bytes // layout.dtype.itemsize).as_strided_(layout.shape, layout.stride)
         fresh = [
-            torch.empty(size_bytes // dtype.itemsize, dtype=dtype, device=_META).as_strided_(shape, stride)
+            torch.empty(size_bytes // dtype.itemsize, dtype=dtype, device=META).as_strided_(shape, stride)
             for shape, stride, dtype, size_bytes in plan.layouts
         ]
-        return _filled(plan.result, fresh, given), fresh, plan.steps
+        return filled(plan.result, fresh, given), fresh, plan.steps
 
 
-def _filled(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:
-    if isinstance(template, Fresh | Given):
-        return (fresh if isinstance(template, Fresh) else given)[template.position]
-    if isinstance(template, tuple | list):
-        return type(template)(_filled(item, fresh, given) for item in template)
+def filled(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:
+    """A plan's result with tensors in it."""
+    kind = type(template)
+    if kind is Fresh or kind is Given:
+        return (fresh if kind is Fresh else given)[template.position]
+    if kind is tuple or kind is list:
+        return kind(filled(item, fresh, given) for item in template)
     return template
 
 
@@ -220,7 +230,7 @@ def _on_meta(
     args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
     kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
     if "device" in kwargs or (not given and "device" in bind(info.op, args, kwargs)):
-        kwargs["device"] = _META
+        kwargs["device"] = META
     if "generator" in kwargs:
         kwargs["generator"] = None
     return args, kwargs, given

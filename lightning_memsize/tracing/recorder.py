@@ -26,7 +26,7 @@ from lightning_memsize.tracing import dynamic, sparse
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.foreign import Foreign, run_in_place_of_a_kernel
 from lightning_memsize.tracing.hollow import Slot, slot_of
-from lightning_memsize.tracing.op_plans import Fresh, Given, OpInfo, Plan, Planner, signature
+from lightning_memsize.tracing.op_plans import META, Fresh, OpInfo, Plan, Planner, filled, signature
 from lightning_memsize.tracing.remembering import remember
 from lightning_memsize.tracing.source_lines import current_line
 from lightning_memsize.tracing.values import Call, Layout, Result
@@ -46,7 +46,6 @@ class Recorder(DispatchMode):
         self._context, self._ledger = context, context.ledger
         self._planner = Planner(context.target, context.note)
         self._watchdog, self._foreign = watchdog, Foreign(context)
-        self._infos: dict[Op, OpInfo] = {}
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
         self._workspaces = context.workspaces
@@ -60,7 +59,7 @@ class Recorder(DispatchMode):
             return run_in_place_of_a_kernel(self._context, dense_kernel(op), args, kwargs)
         if types and any(map(intercepts_dispatch, types)):
             return self._foreign.run_subclass(op, args, kwargs)
-        info = self._info(op)
+        info = self._planner.info(op)
         if info.schema.composite:  # Only under inference mode, which skips the level that splits these up.
             with self:
                 return run_kernel(op, "CompositeImplicitAutograd", args, kwargs)
@@ -86,13 +85,13 @@ class Recorder(DispatchMode):
             return context.adopt(args[0], context.counting and on_target)
         if name in ("resize_", "resize_as_"):
             return self._resize(args[0], torch.empty(args[1].shape if name == "resize_as_" else args[1], device="meta"))
-        if info.is_view and args[0].is_sparse:  # Some of these copy.
-            return sparse.run(self._context, info, args, kwargs)
-        if info.is_view or name.startswith("profiler::") or kwargs.get("device") == torch.device("meta"):
+        if info.is_view:  # Some copy a sparse tensor.
+            return sparse.run(context, info, args, kwargs) if args[0].is_sparse else info.op(*args, **kwargs)
+        if (kwargs and kwargs.get("device") == META) or name.startswith("profiler::"):
             return info.op(*args, **kwargs)
         if name.startswith(_COLLECTIVES):
             raise Untraceable("it communicates with other processes")
-        if self._context.real_integers and name == "empty" and kwargs.get("dtype") is torch.int64:
+        if context.real_integers and name == "empty" and kwargs.get("dtype") is torch.int64:
             return info.op(*args, **kwargs)
         return self._run(info, args, kwargs)
 
@@ -104,13 +103,12 @@ class Recorder(DispatchMode):
                 return handler.run(self._context, info, args, kwargs)
         if info.is_foreach:
             # One by one, so that tensors of one shape share a plan and each keeps its own value.
-            columns = [arg if isinstance(arg, list | tuple) else None for arg in args]
-            count = next(len(column) for column in columns if column is not None)
-            rows = [
-                tuple(arg if column is None else [column[index]] for arg, column in zip(args, columns, strict=True))
-                for index in range(count)
-            ]
-            if len(rows) > 1 and not any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
+            count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
+            if count > 1 and not any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
+                rows = (
+                    tuple(arg[at : at + 1] if isinstance(arg, list | tuple) else arg for arg in args)
+                    for at in range(count)
+                )
                 return [self._run(info, row, kwargs)[0] for row in rows]
         try:
             plan = self._planner.plan(info, key, args, kwargs)
@@ -143,7 +141,7 @@ class Recorder(DispatchMode):
         result = plan.result
         if type(result) is Fresh:
             return made[0][0]
-        return _fill(result, [tensor for tensor, _ in made], tensors)
+        return filled(result, [tensor for tensor, _ in made], tensors)
 
     def _allocate(self, info: OpInfo, plan: Plan, outputs: list[Slot]) -> None:
         if not plan.steps:
@@ -211,16 +209,3 @@ class Recorder(DispatchMode):
         if self._context.lands_on_target([old] if old else []):
             self._ledger.allocate(slot, layout, "resize_", current_line())
         return tensor.set_(larger)  # type: ignore[call-overload]
-
-    def _info(self, op: Op) -> OpInfo:
-        return self._infos.get(op) or self._infos.setdefault(op, OpInfo(op))
-
-
-def _fill(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:
-    """A plan's result with tensors in it. This runs for most ops, so it does without pytree."""
-    kind = type(template)
-    if kind is Fresh or kind is Given:
-        return (fresh if kind is Fresh else given)[template.position]
-    if kind is tuple or kind is list:
-        return kind(_fill(item, fresh, given) for item in template)
-    return template

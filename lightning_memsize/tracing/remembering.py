@@ -1,13 +1,12 @@
 """Keeping each op whose results could be computed, so that `values.Evaluator` can run it if the step asks."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from lightning_memsize.tracing.hollow import Slot
 from lightning_memsize.tracing.op_plans import OpInfo, Plan
-from lightning_memsize.tracing.values import Call, Ref, Result
+from lightning_memsize.tracing.values import Call, Ref, Result, map_arguments
 
 # They take only the shape of their tensor argument, so their result is known even if it is not.
 _SHAPE_ONLY = {
@@ -35,11 +34,13 @@ def remember(
         if not any(isinstance(arg, torch.Tensor) for arg in args[1:]):
             outputs[0].value = Result(Call(info.op, (blank, *args[1:]), kwargs, [], plan.layouts, []), 0)
         return
+    known = None not in [slot.value for slot in slots]
+    if not (known or info.schema.written or plan.makes_integers):
+        return
     written: list[torch.Tensor] = []
     for position, name in info.schema.written:
         argument = args[position] if position < len(args) else kwargs.get(name)
         written += argument if isinstance(argument, list | tuple) else [] if argument is None else [argument]
-    known = all(slot.value is not None for slot in slots)
     # Of a result that depends on the weights, only the integers are worth deriving from made-up floats.
     dtypes = [layout.dtype for layout in plan.layouts] + [tensor.dtype for tensor in written]
     wanted = [known or not dtype.is_floating_point for dtype in dtypes]
@@ -50,12 +51,7 @@ def remember(
     call = None
     if any(wanted):
         refs = {id(tensor): Ref(tensor, slot.value) for tensor, slot in zip(tensors, slots, strict=True)}
-        args, kwargs = tuple(_with_refs(args, refs)), dict(zip(kwargs, _with_refs(kwargs.values(), refs), strict=True))
+        args, kwargs = map_arguments(torch.Tensor, lambda tensor: refs[id(tensor)], args, kwargs)
         call = Call(info.op, args, kwargs, list(refs.values()), plan.layouts, [refs[id(item)] for item in written])
     for position, slot in enumerate(targets):
         slot.value = Result(call, position) if call and wanted[position] else None
-
-
-def _with_refs(values: Iterable[Any], refs: dict[int, Ref]) -> list[Any]:
-    """The arguments with a Ref for each tensor. pytree is too slow for what runs on every op."""
-    return [_with_refs(item, refs) if type(item) in (list, tuple) else refs.get(id(item), item) for item in values]

@@ -8,11 +8,12 @@ derived from those (an expert's index, say) are computed from them, so that they
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_memsize._compat.torch_dispatch import Op, tree_leaves, tree_map_only
+from lightning_memsize._compat.torch_dispatch import Op, tree_leaves
 from lightning_memsize.isolation.randomness import run_op
 from lightning_memsize.units import MIB
 
@@ -99,6 +100,20 @@ class Ref:
         return torch.empty(0, dtype=self.dtype).set_(contents.storage, self.offset, self.shape, self.stride)
 
 
+def map_arguments(
+    kind: type, convert: Callable[[Any], Any], args: Iterable[Any], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An op's arguments with each of this `kind` converted. pytree is too slow for what runs on most ops."""
+
+    def mapped(values: Iterable[Any]) -> list[Any]:
+        return [
+            convert(item) if isinstance(item, kind) else mapped(item) if type(item) in (list, tuple) else item
+            for item in values
+        ]
+
+    return tuple(mapped(args)), dict(zip(kwargs, mapped(kwargs.values()), strict=True)) if kwargs else {}
+
+
 class Evaluator:
     """Computes contents. Call it with all torch modes switched off."""
 
@@ -161,7 +176,7 @@ class Evaluator:
             storage = contents[ref].storage
             assert storage is not None
             contents[ref] = Contents(storage.clone())
-        args, kwargs = tree_map_only(Ref, lambda ref: ref.over(contents[ref]), (call.args, call.kwargs))
+        args, kwargs = map_arguments(Ref, lambda ref: ref.over(contents[ref]), call.args, call.kwargs)
         kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
         if guessed and name == _ASSERTION:
             return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]

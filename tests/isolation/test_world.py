@@ -230,5 +230,10 @@ def test_importing_the_callback_leaves_lightnings_log_where_it_was(package):
 def test_the_modules_of_earlier_runs_are_collected(monkeypatch):
     earlier = weakref.ref(traced(lambda module: None))
     monkeypatch.setattr(heap, "_due", 0.0)
+    monkeypatch.setattr(heap, "_collected", mark := heap.Mark())
+    mark.set()
+    assert not mark.is_passed()
+    _grown = b"1" * (64 << 20)
     traced(lambda module: None)
     assert earlier() is None
+    assert not mark.is_passed()

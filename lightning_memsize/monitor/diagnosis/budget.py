@@ -12,15 +12,17 @@ _LEAST_BYTES = 16 * MIB
 class BudgetWatch:
     def __init__(self) -> None:
         self.is_done = False
+        self.has_news = False
+        """The peak has risen since the last check."""
         self._peak_bytes, self._phase = 0, ""
 
     def see(self, phase: str, peak_bytes: int) -> None:
         if peak_bytes > self._peak_bytes:
-            self._peak_bytes, self._phase = peak_bytes, phase
+            self._peak_bytes, self._phase, self.has_news = peak_bytes, phase, not self.is_done
 
     def check(self, estimate: Estimate, step: int, room_bytes: int | None) -> str | None:
         """The warning, once. `room_bytes` is what the device has left, which other processes can take too."""
-        budget_bytes = estimate.budget_bytes
+        budget_bytes, self.has_news = estimate.budget_bytes, False
         left_bytes = min(budget_bytes - self._peak_bytes, budget_bytes if room_bytes is None else room_bytes)
         # A run that was not to fit has had its warning.
         if self._peak_bytes < _LEAST_BYTES or not budget_bytes or estimate.fits is False:

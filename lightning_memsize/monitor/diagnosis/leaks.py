@@ -51,9 +51,10 @@ class LeakWatch:
     def after_batch(self, batch_bytes: int) -> str | None:
         """The warning, once."""
         self._step += 1
-        new_epoch, self._epoch = self._trainer.current_epoch != self._epoch, self._trainer.current_epoch
         if self._done:
             return None
+        before, self._epoch = self._epoch, self._trainer.current_epoch
+        new_epoch = self._epoch != before
         if self._awaits_clearing:
             if new_epoch and self._level_bytes() < self._floors[-1].level_bytes:
                 self._start_over()

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.torch_tensors import is_state_dict
+from lightning_memsize.isolation.heap import Mark
 from lightning_memsize.monitor.census import Census, ddp_of, resident
 from lightning_memsize.units import MIB, format_bytes
 
@@ -17,6 +18,10 @@ _CHECKPOINT_BYTES = 16 * MIB
 # Above cuBLAS's workspaces, which no census sees.
 _UNKNOWN_BYTES = 128 * MIB
 _SHARE = 0.1
+# The weights, two moments of Adam, and an average.
+_COPIES_IN_A_CHECKPOINT = 4
+
+_found_nothing = Mark()
 
 
 def leftovers(trainer: Trainer, used_bytes: int) -> Iterator[str]:
@@ -80,9 +85,14 @@ def _largest_checkpoint(trainer: Trainer, device: torch.device) -> tuple[int, st
     # Searching the heap takes a tenth of a second, and CUDA's counter can tell that there is nothing to find.
     if device.type == "cuda" and torch.cuda.memory_allocated(device) - census.total_bytes < threshold_bytes:
         return None
+    # A small model's own would not count, and that of another would have made the process grow.
+    is_small = census.total_bytes * _COPIES_IN_A_CHECKPOINT < threshold_bytes
+    if device.type == "cpu" and is_small and not _found_nothing.is_passed():
+        return None
     candidates = _checkpoint_like(trainer.lightning_module)
     sizes = [census.add(candidate) for candidate in candidates]
     if sum(sizes) < threshold_bytes:
+        _found_nothing.set()
         return None
     return sum(sizes), _name_of(candidates[sizes.index(max(sizes))], trainer.lightning_module)
 
