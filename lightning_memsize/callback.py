@@ -22,10 +22,10 @@ from lightning_memsize.monitor.phases import SANITY_CHECK
 from lightning_memsize.monitor.run import MONITORING, Monitor, Plan
 from lightning_memsize.process.patching import Silent
 from lightning_memsize.records.choice import Choice
-from lightning_memsize.result import Estimate
+from lightning_memsize.result import Estimate, no_estimate
 from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
 from lightning_memsize.trainer import spawn
-from lightning_memsize.trainer.other_accelerators import is_supported, no_estimate, unsupported
+from lightning_memsize.trainer.other_accelerators import is_supported, unsupported
 from lightning_memsize.trainer.outcome import Outcome
 from lightning_memsize.trainer.preflight import Preflight
 from lightning_memsize.trainer.request import PlanOptions, Request
@@ -135,7 +135,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         if is_supported(device):
             self._monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks) or _IDLE
         else:
-            self.estimate = None if is_named else no_estimate(device)
+            self.estimate = None if is_named else no_estimate(str(device), unsupported(device))
             if trainer.is_global_zero:
                 warn(unsupported(device, plans_for_another=is_named))
         if is_supported(device) or is_named:

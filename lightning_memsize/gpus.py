@@ -205,3 +205,10 @@ def cache_bytes_of(card: Card) -> int:
         sizes = ((142, 96), (128, 72), (76, 64), (0, 48))
         return MIB * next(size for fewest, size in sizes if card.multiprocessors >= fewest)
     return MIB * {(7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (9, 0): 50}.get(card.capability, 128)
+
+
+def threads_per_multiprocessor(card: Card) -> int:
+    """From the table of compute capabilities in the CUDA programming guide."""
+    if card.capability == (7, 5):
+        return 1024
+    return 1536 if (8, 6) <= card.capability <= (8, 9) or card.capability >= (11, 0) else 2048

@@ -16,7 +16,7 @@ from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.batches import batch_size_of, can_be_cut, rows_of, tensors_in
 from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize.records.additivity import Tokens
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import Choice, even_edges
 
 _DEEPEST = 32
 _UNNAMED = ("_modules", "_parameters", "_buffers", "_orig_mod")
@@ -36,7 +36,7 @@ def pieces_of(batch: Any, choice: Choice, most: float = math.inf) -> list[Piece]
         return [Piece(batch, 0, 0)]
     # Fewer samples may be longer ones, so a short batch is cut as often. BatchNorm refuses a single sample.
     count = int(min(max(min(choice.factor, size // 2), math.ceil(size / choice.batch_size)), most))
-    edges = [math.ceil(size * piece / count) for piece in range(count + 1)]
+    edges = even_edges(size, count)
     return [Piece(rows_of(batch, size, slice(start, end)), end - start, size) for start, end in pairwise(edges)]
 
 

@@ -64,3 +64,7 @@ class Estimate(Figures):
 
 def _as_format_1(attributes: dict[str, Any]) -> dict[str, Any]:
     return {"format_version": 1, **to_plain(attributes)}
+
+
+def no_estimate(device: str, cause: str) -> Estimate:
+    return Estimate(0, 0, 0, 0, None, {}, {}, "partial", (cause,), None, device)

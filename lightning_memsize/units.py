@@ -8,6 +8,7 @@ from typing import cast
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+FP32_BYTES = 4
 
 # A lone letter is binary, as in Slurm's --mem, docker's --memory and ulimit.
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {

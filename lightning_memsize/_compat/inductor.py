@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch._inductor.runtime import hints, triton_helpers
 from torch.utils import _triton
 
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, ignore, patch
+from lightning_memsize.process.patching import answer, ignore, patches
 
 # Each of these would time kernels on a real card, start a compiler or write to the user's caches.
 _SETTINGS = {
@@ -137,9 +137,9 @@ def without_kernels(hooks: Hooks) -> Iterator[None]:
         (triton_helpers, "set_driver_to_gpu"): ignore,
         (_triton, "triton_hash_with_backend"): answer(""),
     }
-    with ExitStack() as stack:
-        for (owner, name), replacement in replacements.items():
-            stack.enter_context(patch(Effect.COMPILE, owner, name, replacement))
-        stack.enter_context(config.patch(compile_threads=1, force_disable_caches=True))
-        stack.enter_context(functorch_config.patch(force_non_lazy_backward_lowering=True))
+    with (
+        patches(Effect.COMPILE, replacements),
+        config.patch(compile_threads=1, force_disable_caches=True),
+        functorch_config.patch(force_non_lazy_backward_lowering=True),
+    ):
         yield

@@ -168,3 +168,7 @@ def is_state_dict(value: object) -> bool:
 def is_batch_norm(module: torch.nn.Module) -> bool:
     """Whether it is one of the seven batch norms, which share only a private base class."""
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+"""The attributes that every module has, but for the one in which users' tensors that are no weights end up."""

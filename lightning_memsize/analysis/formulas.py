@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from lightning_memsize.analysis.forward_pass import ForwardPass, steady_forward
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import Alloc, Enter, Exit, Free, Trace
+from lightning_memsize.records.trace import Alloc, Enter, Exit, Trace
 
 
 def formulas_of(trace: Trace, job: Job) -> dict[str, int]:
@@ -45,11 +45,4 @@ def _forward_bytes(forward: ForwardPass, *, mixed: bool) -> int:
 
 def _moments(trace: Trace, gradient_bytes: int) -> int:
     """Values that the optimizer holds for each trainable one: 2 for Adam, 1 for SGD with momentum, 0 without."""
-    state_bytes = highest_bytes = 0
-    for event in trace.events:
-        if isinstance(event, Alloc) and event.block.category == "optimizer_state":
-            state_bytes += event.block.size_bytes
-            highest_bytes = max(highest_bytes, state_bytes)
-        elif isinstance(event, Free) and event.block.category == "optimizer_state":
-            state_bytes -= event.block.size_bytes
-    return round(highest_bytes / gradient_bytes) if gradient_bytes else 0
+    return round(trace.highest_bytes("optimizer_state") / gradient_bytes) if gradient_bytes else 0

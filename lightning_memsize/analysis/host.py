@@ -1,16 +1,13 @@
 """What a run takes from the host besides the tensors on its device."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Growth, Omission
-from lightning_memsize.records.trace import Alloc, Free, Trace
-from lightning_memsize.units import format_bytes
-
-_FP32_BYTES = 4
+from lightning_memsize.records.trace import Trace
+from lightning_memsize.units import FP32_BYTES, format_bytes
 
 
 class HostNeeds(NamedTuple):
@@ -20,9 +17,14 @@ class HostNeeds(NamedTuple):
     """The part of the "loaders" that is in /dev/shm."""
 
 
+class _State(NamedTuple):
+    weight_bytes: int
+    optimizer_bytes: int
+
+
 def host_needs(single: Trace, job: Job) -> HostNeeds:
     """From the trace of the whole model on one device."""
-    state, course = _state_of(single), job.course
+    state, course = _State(single.highest_bytes("parameters"), single.highest_bytes("optimizer_state")), job.course
     main, *others = (course.training, *course.inference) if job.stage == "fit" else course.inference or [Epoch()]
     queues = [_queued(main, single.input_bytes, job), *(_queued(each, 0, job) for each in others)]
     # The queues are used up by the end of an epoch, so only validation within one finds that of training full.
@@ -51,18 +53,6 @@ def shortages(needs: HostNeeds, job: Job) -> Iterator[Omission]:
         yield Omission("shared_short", format_bytes(shared_bytes), format_bytes(host.shared_bytes))
 
 
-def _state_of(trace: Trace) -> Counter[str]:
-    """The most that each category holds."""
-    levels, highest = Counter[str](), Counter[str]()
-    for event in trace.events:
-        if type(event) is Alloc and (block := event.block).category in ("parameters", "optimizer_state"):
-            levels[block.category] += block.size_bytes
-            highest[block.category] = max(highest[block.category], levels[block.category])
-        elif type(event) is Free and event.block.category in levels:
-            levels[event.block.category] -= event.block.size_bytes
-    return highest
-
-
 def _queued(epoch: Epoch, input_bytes: int, job: Job) -> tuple[int, int]:
     """What a loop's loaders hold, and how much of that is shared (torch/utils/data/dataloader.py)."""
     total_bytes = shared_bytes = 0
@@ -83,14 +73,14 @@ def _queued(epoch: Epoch, input_bytes: int, job: Job) -> tuple[int, int]:
     return total_bytes, shared_bytes
 
 
-def _offloaded(trace: Trace, job: Job, state: Counter[str]) -> int:
+def _offloaded(trace: Trace, job: Job, state: _State) -> int:
     trained = [each for each in trace.parameters if each.trainable and job.stage == "fit"]
-    moments = state["optimizer_state"] / max(sum(each.size_bytes for each in trained), 1)
+    moments = state.optimizer_bytes / max(sum(each.size_bytes for each in trained), 1)
     if zero := job.parallelism.zero:
         # A master copy and its gradient, beside the moments, all in fp32.
         copies = 2 + (2 if zero.optimizer else moments) if zero.offload_optimizer else 0
-        optimizer_bytes = sum(each.numel for each in trained) * _FP32_BYTES * copies
-        return int(optimizer_bytes + state["parameters"] * zero.offload_parameters) // job.parallelism.world_size
+        optimizer_bytes = sum(each.numel for each in trained) * FP32_BYTES * copies
+        return int(optimizer_bytes + state.weight_bytes * zero.offload_parameters) // job.parallelism.world_size
     names = {each.name for each in trained}
     numel = {each.name: each.numel for each in trace.parameters}
     return int(
@@ -102,11 +92,11 @@ def _offloaded(trace: Trace, job: Job, state: Counter[str]) -> int:
     )
 
 
-def _checkpoint(job: Job, state: Counter[str]) -> int:
+def _checkpoint(job: Job, state: _State) -> int:
     """Lightning serialises a checkpoint into memory before it writes it (fabric/utilities/cloud_io.py)."""
     if job.stage != "fit" or job.loop is None or job.loop.saves == "nothing":
         return 0
-    fsdp, kind = job.parallelism.fsdp, job.parallelism.kind
+    fsdp = job.parallelism.fsdp
     # FSDP first gathers the whole state on the host. Sharded checkpoints go straight to their files.
-    copies = 1 if kind in ("single", "ddp") else 2 if fsdp and fsdp.saves_whole else 0
-    return copies * (state["parameters"] + state["optimizer_state"] * (job.loop.saves == "all"))
+    copies = 1 if job.parallelism.keeps_weights_whole else 2 if fsdp and fsdp.saves_whole else 0
+    return copies * (state.weight_bytes + state.optimizer_bytes * (job.loop.saves == "all"))

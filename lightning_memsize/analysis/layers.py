@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_memsize.analysis.forward_pass import ForwardPass, steady_forward
 from lightning_memsize.records.figures import Layer
-from lightning_memsize.records.trace import Alloc, Enter, Exit, Trace
+from lightning_memsize.records.trace import Alloc, Enter, Exit, Trace, lineage_of
 
 
 @dataclass
@@ -56,17 +56,10 @@ def _layer(name: str, kind: str, tally: _Tally) -> Layer:
     )
 
 
-def _ancestors(name: str) -> Iterator[str]:
-    """From the parent up to the root."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
-
-
 def _count_weights(trace: Trace, tallies: defaultdict[str, _Tally]) -> None:
     """Tally the weights. A tied one shows in every module that holds it, and once in each."""
     for parameter in trace.parameters:
-        for name in {"", *parameter.owners, *(name for owner in parameter.owners for name in _ancestors(owner))}:
+        for name in {"", *(name for owner in parameter.owners for name in lineage_of(owner))}:
             tally = tallies[name]
             tally.parameters += parameter.numel
             tally.parameter_bytes += parameter.size_bytes
@@ -120,7 +113,7 @@ def _count_calls(forward: ForwardPass, tallies: defaultdict[str, _Tally]) -> Non
 def _passed_over(module: str, caller: str, called: set[str]) -> Iterator[str]:
     """The parents that a call went through without running them, as in ``self.blocks[0](x)``."""
     own_descendant = not caller or module.startswith(caller + ".")
-    for name in _ancestors(module):
+    for name in reversed(["", *lineage_of(module)][:-1]):
         if name == caller or (name in called and not own_descendant):
             return
         yield name

@@ -13,7 +13,7 @@ from lightning_memsize._compat.lightning_loaders import copy_loader, tracked_lik
 from lightning_memsize.batches import tensor_bytes
 from lightning_memsize.data.scan import declared_size, draw, index_batches, iterates_itself
 from lightning_memsize.isolation.data_copy import data_copy
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import Choice, even_edges
 
 # Lightning stores what it is given back in a user's CombinedLoader, so a reload can meet one of our copies.
 _ORIGINAL = "_memsize_original"
@@ -70,8 +70,7 @@ class SplitBatches(_Wrapper):
         if not self.in_step and size % self.batch_size != 1:
             return [*range(0, size, self.batch_size), size]
         count = max(math.ceil(size / self.batch_size), size // 2 if self.in_step else 1, 1)
-        count = min(count, self.parts)
-        return [math.ceil(size * piece / count) for piece in range(count + 1)]
+        return even_edges(size, min(count, self.parts))
 
 
 class RegroupedBatches(_Wrapper):

@@ -66,7 +66,7 @@ def _local(device: str | torch.device) -> re.Match[str] | None:
     return _LOCAL.fullmatch(str(device).strip().lower())
 
 
-def _torch_version() -> tuple[int, int]:
+def torch_version() -> tuple[int, int]:
     major, minor = re.findall(r"\d+", torch.__version__)[:2]
     return int(major), int(minor)
 
@@ -75,14 +75,14 @@ def _cpu(resident_bytes: int, local_ranks: int) -> Target:
     memory = host_memory()
     free_bytes = min(memory.available_bytes // local_ranks + resident_bytes, memory.total_bytes)
     notes = (f"The {local_ranks} processes on this machine share its free memory equally.",) if local_ranks > 1 else ()
-    return Target("cpu", "cpu", memory.total_bytes, free_bytes, torch_version=_torch_version(), notes=notes)
+    return Target("cpu", "cpu", memory.total_bytes, free_bytes, torch_version=torch_version(), notes=notes)
 
 
 def _mps() -> Target:
     if not torch.backends.mps.is_available():
         raise ValueError('device="mps" needs a Mac whose GPU torch can use, and this machine has none. Use "cpu".')
     limit_bytes = torch.mps.recommended_max_memory()
-    return Target("mps", "mps", limit_bytes, limit_bytes, torch_version=_torch_version())
+    return Target("mps", "mps", limit_bytes, limit_bytes, torch_version=torch_version())
 
 
 def _named(name: str) -> Target:
@@ -97,7 +97,7 @@ def _named(name: str) -> Target:
 
 
 def planned(card: Card, *notes: str) -> Target:
-    config, config_notes = config_from(os.environ, _torch_version())
+    config, config_notes = config_from(os.environ, torch_version())
     return Target(
         "cuda",
         card.name,
@@ -106,7 +106,7 @@ def planned(card: Card, *notes: str) -> Target:
         card,
         live=False,
         allocator_config=config,
-        torch_version=_torch_version(),
+        torch_version=torch_version(),
         notes=(*notes, *config_notes),
     )
 
@@ -121,7 +121,7 @@ def _live(index: int | None) -> Target:
     if index >= (count := torch.cuda.device_count()):
         raise ValueError(f'device="cuda:{index}" does not exist: the last GPU that torch sees is "cuda:{count - 1}".')
     card = _card_at(index)
-    config, notes = config_from(os.environ, _torch_version(), rocm=bool(torch.version.hip))
+    config, notes = config_from(os.environ, torch_version(), rocm=bool(torch.version.hip))
     if sys.platform == "win32" and parse_settings(config).expandable_segments:
         # c10/cuda/CUDAAllocatorConfig.h turns it off where the driver API is not built in.
         config = config.rstrip(", ") + ",expandable_segments:False"
@@ -139,7 +139,7 @@ def _live(index: int | None) -> Target:
         min(free_bytes, allowed_bytes),
         card,
         allocator_config=config,
-        torch_version=_torch_version(),
+        torch_version=torch_version(),
         notes=tuple(notes),
         segments=_segments_in_use(index) if torch.cuda.memory_allocated(index) else (),
         has_nccl=torch.distributed.is_available() and torch.distributed.is_initialized() and _uses_nccl(),

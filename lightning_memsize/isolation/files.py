@@ -14,7 +14,7 @@ from typing import Any
 from lightning_memsize._compat.python import pathlib_functions
 from lightning_memsize.isolation.state import fence, fenced_patch, flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patch
+from lightning_memsize.process.patching import ignore, patches
 from lightning_memsize.units import MIB
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
@@ -148,9 +148,8 @@ def throwaway_files(folder: str | None = None) -> Iterator[None]:
                 places[writer, "__init__"] = partial(overlay.native, (position + 1, *names))  # type: ignore[arg-type]
             elif writer is not None:
                 places[owner, name] = partial(overlay.native, (position, *names))  # type: ignore[arg-type]
-        for (owner, name), replacement in places.items():
-            stack.enter_context(patch(Effect.THROWAWAY_FILES, owner, name, partial(_if_diverted, replacement)))
-        yield
+        with patches(Effect.THROWAWAY_FILES, {place: partial(_if_diverted, each) for place, each in places.items()}):
+            yield
 
 
 def mute(file: Any, stack: ExitStack) -> None:

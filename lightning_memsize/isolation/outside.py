@@ -15,7 +15,7 @@ from typing import Any
 from lightning_memsize.isolation.files import WRITE_FLAGS
 from lightning_memsize.isolation.state import Escape, fenced_patch, flags, refuse
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, ignore
+from lightning_memsize.process.patching import ignore, patches
 
 _NETWORK, _PROCESS, _FILE = "uses the network", "starts or signals a process", "changes a file"
 _SOCKET_CALLS = ("bind", "connect", "sendto", "sendmsg", "getaddrinfo", "gethostbyname", "gethostbyaddr", "getnameinfo")
@@ -72,10 +72,7 @@ def no_way_out() -> Iterator[None]:
         for owner in filter(None, (tracker, vars(tracker).get("Run"))):
             calls = (name for name, value in vars(owner).items() if callable(value) and not isinstance(value, type))
             places |= {(owner, name): ignore for name in calls if name.startswith(("log", "watch", "save", "alert"))}
-    with ExitStack() as stack:
-        for (owner, name), replacement in places.items():
-            stack.enter_context(fenced_patch(Effect.NO_WAY_OUT, owner, name, replacement))
-        stack.enter_context(_own_environment())
+    with patches(Effect.NO_WAY_OUT, places, fenced_patch), _own_environment(), ExitStack() as stack:
         tracer = sys.gettrace()
         if str(getattr(tracer, "__module__", "")).startswith(_DEBUGGERS):
             stack.callback(sys.settrace, tracer)
@@ -92,13 +89,10 @@ def _own_environment() -> Iterator[None]:
         before.setdefault(name, os.environ.get(name))
         original(environment, name, *value)
 
-    patches: list[Patch] = [
-        fenced_patch(Effect.NO_WAY_OUT, type(os.environ), name, noting) for name in ("__setitem__", "__delitem__")
-    ]
+    places = {(type(os.environ), name): noting for name in ("__setitem__", "__delitem__")}
     try:
-        yield
+        with patches(Effect.NO_WAY_OUT, places, fenced_patch):
+            yield
     finally:
-        for each in patches:
-            each.undo()
         for name, value in before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_memsize._compat.one_time import first_import
 from lightning_memsize.isolation.state import fenced_patch, refuse
 from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import patches
 
 _PYPLOT = "matplotlib.pyplot"
 Switch = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -93,7 +94,5 @@ def no_instruments(at_a_plot: type[Exception]) -> Iterator[None]:
         "IPython.display": ("display", "clear_output"),
     }.items():
         places |= {(sys.modules[module], name): stop for name in names if module in sys.modules}
-    with ExitStack() as stack:
-        for (owner, name), replacement in places.items():
-            stack.enter_context(fenced_patch(Effect.SWITCHES, owner, name, replacement))
+    with patches(Effect.SWITCHES, places, fenced_patch):
         yield

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -15,27 +16,21 @@ from lightning_memsize.isolation.state import Escape, fenced_patch
 from lightning_memsize.process import origins
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import Origin, origin_of
-from lightning_memsize.process.patching import ignore
+from lightning_memsize.process.patching import ignore, patches
 
 LONGEST_WAIT_SECONDS = 10.0
 _WAITS = "waits for another thread"
 _OURS = origins.folder_of("lightning_memsize")
 
 
-def _stack_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def frames_of_other_threads() -> list[FrameType]:
     """The user's own code that other threads are running."""
     tops = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())  # noqa: SLF001
-    return [each for top in tops for each in _stack_from(top) if origin_of(each.f_code.co_filename) is Origin.USER]
+    return [each for top in tops for each, _ in walk_stack(top) if origin_of(each.f_code.co_filename) is Origin.USER]
 
 
 def is_called_by_user() -> bool:
-    files = (frame.f_code.co_filename for frame in _stack_from(sys._getframe()))  # noqa: SLF001
+    files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe()))  # noqa: SLF001
     return origin_of(next(name for name in files if not name.startswith(_OURS))) is Origin.USER
 
 
@@ -128,7 +123,5 @@ def one_thread() -> Iterator[None]:
         (ThreadPoolExecutor, "shutdown"): ignore,
         (time, "sleep"): alone.sleep,
     }
-    with ExitStack() as stack:
-        for (owner, name), replacement in places.items():
-            stack.enter_context(fenced_patch(Effect.ONE_THREAD, owner, name, replacement))
+    with patches(Effect.ONE_THREAD, places, fenced_patch):
         yield

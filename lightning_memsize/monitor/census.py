@@ -13,14 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize._compat.torch_tensors import inner_tensors
+from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, inner_tensors
 from lightning_memsize.process.objects import PLAIN, Walker, contents_of
 from lightning_memsize.records.notes import PREDICTIONS
 
 # These bound the time of one walk.
 _MOST_VISITS, _DEEPEST = 8192, 5
 _NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, Dataset, DataLoader)
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Census:
         for prefix, owner in self._owners(trainer):
             attributes = vars(owner)
             in_metric = hasattr(type(owner), "compute") and hasattr(type(owner), "reset")
-            for name in sorted(attributes.keys() - _MODULE_INTERNALS):
+            for name in sorted(attributes.keys() - MODULE_INTERNALS):
                 value = attributes[name]
                 if type(value) in PLAIN:
                     continue

@@ -22,7 +22,6 @@ from lightning_memsize.units import MIB
 
 # torch/csrc/distributed/c10d/reducer.hpp and torch/nn/parallel/distributed.py, 2.6 to 2.14.
 _FIRST_BUCKET_BYTES = 1 * MIB
-_BUCKET_BYTES = 25 * MIB
 _BROADCAST_BYTES = 250 * MIB
 # torch/csrc/distributed/c10d/comm.cpp
 _BROADCASTS_IN_FLIGHT = 2
@@ -60,7 +59,7 @@ def _train(events: list[Event], trace: Trace, buffers: list[Block], job: Job, st
     # Sparse gradients are reduced as they are.
     trained = (each for each in trace.parameters if each.trainable and each.name not in trace.frozen_at_first)
     parameters = [each for each in trained if trace.sparse_modules.isdisjoint(each.owners)]
-    cap = _BUCKET_BYTES if options.bucket_cap_mb is None else int(options.bucket_cap_mb * MIB)
+    cap = options.bucket_bytes
     limits = (_FIRST_BUCKET_BYTES if options.bucket_cap_mb is None else cap, cap)
     rebuilds = options.static_graph or not options.find_unused_parameters
     buckets = _buckets(parameters, (float("inf"),) if rebuilds else limits, stream)

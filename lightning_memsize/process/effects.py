@@ -36,7 +36,7 @@ class Effect(Enum):
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
     FAKE_STREAMS = "process", "the classes of streams, events and generators are ones that give other threads the real"
     DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
-    HOST_FLAGS = "process", "transformers forgets this machine's MPS, XPU or NPU while a CUDA card is planned for"
+    HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a card, any MPS, XPU or NPU"
     FORCE_EAGER = "process", "torch.compile runs eagerly, unless it is being followed"
     COMPILE = "process", "to follow torch.compile, Inductor builds no kernels; its caches and Dynamo's are then emptied"
     FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections; a full one that is overdue runs first"

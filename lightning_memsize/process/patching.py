@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -66,6 +67,17 @@ def patch(effect: Effect, owner: Any, name: str, replacement: Callable[..., Any]
         return replacement(original, *args, **kwargs) if applies else original(*args, **kwargs)
 
     return Patch(effect, owner, name, call, undone.set)
+
+
+@contextmanager
+def patches(
+    effect: Effect, places: Mapping[tuple[Any, str], Callable[..., Any]], make: Callable[..., Patch] = patch
+) -> Iterator[None]:
+    """Patch each (owner, name) with its replacement."""
+    with ExitStack() as stack:
+        for (owner, name), replacement in places.items():
+            stack.enter_context(make(effect, owner, name, replacement))
+        yield
 
 
 def original_of(value: Any) -> Any:

@@ -59,3 +59,8 @@ def splits_of(size: int) -> list[int]:
             nearest = (size // parts for parts in range(2, size))
             sizes.update(near for near in nearest if 2 * lower < near < upper)
     return sorted(sizes)
+
+
+def even_edges(size: int, count: int) -> list[int]:
+    """Where to cut so many samples into pieces that differ by at most one, the largest first."""
+    return [math.ceil(size * piece / count) for piece in range(count + 1)]

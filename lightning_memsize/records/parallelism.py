@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_memsize.records.notes import Note
+from lightning_memsize.units import MIB
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecision
@@ -68,6 +69,15 @@ class Parallelism:
     mesh_shape: tuple[int, int] = (1, 1)
     """The data-parallel and tensor-parallel sizes of `ModelParallelStrategy`."""
     notes: tuple[Note, ...] = ()
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The default is that of torch/nn/parallel/distributed.py."""
+        return int((25 if self.bucket_cap_mb is None else self.bucket_cap_mb) * MIB)
+
+    @property
+    def keeps_weights_whole(self) -> bool:
+        return self.kind in ("single", "ddp")
 
     @property
     def label(self) -> str:

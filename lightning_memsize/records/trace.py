@@ -5,6 +5,7 @@ reads it without torch.
 """
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple, get_args
 
 from lightning_memsize.records.notes import Failure, Note
@@ -211,6 +212,20 @@ class Trace:
     meta_weights: bool = False
     """The user's module was built on the meta device."""
 
+    def highest_bytes(self, category: Category) -> int:
+        """The most that blocks of this category take at once."""
+        changes = (
+            event.block.size_bytes if type(event) is Alloc else -event.block.size_bytes
+            for event in self.events
+            if (type(event) is Alloc or type(event) is Free) and event.block.category == category
+        )
+        return max(accumulate(changes, initial=0))
+
     def note(self, note: Note) -> None:
         if note not in self.notes:
             self.notes.append(note)
+
+
+def lineage_of(module: str) -> list[str]:
+    """The qualified names from the root's child down to this module."""
+    return list(accumulate(module.split("."), "{}.{}".format)) if module else []

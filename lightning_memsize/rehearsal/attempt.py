@@ -16,10 +16,11 @@ from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.records.job import Attempted, Job, Manner
-from lightning_memsize.records.notes import Failure, Omission, describe
+from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following, noting_compile
 from lightning_memsize.rehearsal.devices import run_device, visible_device
+from lightning_memsize.rehearsal.loops.hooks import cause_of
 from lightning_memsize.rehearsal.loops.lightning import Loop
 from lightning_memsize.rehearsal.loops.steps import Steps
 from lightning_memsize.rehearsal.loops.tour import Tour
@@ -34,8 +35,6 @@ from lightning_memsize.tracing.libraries import adapted_libraries
 from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
 from lightning_memsize.tracing.source_lines import failing_library, failing_line
-
-_LONGEST_MESSAGE = 220
 
 
 class Parts(NamedTuple):
@@ -129,11 +128,11 @@ def concluded(
 
 def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:
     if type(error) is CutOff and is_out_of_time():
-        return Failure("out_of_time", "planning reached its time_limit", in_validation=in_validation)
+        return Failure("out_of_time", cause_of(error), in_validation=in_validation)
     if type(error) is CutOff:
         cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
     else:
-        cause = str(error) if isinstance(error, Untraceable | Escape) else describe(error)[:_LONGEST_MESSAGE]
+        cause = cause_of(error)
     line = failing_line(error)
     is_ours = not (op or line or isinstance(error, Untraceable | Escape))
     versions = f"torch {torch.__version__} and Lightning {lightning_version}" if is_ours else ""

@@ -21,9 +21,6 @@ from lightning_memsize.records.notes import Failure, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.fake_cuda import Properties
-from lightning_memsize.units import MIB
-
-_DDP_BUCKET_MIB = 25
 
 
 def noting_compile(trace: Trace) -> AbstractContextManager[object]:
@@ -49,7 +46,7 @@ def following(job: Job, context: Context, watchdog: Watchdog) -> Iterator[None]:
         if any(loader.shares for loader in (job.course.training, *job.course.inference)):
             stack.enter_context(dynamo.with_changing_shapes())
         if job.parallelism.kind == "ddp":
-            stack.enter_context(dynamo.split_as_for_ddp(int((job.parallelism.bucket_cap_mb or _DDP_BUCKET_MIB) * MIB)))
+            stack.enter_context(dynamo.split_as_for_ddp(job.parallelism.bucket_bytes))
         yield
 
 

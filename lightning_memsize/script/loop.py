@@ -99,12 +99,8 @@ class Loop:
         stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
         stack.enter_context(register_optimizer_step_post_hook(self._after_update))
         stack.enter_context(adapted({"transformers.trainer_callback": [self._evaluating_early]}))
-        self._rounds.append(Round(self._here()))
+        self._rounds.append(Round(self._context.ledger.position()))
         labels.start("forward")
-
-    def _here(self) -> int:
-        self._context.ledger.settle()
-        return len(self._context.ledger.events)
 
     def _see_call(self, module: torch.nn.Module, args: Any) -> None:
         found = self._found
@@ -151,7 +147,7 @@ class Loop:
             self._rounds[-1].fetches += is_first
         else:
             evaluation = self._evaluations.setdefault(each, Evaluation(each.key, each.length))
-            evaluation.fetches.append(self._here())
+            evaluation.fetches.append(self._context.ledger.position())
         self._labels.start("forward" if trains else "validation")
         return self._feeder.batch(each, trains=trains)
 
@@ -171,7 +167,7 @@ class Loop:
         if has_worked:
             self._recent = [other for other in self._recent if other is not each]
         if evaluation := self._evaluations.get(each):
-            evaluation.end = self._here()
+            evaluation.end = self._context.ledger.position()
             if not self._training:
                 self._labels.start("forward")
 
@@ -197,7 +193,7 @@ class Loop:
             self._is_in_backward = False
         if kwargs.get("accumulate_grad"):
             self._watchdog.restart()
-            self._rounds[-1].backward_ends.append(self._here())
+            self._rounds[-1].backward_ends.append(self._context.ledger.position())
             if len(self._rounds[-1].backward_ends) > _MOST_BATCHES:
                 self.end(Untraceable(f"no optimizer steps within {_MOST_BATCHES:,} batches"))
             if self._steps or not self._optimizers():
@@ -256,7 +252,7 @@ class Loop:
         self._steps.clear()
         self._watchdog.restart()
         done, events = self._rounds[-1], self._context.ledger.events
-        done.end = self._here()
+        done.end = self._context.ledger.position()
         self._fetched += done.fetches
         self._rounds.append(Round(done.end))
         if self._job.clear_gradients_first:
@@ -301,7 +297,7 @@ class Loop:
         self._reply(concluded(self._trace, self._context))
 
     def _describe(self, is_over: bool) -> None:
-        trace, found, end = self._trace, self._found, self._here()
+        trace, found, end = self._trace, self._found, self._context.ledger.position()
         rounds = self._rounds[:-1]
         if not rounds:
             rounds = [self._rounds[0]]

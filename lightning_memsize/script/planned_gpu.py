@@ -12,7 +12,7 @@ from lightning_memsize.analysis.footprint import context_bytes
 from lightning_memsize.isolation.threads import is_called_by_user
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import Origin, origin_of
-from lightning_memsize.process.patching import Patch, answer, ignore, patch
+from lightning_memsize.process.patching import Patch, answer, ignore, patches
 from lightning_memsize.records.target import Card
 
 _ABOUT_THE_CARD = ("get_device_capability", "get_device_name", "get_device_properties", "is_bf16_supported")
@@ -55,9 +55,7 @@ class PlannedGpu:
             (torch.accelerator, "set_device_index"): ignore,
             **{(torch.cuda, name): self._asked for name in _ABOUT_THE_CARD},
         }
-        with ExitStack() as stack:
-            for (owner, name), replacement in replacements.items():
-                stack.enter_context(patch(Effect.SCRIPT_GPU, owner, name, replacement))
+        with patches(Effect.SCRIPT_GPU, replacements), ExitStack() as stack:
             for name in (f"{prefix}Tensor" for prefix in _TENSOR_CLASSES):
                 stack.enter_context(Patch(Effect.SCRIPT_GPU, torch.cuda, name, _on_the_card(getattr(torch, name))))
             yield

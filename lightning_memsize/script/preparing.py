@@ -27,7 +27,7 @@ _OPENING_EVENTS = 2
 
 
 def prepare(stop: Stop, job: Job, optimizers: list[Any], trace: Trace, context: Context, parts: Parts) -> None:
-    root, is_changed = stop.root, job.precision != stop.precision or job.parallelism.kind not in ("single", "ddp")
+    root, is_changed = stop.root, job.precision != stop.precision or not job.parallelism.keeps_weights_whole
     if job.target.kind == "cpu":
         state = tensors_in([list(each.state.values()) for each in optimizers])
         for tensor in (*root.parameters(), *root.buffers(), *state):

@@ -27,7 +27,7 @@ from lightning_memsize.isolation.forking import Forked, is_starting_apart
 from lightning_memsize.isolation.sandbox import isolated
 from lightning_memsize.isolation.state import fence, flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize.process.patching import patch, patches
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Alloc, Block
@@ -84,9 +84,8 @@ class Run:
             (torch.optim.Optimizer, "__init__"): self._note_optimizer,
             (DataLoader, "__iter__"): self._iterate,
         }
-        for (owner, name), guard in guards.items():
-            self._all.enter_context(patch(Effect.SCRIPT_LOOP, owner, name, guard))
         for lasting in (
+            patches(Effect.SCRIPT_LOOP, guards),
             self.ranks.installed(),
             fence(up=False),
             throwaway_files(self._folder),

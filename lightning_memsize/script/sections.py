@@ -3,14 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
 from lightning_memsize.rehearsal.loops.epochs import MANY_BATCHES
-from lightning_memsize.rehearsal.loops.stock import left_by, net_effect, origin_of
+from lightning_memsize.rehearsal.loops.stock import bytes_in, left_by, net_effect, origin_of
 from lightning_memsize.script.batches import PASS_BATCHES, Key
-from lightning_memsize.units import MIB, round_up
+from lightning_memsize.units import MIB
 
 _JOINING = ("cat", "stack")
 
@@ -43,7 +42,7 @@ class Evaluation:
 
 
 def bytes_left(events: list[Event]) -> int:
-    return sum(round_up(origin[-1], MIN_BLOCK_BYTES) * count for origin, count in left_by(events).items())
+    return bytes_in(left_by(events), on_a_card=True)
 
 
 class Sections:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from lightning_memsize._compat.torch_dispatch import tree_leaves, tree_map_only
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patch
+from lightning_memsize.process.patching import ignore, patch, patches
 from lightning_memsize.tracing.hollow import is_hollow
 from lightning_memsize.tracing.libraries import adapted
 
@@ -60,12 +60,8 @@ def _unless_hollow(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     return None if is_hollow_state else original(*args, **kwargs)
 
 
-@contextmanager
-def _savers(owner: Any, names: tuple[str, ...], replacement: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name in names:
-            stack.enter_context(patch(Effect.SCRIPT_FILES, owner, name, replacement))
-        yield
+def _savers(owner: Any, names: tuple[str, ...], replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    return patches(Effect.SCRIPT_FILES, {(owner, name): replacement for name in names})
 
 
 @contextmanager

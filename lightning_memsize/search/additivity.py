@@ -153,7 +153,7 @@ def _with_loss(known: Additivity, plain: _Probe, probe: _Probe, job: Job) -> Add
 
 def _with_state(known: Additivity, probe: _Probe, job: Job) -> Additivity:
     kept, doubts, unless_cut = set(), list(known.doubts), list(known.unless_cut)
-    stays_whole = job.parallelism.kind in ("single", "ddp")
+    stays_whole = job.parallelism.keeps_weights_whole
     for (hook, name), (line, is_steady) in probe.changes.items():
         # Putting back a change that only some calls make could lose it.
         can_keep = is_steady and stays_whole and probe.times[hook, name] == probe.times[hook]

@@ -116,7 +116,7 @@ def _chunked_loss(evaluation: Evaluation, structure: Structure) -> Iterator[Chan
     """The head's weights must still be whole when the loss is taken, and no wrapper may have looked at its output."""
     job, head = evaluation.job, structure.head
     kind, fsdp = job.parallelism.kind, job.parallelism.fsdp
-    is_whole = kind in ("single", "ddp") or (fsdp and not structure.wraps_the_head)
+    is_whole = job.parallelism.keeps_weights_whole or (fsdp and not structure.wraps_the_head)
     if head is not None and is_whole and not (job.own_loop and kind != "single") and not _is_compiled(evaluation):
         name = (
             head if is_a(job.module, "LightningModule") or type(job.module) is torch.nn.ModuleDict else f"model.{head}"
@@ -134,7 +134,7 @@ def _optimizer(evaluation: Evaluation) -> Iterator[Change]:
     # Lightning refuses to clip for an optimizer that unscales the gradients itself, as fused ones do.
     if not (job.loop and job.loop.arguments["gradient_clip_val"] and job.precision == "16-mixed"):
         yield _change("fused_optimizer", group="optimizer", edit_optimizer=_fuse)
-    if job.target.card and job.parallelism.kind in ("single", "ddp"):
+    if job.target.card and job.parallelism.keeps_weights_whole:
         yield _change("8_bit_optimizer", is_exact=False, group="optimizer", edit_optimizer=_as_8_bit)
 
 

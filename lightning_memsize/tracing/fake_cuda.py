@@ -11,12 +11,12 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize._compat.transformers_host import accelerator_flags
-from lightning_memsize.gpus import cache_bytes_of
+from lightning_memsize.gpus import cache_bytes_of, threads_per_multiprocessor
 from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import Origin, is_cached, origin_of
-from lightning_memsize.process.patching import Patch, answer, ignore, patch
+from lightning_memsize.process.patching import Patch, answer, ignore, patch, patches
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
 from lightning_memsize.tracing.hollow import Ledger
@@ -29,7 +29,7 @@ class Properties:
         self.name, self.total_memory, self.multi_processor_count = card.name, card.total_bytes, card.multiprocessors
         self.major, self.minor = card.capability
         self.warp_size, self.regs_per_multiprocessor, self.max_threads_per_block = 32, 65536, 1024
-        self.max_threads_per_multi_processor = {5: 1024, 6: 1536, 9: 1536}.get(self.minor, 2048)
+        self.max_threads_per_multi_processor = threads_per_multiprocessor(card)
         self.gcnArchName, self.L2_cache_size = card.name, cache_bytes_of(card)
 
     def __getattr__(self, name: str) -> int:
@@ -102,9 +102,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
         replacements[torch.cuda, "get_device_name"] = answer(card.name)
         replacements[torch.cuda, "get_device_properties"] = answer(Properties(card))
-    with contextlib.ExitStack() as stack:
-        for (owner, name), replacement in replacements.items():
-            stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, replacement))
+    with patches(Effect.FAKE_CUDA, replacements), contextlib.ExitStack() as stack:
         for owner, name in accelerator_flags():
             stack.enter_context(Patch(Effect.HOST_FLAGS, owner, name, False))
         stack.callback(autocast.clear_cache)

@@ -133,6 +133,11 @@ class Ledger:
                 if slot is not None and not slot.on_target:
                     self.allocate(slot, Layout.of(part)._replace(size_bytes=part.untyped_storage().nbytes()))
 
+    def position(self) -> int:
+        """Where the next event will be, once those so far are final."""
+        self.settle()
+        return len(self.events)
+
     def settle(self) -> None:
         """Rewrite the last op as one in place, if its input was freed right after it."""
         if self.maybe_in_place is None:

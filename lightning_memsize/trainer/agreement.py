@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import astuple, replace
 from functools import partial
 from traceback import walk_stack
@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.torch_distributed import GATHERS, OTHER_COLLECTIVES, POINT_TO_POINT
 from lightning_memsize.data.workload import VALIDATION
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize.process.patching import patches
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.trainer.sizing import Choices, Proposal
 
@@ -65,9 +65,7 @@ def matched_collectives(trainer: Trainer) -> Iterator[None]:
         return collective(*args, **kwargs)
 
     names = vars(dist.ProcessGroup).keys() & {*GATHERS, *OTHER_COLLECTIVES, *POINT_TO_POINT}
-    with ExitStack() as stack:
-        for name in names:
-            stack.enter_context(patch(Effect.MATCHED_COLLECTIVES, dist.ProcessGroup, name, partial(checked, name)))
+    with patches(Effect.MATCHED_COLLECTIVES, {(dist.ProcessGroup, name): partial(checked, name) for name in names}):
         yield
     while any(meet(0)):
         pass

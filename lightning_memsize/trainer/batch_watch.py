@@ -38,7 +38,7 @@ class Watch:
         self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
         self._first_planned_bytes = self._planned_bytes
         # Once the real weights are sharded, a copy of them no longer rehearses as the whole model.
-        self._rehearsals_left = _MOST_REHEARSALS if job.parallelism.kind in ("single", "ddp") else 0
+        self._rehearsals_left = _MOST_REHEARSALS if job.parallelism.keeps_weights_whole else 0
         self._inside_fit = validation
 
     def check(self, batch: Any) -> str | None:

@@ -55,7 +55,7 @@ class FollowUp:
         """Work out what is left to do after this estimate."""
         job = result.job
         # Once the strategy has sharded the live module, it can no longer be rehearsed.
-        stays_whole = job.parallelism.kind in ("single", "ddp")
+        stays_whole = job.parallelism.keeps_weights_whole
         if job.takes_iterator():
             return
         if result.failed:

@@ -2,8 +2,6 @@
 
 import torch
 
-from lightning_memsize.result import Estimate
-
 
 def is_supported(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "mps")
@@ -16,7 +14,3 @@ def unsupported(device: torch.device, *, plans_for_another: bool = False) -> str
         f"Memory is neither estimated nor measured on {device.type} devices; the run goes on unchanged. "
         'To plan this run for a GPU, pass one, as in device="A100-80GB".'
     )
-
-
-def no_estimate(device: torch.device) -> Estimate:
-    return Estimate(0, 0, 0, 0, None, {}, {}, "partial", (unsupported(device),), None, str(device))

@@ -16,7 +16,7 @@ from lightning_memsize.records.notes import Failure, describe
 from lightning_memsize.records.target import Target
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import sentence
-from lightning_memsize.result import Estimate
+from lightning_memsize.result import no_estimate
 from lightning_memsize.search.assessment import assess
 from lightning_memsize.trainer.agreement import LateAgreement, Vote, agree, gather, matched_collectives, speaks
 from lightning_memsize.trainer.changes import Changes
@@ -138,7 +138,7 @@ class Preflight:
             with suppress(Exception):
                 return evaluate(replace(job_of(trainer, self.target, self._request.options.budget), unread=cause))
         device = str(trainer.strategy.root_device)
-        nothing = Estimate(0, 0, 0, 0, None, {}, {}, "partial", (sentence(cause),), None, device)
+        nothing = no_estimate(device, sentence(cause))
         return Evaluation(Job(trainer.lightning_module, (), Target("cpu", device, 0, 0)), nothing, cause)
 
     def _continue_checkpoint(self) -> list[str]:

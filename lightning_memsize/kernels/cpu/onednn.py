@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_memsize.kernels.cpu.instructions import lanes, multiplies_bf16
-from lightning_memsize.units import round_up
+from lightning_memsize.units import FP32_BYTES, round_up
 
-_FLOAT_BYTES = 4
 # What jit_avx512_common_conv_kernel.cpp takes a weight to cost, against an activation, when it shares out work.
 _WEIGHT_TRAFFIC = 8
 
@@ -126,7 +125,7 @@ def _one_by_one_bytes(problem: Problem, block: int, written_channels: int) -> in
     if not problem.is_one_by_one:
         return 0
     gathered = round_up(problem.inputs, block) * problem.itemsize if problem.is_strided else 0
-    sums = round_up(written_channels, block) * _FLOAT_BYTES if problem.itemsize == 2 else 0
+    sums = round_up(written_channels, block) * FP32_BYTES if problem.itemsize == 2 else 0
     return torch.get_num_threads() * math.prod(problem.result) * (gathered + sums)
 
 
@@ -136,7 +135,7 @@ def forward_kernel(problem: Problem) -> Kernel:
     if problem.is_depthwise:
         return _depthwise(problem)
     if problem.channels_last:  # jit_brgemm_conv_utils.cpp.
-        return Kernel(problem.weight_bytes(_FLOAT_BYTES // problem.itemsize, lanes()))
+        return Kernel(problem.weight_bytes(FP32_BYTES // problem.itemsize, lanes()))
     block = _block(problem, _widths(problem))
     if block is None:
         return _unfolding(problem)
@@ -165,12 +164,12 @@ def data_kernel(problem: Problem) -> Kernel:
             for size, window, step in zip(problem.result, problem.window, problem.stride, strict=True)
         )
         sample = padded * round_up(problem.outputs, lanes()) * problem.itemsize
-        weight_bytes = problem.weight_bytes(lanes(), _FLOAT_BYTES // problem.itemsize)
+        weight_bytes = problem.weight_bytes(lanes(), FP32_BYTES // problem.itemsize)
         return Kernel(weight_bytes, torch.get_num_threads() * sample, channels_last=True)
     if problem.is_depthwise and not problem.is_deep and not problem.is_dilated:
         return _depthwise(problem)
     if by_brgemm and problem.channels_last:
-        return Kernel(problem.weight_bytes(lanes(), _FLOAT_BYTES // problem.itemsize))
+        return Kernel(problem.weight_bytes(lanes(), FP32_BYTES // problem.itemsize))
     block = _block(problem, _widths(problem))
     if block is None:
         return _unfolding(problem)
@@ -231,7 +230,7 @@ def weights_kernel(problem: Problem) -> Kernel:
     )
     if block is None or unsupported:
         # It books four times what it needs for the threads' own sums.
-        return _unfolding(problem, torch.get_num_threads() * problem.weight_bytes() * _FLOAT_BYTES)
+        return _unfolding(problem, torch.get_num_threads() * problem.weight_bytes() * FP32_BYTES)
     kernel = _direct(problem, block, first_layer=first_layer)
     shares = _batch_shares(problem, block) if block == 16 else 1
     if not halves:

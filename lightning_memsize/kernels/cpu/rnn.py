@@ -14,10 +14,9 @@ import torch
 from lightning_memsize.kernels.cpu.instructions import lanes, multiplies_bf16, note_other_processors
 from lightning_memsize.kernels.layouts import contiguous
 from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, outputs, scratch
-from lightning_memsize.units import round_up
+from lightning_memsize.units import FP32_BYTES, round_up
 
 _GATES = 4
-_FLOAT_BYTES = 4
 _PAGE_BYTES = 4096
 # From this batch size on, forward computes the gates one time step at a time.
 _LARGE_BATCH = 128
@@ -60,12 +59,12 @@ class _Layer(NamedTuple):
         sizes = [self.rows_bytes(slots, widest, self.itemsize)] * (1 if self.lean else 3) + [cells * self.itemsize]
         if training:
             sizes += [self.rows_bytes(self.steps, each * self.hidden, self.itemsize) for each in (_GATES, 1)]
-            sizes += [self.rows_bytes(slots, widest, _FLOAT_BYTES)] * 2 + [cells * _FLOAT_BYTES]
+            sizes += [self.rows_bytes(slots, widest, FP32_BYTES)] * 2 + [cells * FP32_BYTES]
         return _pages(*sizes)
 
     def gates_bytes(self, all_steps: bool, itemsize: int) -> int:
         gates = self.rows_bytes(self.steps if all_steps else 1, _GATES * self.hidden, itemsize)
-        states = [self.rows_bytes(1, self.hidden, size) for size in (self.itemsize, _FLOAT_BYTES)]
+        states = [self.rows_bytes(1, self.hidden, size) for size in (self.itemsize, FP32_BYTES)]
         return _pages(gates, *states, 1) + (0 if self.lean else gates * itemsize + sum(states) * self.itemsize)
 
     def padded_weights(self, by_gate: bool, itemsize: int) -> Iterator[Temporary]:
@@ -77,7 +76,7 @@ class _Layer(NamedTuple):
                 yield Temporary(rows * _row(length, itemsize) * itemsize)
 
     def blocked_weights(self, forward: bool) -> Iterator[Temporary]:
-        block, pair = 2 * lanes(), _FLOAT_BYTES // self.itemsize
+        block, pair = 2 * lanes(), FP32_BYTES // self.itemsize
         for width in (self.inputs, self.hidden):
             blocked, paired = (self.hidden, width) if forward else (width, self.hidden)
             yield Temporary(_GATES * round_up(blocked, block) * round_up(paired, pair) * self.itemsize)
@@ -98,10 +97,10 @@ def lstm(call: OpCall) -> Iterator[ScratchStep]:
     layer, training = _Layer.of(call), torch.is_grad_enabled()
     if multiplies_bf16() if layer.itemsize == 2 else not training:
         yield from layer.blocked_weights(forward=True)
-        gates = layer.gates_bytes(False, _FLOAT_BYTES)
+        gates = layer.gates_bytes(False, FP32_BYTES)
     else:
         yield from layer.padded_weights(False, layer.itemsize)
-        gates = layer.gates_bytes(layer.batch < _LARGE_BATCH, _FLOAT_BYTES)
+        gates = layer.gates_bytes(layer.batch < _LARGE_BATCH, FP32_BYTES)
     yield Temporary(gates + (0 if training else layer.workspace_bytes(training=False)))
 
 
@@ -121,8 +120,8 @@ def lstm_backward(call: OpCall) -> Iterator[ScratchStep]:
     layer = _Layer.of(call)
     for gradient, result in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_")):
         yield Temporary(call[result].nbytes) if call[gradient] is None else contiguous(call[gradient])
-        yield Temporary(call[result].numel() * _FLOAT_BYTES if layer.itemsize == 2 else 0)
+        yield Temporary(call[result].numel() * FP32_BYTES if layer.itemsize == 2 else 0)
     blocked = layer.itemsize == 2 and multiplies_bf16()
     yield from layer.blocked_weights(forward=False) if blocked else layer.padded_weights(True, layer.itemsize)
-    yield from layer.padded_weights(False, _FLOAT_BYTES)
+    yield from layer.padded_weights(False, FP32_BYTES)
     yield Temporary(layer.gates_bytes(not blocked, layer.itemsize))

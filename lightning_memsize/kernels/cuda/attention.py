@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from lightning_memsize._compat.torch_dispatch import attention_priority, call_aten
-from lightning_memsize.kernels.cuda.platform import has_flash_attention, is_rocm
+from lightning_memsize.kernels.cuda.platform import has_flash_attention, is_rocm, must_be_deterministic
 from lightning_memsize.kernels.math_attention import additive_mask, math_attention
 from lightning_memsize.kernels.registry import OpCall, composite
 
@@ -103,7 +103,6 @@ def _cudnn_takes_heads(call: OpCall, widths: tuple[int, int]) -> bool:
 def _cudnn_serves(call: OpCall) -> bool:
     query, mask = call["query"], call["attn_mask"]
     widths = query.size(-1), call["value"].size(-1)
-    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
     return bool(
         torch.backends.cuda.cudnn_sdp_enabled()
         and not is_rocm(call)
@@ -114,7 +113,7 @@ def _cudnn_serves(call: OpCall) -> bool:
         and max(query.shape[:2]) <= _LARGEST_CUDNN_GRID
         and call["key"].size(2) > 1
         and not (mask is not None and mask.requires_grad)
-        and not strict
+        and not must_be_deterministic()
         and (call.target.torch_version < (2, 14) or (call["dropout_p"] * 16).is_integer())
     )
 

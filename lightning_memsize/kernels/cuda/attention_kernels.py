@@ -7,13 +7,11 @@ cuda/mem_eff_attention/kernel_backward.h under aten/src/ATen/native/transformers
 import math
 from collections.abc import Iterator
 
-import torch
-
+from lightning_memsize.kernels.cuda.platform import must_be_deterministic
 from lightning_memsize.kernels.layouts import contiguous
 from lightning_memsize.kernels.registry import OpCall, Output, ScratchStep, Temporary, scratch
-from lightning_memsize.units import round_up
+from lightning_memsize.units import FP32_BYTES, round_up
 
-_FLOAT_BYTES = 4
 _LOCK_BYTES = 16
 # In half precision, the efficient kernels add heads up to this size up in registers.
 _WIDEST_IN_REGISTERS = 128
@@ -50,7 +48,7 @@ def flash(call: OpCall) -> Iterator[ScratchStep]:
     key_blocks = math.ceil(call["key"].size(2) / (256 if width <= 64 else 128 if width <= 128 else 64))
     splits = _flash_splits(batch * heads * math.ceil(length / 64), 2 * call.card.multiprocessors, key_blocks)
     if splits > 1 and not call["dropout_p"]:
-        yield from (Temporary(splits * batch * heads * length * n * _FLOAT_BYTES) for n in (1, _flash_width(width)))
+        yield from (Temporary(splits * batch * heads * length * n * FP32_BYTES) for n in (1, _flash_width(width)))
 
 
 @scratch("cuda", "_scaled_dot_product_flash_attention_backward")
@@ -58,12 +56,11 @@ def flash_backward(call: OpCall) -> Iterator[ScratchStep]:
     batch, heads, length, width = call["query"].shape
     rows = batch * heads * round_up(length, 128)
     # To be deterministic, each multiprocessor that shares a head adds up a gradient of its own.
-    strict = torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
-    copies = math.ceil(call.card.multiprocessors / (batch * heads)) if strict else 1
+    copies = math.ceil(call.card.multiprocessors / (batch * heads)) if must_be_deterministic() else 1
     yield from (contiguous(call[name].transpose(1, 2)) for name in ("grad_out", "out"))
     yield from map(Output, range(3))
-    yield Temporary(rows * _FLOAT_BYTES)
-    yield Temporary(copies * rows * _flash_width(width) * _FLOAT_BYTES)
+    yield Temporary(rows * FP32_BYTES)
+    yield Temporary(copies * rows * _flash_width(width) * FP32_BYTES)
     yield from _ungrouped_gradients(call)
 
 
@@ -76,28 +73,28 @@ def cudnn_backward(call: OpCall) -> Iterator[ScratchStep]:
     """
     query = call["query"]
     yield from map(Output, range(3))
-    yield Temporary((query.numel() + query.shape[:-1].numel()) * _FLOAT_BYTES)
+    yield Temporary((query.numel() + query.shape[:-1].numel()) * FP32_BYTES)
     yield from _ungrouped_gradients(call)
 
 
 @scratch("cuda", "_scaled_dot_product_efficient_attention")
 def efficient(call: OpCall) -> Iterator[ScratchStep]:
     output = call.result[0]
-    if output.element_size() < _FLOAT_BYTES and output.size(-1) > _WIDEST_IN_REGISTERS:
-        yield Temporary(output.numel() * _FLOAT_BYTES)
+    if output.element_size() < FP32_BYTES and output.size(-1) > _WIDEST_IN_REGISTERS:
+        yield Temporary(output.numel() * FP32_BYTES)
 
 
 def _efficient_workspace(call: OpCall) -> Temporary:
     """The query's gradient is added up in tiles, each with a lock, and those of wide keys and values beside it."""
     batch, heads, length, width = call["query"].shape
-    widths, half = (width, call["value"].size(-1)), call["query"].element_size() < _FLOAT_BYTES
+    widths, half = (width, call["value"].size(-1)), call["query"].element_size() < FP32_BYTES
     ampere = call.card.capability >= (8, 0)
     rows = 128 if max(widths) > 64 and (half or ampere) else 64
     columns = 128 if half and ampere and 64 < max(widths) <= _WIDEST_IN_REGISTERS else 64
-    size_bytes = math.ceil(length / rows) * math.ceil(width / columns) * (rows * columns * _FLOAT_BYTES + _LOCK_BYTES)
+    size_bytes = math.ceil(length / rows) * math.ceil(width / columns) * (rows * columns * FP32_BYTES + _LOCK_BYTES)
     if half and max(widths) > _WIDEST_IN_REGISTERS:
         splits = max(min(math.ceil(call["key"].size(2) / columns), _MOST_SPLIT_BLOCKS // (batch * heads)), 1)
-        size_bytes += splits * columns * sum(round_up(size, rows) for size in widths) * _FLOAT_BYTES
+        size_bytes += splits * columns * sum(round_up(size, rows) for size in widths) * FP32_BYTES
     return Temporary(batch * heads * size_bytes)
 
 
@@ -108,6 +105,6 @@ def efficient_backward(call: OpCall) -> Iterator[ScratchStep]:
     yield from map(Output, range(3))
     yield from _ungrouped_gradients(call)
     # Each row's sum of grad * output, which only the half-precision kernels work out for themselves.
-    product = Temporary(call["out"].nbytes if call["out"].element_size() == _FLOAT_BYTES else 0)
-    yield from (product, Temporary(batch * heads * length * _FLOAT_BYTES), product)
+    product = Temporary(call["out"].nbytes if call["out"].element_size() == FP32_BYTES else 0)
+    yield from (product, Temporary(batch * heads * length * FP32_BYTES), product)
     yield _efficient_workspace(call)

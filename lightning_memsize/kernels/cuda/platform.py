@@ -18,3 +18,7 @@ def has_flash_attention(call: OpCall) -> bool:
     """The wheels for Windows lack it. A build that cannot run the card says nothing about the one that will."""
     runs_card = torch.version.hip if is_rocm(call) else torch.version.cuda
     return not runs_card or torch.backends.cuda.is_flash_attention_available()
+
+
+def must_be_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lightning_memsize.gpus import threads_per_multiprocessor
 from lightning_memsize.kernels.cuda.scratch import accumulator_bytes
 from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
 from lightning_memsize.records.target import Card
@@ -20,13 +21,6 @@ _FEWEST_VALUES_PER_THREAD = 16
 _MOST_VALUES_PER_THREAD = 256
 # The kernel indexes bytes with 32 bits, so a larger input is halved until each part can be.
 _LARGEST_INPUT_BYTES = 2**31
-
-
-def threads_per_multiprocessor(card: Card) -> int:
-    """From the table of compute capabilities in the CUDA programming guide."""
-    if card.capability == (7, 5):
-        return 1024
-    return 1536 if (8, 6) <= card.capability <= (8, 9) or card.capability >= (11, 0) else 2048
 
 
 def _power_of_two_below(number: int, most: int) -> int:

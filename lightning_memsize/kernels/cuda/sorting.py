@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.kernels.cuda.reductions import threads_per_multiprocessor
+from lightning_memsize.gpus import threads_per_multiprocessor
 from lightning_memsize.kernels.layouts import is_dense
 from lightning_memsize.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
 

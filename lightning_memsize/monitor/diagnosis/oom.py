@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_memsize.allocator.settings import config_from, parse_settings
+from lightning_memsize.inputs.devices import torch_version
 from lightning_memsize.inputs.host_memory import host_memory
 from lightning_memsize.monitor.diagnosis.card_state import SIZE, CardState, card_state, size_in
 from lightning_memsize.result import Estimate
@@ -113,8 +114,7 @@ def _on_card(state: CardState, request_bytes: int, need_bytes: int, asked: str) 
 
 def _against_pieces() -> str:
     padding = "padding batches to a few fixed shapes"
-    major, minor = map(int, re.findall(r"\d+", torch.__version__)[:2])
-    config, _ = config_from(os.environ, (major, minor), rocm=bool(torch.version.hip))
+    config, _ = config_from(os.environ, torch_version(), rocm=bool(torch.version.hip))
     # torch ignores the setting on Windows.
     if sys.platform == "win32" or parse_settings(config).expandable_segments:
         return f"{padding}; or {_SHORTAGE_FIX}"

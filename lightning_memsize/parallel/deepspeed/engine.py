@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from itertools import pairwise
 
+from lightning_memsize.parallel.holding import Holder
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import (
@@ -20,8 +21,8 @@ from lightning_memsize.records.trace import (
     Step,
     Trace,
 )
+from lightning_memsize.units import FP32_BYTES
 
-FP32_BYTES = 4
 # Norms are taken of a copy in double precision (get_norm_dtype).
 NORM_BYTES = 8
 GATHER_STREAM = 1
@@ -30,20 +31,19 @@ REDUCE_STREAM = 2
 _CONFIGURED = {"adam": (2, 0), "adamw": (2, 0), "lion": (1, 0)}
 
 
-class Engine(ABC):
-    """Replays a trace with DeepSpeed's hooks. Its buffers are held by role and owner."""
+class Engine(Holder, ABC):
+    """Replays a trace with DeepSpeed's hooks."""
 
     def __init__(self, trace: Trace, job: Job, zero: Zero) -> None:
+        super().__init__()
         self.trace, self.job, self.zero = trace, job, zero
         self.ranks = job.parallelism.world_size
         self.trainable = [each for each in trace.parameters if each.trainable and each.numel and job.stage == "fit"]
         self.numel = sum(parameter.numel for parameter in self.trainable)
         self.itemsize = max((each.size_bytes // each.numel for each in self.trainable), default=FP32_BYTES)
         self.reduce_stream = REDUCE_STREAM if zero.overlap_comm else 0
-        self.events: list[Event] = []
         self.syncs = True
         """Whether this batch ends in an optimizer step."""
-        self._held: dict[tuple[str, Hashable], list[Block]] = {}
         self._taken: set[Block] = set()
         self._in_backward = False
         self._phase = ""
@@ -113,7 +113,7 @@ class Engine(ABC):
     def _take_gradient(self, parameter: Parameter, block: Block | None) -> None:
         if block and block.category == "gradients" and block not in self._taken:
             self._taken.add(block)
-            self._held.setdefault(("gradient", parameter), []).append(block)
+            self.adopt("gradient", block, parameter)
         elif not self.holds("gradient", parameter):
             # One device adds this to the gradient that it has, and DeepSpeed has taken that away.
             self.hold("gradient", parameter.size_bytes, "gradients", parameter)
@@ -134,20 +134,9 @@ class Engine(ABC):
         self.hold("fp32 gradient shard", numel * FP32_BYTES, "gradients")
         self.release("flat gradient shard")
 
-    def place(self, role: str, block: Block, owner: Hashable = None) -> None:
-        if block.size_bytes:
-            self._held.setdefault((role, owner), []).append(block)
-            self.events.append(Alloc(block))
-
     def hold(self, role: str, size_bytes: int, category: Category, owner: Hashable = None, stream: int = 0) -> None:
         module = owner.owners[0] if isinstance(owner, Parameter) and owner.owners else ""
         self.place(role, Block(size_bytes, category, module, f"ZeRO {role}", stream=stream), owner)
-
-    def holds(self, role: str, owner: Hashable = None) -> bool:
-        return (role, owner) in self._held
-
-    def release(self, role: str, owner: Hashable = None) -> None:
-        self.events.extend(map(Free, self._held.pop((role, owner), ())))
 
     def touch(self, role: str, size_bytes: int, category: Category = "temporaries", stream: int = 0) -> None:
         self.hold(role, size_bytes, category, stream=stream)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from lightning_memsize.parallel.deepspeed.engine import FP32_BYTES, GATHER_STREAM, NORM_BYTES, Engine
+from lightning_memsize.parallel.deepspeed.engine import GATHER_STREAM, NORM_BYTES, Engine
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
-from lightning_memsize.records.trace import Backward, Block, Enter, Event, Exit, Parameter, Phase, Trace
-from lightning_memsize.units import round_up
+from lightning_memsize.records.trace import Backward, Block, Enter, Event, Exit, Parameter, Phase, Trace, lineage_of
+from lightning_memsize.units import FP32_BYTES, round_up
 
 
 class Hook(NamedTuple):
@@ -212,8 +212,7 @@ def _with_hooks(events: list[Event]) -> Iterator[Event | Hook]:
         if isinstance(event, Enter | Exit):
             yield Hook(event.module, isinstance(event, Enter))
         elif isinstance(event, Backward):
-            parts = event.module.split(".") if event.module else []
-            lineage = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+            lineage = lineage_of(event.module)
             yield from (Hook(module, False) for module in reversed(inside) if module not in lineage)
             yield from (Hook(module, True) for module in lineage if module not in inside)
             inside = lineage

@@ -2,12 +2,12 @@
 
 from itertools import accumulate
 
-from lightning_memsize.parallel.deepspeed.engine import FP32_BYTES, NORM_BYTES, Engine
+from lightning_memsize.parallel.deepspeed.engine import NORM_BYTES, Engine
 from lightning_memsize.parallel.ranks import distinct_ranks
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Block, EmptyCache, Parameter, Trace
-from lightning_memsize.units import round_up
+from lightning_memsize.units import FP32_BYTES, round_up
 
 # Each partition starts at a multiple of this many elements (nccl_start_alignment_factor).
 _ALIGNMENT = 2

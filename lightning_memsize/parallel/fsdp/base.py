@@ -6,6 +6,7 @@ from math import prod
 
 from lightning_memsize.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
 from lightning_memsize.parallel.gradients import added_gradients
+from lightning_memsize.parallel.holding import Holder
 from lightning_memsize.parallel.optimizer_shares import is_static, with_local_optimizer
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import (
@@ -30,20 +31,19 @@ REDUCE_STREAM = 2
 COPY_STREAM = 3
 
 
-class Sharding(ABC):
-    """Replays a trace, calling the hooks of a version of FSDP. Its buffers are held by role and owner."""
+class Sharding(Holder, ABC):
+    """Replays a trace, calling the hooks of a version of FSDP."""
 
     step_is_forward = False
 
     def __init__(self, trace: Trace, units: list[Unit], job: Job) -> None:
+        super().__init__()
         self.trace = trace
         self.units = units
         self.job = job
         self.parameters = {parameter.name: parameter for parameter in trace.parameters}
-        self.events: list[Event] = []
         self.prefetched_by: dict[Unit, Unit] = {}
         self._unit_of = {name: unit for unit in units for name in unit.shapes}
-        self._held: dict[tuple[str, Unit], list[Block]] = {}
         # The single device's `.grad` tensors: when the last of a unit's is dropped, so is the unit's shard.
         self._gradients: dict[Block, Unit] = {}
         self._gradient_counts: Counter[Unit] = Counter()
@@ -137,7 +137,7 @@ class Sharding(ABC):
         self.events.append(EmptyCache())
         self.initialise()
 
-    def initialise(self) -> None:  # noqa: B027
+    def initialise(self) -> None:
         """What happens once, before the first batch of any kind."""
 
     def _is_sharded(self, block: Block, category: Category) -> bool:
@@ -177,10 +177,10 @@ class Sharding(ABC):
             if block and block.category == "gradients" and block not in self._gradients:
                 self._gradients[block] = unit
                 self._gradient_counts[unit] += 1
-                self._held.setdefault(("whole gradients", unit), []).append(block)
+                self.adopt("whole gradients", block, unit)
             elif id(event) in self._added:
                 # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
-                self._held.setdefault(("whole gradients", unit), []).append(self._added[id(event)])
+                self.adopt("whole gradients", self._added[id(event)], unit)
             elif name not in written:
                 self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
             written[name] = None
@@ -214,23 +214,14 @@ class Sharding(ABC):
     def hold(
         self, role: str, unit: Unit, size_bytes: int, *, category: Category = "communication", stream: int = 0
     ) -> None:
-        if size_bytes:
-            stream = stream if self.job.target.kind == "cuda" else 0
-            block = Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream)
-            self._held.setdefault((role, unit), []).append(block)
-            self.events.append(Alloc(block))
-
-    def holds(self, role: str, unit: Unit) -> bool:
-        return (role, unit) in self._held
-
-    def release(self, role: str, unit: Unit) -> None:
-        self.events.extend(map(Free, self._held.pop((role, unit), ())))
+        stream = stream if self.job.target.kind == "cuda" else 0
+        self.place(role, Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream), unit)
 
     def retire(self, role: str, unit: Unit) -> None:
         """Release what a second stream has used. At worst it can be reused only once the host has waited."""
         if self.job.target.kind != "cuda":
             self.release(role, unit)
-        for block in self._held.pop((role, unit), ()):
+        for block in self.give_up(role, unit):
             self.events.append(Retire(block))
             self._retired.append(block)
             self.retirements += 1

@@ -48,9 +48,8 @@ class Epochs:
 
     def here(self) -> int:
         """The position among the events at which something new starts."""
-        self._steps.context.ledger.settle()
         self._steps.labels.phase = ""
-        return len(self._events)
+        return self._steps.context.ledger.position()
 
     @contextmanager
     def later(self, subject: str) -> Iterator[None]:

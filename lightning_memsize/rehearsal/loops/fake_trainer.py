@@ -11,6 +11,7 @@ from lightning_memsize._compat.lightning_steps import entry_point_loader
 from lightning_memsize.isolation.copying import sharing_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import answer, ignore, patch
+from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal.loops.calendar import Calendar
 
@@ -28,7 +29,7 @@ class _Length:
 
 def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Callable[..., None]) -> Any:
     """`on_hook` gets the name and the last arguments of each callback hook that Lightning calls inside a step."""
-    arguments = job.loop.arguments if job.loop else {"max_epochs": 1000, "max_steps": -1}
+    arguments = job.loop.arguments if job.loop else {"max_epochs": DEFAULT_EPOCHS, "max_steps": -1}
     training, validation = job.loop.loaders if job.loop else (None, None)
 
     class FakeTrainer(package.Trainer):  # type: ignore[name-defined]

@@ -10,7 +10,16 @@ from dataclasses import dataclass, field, replace
 from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
-from lightning_memsize.rehearsal.loops.stock import Origin, Pile, Place, left_by, net_effect, origin_of, squash
+from lightning_memsize.rehearsal.loops.stock import (
+    Origin,
+    Pile,
+    Place,
+    bytes_in,
+    left_by,
+    net_effect,
+    origin_of,
+    squash,
+)
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.units import KIB, MIB, round_up
 
@@ -114,7 +123,7 @@ class Collector:
         return round_up(size_bytes, MIN_BLOCK_BYTES) if self._context.target.card else size_bytes
 
     def _bytes_of(self, blocks: Counter[Origin]) -> int:
-        return sum(self._unit_bytes(origin[-1]) * count for origin, count in blocks.items())
+        return bytes_in(blocks, on_a_card=bool(self._context.target.card))
 
     def matters(self, batches: float) -> bool:
         if (size_bytes := self._batch_bytes * batches) < _LEAST_BYTES:

@@ -23,6 +23,7 @@ from lightning_memsize.tracing.source_lines import failing_line
 from lightning_memsize.units import MIB
 
 SECONDS_PER_HOOK = 10
+_LONGEST_MESSAGE = 220
 _LARGEST_COMPUTED_BYTES = 4 * MIB
 # What a hook may make of collected outputs. An exact AUROC, which sorts them, takes under 7 times their size.
 _WORKING_COPIES = 8
@@ -152,4 +153,4 @@ def needs_tracing(error: BaseException, context: Context) -> bool:
 def cause_of(error: BaseException) -> str:
     if type(error) is CutOff:
         return "planning reached its time_limit" if is_out_of_time() else "it took too long"
-    return str(error) if isinstance(error, Untraceable | Escape) else describe(error)
+    return str(error) if isinstance(error, Untraceable | Escape) else describe(error)[:_LONGEST_MESSAGE]

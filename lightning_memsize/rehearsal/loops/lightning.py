@@ -83,7 +83,7 @@ class Loop:
 
         # Without a Trainer nothing else would fetch what the module needs to build itself.
         # What a strategy splits is counted by its model, from the move on.
-        counts = job.target.card and job.parallelism.kind in ("single", "ddp")
+        counts = job.target.card and job.parallelism.keeps_weights_whole
         with nullcontext() if counts else context.uncounted(), fence(up=job.loop is not None and not job.stands_alone):
             rank.prepare(root)
             if job.loop is None and next(module.parameters(), None) is None:

@@ -4,14 +4,14 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import Origin, origin_of
-from lightning_memsize.process.patching import patch
+from lightning_memsize.process.patching import patches
 from lightning_memsize.tracing.values import Evaluator
 
 _DRAWS = 500
@@ -45,13 +45,10 @@ class Luck:
         finally:
             self._evaluator.draws_high = True
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module, names in _FUNCTIONS.items():
-                for name in names:
-                    stack.enter_context(patch(Effect.LUCK, module, name, self._draw))
-            yield
+    def installed(self) -> AbstractContextManager[None]:
+        return patches(
+            Effect.LUCK, {(module, name): self._draw for module in _FUNCTIONS for name in _FUNCTIONS[module]}
+        )
 
     def _draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Only a line's first draw in each batch is steered, so that a loop which waits for another one ends."""

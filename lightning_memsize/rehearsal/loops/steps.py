@@ -179,8 +179,7 @@ class Steps:
         events, starts = self.context.ledger.events, list[int]()
 
         def run() -> None:
-            self.context.ledger.settle()
-            starts.append(len(events))
+            starts.append(self.context.ledger.position())
             with around() if len(starts) > 1 else nullcontext():
                 self.cycle(template, len(starts) - 1, steady=False)
 

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize._compat.torch_tensors import no_torch_function
+from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, no_torch_function
+from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.batches import map_arrays
 from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
 from lightning_memsize.tracing.hollow import blocks_of
+from lightning_memsize.units import round_up
 
-_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 _STATE = ("parameters", "gradients", "optimizer_state", "workspace")
 _DEEPEST = 3
 Origin = tuple[str, str, int]
@@ -51,6 +52,10 @@ def left_by(events: Iterable[Event]) -> Counter[Origin]:
     return left
 
 
+def bytes_in(blocks: Counter[Origin], *, on_a_card: bool) -> int:
+    return sum(round_up(origin[-1], MIN_BLOCK_BYTES if on_a_card else 1) * count for origin, count in blocks.items())
+
+
 class Place(NamedTuple):
     """Where a list, or a tensor that may be replaced by a longer one, is kept."""
 
@@ -73,7 +78,7 @@ def places_in(owners: Iterable[tuple[str, Any]], shared: Container[int]) -> dict
     def inside(name: str, owner: Any, depth: int) -> Iterator[Place]:
         seen.add(id(owner))
         attributes = attributes_of(owner)
-        for key in [key for key in attributes if key not in _INTERNALS]:
+        for key in [key for key in attributes if key not in MODULE_INTERNALS]:
             yield from visit(f"{name}.{key}", attributes, key, depth)
 
     def visit(name: str, holder: Any, key: Any, depth: int) -> Iterator[Place]:

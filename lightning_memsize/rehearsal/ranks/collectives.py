@@ -1,7 +1,7 @@
 """Collectives that never communicate: they answer as if every rank held what this one holds."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from lightning_memsize._compat.torch_distributed import GATHERS, OTHER_COLLECTIVES, POINT_TO_POINT
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patch
+from lightning_memsize.process.patching import ignore, patches
 
 
 class _Done:
@@ -63,9 +63,7 @@ def silent_collectives(on_point_to_point: Callable[[], None]) -> Iterator[None]:
         **dict.fromkeys(OTHER_COLLECTIVES, _unchanged),
         **dict.fromkeys(POINT_TO_POINT, point_to_point),
     }
-    with ExitStack() as stack:
-        for name in replacements.keys() & vars(dist.ProcessGroup).keys():
-            stack.enter_context(patch(Effect.ONE_RANK, dist.ProcessGroup, name, replacements[name]))
-        # A receiver would otherwise unpickle bytes that nobody wrote.
-        stack.enter_context(patch(Effect.ONE_RANK, dist, "broadcast_object_list", ignore))
+    places = {(dist.ProcessGroup, name): each for name, each in replacements.items() if name in vars(dist.ProcessGroup)}
+    # A receiver would otherwise unpickle bytes that nobody wrote.
+    with patches(Effect.ONE_RANK, {**places, (dist, "broadcast_object_list"): ignore}):
         yield

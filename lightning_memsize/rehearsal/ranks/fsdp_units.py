@@ -12,13 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from lightning_memsize._compat.torch_tensors import local_part
 from lightning_memsize.batches import map_arrays
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import Unit
+from lightning_memsize.records.trace import STEPS, Unit, lineage_of
 from lightning_memsize.rehearsal.placing import materialise
 from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
 
 # Where the copy keeps its units. They are read before its parameters change dtype.
 UNITS = "_memsize_units"
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
@@ -48,7 +47,9 @@ def wrap_copy(copy: nn.Module, job: Job) -> None:
             if request.input_dtype or request.output_dtype:
                 # Lightning passes its steps through the forward of FSDP1's outermost wrapper.
                 steps = (
-                    [step for step in _STEPS if hasattr(module, step)] if options and not (name or job.own_loop) else []
+                    [step for step in STEPS.values() if hasattr(module, step)]
+                    if options and not (name or job.own_loop)
+                    else []
                 )
                 for method in steps or ["forward"]:
                     setattr(module, method, _casting(getattr(module, method), request))
@@ -61,7 +62,7 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
     members: dict[Request, list[str]] = {}
     # Children before parents, and siblings in order.
     for name in sorted(
-        requests, key=lambda name: [*(order[part] for part in _lineage(name) if part in order), len(order)]
+        requests, key=lambda name: [*(order[part] for part in lineage_of(name) if part in order), len(order)]
     ):
         members.setdefault(requests[name], []).append(name)
 
@@ -102,11 +103,6 @@ def _converted_dtype(job: Job) -> torch.dtype | None:
     if "convert_module" not in vars(FSDPPrecision):
         return None
     return torch.float32 if job.precision == "32-true" else TRUE_DTYPES.get(job.precision)
-
-
-def _lineage(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
 def _cast_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:

@@ -53,5 +53,5 @@ def allowed(modeling: Any, context: object = None) -> AbstractContextManager[obj
     # Without the package, transformers would download a kernel under another name.
     if fallbacks := getattr(modeling, "FLASH_ATTN_KERNEL_FALLBACK", None):
         same = {name: name for name in fallbacks}
-        stack.enter_context(Patch(Effect.LIBRARIES, modeling, "FLASH_ATTN_KERNEL_FALLBACK", same))
+        stack.enter_context(Patch(Effect.HOST_FLAGS, modeling, "FLASH_ATTN_KERNEL_FALLBACK", same))
     return stack

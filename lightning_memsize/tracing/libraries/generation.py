@@ -6,7 +6,7 @@ as they really do, and the cache catches up before the last steps.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.transformers_host import BEAMS_GO_ON
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, patch
+from lightning_memsize.process.patching import Patch, patches
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
 
@@ -102,7 +102,8 @@ def shortened(utils: Any, context: Context) -> Iterator[None]:
         running[-1].steps_left = criteria.max_length - tokens.size(1)
         return torch.full((len(tokens),), running[-1].steps_left <= 0, device=tokens.device)
 
-    with ExitStack() as stack:
-        stack.enter_context(patch(Effect.LIBRARIES, utils.GenerationMixin, "generate", generate))
-        stack.enter_context(patch(Effect.LIBRARIES, utils.StoppingCriteriaList, "__call__", is_done))
+    with patches(
+        Effect.LIBRARIES,
+        {(utils.GenerationMixin, "generate"): generate, (utils.StoppingCriteriaList, "__call__"): is_done},
+    ):
         yield

@@ -1,13 +1,13 @@
 """Triton's kernels. A launch allocates nothing, so it is skipped, and the Python around it is traced."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Silent, patch
+from lightning_memsize.process.patching import Silent, patches
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
 from lightning_memsize.units import MIB
@@ -38,7 +38,6 @@ def skipped(runtime: Any, context: Context) -> Iterator[None]:
         return wrapper.fn.run(*args, **kwargs)
 
     wrappers = {runtime.Autotuner: tune, runtime.Heuristics: pass_on}
-    with ExitStack() as stack:
-        for kind in runtime.KernelInterface.__subclasses__():
-            stack.enter_context(patch(Effect.LIBRARIES, kind, "run", wrappers.get(kind, launch)))
+    kinds = runtime.KernelInterface.__subclasses__()
+    with patches(Effect.LIBRARIES, {(kind, "run"): wrappers.get(kind, launch) for kind in kinds}):
         yield

@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.origins import is_cached
-from lightning_memsize.process.patching import answer, ignore, patch
+from lightning_memsize.process.patching import answer, ignore, patches
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
 
@@ -76,22 +76,15 @@ def _unless_lasting(replacement: Callable[..., Any], original: Callable[..., Any
     return original(*args, **kwargs) if flags.fenced and not is_apart() else replacement(original, *args, **kwargs)
 
 
-@contextmanager
-def _replacing(replacements: Replacements) -> Iterator[None]:
-    with ExitStack() as stack:
-        for (owner, name), replacement in replacements.items():
-            if hasattr(owner, name):
-                stack.enter_context(patch(Effect.LIBRARIES, owner, name, partial(_unless_lasting, replacement)))
-        yield
+def _replacing(replacements: Replacements) -> AbstractContextManager[None]:
+    present = {place: partial(_unless_lasting, each) for place, each in replacements.items() if hasattr(*place)}
+    return patches(Effect.LIBRARIES, present)
 
 
-@contextmanager
-def never_saved(class_name: str, modeling: Any, context: Context) -> Iterator[None]:
+def never_saved(class_name: str, modeling: Any, context: Context) -> AbstractContextManager[None]:
     """Weights that were never loaded must not take the place of real ones."""
-    with ExitStack() as stack:
-        for name in ("save_pretrained", "push_to_hub"):
-            stack.enter_context(patch(Effect.LIBRARIES, getattr(modeling, class_name), name, ignore))
-        yield
+    owner = getattr(modeling, class_name)
+    return patches(Effect.LIBRARIES, {(owner, name): ignore for name in ("save_pretrained", "push_to_hub")})
 
 
 def in_transformers(modeling: Any, context: Context) -> AbstractContextManager[None]:
