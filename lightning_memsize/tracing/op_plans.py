@@ -252,4 +252,7 @@ def _flops(info: OpInfo, formula: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return int(2 * query.shape[:-1].numel() * key.size(-2) * (query.size(-1) + value.size(-1)))
     if formula is None or "backward" in info.name:
         return 0
-    return int(formula(*args, **kwargs, out_val=result))
+    try:
+        return int(formula(*args, **kwargs, out_val=result))
+    except AssertionError:  # Some refuse shapes that their op takes, which is no reason to lose the estimate.
+        return 0

@@ -161,9 +161,6 @@ def strategy_of(run):
 
 def fit(run, *callbacks):
     """Train for two epochs. Returns whether it survived, and the module."""
-    if run.ranks > 1:  # The ranks' votes on the batch size are stacked on the device.
-        import tests.null_gpu.values  # noqa: F401
-
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.manual_seed(run.seed)

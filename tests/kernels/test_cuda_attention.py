@@ -47,6 +47,8 @@ def backend_of(trace):
         pytest.param("efficient", {"shared": 2, "mask": True, "version": (2, 14)}, marks=NEEDS_2_14),
         ("cudnn", {"gpu": "H100", "mask": True, "shared": 2}),
         ("cudnn", {"gpu": "B200"}),
+        ("cudnn", {"gpu": "H100", "width": 192, "version": (2, 11)}),
+        ("flash", {"gpu": "B200", "width": 192, "version": (2, 11)}),
         ("flash", {"gpu": "H100", "version": (2, 8)}),
         ("flash", {"gpu": "H100", "version": (2, 14), "dropout_p": 0.1}),
         ("flash", {"gpu": "RTX 5090"}),

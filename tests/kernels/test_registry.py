@@ -1,7 +1,12 @@
+import inspect
+import re
+from collections import defaultdict
+
 import pytest
 import torch
 
 import lightning_memsize.kernels  # noqa: F401
+from lightning_memsize._compat.torch_dispatch import aten_op
 from lightning_memsize.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, SPELLED, scratch
 
 
@@ -19,6 +24,23 @@ def registered(namespace):
 def test_every_rule_names_an_op_that_torch_has():
     assert not schema_exists("sum.misspelt")
     assert [name for name in registered("aten") if not schema_exists(name)] == []
+
+
+def test_no_rule_asks_for_an_argument_that_its_ops_lack():
+    """Arguments are renamed between releases."""
+    known = defaultdict(set)
+    for table in (SCRATCH, OUTPUTS, COMPOSITES, SPELLED):
+        for (_, name), rule in table.items():
+            if "::" not in name and name != POINTWISE and (op := aten_op(name)):
+                known[rule].update(argument.name for argument in op._schema.arguments)
+
+    def asked(rule):
+        source = inspect.getsource(rule)
+        listed = re.findall(r"call\[name\][^\n]* for name in (\([^)]*\))", source)
+        return {*re.findall(r'call\["(\w+)"\]', source), *re.findall(r'"(\w+)"', "".join(listed))}
+
+    assert "grad_output" in asked(SCRATCH["cuda", "convolution_backward"])
+    assert {rule.__name__: asked(rule) - names for rule, names in known.items() if asked(rule) - names} == {}
 
 
 def test_every_torchvision_rule_names_one_of_its_ops():

@@ -1,5 +1,6 @@
 """Runs with the libraries that large models are trained with. This file shares no code with the package."""
 
+import inspect
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -286,9 +287,12 @@ def flex(compiled):
 def variable_lengths():
     from torch.nn.attention.varlen import varlen_attn
 
+    # Older releases take grouped queries unasked.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
     def attend(query, key, value):
         ends = torch.tensor([0, 100, 1124, 3000, len(query)], dtype=torch.int32, device=query.device)
-        return varlen_attn(query, key, value, ends, ends, 5192, 5192, window_size=(-1, 0), enable_gqa=True)
+        return varlen_attn(query, key, value, ends, ends, 5192, 5192, window_size=(-1, 0), **grouped)
 
     return Workload(Task(Attending(attend), mean), torch.randn(8192, WIDTH), "bf16-true")
 

@@ -135,9 +135,6 @@ def train(run, callbacks=(), steps=4):
     # What only a collection frees would make the peak depend on chance.
     gc.disable()
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    if callbacks:  # The ranks' votes are stacked on the device.
-        import tests.null_gpu.values  # noqa: F401
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trainer = pl.Trainer(

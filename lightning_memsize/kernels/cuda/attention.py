@@ -97,6 +97,8 @@ def _cudnn_takes_heads(call: OpCall, widths: tuple[int, int]) -> bool:
     version, recent = call.target.torch_version, call.card.capability[0] in (9, 10)
     if recent and version >= (2, 14) and max(widths) <= 256 and (widths == (256, 256) or not _trains(call)):
         return True
+    if call.card.capability == (9, 0) and (2, 11) <= version < (2, 14):
+        return max(widths) <= 256
     return max(widths) <= 128 or (recent and widths == (192, 128) and version >= (2, 11))
 
 

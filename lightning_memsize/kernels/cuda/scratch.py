@@ -73,7 +73,8 @@ def fold(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
 @spelled("cuda", "_cdist_backward")
 def distances_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     """Every pair of rows gets a gradient of its own, and those are added up (cuda/DistanceKernel.cu)."""
-    _held = [call[name].contiguous() for name in ("x1", "x2", "cdist", "grad_output")]
+    gradient = next(iter(call.arguments.values()))  # Its name differs between releases.
+    _held = [each.contiguous() for each in (call["x1"], call["x2"], call["cdist"], gradient)]
     result, (*batch, rows, others) = proceed(), call["cdist"].shape
     pairs = result.new_empty((math.prod(batch), others, rows, result.size(-1)))
     torch.sum(pairs, 1, out=result.view(pairs.size(0), rows, result.size(-1)))
