@@ -30,8 +30,8 @@ def call(model, x):
     [
         ("A100-80GB", (2, 13), {}, [SMALL, SMALL]),
         ("H100", (2, 6), {}, [32 * MIB] * 2),
-        ("B200", (2, 11), {}, [SMALL, SMALL]),
-        ("B200", (2, 12), {}, [32 * MIB] * 2),
+        ("B200", (2, 11), {}, [MIB, SMALL, SMALL]),
+        ("B200", (2, 12), {}, [MIB, 32 * MIB, 32 * MIB]),
         ("L4", (2, 9), {}, [MIB, SMALL, SMALL]),
         ("L4", (2, 9), {"CUBLASLT_WORKSPACE_SIZE": "4096"}, [4 * MIB, SMALL, SMALL]),
         ("L4", (2, 9), {"TORCH_CUBLASLT_UNIFIED_WORKSPACE": "1"}, [SMALL, SMALL]),

@@ -43,7 +43,7 @@ def pytest_runtest_protocol(item, nextitem):
     if device is None or library.obstacle() or item.get_closest_marker("skip"):
         return None
     if _EMULATOR not in config.stash:
-        config.stash[_EMULATOR] = Emulator()
+        config.stash[_EMULATOR] = Emulator("pytest", "lightning_memsize.callback")
         config.add_cleanup(config.stash[_EMULATOR].close)
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     arguments = [item.nodeid, *["--only-known-skips"] * config.getoption("--only-known-skips")]

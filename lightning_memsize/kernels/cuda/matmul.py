@@ -34,7 +34,7 @@ def _workspace_bytes(call: OpCall) -> int:
 
 
 def _workspaces(call: OpCall, *, lt: bool) -> Iterator[ScratchStep]:
-    """cuBLASLt's was taken for each call at first, kept since pytorch/pytorch#151163, and shared since #168175.
+    """cuBLASLt's was taken for each call at first, kept since pytorch/pytorch#151163, and is shared in torch 2.13.
 
     Since #194311 both are taken for each call. ROCm is still taken to keep them, which errs high.
     """
@@ -43,7 +43,7 @@ def _workspaces(call: OpCall, *, lt: bool) -> Iterator[ScratchStep]:
     if version >= (2, 15) and _setting(call, "TORCH_CUBLAS_WORKSPACE_CACHE") != "1" and not is_rocm(call):
         yield Temporary(lt_bytes if lt else _workspace_bytes(call))
         return
-    shared = {"0": False, "1": True}.get(os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", ""), version >= (2, 11))
+    shared = {"0": False, "1": True}.get(os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE", ""), version >= (2, 13))
     if lt and version < (2, 8):
         yield Temporary(lt_bytes)
     elif lt and (not shared or is_rocm(call)):
