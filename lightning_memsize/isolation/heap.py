@@ -17,28 +17,29 @@ _NOTABLE_BYTES = 16 * MIB
 # Python 3.12 counts the few hundred objects that it never frees as frozen.
 _MOST_IMMORTAL = 1000
 
+_due: float | None = None
+
 
 class Mark:
     """The memory of the process when its heap was last gone through, which takes tenths of a second."""
 
     def __init__(self) -> None:
-        self._level_bytes = 0
+        self._level_bytes, self._due = 0, _due
 
     def set(self) -> None:
-        self._level_bytes = _level_bytes()
+        self._level_bytes, self._due = _level_bytes(), _due
 
     def is_passed(self) -> bool:
-        """Whether it has grown notably since, from the lowest that it was seen at."""
+        """Whether it has grown notably since, from the lowest that it was seen at. A collection would hide that."""
         level_bytes = _level_bytes()
         self._level_bytes = min(self._level_bytes, level_bytes)
-        return level_bytes - self._level_bytes >= _NOTABLE_BYTES
+        return level_bytes - self._level_bytes >= _NOTABLE_BYTES or self._due != _due
 
 
 def _level_bytes() -> int:
     return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)
 
 
-_due: float | None = None
 _collected = Mark()
 
 

@@ -39,7 +39,10 @@ class Effect(Enum):
     HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a card, any MPS, XPU or NPU"
     FORCE_EAGER = "process", "torch.compile runs eagerly, unless it is being followed"
     COMPILE = "process", "to follow torch.compile, Inductor builds no kernels; its caches and Dynamo's are then emptied"
-    FROZEN_HEAP = "process", "gc.freeze keeps older objects out of collections; a full one that is overdue runs first"
+    FROZEN_HEAP = (
+        "process",
+        "gc.freeze keeps older objects out of collections; if the process has grown, a full one runs first",
+    )
     # While a step is rehearsed, or data is read.
     NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
     WARN_ALWAYS = "process", "torch's C++ repeats its one-time warnings"

@@ -20,24 +20,25 @@ from tests.null_gpu.server import Emulator
 STEPS = 500
 
 
-def fit_seconds(*callbacks):
+def fit_seconds(*callbacks, width):
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
-        trainer_with(*callbacks, logger=TensorBoardLogger(folder), log_every_n_steps=50).fit(Net(), batches(STEPS))
+        trainer_with(*callbacks, logger=TensorBoardLogger(folder), log_every_n_steps=50).fit(Net(width), batches(STEPS))
         return time.process_time() - start
 
 
-def first_fit(is_watched):
-    return fit_seconds(*[MemSizeCallback(verbose=False)] * is_watched)
+def first_fit(is_watched, width=32):
+    return fit_seconds(*[MemSizeCallback(verbose=False)] * is_watched, width=width)
 
 
-def later_fits():
-    pairs = [(first_fit(True), first_fit(False)) for _ in range(8)][1:]
+def later_fits(widths):
+    pairs = [(first_fit(True, width), first_fit(False, width)) for width in widths][1:]
     return [statistics.median(column) for column in zip(*pairs, strict=True)]
 
 
 def sweep():
-    yield "a fit of 500 small steps, CPU time", *alone(later_fits)
+    yield "a fit of 500 small steps, CPU time", *alone(later_fits, [32] * 16)
+    yield "the same, each with another width", *alone(later_fits, range(24, 40))
     pairs = [(alone(first_fit, True), alone(first_fit, False)) for _ in range(3)]
     yield "the first such fit of a process", *(statistics.median(column) for column in zip(*pairs, strict=True))
 

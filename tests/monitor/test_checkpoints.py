@@ -1,7 +1,13 @@
+import gc
+import math
+from unittest import mock
+
 import pytest
 import torch
 
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.isolation import heap
+from lightning_memsize.monitor.diagnosis import leftovers
 from tests.monitor.runs import Net, Rows, batches, fit, monitor, trainer_with
 
 WIDTH = 2200  # 18.7 MiB of weights
@@ -30,6 +36,20 @@ def test_a_local_plain_dict_of_weights_is_reported():
     with pytest.warns(MemSizeWarning, match=r"holds 18.7 MiB on cpu"):
         fit(model, batches(1))
     assert weights
+
+
+def test_a_small_models_later_fits_look_again_only_once_the_process_has_grown(monkeypatch):
+    monkeypatch.setattr(heap, "_due", math.inf)
+    fit(Net(), batches(1))
+    gc.collect()
+    with mock.patch.object(leftovers, "_checkpoint_like", wraps=leftovers._checkpoint_like) as search:
+        leftovers._found_nothing.set()
+        fit(Net(), batches(1))
+    assert not search.called
+    anothers = torch.nn.Linear(4096, 4096).state_dict()
+    with pytest.warns(MemSizeWarning, match=r"still referenced, and holds 64.0 MiB on cpu"):
+        fit(Net(), batches(1))
+    assert anothers
 
 
 def test_a_state_dict_that_shares_the_weights_costs_nothing():

@@ -5,7 +5,7 @@ from itertools import pairwise
 import matplotlib
 import pytest
 
-from lightning_memsize.report.picture import draw
+from lightning_memsize.report.picture import draw, pixels_of
 from tests.report.samples import FITS, GIB, PARTIAL, SHORT
 
 
@@ -63,3 +63,10 @@ def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match=r"lightning-memsize\[plot\]"):
         draw(FITS)
+
+
+def test_the_logged_picture_is_drawn_again_only_if_it_would_differ():
+    first = pixels_of(FITS)
+    assert pixels_of(replace(FITS, budget_bytes=FITS.budget_bytes + 4096)) is first
+    for change in ({"budget_bytes": 2 * FITS.budget_bytes}, {"timeline": FITS.timeline[:-1]}, {"precision": "16-true"}):
+        assert (pixels_of(FITS) != pixels_of(replace(FITS, **change))).any()
