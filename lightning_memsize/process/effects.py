@@ -41,7 +41,7 @@ class Effect(Enum):
     COMPILE = "process", "to follow torch.compile, Inductor builds no kernels; its caches and Dynamo's are then emptied"
     FROZEN_HEAP = (
         "process",
-        "gc.freeze keeps older objects out of collections; if the process has grown, a full one runs first",
+        "gc.freeze keeps older objects out of collections; now and then a full one runs first",
     )
     # While a step is rehearsed, or data is read.
     NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
