@@ -1,5 +1,6 @@
 """An ordinary training script to point the command at: GPT-2 small on random tokens, written for a GPU.
 
+pip install ".[examples]"
 lightning-memsize --gpu T4,L4,A100-40GB examples/gpt2.py
 """
 

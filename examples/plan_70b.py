@@ -1,5 +1,6 @@
 """Which GPUs does it take to train a 70B Llama? Needs no GPU, no download and no room for the weights.
 
+pip install ".[examples]"
 python examples/plan_70b.py
 """
 

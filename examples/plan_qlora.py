@@ -1,5 +1,6 @@
 """Does QLoRA of an 8B Llama fit on a 24 GB card? Needs no GPU, no download and no room for the weights.
 
+pip install ".[examples]"
 python examples/plan_qlora.py
 """
 

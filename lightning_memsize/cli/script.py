@@ -16,6 +16,8 @@ from lightning_memsize.cli.options import CommandError, Options, parser
 _PASSING_ON = (
     "lightning_memsize.process.patching",
     "lightning_memsize.script.set_up_mode",
+    "lightning_memsize.script.run",
+    "lightning_memsize.script.batches",
     "lightning_memsize.isolation.files",
 )
 
@@ -80,7 +82,8 @@ def _is_ours(error: Exception) -> bool:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")
         if module.startswith("lightning_memsize.") and module != __name__:
-            if not module.startswith(_PASSING_ON):
+            # A patch is given the function that it stands in front of under this name.
+            if not (module.startswith(_PASSING_ON) or "original" in frame.f_code.co_varnames):
                 return True
         elif not module.startswith("torch."):
             return False

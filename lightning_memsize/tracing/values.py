@@ -20,6 +20,7 @@ from lightning_memsize.units import MIB
 # No single tensor above this is ever computed during a rehearsal.
 LARGEST_BYTES = 64 * MIB
 _KEPT_BYTES = MIB
+_LISTS = (list, tuple)
 _THRESHOLDS = {"gt", "ge", "lt", "le"}
 # torch's own checks, such as a distribution's of its parameters, end in this op. Made-up values must not fail them.
 _ASSERTION = "_is_all_true"
@@ -104,14 +105,16 @@ def map_arguments(
     kind: type, convert: Callable[[Any], Any], args: Iterable[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """An op's arguments with each of this `kind` converted. pytree is too slow for what runs on most ops."""
+    named = dict(zip(kwargs, _mapped(kind, convert, kwargs.values()), strict=True)) if kwargs else {}
+    return tuple(_mapped(kind, convert, args)), named
 
-    def mapped(values: Iterable[Any]) -> list[Any]:
-        return [
-            convert(item) if isinstance(item, kind) else mapped(item) if type(item) in (list, tuple) else item
-            for item in values
-        ]
 
-    return tuple(mapped(args)), dict(zip(kwargs, mapped(kwargs.values()), strict=True)) if kwargs else {}
+def _mapped(kind: type, convert: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
+    """Not a closure: one that calls itself is a cycle, and would keep the tensors alive."""
+    return [
+        convert(item) if isinstance(item, kind) else _mapped(kind, convert, item) if type(item) in _LISTS else item
+        for item in values
+    ]
 
 
 class Evaluator:

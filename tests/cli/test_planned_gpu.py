@@ -61,7 +61,22 @@ def test_a_failure_of_ours_is_not_blamed_on_the_script(command, monkeypatch):
     monkeypatch.setattr("lightning_memsize.tracing.device_mode._as_device", {}.__getitem__)
     status, _, err = command("torch.ones(1).cuda()", "--gpu", "L4")
     assert (status, "lightning-memsize itself raised KeyError" in err) == (2, True)
-    assert "itself" not in command("torch.ones(2) @ torch.ones(3)", "--gpu", "L4")[2]
+
+
+@pytest.mark.parametrize(
+    ("body", "error"),
+    [
+        ("torch.ones(2) @ torch.ones(3)", "RuntimeError"),
+        ("import not_installed", "ModuleNotFoundError"),
+        ("torch.load('absent.pt')", "FileNotFoundError"),
+        ("torch.optim.AdamW([])", "ValueError"),
+        ("torch.nn.Linear(2, 2)(torch.ones(3))", "RuntimeError"),
+        ("list(torch.utils.data.DataLoader([torch.ones(1), torch.ones(2)], 2))", "RuntimeError"),
+    ],
+)
+def test_a_failure_of_the_script_is_not_blamed_on_us(command, body, error):
+    status, _, err = command(body, "--gpu", "L4")
+    assert (status, f"raised {error}" in err, "itself" in err) == (2, True, False)
 
 
 def test_made_up_values_reach_no_file(command):

@@ -43,6 +43,7 @@ def two_cards(monkeypatch):
         "memory_reserved": lambda index: (2, 1)[index] * GIB,
         "memory_allocated": lambda index: (1, 0)[index] * GIB,
         "memory_snapshot": list,
+        "get_allocator_backend": lambda: "native",
         "get_per_process_memory_fraction": lambda index: state.fraction,
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
