@@ -1,9 +1,11 @@
 """The capacity that a whole run needs, whichever way its timing and the order of its batches go."""
 
+import copy
 import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import islice
 
 from lightning_memsize.allocator.replay import Replayer
@@ -33,13 +35,15 @@ def needs_of(
 ) -> tuple[int, int]:
     """What the allocator reserves in this much room, and the capacity needed. Its tensors alone take `floor_bytes`."""
     variants = list(variants_of(trace))
+    fixed_run = cache(lambda variant: whole_run(variants[variant], course, before))
 
     def replayed(draw: int, strays: int = 0) -> tuple[int, int]:
-        run = whole_run(variants[draw % len(variants)], course, before, draw)
+        variant = draw % len(variants)
+        run = whole_run(variants[variant], course, before, draw) if course.is_random else fixed_run(variant)
         replayer = replayer_of(_with_strays(run, strays, random.Random(draw)) if strays else run)
-        here = replayer.within(room_bytes + strays * _STRAY_ROOM)
-        if strays and here:
+        if strays and replayer.survives(room_bytes + strays * _STRAY_ROOM):
             return 0, 0
+        here = None if strays else replayer.within(room_bytes)
         least_bytes = floor_bytes if here else max(floor_bytes, room_bytes + 1)
         # With random batches success at one capacity may be luck, so the run is given what its worst moment takes.
         needed = replayer.capacity_from(least_bytes) if course.is_random else replayer.least_capacity(least_bytes - 1)
@@ -70,6 +74,8 @@ def _with_strays(run: Schedule, count: int, picker: random.Random) -> Schedule:
 
     They take little room, but can push a lasting tensor into a large segment. A run that only fits without is lucky.
     """
+    run = copy.copy(run)
+    run.changes, run.blocks = run.changes[:], run.blocks[:]
     for _ in range(count):
         # Early on, since that is when the lasting tensors are placed.
         start, end = sorted(int(len(run.changes) * picker.random() ** 3) for _ in range(2))

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 
 from lightning_memsize.allocator.caching import CachingAllocator, Chunk, simulated_driver
 from lightning_memsize.allocator.expandable import ExpandableAllocator
@@ -29,9 +30,15 @@ class Replayer:
         # From 2.14 ties go to the oldest segment (pytorch/pytorch#183591). Before, they go to the lowest address,
         # and the driver mostly hands out falling ones.
         self._rising = torch_version >= (2, 14)
+
+    @cached_property
+    def roomy(self) -> Replay:
         roomy = self._run(math.inf)
         assert roomy is not None, "nothing is refused without a limit"
-        self.roomy = roomy
+        return roomy
+
+    def survives(self, capacity_bytes: int) -> bool:
+        return self._run(capacity_bytes) is not None
 
     def within(self, capacity_bytes: int) -> Replay | None:
         """The run on a card with this much room, or None if it runs out of memory."""
