@@ -49,10 +49,11 @@ def search(
     start: int,
     known: Evaluation,
     phases: Collection[str],
+    guess: int | None = None,
 ) -> Found:
     """The largest of the rising `sizes` that fits, from the `known` result at `start`.
 
-    It and the next one are both traced. `phases` are those that depend on the size.
+    It and the next one are both traced. `phases` are those that depend on the size. A `guess` is tried first.
     """
     if known.cause is not None:
         return Found(None, known.estimate, None if known.estimate.fits is False else known.cause)
@@ -62,7 +63,8 @@ def search(
         best = max((size for size, estimate in traced.items() if estimate.fits), default=0)
         beyond = min((size for size in traced if size > best), default=sizes[-1] + 1)
         open_sizes = sizes[bisect_right(sizes, best) : bisect_left(sizes, beyond)]
-        size = _next_size(open_sizes, traced, (best, beyond), phases, failures)
+        is_open = guess is not None and guess in open_sizes and not failures
+        size = guess if is_open else _next_size(open_sizes, traced, (best, beyond), phases, failures)
         if size is None:
             break
         result = evaluate_at(size)

@@ -24,6 +24,7 @@ _LONGEST_SEQUENCE, _LARGEST_SIDE = 1 << 20, 1 << 14
 # Networks halve their images up to five times.
 _TOKENS_STEP, _PIXELS_STEP = 64, 32
 _MOST_CARDS = 3
+_SHARDED = ("parameters", "gradients", "optimizer_state")
 
 
 def limits_of(workload: Workload, known: Evaluation) -> Limits:
@@ -84,7 +85,12 @@ def fewest_devices(known: Evaluation, structure: Structure) -> Devices | None:
         assert change is not None
         return evaluate(change.apply(job))
 
-    found = search(list(counts), evaluate_at, min(counts), evaluate_at(min(counts)), PHASES)
+    spread = evaluate_at(min(counts))
+    state_bytes = sum(known.estimate.breakdown.get(name, 0) for name in _SHARDED)
+    state_bytes *= 1 if job.parallelism.keeps_weights_whole else job.parallelism.world_size
+    spare_bytes = spread.estimate.budget_bytes - spread.estimate.required_bytes
+    guess = max((share for share, count in counts.items() if state_bytes <= spare_bytes * count), default=None)
+    found = search(list(counts), evaluate_at, min(counts), spread, PHASES, guess)
     return None if found.failure else Devices(counts[found.size], widest.setting) if found.size else Devices(0)
 
 
