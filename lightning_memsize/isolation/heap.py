@@ -37,7 +37,12 @@ class Mark:
 
 
 def _level_bytes() -> int:
-    return psutil.Process().memory_info().rss + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)
+    level_bytes = 0
+    # A sandbox may hide the process, and a pluggable allocator has no counters. Neither may cost the estimate.
+    with suppress(psutil.Error, RuntimeError):
+        level_bytes += psutil.Process().memory_info().rss
+        level_bytes += torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    return level_bytes
 
 
 _collected = Mark()
