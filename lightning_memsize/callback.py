@@ -58,7 +58,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             touched and the estimate waits for the first real batch.
         scan_seconds: The most time to spend on that, for each dataset.
         time_limit: The most seconds to spend on all planning of a run, or None. The run then starts with what is known.
-        reset_peaks: Let the callback reset torch's peak counters, which it needs to tell the phases apart.
+        reset_peaks: Measure peaks that set no record, too. The peaks that you read from torch stay true either way.
     """
 
     def __init__(

@@ -47,7 +47,7 @@ class PeakLogger:
         try:
             yield
         finally:
-            self._guard.run(_MEASURING, self._lap)
+            self._guard.run(_MEASURING, self._lap, is_last=len(self._open) == 1)
             self._open.pop()
 
     def log(self, step: int) -> dict[str, float]:
@@ -61,7 +61,8 @@ class PeakLogger:
         return metrics
 
     @torch.compiler.disable
-    def _lap(self) -> None:
+    def _lap(self, *, is_last: bool = False) -> None:
+        """Count the time since the last lap towards the open phases. After a lap that `is_last`, none is open."""
         if is_rehearsing():
             return
         device = self._device or _device_in_use()
@@ -70,7 +71,10 @@ class PeakLogger:
                 self._meters = {device: CudaMeter(device, self._record, reset_peaks=True)}
             else:
                 self._meters = {device: (MpsMeter if device.type == "mps" else _HostMeter)(self._record)}
-        self._meters[device].lap("")
+        meter = self._meters[device]
+        meter.lap("")
+        if is_last and isinstance(meter, _HostMeter):
+            meter.rest()
 
     def _record(self, _: str, peak_bytes: int) -> None:
         for phase in self._open:
@@ -80,14 +84,18 @@ class PeakLogger:
 
 class _HostMeter:
     def __init__(self, record: Callable[[str, int], None]) -> None:
-        self._record, self._process = record, ProcessMemory(reset_peaks=True)
+        self._record = record
+        self._process = ProcessMemory(samples=True)
         self._start_bytes = self._highest_bytes = 0
-        weakref.finalize(self, self._process.close)
+        weakref.finalize(self, self._process.close, waits=False)
 
     def lap(self, phase: str) -> None:
         peak_bytes = max(self._start_bytes, self._process.new_high_bytes(), self._process.current_bytes())
         self._record(phase, peak_bytes or self._process.highest_bytes())
         self._start_bytes, self._highest_bytes = self._process.restart(), max(self._highest_bytes, peak_bytes)
+
+    def rest(self) -> None:
+        self._process.rest()
 
     def take_reserved_bytes(self) -> int:
         highest_bytes, self._highest_bytes = self._highest_bytes, 0

@@ -89,7 +89,7 @@ class Monitor:
         self._autotuning = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark
         self._finished = False
         self._step = 0
-        self._process = ProcessMemory(reset_peaks=reset_peaks and trainer.strategy.root_device.type == "cpu")
+        self._process = ProcessMemory(samples=reset_peaks and trainer.strategy.root_device.type == "cpu")
         self._resources.callback(self._process.close)
         self._meter = self._meter_for(trainer.strategy.root_device, reset_peaks)
         self._resources.callback(self._meter.close)

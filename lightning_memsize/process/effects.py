@@ -59,9 +59,12 @@ class Effect(Enum):
     AUDIT_HOOK = "process", "Python's audit events pass through a hook that returns at once outside a rehearsal"
     RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
     FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
+    CARRIED_PEAKS = "process", "torch's memory statistics for CUDA include the peaks that our resets erased"
+    SAMPLER_FORK_HANDLER = "process", "a forked child forgets its parent's size and sampling thread"
     OLD_MODULES = "process", "sys.modules has entries for the modules that the first release's pickles name"
     # During the live run.
-    PEAK_RESETS = "process", "CUDA's peak counters and the kernel's RSS high-water mark are reset"
+    PEAK_RESETS = "process", "CUDA's peak counters are reset, which only C++ code can see"
+    RSS_SAMPLER = "process", "on a CPU, a daemon thread reads the process's size every few milliseconds"
     PROFILER = "process", "in a recorded CPU batch the legacy profiler runs, yields to others, and mutes c10's warnings"
     WANDB_ROW = "thread", "while we write to a WandbLogger, its run's log commits no row"
     SETUP_HOOK = "object", "strategy.setup plans first"

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from lightning_memsize.monitor.meters import accelerators
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.protocol import Batch
 from lightning_memsize.monitor.run import Monitor
@@ -16,7 +17,8 @@ class Counters:
     def __init__(self, monkeypatch):
         self.current = self.peak = self.resets = 0
         monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", self.stats)
-        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", self.reset)
+        monkeypatch.setattr(accelerators, "can_intercept", lambda: True)
+        monkeypatch.setattr(accelerators, "PeakReader", lambda: self)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (800 * MIB - self.current, 1000 * MIB))
         monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
 
@@ -27,9 +29,14 @@ class Counters:
         stat = {"all": {"current": self.current, "peak": self.peak}}
         return {"allocated_bytes": stat, "reserved_bytes": stat}
 
-    def reset(self, device):
+    def take(self, device):
+        stats = self.stats(device)
         self.peak = self.current
         self.resets += 1
+        return stats
+
+    def close(self):
+        pass
 
 
 @pytest.mark.parametrize("reset_peaks", [True, False])
@@ -89,7 +96,7 @@ def test_the_highest_phase_is_max_memory_allocated(reset_peaks):
     truth, callback = run(), monitor(reset_peaks=reset_peaks)
     users_reading = run(callback)
     assert max(callback.measured.values()) == pytest.approx(truth, rel=0.01)
-    assert (users_reading == pytest.approx(truth, rel=0.01)) != reset_peaks
+    assert users_reading == truth
 
 
 @pytest.mark.cuda(real=True)

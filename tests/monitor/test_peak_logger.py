@@ -37,7 +37,7 @@ def test_on_a_gpu_each_phase_has_its_own_peak():
     assert measured["forward"] == (start + 144) * MIB
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps a high-water mark that can be reset")
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux is the top of a spike inferred from page faults")
 def test_on_the_cpu_to_tensorboard():
     with SummaryWriter("board") as writer:
         two_steps(writer, "cpu")

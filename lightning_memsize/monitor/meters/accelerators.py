@@ -4,16 +4,22 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.torch_peaks import can_intercept
+from lightning_memsize.monitor.meters.cuda_peaks import PeakReader
 from lightning_memsize.monitor.meters.protocol import Batch, Record
 from lightning_memsize.records.trace import HOOKS, NOTABLE_HOOK_BYTES
 
 
 class CudaMeter:
+    """Reads the allocator's peaks at each lap. Unless it may reset them, a peak is exact only if it sets a record."""
+
     def __init__(self, device: torch.device, record: Record, *, reset_peaks: bool) -> None:
+        reset_peaks = reset_peaks and can_intercept()
         self.exact = reset_peaks
         self._device = device if device.index is None else device.index  # torch takes a number more quickly.
         self._record = record
         self._reset_peaks = reset_peaks
+        self._reader = PeakReader() if reset_peaks else None
         self._allocated = _Counter()
         self._reserved = _Counter()
         self._reserved_bytes = 0
@@ -40,16 +46,20 @@ class CudaMeter:
             self._record(phase, peak_bytes)
 
     def _read(self) -> int | None:
-        # memory_stats() flattens and sorts the same dict in Python. It is empty until CUDA is initialised.
-        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        stats = self._stats()
         if not stats:
             return None
         peak_bytes = self._allocated.advance(stats["allocated_bytes"]["all"], self._reset_peaks)
         reserved_bytes = self._reserved.advance(stats["reserved_bytes"]["all"], self._reset_peaks)
         self._reserved_bytes = max(self._reserved_bytes, reserved_bytes)
-        if self._reset_peaks:
-            torch.cuda.reset_peak_memory_stats(self._device)  # Effect.PEAK_RESETS
         return peak_bytes
+
+    def _stats(self) -> dict[str, Any]:
+        """Return the allocator's statistics, which are empty until CUDA is initialised."""
+        if self._reader is None:
+            # memory_stats() flattens and sorts the same dict in Python.
+            return torch.cuda.memory_stats_as_nested_dict(self._device)
+        return self._reader.take(self._device if isinstance(self._device, int) else None)
 
     def end_batch(self, phase: str, *passing: Any) -> None:
         self.lap(phase)
@@ -67,7 +77,8 @@ class CudaMeter:
         return min(free_bytes + self._reserved.current_bytes, allowed_bytes) - reserved_bytes
 
     def close(self) -> None:
-        pass
+        if self._reader is not None:
+            self._reader.close()
 
 
 class _Counter:
