@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,19 @@ import torch
 from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.torch_compile import compile_as, compiled_from
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.estimator import evaluate
+from lightning_memsize.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
-from lightning_memsize.inputs.devices import Device, bytes_on_host, resolve_target
-from lightning_memsize.inputs.run_device import likely_device
+from lightning_memsize.inputs.devices import Device, bytes_on_host, gpu_index_of, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.forking import apart
+from lightning_memsize.isolation.access import NO_ACCESS, Access, download_caches
+from lightning_memsize.isolation.child import ChildFailed
+from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.progress import while_planning
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Note, Omission
+from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import STAGES, Stage
+from lightning_memsize.rehearsal import preload
+from lightning_memsize.rehearsal.weights_only import weights_only
 from lightning_memsize.report.messages import partial_estimate
 from lightning_memsize.result import Estimate
 from lightning_memsize.search.assessment import assess
@@ -107,21 +111,33 @@ def estimate(
         accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
         optimizer=optimizer,
         loss_fn=loss_fn,
-        run_device=likely_device(device, target, module),
+        gpu_index=gpu_index_of(device, module),
         stands_alone=True,
         follows_compile="always",
         edit_module=None if eager is None else partial(compile_as, wrapper),
     )
-
-    def work() -> tuple[Estimate, Note | None]:
-        assessed = assess(evaluate(job), None, "always" if advice else "never")
-        return assessed.estimate, assessed.cause
-
+    preload()
     with while_planning():
-        result, cause = apart(work)
-    if cause is not None:
-        warnings.warn(partial_estimate(cause), MemSizeWarning, stacklevel=2)
-    return result
+        try:
+            result = run_sealed(partial(_assessed, job, advice), _access_for(module))
+        except ChildFailed as error:
+            result = summarise(job, replace(weights_only(job), failure=error.failure)).grounded()
+    if result.cause is not None:
+        warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
+    return result.estimate
+
+
+def _assessed(job: Job, advice: bool) -> ExplainedEstimate:
+    return assess(evaluate(job), None, "always" if advice else "never").without_job()
+
+
+def _access_for(module: torch.nn.Module) -> Access:
+    """Without a Trainer, nothing else would fetch what a module needs to build itself, such as a config."""
+    if not is_a(module, "LightningModule"):
+        return NO_ACCESS
+    is_empty = next(module.parameters(), None) is None
+    builds_itself = overrides(module, "configure_model") or (is_empty and overrides(module, "setup"))
+    return Access(network=True, folders=download_caches()) if builds_itself else NO_ACCESS
 
 
 def _is_shape(value: Any) -> bool:

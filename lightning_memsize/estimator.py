@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+
+from typing_extensions import Self
 
 from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.analysis.formulas import formulas_of
@@ -27,11 +29,9 @@ _COMPILED_EXCESS = 0.25
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """An estimate, with the records behind its words."""
+class ExplainedEstimate:
+    """An estimate with the records behind its words. It is plain data, and so can leave a sealed process."""
 
-    job: Job
-    """As it was estimated."""
     estimate: Estimate
     cause: Failure | Omission | None = None
     """Why the estimate is partial."""
@@ -46,7 +46,7 @@ class Evaluation:
     def failed(self) -> bool:
         return isinstance(self.cause, Failure)
 
-    def grounded(self) -> Evaluation:
+    def grounded(self) -> Self:
         """With no "fits" while something is known to be missing. Until then, that word is about what was counted."""
         estimate = self.estimate
         if not estimate.missing:
@@ -54,10 +54,21 @@ class Evaluation:
         advice = tuple(replace(fix, fits=None) if fix.fits else fix for fix in estimate.advice)
         return replace(self, estimate=replace(estimate, fits=None if estimate.fits else estimate.fits, advice=advice))
 
-    def with_notes(self, *notes: str) -> Evaluation:
+    def with_notes(self, *notes: str) -> Self:
         """With these before all other notes but the cause."""
         old, at = self.estimate.notes, self.cause is not None
         return replace(self, estimate=replace(self.estimate, notes=(*old[:at], *notes, *old[at:])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(ExplainedEstimate):
+    """The same, together with the job, which holds the user's objects."""
+
+    job: Job
+    """As it was estimated."""
+
+    def without_job(self) -> ExplainedEstimate:
+        return ExplainedEstimate(**{field.name: getattr(self, field.name) for field in fields(ExplainedEstimate)})
 
 
 def evaluate(job: Job) -> Evaluation:
@@ -151,7 +162,9 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         missing=tuple(dict.fromkeys(map(missing, [*causes, *evidence]))),
     )
     cause = next(iter(causes), None)
-    return Evaluation(job, estimate, cause, single.input_bytes, frozenset(single.used_addresses), records=tuple(notes))
+    return Evaluation(
+        estimate, cause, single.input_bytes, frozenset(single.used_addresses), records=tuple(notes), job=job
+    )
 
 
 def _endless(trace: Trace, spare_bytes: int) -> list[Omission]:

@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimator, is_rehearsing
-from lightning_memsize.trainer import preflight
+from lightning_memsize.trainer import preflight, workloads
 from tests.trainer.runs import (
     Net,
     Steps,
@@ -157,7 +157,7 @@ def test_a_step_that_takes_the_iterator_is_planned_but_not_scaled():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(preflight, "resolve_target"), (preflight, "workload_of"), (estimator, "summarise")]
+    ("owner", "name"), [(preflight, "resolve_target"), (workloads, "workload_of"), (estimator, "summarise")]
 )
 def test_a_failure_of_our_own_gives_a_partial_estimate_and_one_warning(owner, name, monkeypatch):
     def broken(*args, **kwargs):

@@ -23,7 +23,7 @@ from lightning_memsize.estimator import Evaluation
 from lightning_memsize.inputs.arguments import count_devices, parse_precision
 from lightning_memsize.inputs.devices import check_device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.copying import sharing_copy
+from lightning_memsize.isolation.shipping import copy_of
 from lightning_memsize.monitor.census import Census
 from lightning_memsize.parallel import distribute
 from lightning_memsize.records.choice import Choice
@@ -111,7 +111,7 @@ def test_the_search_ends_on_a_size_that_fits_whose_successor_does_not(start, bud
         estimate = Estimate(
             needed, needed, needed, budget, needed <= budget, {"forward": needed}, {}, "traced", (), size
         )
-        return Evaluation(None, estimate, Failure("untraceable") if size in failing else None)
+        return Evaluation(estimate, Failure("untraceable") if size in failing else None, job=None)
 
     found = search(range(1, 301), evaluate_at, start, evaluate_at(start), ["forward"])
     successor = next((size for size in range((found.size or 0) + 1, 301) if size not in failing), None)
@@ -188,7 +188,7 @@ def snapshot(value):
 @given(nested(st.one_of(st.integers(), st.builds(np.zeros, st.integers(1, 3)))))
 def test_a_copy_shares_no_mutable_state_and_changes_nothing(original):
     before = snapshot(original)
-    duplicate = sharing_copy(original)
+    duplicate = copy_of(original)
     assert snapshot(duplicate) == snapshot(original) == before
     mutable = {id(item) for item in everything_in(original) if not isinstance(item, int | tuple)}
     assert mutable.isdisjoint(map(id, everything_in(duplicate)))

@@ -1,8 +1,6 @@
 """What the CPU allocator really did. This file shares no code with the package."""
 
 import gc
-import threading
-from collections import UserList
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -32,17 +30,6 @@ def allocator_peak():
     for event in sorted(events, key=lambda event: event.start_ns()):
         level += event.nbytes()
         result.bytes = max(result.bytes, level)
-
-
-class Witness(UserList):
-    """A list that keeps what a rehearsal puts in it. An object with a lock is taken to belong to other threads."""
-
-    __module__ = "collections"
-    __hash__ = object.__hash__
-
-    def __init__(self, items=()):
-        super().__init__(items)
-        self.lock = threading.Lock()
 
 
 def fresh(batch):

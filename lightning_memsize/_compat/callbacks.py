@@ -25,7 +25,12 @@ def taking_memory(callbacks: Iterable[Any]) -> list[Any]:
 
 def has_hook(callback: Any, name: str) -> bool:
     owner = next((cls for cls in type(callback).__mro__ if name in vars(cls)), None)
-    return name in vars(callback) or (owner is not None and owner.__name__ != "Callback")
+    return name in vars(callback) or (owner is not None and not _is_the_base_class(owner))
+
+
+def _is_the_base_class(cls: type) -> bool:
+    """A user's own class may be called Callback too."""
+    return cls.__name__ == "Callback" and cls.__module__.partition(".")[0] in _LIGHTNING
 
 
 def has_hooks(module: Any, callbacks: Iterable[Any], *names: str) -> bool:

@@ -1,7 +1,6 @@
 """Private names for running Dynamo inside a rehearsal, so that it sees what it would in the real run."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -13,7 +12,6 @@ import torch._dynamo
 from torch._dynamo import convert_frame, eval_frame, guards, trace_rules, types
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackStateManager
-from torch._functorch import aot_autograd
 from torch._subclasses import fake_tensor, meta_utils
 
 from lightning_memsize._compat.torch_compile import backend_name
@@ -24,34 +22,13 @@ from lightning_memsize.process.patching import Patch, answer, ignore, original_o
 _OUR_FOLDER = folder_of("lightning_memsize")
 
 
-def is_unused() -> bool:
-    """Whether nothing has been compiled in this process, so that a reset loses nothing."""
-    return not convert_frame.input_codes.seen and not convert_frame.FRAME_COUNTER
-
-
-@contextmanager
-def afresh() -> Iterator[None]:
-    """Dynamo without its caches, before and after. What users registered with it or counted stays."""
-    utils, callbacks = torch._dynamo.utils, torch._dynamo.callback_handler
-    counted = {name: counter.copy() for name, counter in utils.counters.items()}
-    times, metrics = dict(utils.compilation_time_metrics), utils.get_compilation_metrics()
-    registered = {name: list(getattr(callbacks, name)) for name in ("start_callbacks", "end_callbacks")}
+def forget_compiled_code() -> None:
+    """Start afresh, whatever the parent process has compiled."""
     torch._dynamo.reset()
     # These tables go by the identity of torch's functions, and so must be built before a rehearsal replaces any.
-    trace_rules.lookup_callable(torch.add), trace_rules.lookup(torch.add), trace_rules.is_builtin_callable(print)
-    try:
-        # A graph's number is part of its generated code, and so of the name of its file in Inductor's cache.
-        with Patch(Effect.COMPILE, aot_autograd, "AOT_COUNTER", itertools.count()):
-            yield
-    finally:
-        torch._dynamo.reset()
-        vars(callbacks).update(registered)
-        utils.counters.clear()
-        utils.counters.update(counted)
-        utils.compilation_time_metrics.clear()
-        utils.compilation_time_metrics.update(times)
-        utils.clear_compilation_metrics()
-        utils._compilation_metrics.extend(metrics)
+    trace_rules.lookup_callable(torch.add)
+    trace_rules.lookup(torch.add)
+    trace_rules.is_builtin_callable(print)
 
 
 def never_enter(*codes: CodeType) -> None:

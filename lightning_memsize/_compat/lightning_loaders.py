@@ -59,6 +59,16 @@ def gets_distributed_sampler(trainer: Trainer, loader: DataLoader) -> bool:
     return bool(trainer._data_connector._requires_distributed_sampler(loader))
 
 
+WITHOUT_WORKERS = {
+    "num_workers": 0,
+    "prefetch_factor": None,
+    "persistent_workers": False,
+    "pin_memory": False,
+    "timeout": 0,
+}
+"""The attributes of a loader that reads on the calling thread. DataLoader has no call that takes its workers away."""
+
+
 def copy_loader(loader: DataLoader, **attributes: Any) -> DataLoader:
     """A shallow copy with other attributes, also those that DataLoader refuses to set once it is built."""
     clone = copy.copy(loader)

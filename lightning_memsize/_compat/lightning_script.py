@@ -1,6 +1,5 @@
 """What the command line needs in order to run a script that was written for hardware that is not here."""
 
-import atexit
 import importlib
 import inspect
 import sys
@@ -68,8 +67,3 @@ def deepspeed_strategy_without_deepspeed(package: ModuleType) -> AbstractContext
 def own_precision_plugin(strategy: object) -> Any:
     """The plugin that a strategy object was given. The public property makes one up when there is none."""
     return getattr(strategy, "_precision_plugin", None)
-
-
-def run_exit_handlers() -> None:
-    """What `os._exit` skips: removing temporary directories and stopping daemon processes."""
-    atexit._run_exitfuncs()

@@ -1,9 +1,8 @@
-"""Things that happen once in a process: imports, and messages that are given only the first time."""
+"""Things that happen once in a process: imports, and the choice of Lightning's logger."""
 
 import importlib
 import logging
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from lightning_utilities.core import rank_zero
@@ -12,16 +11,8 @@ _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 
 def first_import() -> tuple[object, str]:
-    """What the interpreter calls for a module that is not loaded yet. The audit event has no end to match it."""
+    """What the interpreter calls for a module that is not loaded yet. No public hook runs when an import ends."""
     return importlib._bootstrap, "_find_and_load"
-
-
-def one_time_messages() -> Iterator[tuple[object, str]]:
-    """Lightning's, flex attention's, and those that transformers adds to every logger."""
-    places: list[tuple[object, str]] = [(rank_zero.WarningCache, name) for name in ("warn", "deprecation", "info")]
-    places += [(logging.Logger, name) for name in ("warning_once", "info_once")]
-    places.append((sys.modules.get("torch.nn.attention.flex_attention"), "_warn_once"))
-    return ((owner, name) for owner, name in places if hasattr(owner, name))
 
 
 class _CallersLog:

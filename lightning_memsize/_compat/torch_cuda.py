@@ -9,20 +9,40 @@ import torch
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, answer, ignore
 
-_count_devices = getattr(torch._C, "_cuda_getDeviceCount", answer(0))
+_CALLS_OF_HANDLES = {
+    torch.cuda.Stream: ("synchronize", "wait_event", "wait_stream"),
+    torch.cuda.Event: ("record", "synchronize", "wait"),
+    torch.cuda.CUDAGraph: ("capture_begin", "capture_end", "replay", "reset"),
+}
 
 
-def has_driver() -> bool:
-    """Whatever `without_driver` says."""
-    return _count_devices() > 0
+def hide_gpus(count: int) -> None:
+    """Have `torch.cuda` count so many GPUs, take none for started, and refuse to start one. This is for good.
+
+    No public call does that in a fork: `CUDA_VISIBLE_DEVICES` is read only when the driver starts.
+    """
+
+    def refuse() -> None:
+        raise RuntimeError("the GPU cannot be used while memory is planned")
+
+    values: dict[tuple[Any, str], Any] = {
+        (torch._C, "_cuda_getDeviceCount"): answer(count),
+        (torch.cuda, "_cached_device_count"): count,
+        (torch.cuda, "_initialized"): False,
+        (torch.cuda, "_lazy_init"): refuse,
+    }
+    # The parent's streams, events and graphs call the driver without asking whether it has been started.
+    for owner, names in _CALLS_OF_HANDLES.items():
+        values.update({(owner, name): ignore for name in names})
+    values[torch.cuda.Stream, "query"] = answer(True)
+    values[torch.cuda.Event, "query"] = answer(True)
+    for (owner, name), value in values.items():
+        Patch(Effect.NO_DRIVER, owner, name, value)
 
 
 @contextmanager
 def without_driver(properties: Any, count: int = 1) -> Iterator[None]:
-    """Have `torch.cuda` describe these cards, also through names that were imported from it earlier.
-
-    Libraries keep such answers, so this is only for a process that will never train.
-    """
+    """Have `torch.cuda` describe these cards, also through names that were imported from it earlier."""
     values = {
         (torch._C, "_cuda_getDeviceCount"): answer(count),
         (torch._C, "_cuda_getDevice"): answer(0),

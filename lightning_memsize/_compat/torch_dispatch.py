@@ -152,11 +152,7 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
 
         return call
 
-    if not _PASS_THROUGH:
-        # Effect.RULE_KEY. This rewrites every op's table, which is slow, and changes nothing without the key.
-        library = torch.library.Library("_", "IMPL")
-        library.fallback(torch.library.fallthrough_kernel, _RULE_KEY)
-        _PASS_THROUGH.append(library)
+    _fall_through()
     libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in {op.namespace for op in kernels}}
     try:
         for op, kernel in kernels.items():
@@ -172,7 +168,12 @@ def intercept(kernels: Mapping[Op, Callable[..., Any]]) -> Iterator[None]:
             library._destroy()  # Otherwise the kernels stay until the library is garbage collected.
 
 
-_PASS_THROUGH: list[torch.library.Library] = []
+@functools.cache
+def _fall_through() -> torch.library.Library:
+    """Effect.RULE_KEY. This rewrites every op's table, which is slow, and changes nothing without the key."""
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, _RULE_KEY)
+    return library
 
 
 def function_mode_is_active(mode: torch.overrides.TorchFunctionMode) -> bool:
@@ -219,8 +220,10 @@ def call_aten(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def preload() -> None:
-    """Import what optimizers import on first use, whose tensors would be hollow if that came inside a rehearsal."""
+    """Do what each rehearsal would otherwise do anew, such as the import that optimizers make on first use."""
     import torch._dynamo  # noqa: F401
+
+    _fall_through()
 
 
 def cudnn_check() -> tuple[object, str]:

@@ -145,7 +145,7 @@ def fully_shard_arguments(module: torch.nn.Module) -> tuple[object, dict[str, An
 
 
 def strip_fully_shard(module: torch.nn.Module) -> None:
-    """Undo, on a copy, what `fully_shard` does to a module apart from its parameters."""
+    """Undo what `fully_shard` does to a module apart from its parameters."""
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
     from torch.distributed.fsdp import FSDPModule
 

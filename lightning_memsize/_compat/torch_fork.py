@@ -1,18 +1,26 @@
-"""Private torch names for what a forked process can still do."""
+"""What a fork must know of torch's threads, for which torch has no public call."""
+
+import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
-from lightning_memsize._compat.torch_cuda import has_driver
+# The name that torch/csrc/autograd/engine.cpp gives each device's thread.
+_AUTOGRAD_THREAD = b"pt_autograd_"
 
 
-def is_bad_fork() -> bool:
-    """Whether the parent had started CUDA's driver or autograd's threads. No public call tells without raising."""
-    # The flag is also set where asking for a GPU found none.
-    if torch.cuda._is_in_bad_fork() and has_driver():
-        return True
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            torch.ones((), device="cpu", requires_grad=True).backward()
-    except RuntimeError:
-        return True
+def has_autograd_threads() -> bool:
+    """Whether a backward has run with a GPU present. Trying one would start those threads, and the driver too."""
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(OSError):  # The thread has ended meanwhile.
+            if Path("/proc/self/task", thread, "comm").read_bytes().startswith(_AUTOGRAD_THREAD):
+                return True
     return False
+
+
+def use_one_mkl_thread() -> None:
+    """MKL is linked into torch's own library, where threadpoolctl does not look for it."""
+    with suppress(OSError, AttributeError):  # Not every build has MKL.
+        ctypes.CDLL(torch._C.__file__).MKL_Set_Num_Threads_Local(1)

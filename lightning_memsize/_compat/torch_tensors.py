@@ -13,9 +13,14 @@ from lightning_memsize.process.objects import slots_of
 _CPU = torch.device("cpu")
 
 
-def storage_at(address: int, size_bytes: int) -> torch.UntypedStorage:
-    """A CPU storage that owns no memory. No public call makes one of a given size."""
-    return torch._C._construct_storage_from_data_pointer(address, _CPU, size_bytes)  # type: ignore[return-value]
+def storage_at(address: int, size_bytes: int, device: torch.device = _CPU) -> torch.UntypedStorage:
+    """A storage that owns no memory. No public call makes one of a given size."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size_bytes)  # type: ignore[return-value]
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange all that C++ knows of two tensors. The public `swap_tensors` refuses any that DDP or a view holds."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 def forbid_writes(tensor: torch.Tensor) -> None:

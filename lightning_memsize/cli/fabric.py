@@ -11,11 +11,18 @@ from lightning_memsize._compat.lightning_script import (
     hardware_arguments_rewritten,
 )
 from lightning_memsize.cli.hardware import Hardware
+from lightning_memsize.isolation import seal
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, answer, ignore, patch
+from lightning_memsize.process.patching import Patch, ignore, patch
 from lightning_memsize.script.run import Run
 
 Arguments = dict[str, Any]
+
+
+def _skip_load(*args: Any, **kwargs: Any) -> Arguments:
+    """Leave a checkpoint unread. What the script computes without it is made up."""
+    seal.end_real_writes()
+    return {}
 
 
 @contextmanager
@@ -49,7 +56,13 @@ def planned_fabric(
         construct(fabric, *args, **kwargs)
         run.fabric_strategy = fabric.strategy
 
-    replacements = {"__init__": build, "save": ignore, "load_raw": ignore, "load": answer({}), "log_dict": ignore}
+    replacements: dict[str, Callable[..., Any]] = {
+        "__init__": build,
+        "save": ignore,
+        "load_raw": _skip_load,
+        "load": _skip_load,
+        "log_dict": ignore,
+    }
     with ExitStack() as stack:
         stack.enter_context(hardware_arguments_rewritten(package, rewrite))
         stack.enter_context(deepspeed_strategy_without_deepspeed(package))

@@ -8,35 +8,35 @@ import linecache
 import logging
 import os
 import re
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 from lightning_memsize._compat.lightning_script import (
     deepspeed_strategy_without_deepspeed,
     hardware_arguments_rewritten,
-    run_exit_handlers,
 )
 from lightning_memsize.cli import script
 from lightning_memsize.cli.fabric import planned_fabric
 from lightning_memsize.cli.fake_hardware import fake_hardware_arguments
 from lightning_memsize.cli.hardware import Hardware, hardware_of
-from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.cli.plan import plan, run_anew
+from lightning_memsize.cli.options import KEEP_WRITES, CommandError, Options
+from lightning_memsize.cli.plan import Row, row_of
 from lightning_memsize.cli.targets import Targets
-from lightning_memsize.cli.terminal import ERROR, INTERRUPTED, complain
+from lightning_memsize.cli.terminal import ERROR, complain, print_to_stderr, reset_signals
 from lightning_memsize.cli.workloads import of_loop, of_trainer
 from lightning_memsize.data.workload import Workload
 from lightning_memsize.inputs.arguments import device_indices
-from lightning_memsize.isolation.state import fence, is_rehearsing
+from lightning_memsize.isolation import seal
+from lightning_memsize.isolation.channel import answer_and_exit
+from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import STAGES, Stage
-from lightning_memsize.script.run import Run, script_environment
+from lightning_memsize.script.run import Run, set_environment
 from lightning_memsize.script.stop import Stop
 
 _TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
@@ -46,32 +46,32 @@ _OUR_FAULT = (
 )
 
 
-class _Stop(BaseException):
-    """Unwinds the script, past its ``except Exception``, when the process is not ours to end."""
+def plan_script(options: Options, targets: Targets) -> NoReturn:
+    """In a sealed process, run the script and answer with its rows. Raises CommandError if it never comes to train."""
+    print_to_stderr()
+    reset_signals()
+    Interception(options, targets).run_script()
 
 
 class Interception:
-    def __init__(self, options: Options, stdout: TextIO, *, owns_process: bool) -> None:
+    def __init__(self, options: Options, targets: Targets) -> None:
         self._options = options
-        self._stdout = stdout
-        self._owns_process, self._process = owns_process, os.getpid()
-        self._anew = functools.partial(run_anew, options, dict(os.environ), os.getcwd())
+        self._process = os.getpid()
         self._packages, self._fabrics = (list(_installed(*names)) for names in (_TRAINERS, _FABRICS))
-        self._targets = targets = Targets(options)
+        self._targets = targets
         is_given = options.devices or options.num_nodes
         self._world_size = (options.devices or 1) * (options.num_nodes or 1) if is_given else None
         self._run = Run(targets.shown, targets.shown_count, self._world_size, self._plan_loop, self._stray)
         self._guesses: tuple[str, ...] = ()
         self._planning = False
-        self._status: int | None = None
         self._entered: Stage | None = None
         self._skipped: list[Stage] = []
 
-    def run_script(self) -> int:
-        with ExitStack() as patches, suppress(_Stop), warnings.catch_warnings():
-            # True of the fake hardware only.
-            warnings.filterwarnings("ignore", ".PU available but not used")
-            patches.enter_context(script_environment(self._options.devices, self._world_size))
+    def run_script(self) -> NoReturn:
+        # True of the fake hardware only.
+        warnings.filterwarnings("ignore", ".PU available but not used")
+        set_environment(self._options.devices, self._world_size)
+        with ExitStack() as patches:
             for package in self._packages:
                 self._patch(package, patches)
             for package in self._fabrics:
@@ -79,11 +79,11 @@ class Interception:
                 patches.enter_context(planned_fabric(package, self._run, read, on_a_card=self._targets.wants_a_card))
             patches.enter_context(self._run)
             ending = script.run(self._options, lambda error: self._run.loop and self._run.loop.end(error))
-        if self._status is not None:
-            return self._status
         if ending.is_our_fault:
             raise CommandError(_OUR_FAULT.format(self._options.script, ending.how))
-        raise CommandError(f"{self._options.script} {ending.how} {self._why_no_plan(ending.how)}")
+        message = f"{self._options.script} {ending.how} {self._why_no_plan(ending.how)}"
+        may_lack_writes = ending.how != "ended" and not self._options.keep_writes
+        raise CommandError(f"{message} {KEEP_WRITES}" if may_lack_writes else message)
 
     def _why_no_plan(self, ending: str) -> str:
         if self._entered:
@@ -111,9 +111,7 @@ class Interception:
             call = functools.partial(self._call_or_skip, stage)
             patches.enter_context(patch(Effect.SCRIPT_TRAINER, package.Trainer, stage, call))
         # Its banners ("GPU available: False") would describe the fake hardware, not the run.
-        banners = logging.getLogger(f"{package.__name__}.utilities.rank_zero")
-        patches.callback(banners.setLevel, banners.level)
-        banners.setLevel(logging.WARNING)
+        logging.getLogger(f"{package.__name__}.utilities.rank_zero").setLevel(logging.WARNING)
 
     def _show_gpus(self, arguments: dict[str, Any]) -> None:
         """For a connector that the script builds itself, which checks that the devices exist."""
@@ -140,13 +138,12 @@ class Interception:
     def _call_or_skip(self, stage: Stage, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._run.loop:
             self._run.loop.reach_trainer()
-        if self._status is not None:
-            raise _Stop
         wanted = self._options.stage or ("fit" if stage in ("validate", "test") and _fit_comes_later() else stage)
         if self._planning or stage == wanted:
             self._entered, self._run.has_a_trainer = stage, True
             return method(*args, **kwargs)
         self._skipped.append(stage)
+        seal.end_real_writes()  # Its results are made up, and a skipped fit leaves the weights untrained.
         return {"fit": None, "predict": []}.get(stage, [{}])
 
     def _plan_trainer(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
@@ -160,48 +157,43 @@ class Interception:
         took_notice = self._run.gpu.was_asked or len({each.kind for each in self._targets.named}) > 1
         self._planning = True
         try:
-            with fence(up=False), self._ending_on_errors():
-                status = plan(workloads(), self._options, self._stdout, self._anew if took_notice else None)
+            with self._ending_on_errors():
+                planned = workloads()[:1] if took_notice else workloads()
+                rows = [row_of(workload, self._options) for workload in planned]
         finally:
-            self._planning = False
-        self._finish(status)
+            self._planning = False  # A fork that goes on with the script passes through here.
+        _finish(rows)
 
     def _stray(self, place: str) -> NoReturn:
-        complain(f"stopped the script, which was about to train in {place}. That cannot be planned.")
+        message = f"stopped the script, which was about to train in {place}. That cannot be planned."
         if os.getpid() != self._process:
+            complain(message)
             os._exit(ERROR)
-        self._finish(ERROR)
+        _finish(CommandError(message))
 
     @contextmanager
     def _ending_on_errors(self) -> Iterator[None]:
         """Past the script's own `except`, which would take our errors for its own."""
         try:
             yield
-            return
-        except KeyboardInterrupt:
-            self._finish(INTERRUPTED)
         except CommandError as error:
-            complain(str(error))
+            _finish(error)
         except Exception as error:
             if isinstance(error, ValueError) and not self._planning:
-                complain(str(error))
-            else:
-                traceback.print_exc()
-                complain("the estimate failed, for the reason above. That is no fault of the script.")
-        self._finish(ERROR)
+                _finish(CommandError(str(error)))
+            traceback.print_exc()
+            _finish(CommandError("the estimate failed, for the reason above. That is no fault of the script."))
 
-    def _finish(self, status: int) -> NoReturn:
-        """End the script at once. Unwinding would run its ``finally: trainer.save_checkpoint(...)`` over a real one."""
-        self._status = status
-        if not self._owns_process:
-            raise _Stop
-        try:
-            with fence(up=False):
-                run_exit_handlers()
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(status)  # Effect.OWN_PROCESS
+
+def _finish(outcome: list[Row] | CommandError) -> NoReturn:
+    """End the script at once, so that none of its `finally` blocks and exit handlers runs."""
+
+    def rows() -> list[Row]:
+        if isinstance(outcome, CommandError):
+            raise outcome
+        return outcome
+
+    answer_and_exit(rows)
 
 
 def _installed(unified: str, standalone: str) -> Iterator[ModuleType]:

@@ -20,6 +20,10 @@ exit status:
   1  does not fit
   2  an error, or a partial estimate that cannot tell
 """
+KEEP_WRITES = (
+    "The script's writes are thrown away, and programs that it starts can neither see them nor write. "
+    "If its set-up must really write, pass --keep-writes."
+)
 
 
 class CommandError(Exception):
@@ -45,9 +49,7 @@ class Options:
     table: bool
     plot: Path | None
     json: bool
-    only: int | None
-    """The position of the one GPU to plan for, in a process that the command has started for it."""
-    argv: list[str]
+    keep_writes: bool
 
 
 def parse(argv: list[str]) -> Options:
@@ -57,7 +59,7 @@ def parse(argv: list[str]) -> Options:
     script, *arguments = (command[1:] if command[:1] == ["--"] else command) or [""]
     if not script:
         parser().error("name the training script, as in: lightning-memsize train.py")
-    return Options(script=script, arguments=arguments, argv=argv, **values)
+    return Options(script=script, arguments=arguments, **values)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -71,6 +73,12 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     command.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    command.add_argument(
+        "--keep-writes",
+        "--keep_writes",
+        action="store_true",
+        help="let the script's set-up really write files (default: its writes are thrown away)",
+    )
     command.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
 
     add = command.add_argument_group("what to plan for (default: what the script asks for)").add_argument
@@ -97,7 +105,6 @@ def parser() -> argparse.ArgumentParser:
     add("--formulas", action="store_true", help="the rules of thumb, beside the traced peak")
     add("--advice", action="store_true", help="what would save memory, even if the run fits")
     add("--table", action="store_true", help="the largest batch and sample, and the fewest devices, also for one GPU")
-    add("--only", type=int, help=argparse.SUPPRESS)
     add("--plot", metavar="FILE", type=_path, help="save a picture of one step (.png, .svg, .pdf)")
     add("--json", action="store_true", help="print Estimate.to_dict() alone on stdout; a list for several GPUs")
     return command

@@ -2,13 +2,7 @@
 
 import importlib.util
 import json
-import subprocess
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import asdict, fields
-from functools import partial
-from typing import TextIO
+from dataclasses import asdict
 
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
@@ -17,7 +11,6 @@ from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.isolation.forking import apart
 from lightning_memsize.progress import progress
 from lightning_memsize.records.figures import Limits
 from lightning_memsize.report import show
@@ -44,43 +37,24 @@ def check_options(options: Options) -> None:
         raise CommandError("--plot needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'")
 
 
-def plan(workloads: list[Workload], options: Options, stdout: TextIO, anew: Callable[[int], Row] | None) -> int:
-    """Print the plan and return the exit status. `anew` plans all devices but the first, by their positions."""
-    has_table = options.table or len(workloads) > 1
-    rows = []
-    for position, workload in enumerate(workloads):
-        work = partial(_row_of, workload, options, has_table)
-        # A loop of the script's own is rehearsed in forks anyway.
-        rows.append(anew(position) if anew and position else work() if workload.job.own_loop else apart(work))
-    with redirect_stdout(stdout):
-        _print(rows, options)
-    stdout.flush()
+def show_plan(rows: list[Row], options: Options) -> int:
+    """Print the plan, save its pictures, and return the exit status."""
+    _print(rows, options)
     _save_pictures([estimate for estimate, _ in rows], options)
     verdicts = {estimate.fits for estimate, _ in rows}
     return DOES_NOT_FIT if False in verdicts else ERROR if None in verdicts else FITS
 
 
-def _row_of(workload: Workload, options: Options, has_table: bool) -> Row:
+def row_of(workload: Workload, options: Options) -> Row:
     name = workload.job.target.name
     with progress(f"Tracing a step for {name}"):
         result = evaluate(workload.at(options.batch_size) if options.batch_size else workload.job)
-        advice: Advice = "always" if options.advice else "never" if has_table else "if_short"
+        advice: Advice = "always" if options.advice else "never" if options.table else "if_short"
         estimate = assess(result, workload, advice).estimate
-    if not has_table:
+    if not options.table:
         return estimate, None
     with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {name}"):
         return estimate, Limits() if estimate.fits is None else limits_of(workload, result)
-
-
-def run_anew(options: Options, environment: dict[str, str], folder: str, position: int) -> Row:
-    """Plan one device in a process of its own, where the script is shown that one."""
-    command = [sys.executable, "-m", "lightning_memsize", "--only", str(position), "--json", "--table", *options.argv]
-    output = subprocess.run(command, env=environment, cwd=folder, stdout=subprocess.PIPE, check=False).stdout
-    if not output:
-        raise CommandError("the script could not be planned for one of the devices, for the reason above.")
-    (row,) = json.loads(output)
-    limits = {field.name: row.pop(field.name) for field in fields(Limits)}
-    return Estimate.from_dict(row), Limits(**limits)
 
 
 def _print(rows: list[Row], options: Options) -> None:
@@ -96,7 +70,7 @@ def _print(rows: list[Row], options: Options) -> None:
 
 
 def _save_pictures(estimates: list[Estimate], options: Options) -> None:
-    if options.plot is None or options.only is not None:
+    if options.plot is None:
         return
     for estimate in estimates:
         name = "".join(char if char.isalnum() else "-" for char in estimate.device)

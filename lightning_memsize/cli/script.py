@@ -5,8 +5,7 @@ import re
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ _PASSING_ON = (
     "lightning_memsize.script.set_up_mode",
     "lightning_memsize.script.run",
     "lightning_memsize.script.batches",
-    "lightning_memsize.isolation.files",
+    "lightning_memsize.isolation.",
 )
 
 
@@ -53,31 +52,28 @@ def misplaced_options(options: Options) -> list[str]:
 def run(options: Options, on_end: Callable[[BaseException | None], object]) -> Ending:
     """Run the script to its end, which a plan keeps it from reaching. `on_end` is given what it raised, if anything."""
     script = options.script if options.module else os.path.expanduser(options.script)
-    with _as_main_program(script, options):
-        try:
-            if options.module:
-                runpy.run_module(script, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(os.path.abspath(script), run_name="__main__")
-        except SystemExit as exit_:
-            on_end(exit_ if exit_.code else None)
-            if isinstance(exit_.code, int | None):
-                return Ending(f"exited with status {exit_.code}" if exit_.code else "ended")
-            return Ending(f"exited ({exit_.code})")
-        except BaseException as error:
-            on_end(error)
-            if not isinstance(error, Exception):
-                raise
-            _print_from_the_script_down(error)
-            first_line = str(error).strip().partition("\n")[0]
-            return Ending(
-                f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else ""), _is_ours(error)
-            )
-        on_end(None)
+    sys.argv = [script, *options.arguments]
+    sys.path.insert(0, os.getcwd() if options.module else os.path.dirname(os.path.realpath(script)))
+    try:
+        if options.module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
+    except SystemExit as exit_:
+        on_end(exit_ if exit_.code else None)
+        if isinstance(exit_.code, int | None):
+            return Ending(f"exited with status {exit_.code}" if exit_.code else "ended")
+        return Ending(f"exited ({exit_.code})")
+    except BaseException as error:
+        on_end(error)
+        _print_from_the_script_down(error)
+        first_line = str(error).strip().partition("\n")[0]
+        return Ending(f"raised {type(error).__name__}" + (f" ({first_line})" if first_line else ""), _is_ours(error))
+    on_end(None)
     return Ending("ended")
 
 
-def _is_ours(error: Exception) -> bool:
+def _is_ours(error: BaseException) -> bool:
     """Whether it came from our code, or from torch's while ours was at work, and not from a call that we passed on."""
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")
@@ -90,19 +86,7 @@ def _is_ours(error: Exception) -> bool:
     return False
 
 
-@contextmanager
-def _as_main_program(script: str, options: Options) -> Iterator[None]:
-    argv, path, directory = sys.argv, list(sys.path), os.getcwd()
-    sys.argv = [script, *options.arguments]
-    sys.path.insert(0, directory if options.module else os.path.dirname(os.path.realpath(script)))
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = argv, path
-        os.chdir(directory)
-
-
-def _print_from_the_script_down(error: Exception) -> None:
+def _print_from_the_script_down(error: BaseException) -> None:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         frames = frames.tb_next

@@ -1,21 +1,52 @@
-"""The command's streams and exit statuses. Only the plan goes to stdout."""
+"""The command's streams, signals and exit statuses. Only the plan goes to stdout."""
 
+import io
 import os
+import signal
 import sys
-from typing import TextIO
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NoReturn
 
-FITS, DOES_NOT_FIT, ERROR, INTERRUPTED = 0, 1, 2, 130
+FITS, DOES_NOT_FIT, ERROR = 0, 1, 2
+SIGNALLED = 128
+"""As in a shell, the status after a signal is this plus the signal's number."""
+_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 
 
-def reserve_stdout() -> TextIO:
-    """Take the real stdout for the plan, and point descriptor 1 at stderr for C code and child processes.
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turn a signal that would end the command on the spot into SystemExit, so that its scratch folder is removed."""
 
-    It is never pointed back, because C's buffers and the script's exit handlers write after the plan.
+    def exit_for(number: int, frame: object) -> NoReturn:
+        raise SystemExit(SIGNALLED + number)
+
+    with ExitStack() as handlers:
+        for number in _ENDING_SIGNALS:
+            if signal.getsignal(number) is signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, exit_for)
+        yield
+
+
+def reset_signals() -> None:
+    """In the script's process, stop ignoring the signals that the command handles. Workers are ended with them."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def print_to_stderr() -> None:
+    """In the script's process, send all output to stderr, that of C code and of child processes too.
+
+    Nothing is buffered, since that process ends without flushing.
     """
-    sys.stdout.flush()
-    stream = open(os.dup(1), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
     os.dup2(2, 1)
-    return stream
+    unbuffered = open(2, "wb", buffering=0, closefd=False)  # noqa: SIM115
+    stream = io.TextIOWrapper(unbuffered, errors="backslashreplace", write_through=True)
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
+        setattr(sys, name, stream)
 
 
 def complain(message: str) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize.callback import MemSizeCallback, options_of
 from lightning_memsize.cli.hardware import Hardware
-from lightning_memsize.cli.options import CommandError, Options
+from lightning_memsize.cli.options import KEEP_WRITES, CommandError, Options
 from lightning_memsize.cli.targets import ASSUMED, ASSUMED_GPU, Targets, resolved
+from lightning_memsize.cli.terminal import complain
 from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import Workload, workload_of
 from lightning_memsize.inputs.arguments import parse_precision
@@ -48,6 +49,8 @@ def of_trainer(
             # Nothing will train, so a loader that the callback must leave alone may be read.
             scan=own.scan if own.scan.items else Scan(),
         )
+    if workload.job.unread and workload.job.unread.kind == "unreadable" and not options.keep_writes:
+        complain(f"the data could not be read. {KEEP_WRITES}")
     if options.batch_size and workload.batch_size is None:
         cause = sentence(workload.job.unread or "The batch holds no tensor.")
         raise CommandError(f"--batch-size cannot be applied. {cause}")

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from importlib import import_module
-from operator import itemgetter
+from itertools import product
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -25,8 +25,8 @@ from lightning_memsize.batches import batch_size_of, can_be_cut
 from lightning_memsize.data.scan import Scan, is_map_style, supply_of
 from lightning_memsize.data.supply import Supply, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import queue_of
-from lightning_memsize.isolation.data_copy import data_copy
 from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.objects import shallow_copy
 from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.course import Builder, Epoch
 from lightning_memsize.records.job import Deferred
@@ -118,15 +118,14 @@ class Loaders:
         return min(counts, default=None)
 
 
-def loaders_of(trainer: Trainer, role: str, epoch: int | None = None) -> Loaders:
-    """A loop's loaders, now or at a later `epoch`.
-
-    A `*_dataloader` hook runs on a copy of its owner, so the real one runs no more often.
-    """
+def loaders_of(trainer: Trainer, role: str, *, on_a_copy: bool = False) -> Loaders:
+    """A loop's loaders. With `on_a_copy`, what a `*_dataloader` hook assigns to its owner does not stay there."""
     source, hook = source_of(loop_of(trainer, role))
     if hook is not None:
-        with _copy_of_owner(source, trainer, epoch) as owner:
-            source = getattr(owner, hook)()
+        with ExitStack() as stack:
+            for logger, name in product(trainer.loggers, ("log_metrics", "log_hyperparams")):
+                stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, name, ignore))
+            source = getattr(shallow_copy(source) if on_a_copy else source, hook)()
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
     if not isinstance(source, combined_type):
         source = combined_type(source, "max_size_cycle" if role == "fit" else "sequential")
@@ -135,37 +134,6 @@ def loaders_of(trainer: Trainer, role: str, epoch: int | None = None) -> Loaders
     ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
     assemble = None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each)))
     return Loaders(each, assemble, ranks, getattr(trainer, LIMITS[role]))
-
-
-@contextmanager
-def _copy_of_owner(source: Any, trainer: Any, epoch: int | None) -> Iterator[Any]:
-    """A copy of a hook's owner. Its Trainer leads to copies of the module and the DataModule, and logs nothing."""
-    copies: dict[int, Any] = {}
-
-    def own(original: Any) -> Any:
-        if original is not None and id(original) not in copies:
-            # Only for the copy: a dataset may ask long after the hook has returned.
-            with data_copy(original) as clone:
-                copies[id(original)], clone.trainer = clone, view
-        return copies.get(id(original))
-
-    class View(type(trainer)):  # type: ignore[misc]
-        datamodule = property(lambda _: own(trainer.datamodule))
-        current_epoch = property(lambda _: trainer.current_epoch if epoch is None else epoch)
-        lightning_module = model = property(lambda _: own(trainer.lightning_module))
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            """It pickles as the Trainer itself."""
-            return itemgetter(0), ((trainer,),)
-
-    view: Any = object.__new__(View)
-    vars(view).update(vars(trainer))
-    with data_copy(source) as owner, ExitStack() as stack:
-        copies[id(source)], owner.trainer = owner, view
-        for logger in trainer.loggers:
-            for name in ("log_metrics", "log_hyperparams"):
-                stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, name, ignore))
-        yield owner
 
 
 def _filled(combined: Any, parts: list[Any]) -> Any:

@@ -5,11 +5,10 @@ from typing import Any
 
 from lightning_memsize._compat.lightning_loaders import loop_of, source_of
 from lightning_memsize.data.loaders import Feed, feed_of, loaders_of
+from lightning_memsize.data.reading import reading_data
 from lightning_memsize.data.scan import Scan
-from lightning_memsize.isolation.files import throwaway_files
-from lightning_memsize.isolation.journal import functions_reached
-from lightning_memsize.isolation.outside import no_way_out
-from lightning_memsize.isolation.state import Escape, fence
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import Patch
 from lightning_memsize.records.course import DEFAULT_EPOCHS
 
 _MOST_EPOCHS = 4
@@ -22,17 +21,16 @@ def is_reloaded(trainer: Any, role: str) -> bool:
 
 def with_later_epochs(feed: Feed, trainer: Any, role: str, scan: Scan) -> Feed | None:
     """The feed with the loaders of a few later epochs. None unless the hook goes by the epoch, and can be asked."""
-    owner = source_of(loop_of(trainer, role))[0]
-    if not any("current_epoch" in code.co_names for code in functions_reached(type(owner))):
-        return None
     epochs = _epochs(trainer)
     share = replace(scan, items=max(scan.items // _MOST_EPOCHS, 1), seconds=scan.seconds / _MOST_EPOCHS)
+    later = []
     try:
-        # What it would store for an epoch that has not come yet must not be there when that does come.
-        with throwaway_files(), no_way_out(), fence(up=True):
-            later = [feed_of(loaders_of(trainer, role, epoch), share).supplies for epoch in epochs]
+        for epoch in epochs:
+            if (found := _feed_at(epoch, trainer, role, share)) is None:
+                return None
+            later.append(found.supplies)
         histories = list(zip(feed.supplies, *later, strict=True))
-    except (Exception, Escape):
+    except Exception:
         return None
     supplies = []
     for first, *others in histories:
@@ -40,6 +38,20 @@ def with_later_epochs(feed: Feed, trainer: Any, role: str, scan: Scan) -> Feed |
         changes = ((at, new) for at, old, new in steps if (old.size, old.input_bytes) != (new.size, new.input_bytes))
         supplies.append(replace(first, reloaded=tuple(changes)))
     return replace(feed, supplies=tuple(supplies))
+
+
+def _feed_at(epoch: int, trainer: Any, role: str, scan: Scan) -> Feed | None:
+    """Read the loaders as the hook builds them for this epoch. None if the data code never asks for the epoch."""
+    was_asked = False
+
+    def current_epoch(trainer: Any) -> int:
+        nonlocal was_asked
+        was_asked = True
+        return epoch
+
+    with reading_data(), Patch(Effect.LATER_EPOCH, type(trainer), "current_epoch", property(current_epoch)):
+        feed = feed_of(loaders_of(trainer, role, on_a_copy=True), scan)
+    return feed if was_asked else None
 
 
 def _epochs(trainer: Any) -> list[int]:

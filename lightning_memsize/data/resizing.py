@@ -4,6 +4,7 @@ import copy
 import math
 from collections import deque
 from collections.abc import Iterator, Sized
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_memsize._compat.lightning_loaders import copy_loader, tracked_like, untracked
 from lightning_memsize.batches import tensor_bytes
+from lightning_memsize.data.reading import reading_data
 from lightning_memsize.data.scan import declared_size, draw, index_batches, iterates_itself
-from lightning_memsize.isolation.data_copy import data_copy
+from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.records.choice import Choice, even_edges
 
 # Lightning stores what it is given back in a user's CombinedLoader, so a reload can meet one of our copies.
 _ORIGINAL = "_memsize_original"
+_BATCHES_TRIED = 1000
 
 
 class _Wrapper:
@@ -37,10 +40,8 @@ class _Wrapper:
         if type(batches) is BatchSampler:
             full, rest = divmod(len(batches.sampler), batches.batch_size)  # type: ignore[arg-type]
             return [(batches.batch_size, full), *([(rest, 1)] if rest and not batches.drop_last else [])]
-        length = len(batches)
         if "_counted" not in vars(self):
-            with data_copy(batches) as own:
-                self._counted = [(len(batch), 1) for batch in islice(own, length)]
+            self._counted = [(size, 1) for size in _sizes_drawn_by(batches, len(batches))]
         return self._counted
 
 
@@ -112,8 +113,17 @@ def _size_of(batches: Any) -> int:
     if isinstance(size := getattr(batches, "batch_size", None), int):
         sampler = getattr(batches, "sampler", None)
         return min(size, len(sampler)) if type(batches) is BatchSampler and isinstance(sampler, Sized) else size
-    with data_copy(batches) as own:
-        return max(map(len, islice(own, 1000)))
+    return max(_sizes_drawn_by(batches))
+
+
+def _sizes_drawn_by(batches: Any, most: int = _BATCHES_TRIED) -> list[int]:
+    """Return the sizes of a batch sampler's first batches. A sealed process draws them, so it does not advance."""
+    return run_sealed(partial(_sizes_of_first, batches, most))
+
+
+def _sizes_of_first(batches: Any, most: int) -> list[int]:
+    with reading_data():
+        return [len(batch) for batch in islice(batches, most)]
 
 
 def _with_size(batches: Any, size: int) -> Any:
@@ -124,27 +134,24 @@ def _with_size(batches: Any, size: int) -> Any:
     vars(clone)["batch_size"] = size
     if type(batches) is BatchSampler:
         return clone
-    with data_copy(clone) as new, data_copy(batches) as old:
-        longest, before = (max(map(len, islice(each, 1000))) for each in (new, old))
+    longest = max(_sizes_drawn_by(clone))
+    before = max(_sizes_drawn_by(batches))
     return clone if longest <= size and (longest > before) == (size > batches.batch_size) else None
 
 
 def obstacle_in(loader: DataLoader, choice: Choice, *, alone: bool, shapes_vary: bool, training: bool) -> str | None:
-    """Why this loader cannot be resized, as the end of a sentence. It is tried on a private copy."""
+    """Why this loader cannot be resized, as the end of a sentence. Call it in a sealed process."""
     if loader.batch_sampler is None:
         return "its DataLoader has batch_size=None, so the dataset makes the batches"
-    with data_copy(loader) as own:
-        changed = resized(own, choice, alone=alone)
-        if isinstance(changed.batch_sampler, RegroupedBatches) and (shapes_vary or is_stateful(loader)):
-            return f"{type(loader.batch_sampler).__name__} has no batch_size that can be set"
-        size = max(map(len, index_batches(own)))
-        if training and not alone and choice.exact and (declared_size(own) or size) % choice.factor:
-            return f"the batch size {size} of one of its loaders cannot be cut into {choice.factor} equal parts"
+    changed = resized(loader, choice, alone=alone)
+    if isinstance(changed.batch_sampler, RegroupedBatches) and (shapes_vary or is_stateful(loader)):
+        return f"{type(loader.batch_sampler).__name__} has no batch_size that can be set"
+    size = max(map(len, index_batches(loader)))
+    if training and not alone and choice.exact and (declared_size(loader) or size) % choice.factor:
+        return f"the batch size {size} of one of its loaders cannot be cut into {choice.factor} equal parts"
     if iterates_itself(loader):
-        with data_copy(loader) as own:
-            before = tensor_bytes(draw(own))
-        with data_copy(loader) as own:
-            after = tensor_bytes(draw(resized(own, choice, alone=alone)))
+        before = tensor_bytes(draw(loader))
+        after = tensor_bytes(draw(changed))
         if after == before or (after > before) != (choice.ratio > 1):
             return f"{type(loader).__name__} yields the same batches whatever its batch size is"
     return None

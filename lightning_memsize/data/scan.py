@@ -1,4 +1,4 @@
-"""The first and the worst batch of one loader, read from a private copy of it."""
+"""The first and the worst batch of one loader, read in a sealed process."""
 
 import math
 import random
@@ -22,7 +22,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_memsize._compat.lightning_loaders import copy_loader
+from lightning_memsize._compat.lightning_loaders import WITHOUT_WORKERS, copy_loader
 from lightning_memsize.batches import (
     Shapes,
     batch_size_of,
@@ -36,7 +36,7 @@ from lightning_memsize.batches import (
 from lightning_memsize.data.mixes import Draws, Ladder, worst_total
 from lightning_memsize.data.supply import Sized, Spread, Supply, resize_share
 from lightning_memsize.data.values import COUNTING, Extremes
-from lightning_memsize.isolation.data_copy import data_copy, rewinding
+from lightning_memsize.process.objects import shallow_copy
 
 T = TypeVar("T")
 
@@ -48,14 +48,6 @@ _MOST_SHUFFLED = 1 << 22
 _MOST_STACKED = 8191
 _MOST_COMPARED = 2000
 _LADDER_STEP = 1.3
-WITHOUT_WORKERS = {
-    "num_workers": 0,
-    "prefetch_factor": None,
-    "persistent_workers": False,
-    "pin_memory": False,
-    "timeout": 0,
-}
-"""The attributes of a loader that reads on the calling thread."""
 
 
 @dataclass(frozen=True)
@@ -89,20 +81,19 @@ def iterates_itself(loader: DataLoader) -> bool:
     return type(loader).__iter__ is not DataLoader.__iter__
 
 
-def supply_of(original: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
+def supply_of(loader: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
     """Scan a loader whose samples `ranks` processes will share."""
-    with data_copy(original) as loader:
-        deadline = time.monotonic() + scan.seconds
-        if loader.batch_sampler is None:
-            return _from_whole_batches(loader, list(islice(loader.sampler, _MOST_INDICES)), scan, deadline)
-        batches = index_batches(loader)
-        size = max(map(len, batches))
-        if any(len(batch) != size for batch in batches[:-1]) and declared_size(loader) != size:
-            return _from_whole_batches(loader, batches, scan, deadline)
-        supply = _from_samples(loader, batches, size, scan, deadline, ranks)
-        supply = replace(supply, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
-        share = math.ceil((supply.samples or size) / ranks)
-        return replace(supply, size=share, input_bytes=supply.input_bytes * share // size) if share < size else supply
+    deadline = time.monotonic() + scan.seconds
+    if loader.batch_sampler is None:
+        return _from_whole_batches(loader, list(islice(loader.sampler, _MOST_INDICES)), scan, deadline)
+    batches = index_batches(loader)
+    size = max(map(len, batches))
+    if any(len(batch) != size for batch in batches[:-1]) and declared_size(loader) != size:
+        return _from_whole_batches(loader, batches, scan, deadline)
+    supply = _from_samples(loader, batches, size, scan, deadline, ranks)
+    supply = replace(supply, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
+    share = math.ceil((supply.samples or size) / ranks)
+    return replace(supply, size=share, input_bytes=supply.input_bytes * share // size) if share < size else supply
 
 
 def declared_size(loader: DataLoader) -> int | None:
@@ -111,7 +102,7 @@ def declared_size(loader: DataLoader) -> int | None:
 
 
 def index_batches(loader: DataLoader) -> list[Sequence[Any]]:
-    """The start of an epoch of a private loader, as lists of indices. One batch is enough of torch's own samplers."""
+    """The start of an epoch of a loader, as lists of indices. One batch is enough of torch's own samplers."""
     if _covers_dataset(loader) and len(loader.dataset) > _MOST_SHUFFLED:  # type: ignore[arg-type]
         return [list(range(min(declared_size(loader) or 1, len(loader.batch_sampler.sampler))))]  # type: ignore[union-attr]
     # DataLoader draws its workers' seed before the sampler draws its own, so this makes the first batch the real one.
@@ -130,7 +121,7 @@ def index_batches(loader: DataLoader) -> list[Sequence[Any]]:
 
 
 def draw(loader: DataLoader, **attributes: Any) -> Any:
-    """The first batch of a private loader, through its own `__iter__` and with no worker."""
+    """The first batch of a loader, through its own `__iter__` and with no worker."""
     return next(iter(copy_loader(loader, **WITHOUT_WORKERS, **attributes)))
 
 
@@ -147,6 +138,8 @@ def _from_samples(
     keys, draws = _order_of(loader, batches, size, scan.epochs, ranks)
     places = batches[0] if isinstance(keys, range) else range(len(batches[0]))
     leaders, extremes = _Leaders(), Extremes()
+    # Batches are built later, when the loader of another epoch may have changed this one's settings.
+    collate = shallow_copy(loader.collate_fn)
 
     def read(place: int) -> _Item:
         item, tensors = _read(loader, keys[place])
@@ -168,7 +161,7 @@ def _from_samples(
 
     def builder(items: list[_Item], filler: _Item | None) -> Sized:
         if not iterates_itself(loader):
-            return partial(_collate, loader.collate_fn, [item.value for item in items], filler and [filler.value])
+            return partial(_collate, collate, [item.value for item in items], filler and [filler.value])
         indices = _fill([item.key for item in items], filler and [filler.key], size)
         batch = draw(loader, batch_sampler=[indices])
         if not has_dimension(batch, size):
@@ -176,7 +169,7 @@ def _from_samples(
         return partial(resize_share, batch, size, size)
 
     def mixed(choose: Callable[[int], list[_Item]]) -> Sized:
-        return builder(choose(size), None) if iterates_itself(loader) else partial(_mixed, loader.collate_fn, choose)
+        return builder(choose(size), None) if iterates_itself(loader) else partial(_mixed, collate, choose)
 
     largest, sizes = leaders.largest, tuple(map(int, leaders.ladder.sizes.values()))
     supply = Supply(size, builder(first, None), None, draws.samples, len(sizes), largest.size_bytes * size)
@@ -360,8 +353,7 @@ def _fill(values: list[T], filler: list[T] | None, size: int) -> list[T]:
 def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any] | None, size: int | None) -> Any:
     if collate is default_collate and size and size > _MOST_STACKED:
         return resize_share(_collate(collate, samples, filler, _MOST_STACKED), _MOST_STACKED, _MOST_STACKED, size)
-    with rewinding(collate):
-        return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
+    return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
 
 
 def _mixed(collate: Callable[[Any], Any], choose: Callable[[int], list[_Item]], size: int | None) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +13,12 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.batches import batch_size_of, has_dimension
 from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
+from lightning_memsize.data.reading import Unreadable, reading_data
 from lightning_memsize.data.reloading import is_reloaded, with_later_epochs
 from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.supply import Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import job_of
-from lightning_memsize.isolation.copying import OneShotError
+from lightning_memsize.isolation import seal
 from lightning_memsize.pieces import holders_of
 from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
@@ -51,10 +53,10 @@ class Workload:
         if self.main is None or self.batch_size is None:
             raise ValueError("This workload has no batch size to change.")
 
-        def set_size(copy: torch.nn.Module) -> None:
-            """A step may read `self.batch_size`, so the copy gets what the real module would."""
-            trainer = getattr(copy, "trainer", None) if self.job.loop else None
-            for holder in holders_of(self.batch_size, copy, trainer and trainer.datamodule):
+        def set_size(module: torch.nn.Module) -> None:
+            """A step may read `self.batch_size`, so the rehearsed module gets what the real one would."""
+            trainer = getattr(module, "trainer", None) if self.job.loop else None
+            for holder in holders_of(self.batch_size, module, trainer and trainer.datamodule):
                 holder["batch_size"] = batch_size
 
         return dataclasses.replace(
@@ -74,10 +76,12 @@ def workload_of(
     consume_streams: bool = False,
     scan: Scan = _DEFAULT_SCAN,
     resizing: bool = False,
+    skipped: Collection[str] = (),
 ) -> Workload:
-    """Read a run at the setup hook, leaving its data as it was. `consume_streams` is for when no real run follows.
+    """Read a run and its data, in a sealed process. `consume_streams` is for when no real run follows.
 
-    With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`.
+    With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`. The loops
+    with the `skipped` roles get no batches.
     """
     job = dataclasses.replace(job_of(trainer, target, budget), may_resize=resizing)
     loaders: dict[str, Loaders] = {}
@@ -88,9 +92,12 @@ def workload_of(
         try:
             if scan.items == 0:
                 raise StreamError("scan_items=0")
-            found = loaders_of(trainer, role)
-            feed = feed_of(found, scan, consume_streams=consume_streams)
-        except (StreamError, OneShotError) as error:
+            if not (seal.is_enforced() or consume_streams):
+                raise StreamError("this system cannot keep data code from writing files")
+            with reading_data():
+                found = loaders_of(trainer, role)
+                feed = feed_of(found, scan, consume_streams=consume_streams)
+        except (StreamError, Unreadable) as error:
             return Failure("stream", str(error))
         except Exception as error:
             return Failure("unreadable", describe(error))
@@ -101,17 +108,21 @@ def workload_of(
         notes.extend([] if later else [Omission("reloaded")])
         return later or feed
 
-    if example_batch is None:
+    main: Feed | Failure | None
+    if job.stage in skipped:
+        main = None
+    elif example_batch is None:
         main = read(job.stage, scan)
     else:
         main = _example_feed(example_batch, read(job.stage, Scan(min(scan.items, 1))) if resizing else None)
-    validation = read(VALIDATION, scan) if job.stage == "fit" and trainer.enable_validation else None
+    validates = job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped
+    validation = read(VALIDATION, scan) if validates else None
     job = dataclasses.replace(job, notes=tuple(notes))
     if isinstance(validation, Feed):
         job = dataclasses.replace(job, validation_batches=validation.batches())
     elif validation is not None:
         job, validation = dataclasses.replace(job, validation_fallback=Omission("validation_unread")), None
-    if isinstance(main, Failure):
+    if not isinstance(main, Feed):
         return Workload(dataclasses.replace(job, unread=main), None, validation, loaders)
     job = dataclasses.replace(job, batches=main.batches(), batch_size=main.size)
     return Workload(job, main, validation, loaders)

@@ -12,7 +12,7 @@ from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
-from lightning_memsize.isolation.forking import apart
+from lightning_memsize.isolation.sealed import run_in_subprocess
 from lightning_memsize.records.target import Card, Host, Piece, Segment, Target
 from lightning_memsize.tracing.hollow import is_hollow
 from lightning_memsize.units import Budget, Share, format_bytes
@@ -66,6 +66,15 @@ def _local(device: str | torch.device) -> re.Match[str] | None:
     return _LOCAL.fullmatch(str(device).strip().lower())
 
 
+def gpu_index_of(device: Device, module: torch.nn.Module) -> int:
+    """The number of the GPU that was asked about, or else that of the module's weights, or else the current one."""
+    local = None if isinstance(device, GPU) else _local(device)
+    if local and local[2]:
+        return int(local[2])
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return next((weight.device.index for weight in module.parameters() if weight.is_cuda), current)
+
+
 def torch_version() -> tuple[int, int]:
     major, minor = re.findall(r"\d+", torch.__version__)[:2]
     return int(major), int(minor)
@@ -87,8 +96,8 @@ def _mps() -> Target:
 
 def _named(name: str) -> Target:
     listed = named_card(name)
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    for index, card in enumerate(apart(lambda: list(map(_card_at, range(count))))):
+    count = torch.cuda.device_count()
+    for index, card in enumerate(run_in_subprocess(lambda: list(map(_card_at, range(count))))):
         if find_card(card.name) == listed:
             return planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
     if listed.name == "V100-16GB" and "16" not in name:
@@ -142,6 +151,7 @@ def _live(index: int | None) -> Target:
         torch_version=torch_version(),
         notes=tuple(notes),
         segments=_segments_in_use(index) if torch.cuda.memory_allocated(index) else (),
+        cache_bytes=getattr(torch.cuda.get_device_properties(index), "L2_cache_size", 0),
         has_nccl=torch.distributed.is_available() and torch.distributed.is_initialized() and _uses_nccl(),
     )
 

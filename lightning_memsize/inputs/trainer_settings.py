@@ -31,7 +31,7 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         loop=loop_settings_of(trainer),
-        run_device=str(trainer.strategy.root_device),
+        gpu_index=trainer.strategy.root_device.index or 0,
     )
 
 

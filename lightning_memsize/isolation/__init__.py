@@ -1,1 +1,1 @@
-"""Running the user's code without changing their objects or the process."""
+"""Running the user's code in a child process that the operating system keeps from changing anything."""

@@ -1,98 +1,126 @@
-"""Stops a rehearsal before it reaches a socket, another process, the keyboard, or a file past `files.py`."""
+"""Conveniences in a sealed process, with which ordinary code goes on, or stops at once and says why.
+
+None of them protects anything: the seal does that. They last for as long as the process does.
+"""
 
 import bdb
 import functools
-import multiprocessing.connection
-import multiprocessing.process
-import multiprocessing.queues
+import logging
 import os
+import queue
 import socket
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from lightning_memsize.isolation.files import WRITE_FLAGS
-from lightning_memsize.isolation.state import Escape, fenced_patch, flags, refuse
+from torch.utils.data import DataLoader
+
+from lightning_memsize._compat.lightning_loaders import WITHOUT_WORKERS, copy_loader
+from lightning_memsize.isolation.state import Escape, refuse
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patches
+from lightning_memsize.process.patching import ignore, patch
 
-_NETWORK, _PROCESS, _FILE = "uses the network", "starts or signals a process", "changes a file"
-_SOCKET_CALLS = ("bind", "connect", "sendto", "sendmsg", "getaddrinfo", "gethostbyname", "gethostbyaddr", "getnameinfo")
-_PROCESS_CALLS = ("system", "exec", "fork", "forkpty", "posix_spawn", "spawn", "startfile", "kill", "killpg")
-_FILE_CALLS = ("mkdir", "remove", "rename", "rmdir", "truncate", "link", "symlink", "chmod", "chown", "utime")
-# By the name of Python's audit event.
-_ACTS = {
-    **{f"socket.{name}": _NETWORK for name in _SOCKET_CALLS},
-    **{f"os.{name}": _PROCESS for name in _PROCESS_CALLS},
-    **dict.fromkeys(("subprocess.Popen", "_winapi.CreateProcess", "webbrowser.open", "signal.pthread_kill"), _PROCESS),
-    **{f"os.{name}": _FILE for name in _FILE_CALLS},
-    "open": _FILE,
-    "os.chdir": "changes the working directory",
-    "sqlite3.connect": "opens a database",
-    "builtins.input": "waits for input",
-}
 TRACKERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX")
-_DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd", "pudb")
+LONGEST_WAIT_SECONDS = 10.0
+
+# The parent's streams are never flushed or closed here.
+_inherited_streams: list[object] = []
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    # The hook outlives this module's globals at exit.
-    if not _ACTS or event not in _ACTS or not flags.fenced:
-        return
-    if event != "open" or (args[2] & WRITE_FLAGS and not isinstance(args[0], int)):
-        raise Escape(_ACTS[event])
+def fall_silent() -> None:
+    """Have printing, logging, warnings, debuggers and experiment trackers do nothing."""
+    _inherited_streams.extend((sys.stdin, sys.stdout, sys.stderr))
+    sys.stdin = open(os.devnull)  # noqa: SIM115
+    sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    logging.disable()
+    warnings.simplefilter("ignore")
+    sys.settrace(None)
+    sys.setprofile(None)
+    patch(Effect.SILENCE, sys, "breakpointhook", ignore)
+    patch(Effect.SILENCE, bdb.Bdb, "set_trace", ignore)
+    patch(Effect.SILENCE, sys.modules["builtins"], "input", refuse("waits for input"))
+    for tracker in filter(None, map(sys.modules.get, TRACKERS)):
+        for owner in filter(None, (tracker, vars(tracker).get("Run"))):
+            for name, value in list(vars(owner).items()):
+                is_function = callable(value) and not isinstance(value, type)
+                if is_function and name.startswith(("log", "watch", "save", "alert")):
+                    patch(Effect.SILENCE, owner, name, ignore)
 
 
 @functools.cache
-def _listen() -> None:
-    sys.addaudithook(_audit)  # Effect.AUDIT_HOOK
+def stay_offline() -> None:
+    """End the rehearsal at its first use of the network, before a library can spend minutes trying again."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if hub_settings := sys.modules.get("huggingface_hub.constants"):
+        vars(hub_settings)["HF_HUB_OFFLINE"] = True
+    stop = refuse("uses the network")
+    patch(Effect.OFFLINE, socket, "getaddrinfo", stop)
+    for name in ("connect", "connect_ex", "sendto"):
+        patch(Effect.OFFLINE, socket.socket, name, stop)
 
 
-@contextmanager
-def no_way_out() -> Iterator[None]:
-    _listen()
-    connection = multiprocessing.connection.Connection
-    # Python has no audit event for what is open already, nor for a process that is spawned.
-    places: dict[tuple[Any, str], Callable[..., Any]] = {
-        **{(socket.socket, name): refuse(_NETWORK) for name in ("send", "sendall", "recv", "recv_into")},
-        **{(connection, name): refuse("talks to another process") for name in ("send", "send_bytes", "recv")},
-        (multiprocessing.process.BaseProcess, "start"): refuse(_PROCESS),
-        (multiprocessing.queues.Queue, "put"): ignore,
-        (multiprocessing.queues.JoinableQueue, "put"): ignore,
-        (multiprocessing.queues.Queue, "get"): refuse("waits for another process"),
-        (bdb.Bdb, "set_trace"): ignore,
-        (sys, "breakpointhook"): ignore,
+@functools.cache
+def start_no_processes() -> None:
+    """This is for a system on which a new process could still use the network."""
+
+    def refused(*args: Any, **kwargs: Any) -> None:
+        raise PermissionError("a rehearsal cannot start a process on this system")
+
+    patch(Effect.OFFLINE, subprocess.Popen, "__init__", refused)
+    patch(Effect.OFFLINE, os, "system", refused)
+
+
+@functools.cache
+def load_without_workers() -> None:
+    """Have every DataLoader read on the calling thread, since its workers would need shared memory."""
+
+    def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
+        return original(copy_loader(loader, **WITHOUT_WORKERS))
+
+    patch(Effect.NO_WORKERS, DataLoader, "__iter__", iterate)
+
+
+@functools.cache
+def do_without_other_threads() -> None:
+    """A fork has none of its parent's threads. So a pool's work is done at once, and no queue is ever full."""
+    replacements: dict[tuple[Any, str], Callable[..., Any]] = {
+        (ThreadPoolExecutor, "submit"): _run_at_once,
+        (ThreadPoolExecutor, "shutdown"): ignore,
+        (queue.Queue, "put"): _put_without_waiting,
+        (queue.Queue, "join"): ignore,
+        (threading.Condition, "wait"): _wait_briefly,
+        (time, "sleep"): lambda sleep, seconds: sleep(min(seconds, LONGEST_WAIT_SECONDS)),
     }
-    if ssl := sys.modules.get("ssl"):
-        places |= {(ssl.SSLSocket, name): refuse(_NETWORK) for name in ("send", "write", "read")}
-    if asyncio := sys.modules.get("asyncio"):
-        places[asyncio.BaseEventLoop, "call_soon_threadsafe"] = refuse("hands work to an event loop")
-    for tracker in filter(None, map(sys.modules.get, TRACKERS)):
-        for owner in filter(None, (tracker, vars(tracker).get("Run"))):
-            calls = (name for name, value in vars(owner).items() if callable(value) and not isinstance(value, type))
-            places |= {(owner, name): ignore for name in calls if name.startswith(("log", "watch", "save", "alert"))}
-    with patches(Effect.NO_WAY_OUT, places, fenced_patch), _own_environment(), ExitStack() as stack:
-        tracer = sys.gettrace()
-        if str(getattr(tracer, "__module__", "")).startswith(_DEBUGGERS):
-            stack.callback(sys.settrace, tracer)
-            sys.settrace(None)
-        yield
+    for (owner, name), replacement in replacements.items():
+        patch(Effect.NO_OTHER_THREADS, owner, name, replacement)
 
 
-@contextmanager
-def _own_environment() -> Iterator[None]:
-    """Put back the environment variables that this thread sets."""
-    before: dict[str, str | None] = {}
-
-    def noting(original: Callable[..., None], environment: Any, name: str, *value: str) -> None:
-        before.setdefault(name, os.environ.get(name))
-        original(environment, name, *value)
-
-    places = {(type(os.environ), name): noting for name in ("__setitem__", "__delitem__")}
+def _run_at_once(submit: Any, pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+    future: Future[Any] = Future()
     try:
-        with patches(Effect.NO_WAY_OUT, places, fenced_patch):
-            yield
+        future.set_result(work(*args, **kwargs))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def _put_without_waiting(put: Callable[..., None], items: "queue.Queue[Any]", item: Any, *args: Any, **_: Any) -> None:
+    limit = items.maxsize
+    items.maxsize = 0
+    try:
+        put(items, item)
     finally:
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        items.maxsize = limit
+
+
+def _wait_briefly(wait: Callable[..., bool], condition: threading.Condition, timeout: float | None = None) -> bool:
+    if timeout is not None and timeout <= LONGEST_WAIT_SECONDS:
+        return wait(condition, timeout)
+    if not wait(condition, LONGEST_WAIT_SECONDS):
+        raise Escape("waits for another thread")
+    return True

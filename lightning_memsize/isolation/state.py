@@ -1,13 +1,9 @@
 """Whether this thread is rehearsing, and the ways in which a rehearsal ends early."""
 
-import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, patch
 
 
 class Untraceable(Exception):
@@ -19,7 +15,7 @@ class CutOff(BaseException):
 
 
 class Escape(CutOff):
-    """The step was about to do what cannot be isolated. The message is as Untraceable's."""
+    """The step was about to do what cannot work in a sealed process. The message is as Untraceable's."""
 
     def __init__(self, act: str) -> None:
         super().__init__(f"it {act}, which a rehearsal must not do. Put that under `if not is_rehearsing():`")
@@ -27,12 +23,8 @@ class Escape(CutOff):
 
 class _Flags(threading.local):
     rehearsing = False
-    fenced = False
-    """Files, sockets, processes and other threads are out of reach."""
     deadline = math.inf
-    """For all planning, by `time.monotonic`."""
-    diverted = False
-    """Writes go to a folder that is thrown away, as they do behind the fence."""
+    """The moment at which all planning must end, by `time.monotonic`."""
 
 
 flags = _Flags()
@@ -43,26 +35,9 @@ def is_rehearsing() -> bool:
     return flags.rehearsing
 
 
-@contextlib.contextmanager
-def fence(*, up: bool, diverted: bool = False) -> Iterator[None]:
-    before = flags.fenced, flags.diverted
-    flags.fenced, flags.diverted = up, up or diverted
-    try:
-        yield
-    finally:
-        flags.fenced, flags.diverted = before
-
-
-def fenced_patch(effect: Effect, owner: Any, name: str, replacement: Callable[..., Any]) -> Patch:
-    """A patch that applies while the fence is up."""
-
-    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if flags.fenced else original(*args, **kwargs)
-
-    return patch(effect, owner, name, call)
-
-
 def refuse(act: str) -> Callable[..., Any]:
+    """Make a replacement for a function, which ends the rehearsal and says that it does this `act`."""
+
     def stop(*args: Any, **kwargs: Any) -> None:
         raise Escape(act)
 

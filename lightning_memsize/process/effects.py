@@ -12,12 +12,18 @@ class Effect(Enum):
     def __init__(self, scope: str, what: str) -> None:
         self.scope = scope
 
-    # While a step is rehearsed.
-    SILENCE = "thread", "print, logging, torch.save, CUDA's seeding and the user's new handlers do nothing"
-    THROWAWAY_FILES = "thread", "writes go to a temporary folder, and files that are open already drop them"
-    NO_WAY_OUT = "thread", "sockets, processes and input end the rehearsal; debuggers and trackers do nothing"
-    ONE_THREAD = "thread", "queues are private, the user's threads and pools run inline, and waits are bounded"
-    REAL_IMPORTS = "thread", "a first import is exempt from all of these"
+    # In a sealed child, for as long as it lives.
+    SILENCE = "process", "input, debuggers, experiment trackers and torch.save do nothing"
+    THROWAWAY_FILES = "process", "writes go to the scratch folder, and are read back from there"
+    OFFLINE = "process", "a connection ends the rehearsal, and no process starts where the system would let it connect"
+    NO_WORKERS = "process", "every DataLoader reads on the calling thread"
+    NO_OTHER_THREADS = "thread", "pools work inline, no queue is full, and waits are bounded"
+    ONE_THREAD = "process", "torch computes on one thread, and still reports the parent's number"
+    NO_DRIVER = "process", "torch.cuda never reaches the driver"
+    LATER_EPOCH = "process", "Trainer.current_epoch is a later one while a loader is built again"
+    MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
+    # In a sealed child, while a step is rehearsed.
+    INLINE_THREADS = "thread", "threads that the user's code starts run on the rehearsing one"
     FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
@@ -29,34 +35,15 @@ class Effect(Enum):
     )
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
     ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO and fully_shard stay local"
-    SWITCHES = "thread", "hooks given to torch are removed afterwards; a profiler or a plot ends a rehearsed hook"
+    NO_INSTRUMENTS = "thread", "torch's profiler or a plot ends a rehearsed hook"
     LUCK = "thread", "the user's draws from random and numpy.random fall at their extremes"
     NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"
-    TIME_LIMIT = "thread", "an overrun raises CutOff asynchronously, which can land in the user's clean-up code"
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
     FAKE_STREAMS = "process", "the classes of streams, events and generators are ones that give other threads the real"
     DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
     HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a card, any MPS, XPU or NPU"
-    FORCE_EAGER = "process", "torch.compile runs eagerly, unless it is being followed"
-    COMPILE = "process", "to follow torch.compile, Inductor builds no kernels; its caches and Dynamo's are then emptied"
-    FROZEN_HEAP = (
-        "process",
-        "gc.freeze keeps older objects out of collections; now and then a full one runs first",
-    )
-    # While a step is rehearsed, or data is read.
-    NO_WARNINGS = "thread", "warnings are ignored, and one-time messages are not used up"
-    WARN_ALWAYS = "process", "torch's C++ repeats its one-time warnings"
-    REWOUND_RNG = "process", "unless another thread runs the user's code, the global random states are put back"
-    OWN_RNG = "thread", "if one does, random, numpy.random and torch draw from private generators"
-    MATCHED_COLLECTIVES = "thread", "a collective in data code goes ahead only if every rank has come to it"
-    MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
-    # While a GPU of this machine is not in use yet.
-    FORK = "process", "estimate() and the search for a named card run in a fork, so at-fork handlers run"
-    NO_DRIVER = "process", "in the command, and in a fork that follows torch.compile, torch.cuda has no driver"
-    # After a rehearsal.
-    SURVIVORS = "process", "hollow tensors that are still referenced become real ones"
-    # From first use on.
-    AUDIT_HOOK = "process", "Python's audit events pass through a hook that returns at once outside a rehearsal"
+    COMPILE = "process", "to follow torch.compile, Inductor builds no kernels"
+    # In the user's process, from first use on.
     RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
     FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
     CARRIED_PEAKS = "process", "torch's memory statistics for CUDA include the peaks that our resets erased"
@@ -71,12 +58,12 @@ class Effect(Enum):
     SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
     CUTTING = "object", "the optimizer's closure and the strategy's inference steps run over pieces of the batch"
     SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
-    # In the command.
+    # In the command's sealed child.
     SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
     SCRIPT_GPU = "process", "torch.cuda describes the planned card, and what is moved there or is large is hollow"
     SCRIPT_LOOP = "process", "loaders, modules, optimizers and backward report to us, and nothing is really trained"
     SCRIPT_RANKS = "process", "the script is rank 0: groups are fake, and DDP, FSDP and spawn only note their arguments"
-    SCRIPT_FILES = "process", "hollow tensors are never saved, and once a hollow model has run, writes are thrown away"
+    SCRIPT_FILES = "process", "hollow tensors are never saved"
     SCRIPT_ENVIRONMENT = "process", "W&B is disabled, and a Python that the script starts refuses to train"
     FAKE_DEEPSPEED = "process", "DeepSpeedStrategy can be built without DeepSpeed"
-    OWN_PROCESS = "process", "descriptor 1 points at stderr, and the process ends through os._exit"
+    END_OF_LOOP = "thread", "a trace function ends the script where it leaves its training loop"

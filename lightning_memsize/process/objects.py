@@ -1,10 +1,11 @@
-"""What any object holds, read without running its code. Copying, rewinding and the census all build on this."""
+"""What any object holds, read without running its code. Hollowing and the census build on this."""
 
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 # A container longer than this holds data, not state.
 LONGEST = 500
@@ -42,6 +43,18 @@ def contents_of(value: Any) -> Sequence[Any]:
     if issubclass(kind, list | tuple | deque | set | frozenset):
         return list(value)
     return [*attributes_of(value).values(), *(item for _, item in slots_of(value))]
+
+
+def shallow_copy(value: T) -> T:
+    """Return a new object with the same attributes. One whose state is not all in its attributes is returned itself."""
+    try:
+        duplicate = object.__new__(type(value))
+    except TypeError:
+        return value
+    if slots_of(value) or not attributes_of(value):
+        return value
+    attributes_of(duplicate).update(attributes_of(value))
+    return duplicate
 
 
 class Walker:

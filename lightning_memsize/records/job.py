@@ -87,7 +87,7 @@ class OwnLoop(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A run to estimate. The module and the batches are the user's own, and are only read."""
+    """A run to estimate. The module and the batches are the user's own. Only a rehearsal's process changes them."""
 
     module: torch.nn.Module
     batches: tuple[Any, ...]
@@ -123,8 +123,8 @@ class Job:
     """It runs the steps in Lightning's place, on `module` itself."""
     on_the_card: tuple[Block, ...] = ()
     """What a script has put there before its Trainer starts, weights included."""
-    run_device: str = "cpu"
-    """Where the real run takes place, which need not be the target."""
+    gpu_index: int = 0
+    """The number of the GPU that the step is shown, which is the one that the real run takes."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
     stands_alone: bool = False
@@ -138,21 +138,23 @@ class Job:
     looks_ahead: bool = True
     """Also rehearse what grows, and the later points of the run."""
     edit_module: Callable[[torch.nn.Module], None] | None = None
-    """Applied to the module's copy before the rehearsal."""
+    """Applied to the module before the rehearsal, in its process."""
     edit_optimizer: Callable[[torch.optim.Optimizer], None] | None = None
-    """Applied to each of the copy's optimizers before its first step."""
+    """Applied to each of the rehearsal's optimizers before its first step."""
+    observe: Callable[[], Any] | None = None
+    """Called once the rehearsal is over, in its process, for plain data that an edit has collected."""
     clear_gradients_first: bool = False
     """Drop the last step's gradients before forward, not after it as Lightning does."""
     notes: tuple[Note, ...] = ()
 
     def edited(self, edit: Callable[[torch.nn.Module], None]) -> Job:
-        """The same job with one more edit of the module's copy, after those that it has."""
+        """The same job with one more edit of the module, after those that it has."""
         earlier = self.edit_module  # Not the job, whose batches would live as long.
 
-        def both(copy: torch.nn.Module) -> None:
+        def both(module: torch.nn.Module) -> None:
             if earlier is not None:
-                earlier(copy)
-            edit(copy)
+                earlier(module)
+            edit(module)
 
         return replace(self, edit_module=both)
 

@@ -10,7 +10,10 @@ from lightning_memsize.records.figures import Figures
 class Failure:
     """Why a step was not traced."""
 
-    kind: Literal["no_batch", "stream", "unreadable", "untraceable", "too_long", "out_of_time", "machinery", "internal"]
+    kind: Literal[
+        "no_batch", "stream", "unreadable", "untraceable", "too_long", "out_of_time", "crashed",
+        "machinery", "internal",
+    ]  # fmt: skip
     detail: str = ""
     op: str = ""
     line: str = ""
@@ -29,11 +32,11 @@ Unmodelled = Literal[
 ]  # fmt: skip
 Missing = Literal[
     "validation_unread", "validation_untraced", "hook_untraced", "later_untraced", "endless_growth", "host_short",
-    "shared_short", "loader_unreached", "optimizer_idle",
+    "shared_short", "loader_unreached", "optimizer_idle", "hook_skipped",
 ]  # fmt: skip
 Uncounted = Literal[
     "optimizer_state", "compiled", "compile_unfollowed",
-    "setup", "callbacks", "hook_stopped", "hook_on_host", "later_stopped",
+    "setup", "unprotected", "placeholders", "hook_stopped", "hook_on_host", "later_stopped",
     "reloaded", "ddp_hook_copies", "unknown_op", "library_workspace",
 ]  # fmt: skip
 

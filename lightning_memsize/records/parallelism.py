@@ -28,7 +28,7 @@ class Fsdp:
     limit_all_gathers: bool = True
     saves_whole: bool = True
     ignored: tuple[Any, ...] = ()
-    """Modules and parameters of the user's own module, not of a copy, that stay whole."""
+    """Modules and parameters that stay whole."""
 
 
 @dataclass(frozen=True)

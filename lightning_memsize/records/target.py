@@ -59,6 +59,8 @@ class Target:
     notes: tuple[str, ...] = field(default=())
     segments: tuple[Segment, ...] = ()
     """Those of a live card in which this process has tensors already."""
+    cache_bytes: int = 0
+    """The size of a live card's L2 cache."""
     has_nccl: bool = False
     """The ranks have connected, so NCCL's memory is already missing from `free_bytes`."""
     host: Host | None = None

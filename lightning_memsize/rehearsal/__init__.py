@@ -1,19 +1,24 @@
-"""Runs the user's step on a copy whose tensors have no memory, and records what the real one would allocate."""
+"""Runs the user's step in a sealed process, on hollow tensors, and records what the real one would allocate."""
 
 import math
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.allocator.schedule import Schedule
+from lightning_memsize.isolation.child import ChildFailed
+from lightning_memsize.isolation.device_memory import place_of
+from lightning_memsize.isolation.sealed import run_sealed
+from lightning_memsize.isolation.state import Untraceable, is_rehearsing
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
 from lightning_memsize.records.job import Attempted, Job, Manner
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_copy
+from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_in_units
 from lightning_memsize.rehearsal.weights_only import weights_only
 
 _SHARDED = ("fsdp", "model_parallel")
@@ -34,10 +39,16 @@ def rehearse(job: Job) -> Trace:
 
 def rehearse_compiled(job: Job) -> Trace:
     """The same with `torch.compile` followed. If that fails, the trace holds nothing but the reason."""
-    from lightning_memsize.rehearsal.compiling import without_a_sign
+    from lightning_memsize.rehearsal.compiling import obstacle_to_compiling, preload_compiler
 
+    if obstacle := obstacle_to_compiling(job):
+        return Trace(failure=Failure("machinery", obstacle))
     job = _as_one_rank(job)
-    trace = without_a_sign(job, lambda: _attempt(job, Manner(compiles=True)).trace)
+    try:
+        preload_compiler()
+        trace = _attempt(job, Manner(compiles=True)).trace
+    except Exception as error:
+        return Trace(failure=Failure("machinery", f"{describe(error)}, with torch {torch.__version__}"))
     _describe_module(trace, job)
     trace.note(Compiled())
     return trace
@@ -48,14 +59,37 @@ def _as_one_rank(job: Job) -> Job:
     if zero := job.parallelism.zero:
         # DeepSpeed casts the whole model and uses no autocast.
         return replace(job, precision=zero.precision or job.precision.replace("mixed", "true"))
-    return job.edited(lambda copy: wrap_copy(copy, job)) if job.parallelism.kind in _SHARDED else job
+    return job.edited(partial(wrap_in_units, job=job)) if job.parallelism.kind in _SHARDED else job
+
+
+def preload() -> None:
+    """Import what every rehearsal needs, once and before any fork. An error comes again in the rehearsal itself."""
+    with suppress(Exception):
+        import lightning.pytorch.plugins.environments  # noqa: F401
+
+        from lightning_memsize._compat import torch_dispatch
+        from lightning_memsize.rehearsal import attempt  # noqa: F401
+
+        torch_dispatch.preload()
 
 
 def _attempt(job: Job, manner: Manner) -> Attempted:
+    if is_rehearsing():
+        raise Untraceable("it asks for an estimate itself")
+    preload()
+    try:
+        if job.own_loop:
+            return job.own_loop.attempt(job, manner)
+        return run_sealed(partial(_attempt_here, job, manner))
+    except ChildFailed as error:
+        return Attempted(Trace(failure=error.failure))
+
+
+def _attempt_here(job: Job, manner: Manner) -> Attempted:
     # Imported here, so that a torch without some private name costs the estimate and not the import.
     from lightning_memsize.rehearsal import attempt
 
-    return (job.own_loop or attempt).attempt(job, manner)
+    return attempt.attempt(job, manner)
 
 
 def _traced(job: Job) -> Trace:
@@ -99,8 +133,8 @@ def _describe_module(trace: Trace, job: Job) -> None:
     trace.manual_optimization |= not getattr(module, "automatic_optimization", True)
     if job.target.segments:
         tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
-        parts = (part for tensor in tensors for part in inner_tensors(tensor) if part.is_cuda)
-        trace.counted_addresses |= {part.untyped_storage().data_ptr() for part in parts}
+        places = (place_of(part.untyped_storage()) for tensor in tensors for part in inner_tensors(tensor))
+        trace.counted_addresses |= {place.address for place in places if place.device_type == "cuda"}
     trace.meta_weights = any(weight.is_meta for weight in module.parameters())
     if job.parallelism.zero:
         whole = (

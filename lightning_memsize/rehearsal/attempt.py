@@ -1,38 +1,39 @@
-"""One rehearsal from start to finish: put the machinery on, run the loop, take it off and leave nothing behind."""
+"""One rehearsal from start to finish: put the machinery on and run the loop, in a process that ends with it."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import __version__ as lightning_version
 
-from lightning_memsize._compat.torch_dispatch import preload
-from lightning_memsize.isolation import sandbox
-from lightning_memsize.isolation.sandbox import Watchdog, isolated
-from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, fence
+from lightning_memsize._compat.torch_cuda import without_driver
+from lightning_memsize.isolation import seal, shipping
+from lightning_memsize.isolation import watchdog as limits
+from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.process.effects import Effect
+from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.job import Attempted, Job, Manner
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.compiling import following, noting_compile
-from lightning_memsize.rehearsal.devices import run_device, visible_device
+from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
 from lightning_memsize.rehearsal.loops.hooks import cause_of
 from lightning_memsize.rehearsal.loops.lightning import Loop
 from lightning_memsize.rehearsal.loops.steps import Steps
 from lightning_memsize.rehearsal.loops.tour import Tour
 from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
+from lightning_memsize.rehearsal.threads import threads_inline
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.device_mode import DeviceMode
 from lightning_memsize.tracing.dynamic import direct_readers
-from lightning_memsize.tracing.fake_cuda import fake_cuda, idle_accelerator
+from lightning_memsize.tracing.fake_cuda import Properties, fake_cuda, idle_accelerator
 from lightning_memsize.tracing.fake_streams import fake_streams
 from lightning_memsize.tracing.labels import Labels
 from lightning_memsize.tracing.libraries import adapted_libraries
-from lightning_memsize.tracing.real_tensors import fill_survivors
 from lightning_memsize.tracing.recorder import Recorder
 from lightning_memsize.tracing.source_lines import failing_library, failing_line
 
@@ -75,31 +76,50 @@ def faked_device(context: Context, device_mode: DeviceMode, autocast: CudaAutoca
         yield
 
 
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """Mark this thread as rehearsing, with gradients on and every compiler off."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(threads_inline())
+        # Hollow weights would only fill the scratch folder with zeros.
+        stack.enter_context(patch(Effect.SILENCE, torch, "save", ignore))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.callback(setattr, flags, "rehearsing", False)
+        flags.rehearsing = True
+        yield
+
+
 def attempt(job: Job, manner: Manner) -> Attempted:
-    preload()
-    trace, watchdog, tour = Trace(), Watchdog(), None
-    with isolated() as journal:
-        context = Context(job.target, visible_device(job), trace.note, generous=manner.generous)
+    """Rehearse the job on the user's very objects, which are of no further use afterwards."""
+    assert seal.current() is not None, "a rehearsal must not run in the user's process"
+    trace = Trace()
+    watchdog = Watchdog()
+    tour = None
+    card = job.target.card
+    device = torch.device("cuda", job.gpu_index) if card else torch.device("cpu")
+    context = Context(job.target, device, trace.note, generous=manner.generous)
+    with contextlib.ExitStack() as stack:
+        if card:
+            stack.enter_context(without_driver(Properties(card), max(torch.cuda.device_count(), manner.compiles)))
+        if manner.compiles:
+            stack.enter_context(fresh_compiler())
+        stack.enter_context(rehearsing())
         try:
             with machinery(job, trace, context, watchdog, compiles=manner.compiles) as (rank, device_mode, labels):
-                steps = Loop(job, trace, context, device_mode, labels, watchdog).set_up(rank, journal)
+                steps = Loop(job, trace, context, device_mode, labels, watchdog).set_up(rank)
                 if manner.static:
                     _hold_static_terms(steps, with_the_step=manner.static == "and the step")
                 else:
-                    (tour := Tour(steps)).run()
+                    tour = Tour(steps)
+                    tour.run()
                 trace.used_addresses = context.real_tensors.addresses()
             result = concluded(trace, context)
-        except KeyboardInterrupt as error:
-            traceback.clear_frames(error.__traceback__)  # They hold the copy, for as long as a notebook does.
-            raise
         except BaseException as error:
             result = concluded(trace, context, error, in_validation=bool(tour and tour.has_trained))
-        finally:
-            rank = device_mode = labels = steps = tour = None  # type: ignore[assignment]
-            with fence(up=False):
-                journal.close()
-                context.close()
-                fill_survivors(context.ledger, run_device(job))
+    trace.observed = job.observe() if job.observe else None
     return result
 
 
@@ -119,6 +139,10 @@ def concluded(
     trace: Trace, context: Context, error: BaseException | None = None, *, in_validation: bool = False
 ) -> Attempted:
     trace.paged_bytes = context.paged_bytes
+    if not seal.is_enforced():
+        trace.note(Omission("unprotected"))
+    if placeholders := shipping.used_placeholders():
+        trace.note(Omission("placeholders", ", ".join(placeholders)))
     if error is not None:
         trace.failure = _failure(error, context.failed_ops.get(str(error), ""), in_validation)
     if context.guessed and not context.guessed_shapes:
@@ -130,7 +154,7 @@ def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:
     if type(error) is CutOff and is_out_of_time():
         return Failure("out_of_time", cause_of(error), in_validation=in_validation)
     if type(error) is CutOff:
-        cause = f"one batch did not end within {sandbox.SECONDS_PER_BATCH} s or {sandbox.OPS_PER_BATCH:,} ops"
+        cause = f"one batch did not end within {limits.SECONDS_PER_BATCH} s or {limits.OPS_PER_BATCH:,} ops"
     else:
         cause = cause_of(error)
     line = failing_line(error)

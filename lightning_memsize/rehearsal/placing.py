@@ -1,4 +1,4 @@
-"""Bringing the copy's weights to the device, however they were built."""
+"""Bringing the hollow weights to the device, however they were built."""
 
 import weakref
 from collections.abc import Iterable, Mapping

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -167,7 +167,7 @@ def _draw_titles(axes: Axes, estimate: Figures) -> None:
     kind = "Partial estimate" if estimate.method == "partial" else "One steady step"
     subtitle = printable(f"{kind}: {settings(estimate)}")
     # A device's name is the user's text, and may hold a dollar sign or an underscore.
-    axes.set_title(
-        title, loc="left", pad=26, color=_VERDICT_COLOURS[verdict], weight="bold", parse_math=False, usetex=False
-    )
-    axes.text(0, 1.025, subtitle, transform=axes.transAxes, color=_FAINT, parse_math=False, usetex=False)
+    as_text: dict[str, Any] = {"parse_math": False, "usetex": False}
+    # Without `y`, matplotlib would measure every label to find a place for the title.
+    axes.set_title(title, loc="left", y=1, pad=26, color=_VERDICT_COLOURS[verdict], weight="bold", **as_text)
+    axes.text(0, 1.025, subtitle, transform=axes.transAxes, color=_FAINT, **as_text)

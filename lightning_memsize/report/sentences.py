@@ -27,6 +27,7 @@ _FAILURES = {
     "untraceable": "The {step} could not be traced{place}: {detail}.{remedy}",
     "too_long": "The {step} could not be traced{place}: {detail}.",
     "out_of_time": "Planning reached its time_limit before the {step} was traced. Raise that to get a full estimate.",
+    "crashed": "The {step} could not be traced: {detail}.",
     "machinery": "The step could not be traced with {versions}: {detail}.",
     "internal": "The estimate failed with {detail}.",
 }
@@ -60,7 +61,11 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     ),
     "compile_unfollowed": "What torch.compile makes of the step could not be followed: {}.",
     "setup": "The module's setup() was not run. If it builds layers, call it before estimate().",
-    "callbacks": "These callbacks cannot be copied, so what they take is not counted: {}.",
+    "unprotected": (
+        "This system cannot keep a process from writing files, so only the steps were rehearsed, and no hook or loader."
+    ),
+    "hook_skipped": "{} was not rehearsed, and what it takes is not counted.",
+    "placeholders": "These objects could not be sent to the process that rehearses, and did nothing there: {}.",
     "hook_stopped": "{} stopped in the rehearsal, so what it takes from there on is not counted: {}.",
     "hook_on_host": "What {} does with NumPy, Python values or plots is not counted.",
     "later_stopped": "{} stopped in the rehearsal, and is not counted: {}.",
@@ -77,6 +82,7 @@ _MISSING = {
     "loader_unreached": f"a loader with larger batches is not counted. {_WATCH}",
     "optimizer_idle": f"an optimizer is not counted. {_WATCH}",
     "hook_untraced": f"{{}} is not counted. {_WATCH}",
+    "hook_skipped": f"{{}} is not counted. {_WATCH}",
     "later_untraced": f"a later part of the run is not counted. {_WATCH}",
     "endless_growth": "{} grows for as long as the run lasts. Clear it, or keep less in it",
     "host_short": "the host lacks memory, mostly for {1}",

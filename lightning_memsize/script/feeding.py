@@ -5,12 +5,10 @@ from functools import partial
 from typing import Any
 
 from lightning_memsize.batches import map_arrays, stretched, tensors_in
-from lightning_memsize.data.scan import WITHOUT_WORKERS
 from lightning_memsize.data.supply import Supply
-from lightning_memsize.isolation.state import fence
 from lightning_memsize.records.course import Epoch
 from lightning_memsize.records.job import Job
-from lightning_memsize.rehearsal.module_copy import HollowCopier
+from lightning_memsize.rehearsal.hollowing import hollow_copy
 from lightning_memsize.script.batches import Key, Pass, supply_from
 from lightning_memsize.script.stop import Findings, Stop
 from lightning_memsize.tracing.context import Context
@@ -18,6 +16,8 @@ from lightning_memsize.tracing.context import Context
 
 class Feeder:
     def __init__(self, stop: Stop, job: Job, context: Context, found: Findings, *, places: bool) -> None:
+        self.is_scanning = False
+        """It is reading a loader itself, which must then yield its real batches."""
         self._places = places
         self._stop, self._job, self._context, self._found = stop, job, context, found
         self._supplies: dict[Key, Supply | None] = dict(stop.supplies)
@@ -36,9 +36,12 @@ class Feeder:
 
     def _supply(self, each: Pass) -> Supply | None:
         if each.key not in self._supplies:
-            with self._context.uncounted(), fence(up=False):
-                vars(each.loader).update(WITHOUT_WORKERS)
-                supply = self._supplies[each.key] = supply_from(each.loader)
+            self.is_scanning = True
+            try:
+                with self._context.uncounted():
+                    supply = self._supplies[each.key] = supply_from(each.loader)
+            finally:
+                self.is_scanning = False
             if supply:
                 self._found.late.append((supply.size, supply.samples))
                 self._sizes[each.key, False] = self._late_sizes.pop(0) if self._late_sizes else None
@@ -67,7 +70,7 @@ class Feeder:
             with context.uncounted():
                 template = stretched(build(), self._job.stretch)
             with context.paused():
-                batch = HollowCopier(context).copy(template)
+                batch = hollow_copy(template, context)
             for tensor in tensors_in(batch) if self._places else ():
                 context.ledger.place(tensor)
         context.ledger.category = category

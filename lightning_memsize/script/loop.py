@@ -9,11 +9,11 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_memsize._compat.imports import adapted
 from lightning_memsize.batches import batch_size_of
-from lightning_memsize.isolation.forking import Forked
-from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation.channel import answer_and_exit
 from lightning_memsize.isolation.state import Untraceable
-from lightning_memsize.isolation.switches import no_instruments
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.course import Epoch
@@ -23,17 +23,18 @@ from lightning_memsize.records.trace import SETUP, Section, Step, Trace
 from lightning_memsize.rehearsal.attempt import concluded, machinery
 from lightning_memsize.rehearsal.compiling import fresh_compiler
 from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
+from lightning_memsize.rehearsal.loops.instruments import no_instruments
 from lightning_memsize.rehearsal.loops.steps import hold_training_state
 from lightning_memsize.rehearsal.loops.tour import LBFGS
 from lightning_memsize.script.batches import PASS_BATCHES, Key, Pass
 from lightning_memsize.script.feeding import Feeder
+from lightning_memsize.script.loop_end import at_end_of_loop
 from lightning_memsize.script.preparing import prepare
 from lightning_memsize.script.ranks import Ranks
 from lightning_memsize.script.sections import Evaluation, Round, Sections, bytes_left
 from lightning_memsize.script.stop import Findings, Stop, has_weights_on_the_card
 from lightning_memsize.tracing.context import Context, LeavesTheDevice
 from lightning_memsize.tracing.hollow import Ledger
-from lightning_memsize.tracing.libraries import adapted
 from lightning_memsize.tracing.source_lines import failing_line
 
 # How many steps one optimizer may take while another has yet to, as with a GAN's critic ratio.
@@ -44,11 +45,9 @@ _MOST_ROUNDS = 6
 
 
 class Loop:
-    def __init__(
-        self, stop: Stop, child: Forked, ledger: Ledger, ranks: Ranks, optimizers: Callable[[], list[Any]]
-    ) -> None:
+    def __init__(self, stop: Stop, ledger: Ledger, ranks: Ranks, optimizers: Callable[[], list[Any]]) -> None:
         assert stop.request is not None
-        self._stop, self._child, self._optimizers = stop, child, optimizers
+        self._stop, self._optimizers = stop, optimizers
         self._job, self._manner, self._trial, self._is_probe = stop.request
         self._trace, self._found, self._watchdog = Trace(), Findings(), Watchdog()
         device = torch.device("cuda", 0) if self._job.target.card else torch.device("cpu")
@@ -73,6 +72,10 @@ class Loop:
         self._has_gone_on = False
         """Since training became steady, it has started another pass."""
         self._ranks, self._set_up = ranks, (ranks.parallelism, len(optimizers()))
+
+    @property
+    def is_scanning(self) -> bool:
+        return self._feeder.is_scanning
 
     def start(self) -> None:
         """Put the machinery on, for as long as this process lives."""
@@ -261,7 +264,8 @@ class Loop:
         if self._steady is None and count > 1 and (count > 2 or bytes_left(events[done.start :]) <= 0):
             self._steady = count - 1
             self._found.works_ahead = self._fetched > done.fetches * count
-            self._stack.enter_context(no_instruments(LeavesTheDevice))
+            self._stack.enter_context(no_instruments())
+            at_end_of_loop(self._leave_loop)
             self._has_gone_on = False
             if not self._training:
                 self._finish()
@@ -273,6 +277,10 @@ class Loop:
             self._found.outcome = "trainer"
             self._reply(Attempted(self._trace))
         self._finish(is_over=True)
+
+    def _leave_loop(self, error: BaseException | None) -> NoReturn:
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        self.end(None if is_clean_exit else error)
 
     def end(self, error: BaseException | None) -> NoReturn:
         """The script has ended, or raised this."""
@@ -318,4 +326,4 @@ class Loop:
         found.evaluated = [each.key for each in self._evaluations.values()]
 
     def _reply(self, attempted: Attempted) -> NoReturn:
-        self._child.reply((attempted, self._found))
+        answer_and_exit(lambda: (attempted, self._found))

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from lightning_memsize.analysis.footprint import context_bytes
-from lightning_memsize.isolation.threads import is_called_by_user
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import Origin, origin_of
+from lightning_memsize.process.origins import Origin, is_called_by_user, origin_of
 from lightning_memsize.process.patching import Patch, answer, ignore, patches
 from lightning_memsize.records.target import Card
 
@@ -25,13 +24,12 @@ class PlannedGpu:
         """With 0 a script finds no GPU, though it can still move tensors to one."""
         self.was_asked = False
         """The script's own code has asked which card it is, so it might do something else on another."""
-        self._has_a_real_one = torch.cuda.device_count() > 0
 
     def show(self, count: int) -> None:
         self.count = max(self.count, count)
 
     def _visible(self, *args: Any) -> int:
-        return self.count if self._has_a_real_one or not _is_importing_a_library() else 0
+        return 0 if _is_importing_a_library() else self.count
 
     def _asked(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.was_asked |= is_called_by_user()

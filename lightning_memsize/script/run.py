@@ -2,7 +2,7 @@
 
 import gc
 import os
-import tempfile
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -19,26 +18,25 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
-from lightning_memsize.data.scan import WITHOUT_WORKERS
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.inputs.strategies import ddp_of
-from lightning_memsize.isolation.files import throwaway_files
-from lightning_memsize.isolation.forking import Forked, is_starting_apart
-from lightning_memsize.isolation.sandbox import isolated
-from lightning_memsize.isolation.state import fence, flags
+from lightning_memsize.isolation import seal
+from lightning_memsize.isolation.forking import Forked
+from lightning_memsize.isolation.sealed import settle_inner_fork
+from lightning_memsize.isolation.state import flags
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch, patches
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Alloc, Block
-from lightning_memsize.rehearsal.attempt import faked_device
+from lightning_memsize.rehearsal.attempt import faked_device, rehearsing
 from lightning_memsize.rehearsal.loops.stock import net_effect
 from lightning_memsize.script.batches import PASS_BATCHES, Key, Pass, key_of, supply_from
 from lightning_memsize.script.loop import Loop
 from lightning_memsize.script.planned_gpu import PlannedGpu
 from lightning_memsize.script.ranks import Ranks
 from lightning_memsize.script.set_up_mode import SetUpMode
-from lightning_memsize.script.stop import Stop, modules_and_loaders, mute_descriptors
+from lightning_memsize.script.stop import Stop, modules_and_loaders
 from lightning_memsize.script.stored_weights import stored_weights
 from lightning_memsize.tracing.fake_cuda import Properties
 
@@ -67,7 +65,6 @@ class Run:
         self._home = os.getpid(), threading.get_ident()
         self._all, self._set_up, self._stepping = ExitStack(), ExitStack(), ExitStack()
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._older = {id(each): each for each in modules_and_loaders()}
         self._supplies: dict[Key, tuple[Any, Supply | None]] = {}
         self._probed: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._probes = 0
@@ -76,7 +73,6 @@ class Run:
     def __enter__(self) -> "Run":
         card, mode = self.target.card, self.mode
         assert card is not None
-        self._folder = self._all.enter_context(tempfile.TemporaryDirectory(prefix="lightning-memsize-"))
         guards: dict[tuple[Any, str], Callable[..., Any]] = {
             backward_entry(): self._run_backward,
             (torch.Tensor, "backward"): self._before_backward,
@@ -87,8 +83,6 @@ class Run:
         for lasting in (
             patches(Effect.SCRIPT_LOOP, guards),
             self.ranks.installed(),
-            fence(up=False),
-            throwaway_files(self._folder),
             stored_weights(),
             self._set_up,
         ):
@@ -110,7 +104,7 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        """Give the process back. What the script has put on the card stays hollow."""
+        """Take the set-up's machinery off, before a rehearsal puts its own on. What is on the card stays hollow."""
         self.mode.is_off = True
         self._all.close()
         forget_default_device()
@@ -153,7 +147,7 @@ class Run:
         )
 
     def _iterate(self, original: Callable[..., Any], loader: DataLoader) -> Any:
-        is_ours = self._is_looking or (self.loop and flags.fenced)
+        is_ours = self._is_looking or (self.loop and not self.loop.is_scanning)
         return Pass(loader, original, self._fetch) if is_ours else original(copy_loader(loader, pin_memory=False))
 
     def _fetch(self, each: Pass) -> Any:
@@ -193,13 +187,12 @@ class Run:
 
     @contextmanager
     def _without_effect(self) -> Iterator[None]:
-        # The script asks for an estimate itself, or a new fork of ours checks that autograd works.
-        if flags.rehearsing or is_starting_apart():
+        if flags.rehearsing:  # The script asks for an estimate itself.
             yield
             return
         if not self._is_at_home:
             self._on_stray("another thread" if os.getpid() == self._home[0] else "another process")
-        flags.diverted = True
+        seal.end_real_writes()
         with self.mode.hollowing():
             yield
 
@@ -209,7 +202,7 @@ class Run:
             self._on_stray("a loop of its own, which takes a fork to plan, as on Linux, WSL and macOS")
         self._is_stopped, self._probes = True, self._probes + 1
         gc.collect()
-        objects = [each for each in modules_and_loaders() if id(each) not in self._older]
+        objects = modules_and_loaders()
         stop = None
         try:
             with self.mode.context.uncounted():
@@ -246,32 +239,32 @@ class Run:
         assert stop.request is not None
         grad_enabled = torch.is_grad_enabled()
         self.mode.context.drop_workspaces()  # The rehearsal makes those of its own card.
-        loop = self.loop = Loop(stop, child, self.mode.context.ledger, self.ranks, self._living_optimizers)
+        loop = self.loop = Loop(stop, self.mode.context.ledger, self.ranks, self._living_optimizers)
         try:
-            with fence(up=False):
-                mute_descriptors(but=child.descriptor)
+            settle_inner_fork(child)
+            seal.end_access()
             self.mode.is_off = True
             self._set_up.close()
-            for loader in stop.loaders:
-                vars(loader).update(WITHOUT_WORKERS)
             card = stop.request.job.target.card or self.target.card
             assert card is not None
             self._set_up.enter_context(without_driver(Properties(card), self.gpu.count))
             self._set_up.enter_context(self.gpu.answering(card))
-            self._set_up.enter_context(isolated(self._folder))
+            self._set_up.enter_context(rehearsing())
             loop.start()
             torch.set_grad_enabled(grad_enabled)
         except BaseException as error:
             loop.end(error)
 
 
-@contextmanager
-def script_environment(devices: int | None, world_size: int | None) -> Iterator[None]:
-    """Effect.SCRIPT_ENVIRONMENT. With a number of devices, it has what torchrun would set."""
+def set_environment(devices: int | None, world_size: int | None) -> None:
+    """Set the script's variables, and with a number of devices those of torchrun too. Effect.SCRIPT_ENVIRONMENT."""
     paths = [str(Path(__file__).with_name("children")), *filter(None, [os.environ.get("PYTHONPATH")])]
     values = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(paths)}
     if world_size:
         values |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(devices or 1)}
         values |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
-    with mock.patch.dict(os.environ, values):
-        yield
+    # Xet downloads from Rust, which cannot follow a diverted write. Lightning may have imported the hub already.
+    values["HF_HUB_DISABLE_XET"] = "1"
+    if hub_settings := sys.modules.get("huggingface_hub.constants"):
+        vars(hub_settings)["HF_HUB_DISABLE_XET"] = True
+    os.environ.update(values)

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_memsize._compat.torch_dispatch import default_device_type, preload, tree_leaves, tree_map_only
-from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.state import flags
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.kernels import device_rules
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.patching import ignore
@@ -124,13 +125,13 @@ class SetUpMode(TorchFunctionMode):
         finally:
             self.is_hollowing = False
             context.real_tensors.forget()
-            flags.diverted |= context.guessed  # Effect.SCRIPT_FILES
 
     def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Run a module. If its weights are hollow, what the script writes from here on may be made up."""
         if self._stands_aside or not (self.has_hollowed and _any_hollow(module.parameters())):
             return original(module, *args, **kwargs)
-        self.hollow_calls, flags.diverted = self.hollow_calls + 1, True
+        self.hollow_calls += 1
+        seal.end_real_writes()
         key = _key_of(module, (args, kwargs))
         if key in self._outputs:
             with self.hollowing():

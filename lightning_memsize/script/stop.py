@@ -1,11 +1,9 @@
 """Where a script's own loop is about to start: what it has built by then, and a fork for each rehearsal from there."""
 
 import gc
-import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from stat import S_ISREG
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,9 +15,10 @@ from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
 from lightning_memsize.data.loaders import Feed
 from lightning_memsize.data.supply import Supply
 from lightning_memsize.data.workload import Workload
+from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.forking import fork
 from lightning_memsize.records.job import Attempted, Job, Manner
-from lightning_memsize.records.notes import Failure, Framework, Omission
+from lightning_memsize.records.notes import Framework, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Trace
@@ -165,37 +164,15 @@ class Stop:
     def _fork(self, request: Request) -> tuple[Attempted, Findings]:
         """In the child this raises Forked, for whoever stopped the script to let it go on."""
         self.request = request
-        # The child shares them, and its reading would move them.
-        positions = {each: os.lseek(each, 0, os.SEEK_CUR) for each in _descriptors() if _is_read(each)}
-        replies = fork()
-        for descriptor, position in positions.items():
-            os.lseek(descriptor, position, os.SEEK_SET)
-        failure = Failure("machinery", "a fork of the script did not answer", versions=f"torch {torch.__version__}")
-        return replies[0] if replies else (Attempted(Trace(failure=failure)), Findings("trains"))
-
-
-def mute_descriptors(*, but: int) -> None:
-    """In a fork: have the logs, pipes and sockets that the script has open lead nowhere."""
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in _descriptors():
-        if descriptor not in (but, nowhere) and not _is_read(descriptor):
-            os.dup2(nowhere, descriptor)
-
-
-def _descriptors() -> list[int]:
-    return list(map(int, os.listdir("/dev/fd")))
-
-
-def _is_read(descriptor: int) -> bool:
-    import fcntl  # Not on Windows, which cannot fork either.
-
-    with suppress(OSError):
-        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        return access == os.O_RDONLY and S_ISREG(os.fstat(descriptor).st_mode)
-    return False
+        with closing(fork()) as child:
+            try:
+                return child.receive()
+            except ChildFailed as error:
+                return Attempted(Trace(failure=error.failure)), Findings("trains")
 
 
 def modules_and_loaders() -> list[Any]:
+    """Return those that the script has built. A fork has frozen its parent's objects, which hides them from `gc`."""
     return [each for each in gc.get_objects() if issubclass(type(each), nn.Module | DataLoader)]
 
 

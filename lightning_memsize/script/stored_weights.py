@@ -1,19 +1,18 @@
 """Loading what was saved from a GPU while a script sets itself up, and never saving what is hollow."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
+from lightning_memsize._compat.imports import adapted
 from lightning_memsize._compat.torch_dispatch import tree_leaves, tree_map_only
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import ignore, patch, patches
 from lightning_memsize.tracing.hollow import is_hollow
-from lightning_memsize.tracing.libraries import adapted
 
 
 def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -34,16 +33,6 @@ def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *ar
     if isinstance(loaded, torch.nn.Module):
         return loaded.cuda() if on_the_card else loaded
     return tree_map_only(torch.Tensor, moved, loaded) if on_the_card else loaded
-
-
-def _save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    if flags.rehearsing or any(map(is_hollow, _tensors_of(obj))):
-        flags.diverted = True
-    elif flags.diverted and isinstance(f, str | os.PathLike):
-        with open(f, "wb") as file:  # Given a path, torch writes from C++.
-            original(obj, file, *args, **kwargs)
-    else:
-        original(obj, f, *args, **kwargs)
 
 
 def _tensors_of(value: Any) -> Iterator[torch.Tensor]:
@@ -74,7 +63,7 @@ def stored_weights() -> Iterator[None]:
     }
     with (
         patch(Effect.SCRIPT_GPU, torch, "load", _load),
-        patch(Effect.SCRIPT_FILES, torch, "save", _save),
+        patch(Effect.SCRIPT_FILES, torch, "save", _unless_hollow),
         adapted(savers),
     ):
         yield

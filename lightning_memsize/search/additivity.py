@@ -4,8 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from types import CodeType
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.torch_tensors import has_storage, is_batch_norm, no_torch_function
 from lightning_memsize.batches import tensors_in
 from lightning_memsize.data.workload import Workload
-from lightning_memsize.isolation.journal import functions_reached
 from lightning_memsize.pieces import count_tokens, state_of
+from lightning_memsize.process.code import code_reached
 from lightning_memsize.records.additivity import Additivity, Doubt, Tokens
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal import rehearse
@@ -31,24 +30,50 @@ _FOR_EACH_BATCH = ("on_train_batch_start", "on_train_batch_end")
 _READS_A_NUMBER = "_local_scalar_dense"
 
 
+@dataclass
 class _Probe:
-    """One rehearsal on real samples, with each of the module's batch hooks under a Dependence."""
+    """What one rehearsal on real samples has shown of the module's batch hooks."""
 
-    def __init__(self, workload: Workload, size: int, prime: int | None) -> None:
-        assert workload.main is not None
-        self.mode, self._prime = Dependence(size, prime), prime
-        self.loss = CONSTANT
-        self.leads, self.is_ambiguous = True, False
-        self.counters: dict[Tokens, bool] = {}
-        """Those that give every count of the step, each with whether it left anything out."""
-        self.changes: dict[tuple[str, str], tuple[str, bool]] = {}
-        """By hook and tensor: the line, and whether it is a change that the batch has no part in."""
-        self.times: Counter[Any] = Counter()
-        batches = workload.main.batches(size, first=True)
-        job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None, looks_ahead=False)
-        self.failure = rehearse(job.edited(self._watch)).failure
+    loss: Flow = CONSTANT
+    leads: bool = True
+    is_ambiguous: bool = False
+    counters: dict[Tokens, bool] = field(default_factory=dict)
+    """Those that give every count of the step, each with whether it left anything out."""
+    changes: dict[tuple[str, str], tuple[str, bool]] = field(default_factory=dict)
+    """By hook and tensor: the line, and whether it is a change that the batch has no part in."""
+    times: Counter[Any] = field(default_factory=Counter)
+    numbers: set[int] = field(default_factory=set)
+    factors: set[float] = field(default_factory=set)
+    counts: set[float] = field(default_factory=set)
+    """These three are as `Dependence` has them."""
 
-    def _watch(self, module: torch.nn.Module) -> None:
+
+def _probe(workload: Workload, size: int, prime: int | None) -> _Probe | None:
+    """Rehearse a batch of this size. None if that fails."""
+    assert workload.main is not None
+    prober = _Prober(size, prime)
+    batches = workload.main.batches(size, first=True)
+    job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None, looks_ahead=False)
+    trace = rehearse(replace(job.edited(prober.watch), observe=prober.result))
+    return None if trace.failure else trace.observed
+
+
+class _Prober:
+    """Runs each of the module's batch hooks under a Dependence, in the rehearsal's process."""
+
+    def __init__(self, size: int, prime: int | None) -> None:
+        self._size = size
+        self._prime = prime
+        self._found = _Probe()
+
+    @functools.cached_property
+    def mode(self) -> Dependence:
+        return Dependence(self._size, self._prime)
+
+    def result(self) -> _Probe:
+        return replace(self._found, numbers=self.mode.numbers, factors=self.mode.factors, counts=self.mode.counts)
+
+    def watch(self, module: torch.nn.Module) -> None:
         for name in (*_FOR_EACH_PIECE, *_FOR_EACH_BATCH):
             if overrides(module, name):
                 hook = getattr(module, name)
@@ -61,7 +86,7 @@ class _Probe:
             self.mode.start([each for each in tensors_in(batch) if has_storage(each) and not each.is_sparse])
         with self.mode:
             output = hook(*args)
-        self.times[name] += 1
+        self._found.times[name] += 1
         with no_torch_function():
             self._compare(module, name, before)
             if name == "training_step":
@@ -82,22 +107,22 @@ class _Probe:
                 continue
             is_steady = flow.kind == "constant" and set(reads) != {_READS_A_NUMBER}
             if reads or (name in stored and not is_steady):
-                self.changes[hook, name] = self.mode.lines.get(storage, ""), is_steady
-                self.times[hook, name] += 1
+                self._found.changes[hook, name] = self.mode.lines.get(storage, ""), is_steady
+                self._found.times[hook, name] += 1
 
     def _read_step(self, batch: Any, loss: Any) -> None:
         tensors = tensors_in(batch)
         if isinstance(loss, torch.Tensor):
-            self.loss = self.mode.flow_of(loss)
+            self._found.loss = self.mode.flow_of(loss)
         if prime := self._prime:
             sized = [tensor for tensor in tensors if self.mode.has_samples(tensor)]
-            self.leads = all(tensor.shape[0] % prime == 0 for tensor in sized)
-            self.is_ambiguous = any(tensor.numel() % prime**2 == 0 for tensor in sized)
+            self._found.leads = all(tensor.shape[0] % prime == 0 for tensor in sized)
+            self._found.is_ambiguous = any(tensor.numel() % prime**2 == 0 for tensor in sized)
         for tokens in _counters(tensors, self.mode.compared) if self.mode.counts else ():
             count = count_tokens(batch, tokens).item()
             if all(abs(count - each) < 0.5 for each in self.mode.counts):
                 tensor = tensors[tokens.position]
-                self.counters[tokens] = count < (tensor[:, 1:] if tokens.start else tensor).numel()
+                self._found.counters[tokens] = count < (tensor[:, 1:] if tokens.start else tensor).numel()
 
 
 def _storages(module: torch.nn.Module) -> dict[str, Any]:
@@ -114,13 +139,16 @@ def additivity_of(workload: Workload) -> Additivity:
     job = workload.job
     known = Additivity(doubts=tuple(_batch_norm(job)), unless_cut=tuple(_counts_of_batches(job)))
     unchecked = replace(known, doubts=(*known.doubts, Doubt("unchecked")))
-    if not (workload.main and workload.batch_size) or (plain := _Probe(workload, workload.batch_size, None)).failure:
+    if not (workload.main and workload.batch_size):
         return unchecked
-    primes = (prime for prime in _PRIMES if all(number % prime for number in plain.mode.numbers if number))
+    plain = _probe(workload, workload.batch_size, None)
+    if plain is None:
+        return unchecked
+    primes = (prime for prime in _PRIMES if all(number % prime for number in plain.numbers if number))
     # Loaders of different sizes keep their proportions, and each must get a multiple of the prime.
     unit = workload.batch_size // math.gcd(*(supply.size or 0 for supply in workload.main.supplies))
-    probes = (_Probe(workload, prime * times * unit, prime) for prime, times in zip(primes, _MULTIPLES, strict=False))
-    probe = next((probe for probe in probes if not (probe.failure or probe.is_ambiguous)), None)
+    probes = (_probe(workload, prime * times * unit, prime) for prime, times in zip(primes, _MULTIPLES, strict=False))
+    probe = next((probe for probe in probes if probe and not probe.is_ambiguous), None)
     if probe is None:
         return unchecked
     return _with_state(_with_loss(replace(known, leads=probe.leads), plain, probe, job), probe, job)
@@ -133,11 +161,11 @@ def _with_loss(known: Additivity, plain: _Probe, probe: _Probe, job: Job) -> Add
     if loss.kind in ("mixed", "part"):
         doubt = loss.doubt or Doubt("selection", step)
     elif loss.terms == {Term()}:
-        if not plain.mode.counts or probe.mode.counts:
+        if not plain.counts or probe.counts:
             return known
         doubt = Doubt("tokens", step)  # Only the larger batch held any padding.
     elif loss.terms == {Term(1)}:
-        if plain.mode.factors == probe.mode.factors:
+        if plain.factors == probe.factors:
             return replace(known, is_sum=True)
         doubt = Doubt("tokens", step)
     elif per_token is not None:
@@ -170,13 +198,6 @@ def _batch_norm(job: Job) -> list[Doubt]:
 def _counts_of_batches(job: Job) -> Iterator[Doubt]:
     """Where the user's code asks how many batches there are."""
     owners = (job.module, *((job.loop.datamodule, *job.loop.callbacks) if job.loop else ()))
-    for function in functions_reached(*map(type, owners)):
-        for code in _with_nested(function):
-            if "num_training_batches" in code.co_names or {"len", "train_dataloader"} <= set(code.co_names):
-                yield Doubt("counts", f"{code.co_filename}:{code.co_firstlineno}", code.co_name)
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _with_nested(constant) if isinstance(constant, CodeType) else ()
+    for code in code_reached(*map(type, owners)):
+        if "num_training_batches" in code.co_names or {"len", "train_dataloader"} <= set(code.co_names):
+            yield Doubt("counts", f"{code.co_filename}:{code.co_firstlineno}", code.co_name)

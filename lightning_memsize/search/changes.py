@@ -109,7 +109,7 @@ def _checkpointing(structure: Structure) -> Iterator[Change]:
         calls = " and ".join(f"{name or 'model'}.{switch}()" for name, switch in structure.switches.items())
         yield _edit("checkpointing_switch", calls, switch_on)
     elif not structure.switches and structure.blocks:
-        yield _edit("checkpointing_blocks", " and ".join(kind.__name__ for kind in structure.kinds), wrap_blocks)
+        yield _edit("checkpointing_blocks", " and ".join(structure.kinds), wrap_blocks)
 
 
 def _chunked_loss(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
@@ -174,7 +174,7 @@ def _strategies(job: Job, structure: Structure) -> Iterator[Change]:
 def sharding(job: Job, structure: Structure, world_size: int) -> Change | None:
     """The job's own sharding over so many devices, or else FSDP with each repeated block as a unit."""
     from torch.distributed.fsdp import MixedPrecision
-    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+    from torch.distributed.fsdp.wrap import CustomPolicy
 
     own = job.parallelism
     if own.zero or (own.fsdp and own.fsdp.wrap_policy is not None):
@@ -184,13 +184,13 @@ def sharding(job: Job, structure: Structure, world_size: int) -> Change | None:
         return _change("own_sharding", own.name, parallelism=replace(own, world_size=world_size, fsdp=fsdp))
     if own.kind not in ("single", "ddp", "fsdp") or not job.target.card or structure.is_quantized:
         return None
-    policy = ModuleWrapPolicy(structure.kinds) if structure.blocks else None
+    policy: Any = CustomPolicy(lambda module: is_a(module, *structure.kinds)) if structure.blocks else None
     # Without Lightning, nothing derives FSDP's own precision from the run's.
     mixed = MixedPrecision() if job.framework in ("torch", "transformers") else None
     new = parallelism_of(FSDPStrategy(auto_wrap_policy=policy, mixed_precision=mixed), world_size)
     if own.fsdp:
         new = replace(own, world_size=world_size, fsdp=replace(own.fsdp, wrap_policy=policy, shards=world_size))
-    names = ", ".join(sorted(kind.__name__ for kind in structure.kinds))
+    names = ", ".join(sorted(structure.kinds))
     return _change("sharding" if names else "sharding_whole", names, group="strategy", parallelism=new)
 
 
@@ -210,7 +210,7 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
 
     is_worth_it = job.target.card and job.stage == "fit" and fusible_bytes >= _WORTH_COMPILING_BYTES
     if is_worth_it and names and not _is_compiled(evaluation):
-        kinds = " and ".join(kind.__name__ for kind in structure.kinds)
+        kinds = " and ".join(structure.kinds)
         what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)
         yield Change(Setting("compile", what), lambda job: replace(job.edited(compile_parts), follows_compile="always"))
 

@@ -1,6 +1,7 @@
 """What the changes that save memory need to know of a module."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,8 +19,8 @@ _LENGTH_LIMITS = ("max_position_embeddings", "block_size")
 
 
 class Structure(NamedTuple):
-    blocks: dict[str, type]
-    """The repeated blocks, by name."""
+    blocks: dict[str, str]
+    """The class of each repeated block, by the block's name."""
     switches: dict[str, str]
     """By the name of a model from transformers or diffusers, the method that turns its checkpointing on."""
     switched_on: bool
@@ -34,20 +35,36 @@ class Structure(NamedTuple):
     """The sequence that its config allows."""
 
     @property
-    def kinds(self) -> list[type]:
+    def kinds(self) -> list[str]:
         return list(dict.fromkeys(self.blocks.values()))
 
 
 def structure_of(job: Job) -> Structure:
-    """Read from the module's copy, since `configure_model` may not have run on the user's module."""
-    found: list[Structure] = []
+    """Read it in a rehearsal if that is where `configure_model` runs."""
     if (job.loop is None or job.stands_alone) and not job.own_loop:
-        static_trace(job.edited(lambda copy: found.append(_read(copy, job))), Failure("no_batch"))
-    return found[0] if found else _read(job.module, job)
+        reader = _Reader(job)
+        observed = static_trace(replace(job.edited(reader.read), observe=reader.result), Failure("no_batch")).observed
+        if observed is not None:
+            return observed
+    return _read(job.module, job)
+
+
+class _Reader:
+    """Reads the structure before the rehearsal changes any dtype, and hands it over afterwards."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._structure: Structure | None = None
+
+    def read(self, module: nn.Module) -> None:
+        self._structure = _read(module, self._job)
+
+    def result(self) -> Structure | None:
+        return self._structure
 
 
 def _read(module: nn.Module, job: Job) -> Structure:
-    blocks = {name: type(block) for name, block in _repeated_blocks(module).items()}
+    blocks = {name: type(block).__name__ for name, block in _repeated_blocks(module).items()}
     children = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
     switches = _switches(module)
     trained = {name: switch for name, switch in switches.items() if _is_trained(module.get_submodule(name))}

@@ -13,10 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_memsize._compat import dynamo, inductor
 from lightning_memsize._compat.autograd_walk import gradients
-from lightning_memsize._compat.torch_cuda import has_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry
-from lightning_memsize.isolation.sandbox import Watchdog
-from lightning_memsize.isolation.state import Untraceable, fence
+from lightning_memsize.isolation.state import Untraceable
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import patch
 from lightning_memsize.records.trace import GRAPH_POOL, Alloc, Free
@@ -60,8 +59,7 @@ class _Graphs:
         before, self._context.compiling = self._context.compiling, True
         self._watchdog.restart(SECONDS_PER_GRAPH)
         try:
-            with fence(up=False):  # Inductor writes its code to a folder of ours, and imports it from there.
-                yield
+            yield
         finally:
             self._context.compiling = before
             self._watchdog.restart()
@@ -140,7 +138,8 @@ def followed_compile(context: Context, watchdog: Watchdog, cache_bytes: int) -> 
     dynamo.never_enter(Recorder.__torch_dispatch__.__code__, DeviceMode.__torch_function__.__code__)
 
     def differentiate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (gradients if context.compiling and not has_driver() else original)(*args, **kwargs)
+        # The compiler's tensors are on the card, and autograd's own engine would ask the driver for its streams.
+        return (gradients if context.compiling else original)(*args, **kwargs)
 
     with (
         patch(Effect.COMPILE, *backward_entry(), differentiate),

@@ -8,6 +8,7 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import real_kernels
 from lightning_memsize._compat.torch_tensors import has_storage, inner_tensors, no_torch_function
+from lightning_memsize.isolation import seal
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Block, Free
@@ -90,13 +91,6 @@ class Context:
         self.full_selections: dict[int, int] = {}
         """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
 
-    def close(self) -> None:
-        """Let go of the module's copy, and hand real tensors back as they were."""
-        self.on_node, self.recording = lambda number: None, contextlib.nullcontext()
-        self.showing_devices = contextlib.nullcontext
-        self.ledger.maybe_in_place, self.inputs = None, {}
-        self.real_tensors.restore()
-
     def drop_workspaces(self) -> None:
         self.ledger.events.extend(map(Free, self.workspaces.values()))
         self.workspaces.clear()
@@ -140,6 +134,8 @@ class Context:
             used = values_behind(ref) & self.inputs.keys() if self.inputs else set()
             contents = self.evaluator.contents(ref)
             self.guessed |= contents.guessed
+            if contents.guessed:
+                seal.end_real_writes()
             # torchmetrics reads its targets only to check them.
             if used and not contents.guessed and f"{os.sep}torchmetrics{os.sep}" not in current_line():
                 self.inputs_read.update(self.inputs[key][0] for key in used)

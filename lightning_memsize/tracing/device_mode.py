@@ -14,13 +14,11 @@ from lightning_memsize._compat.torch_dispatch import (
     default_device_type,
     function_mode_is_active,
     is_inferring_shapes,
-    tree_leaves,
     tree_map_only,
 )
 from lightning_memsize._compat.torch_tensors import (
     WRAPPER_OPTIONS,
     as_class_of,
-    has_storage,
     is_device_parser,
     no_torch_function,
     subclasses_handle_functions,
@@ -32,8 +30,6 @@ from lightning_memsize.tracing.context import Context, LeavesTheDevice
 from lightning_memsize.tracing.hollow import slot_of
 
 _CPU = torch.device("cpu")
-STAND_IN = torch.device("cpu", 0)
-"""Shown for a GPU that is rehearsed as a CPU, as MPS is, so that caches and we can tell it from the host."""
 # Without `device=`, these make a tensor on the host.
 FACTORIES = {
     getattr(torch, name)
@@ -87,11 +83,6 @@ class DeviceMode(TorchFunctionMode):
         for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__"):
             self._handlers[getattr(Tensor, name)] = self._read
         self._handlers.update(dict.fromkeys(FROM_DATA, self._from_data))
-        setters = [getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")]
-        self._handlers.update(dict.fromkeys([*setters, Tensor.requires_grad_], self._change))
-        if device == STAND_IN:
-            self._handlers[_getter("device")] = lambda function, tensor: self._device_of(tensor)
-        self._follows_host = device == STAND_IN
         if device.type != "cpu":
             answers: dict[Function, Function] = {
                 _getter("device"): lambda place: place,
@@ -112,28 +103,6 @@ class DeviceMode(TorchFunctionMode):
                     result = kind.__torch_function__(function, types, args, kwargs or {})
                 if result is not NotImplemented:
                     return result
-        if not self._follows_host:
-            return self._handle(function, args, kwargs)
-        tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, Tensor)]
-        with self._making(on_host=bool(tensors) and all(map(self._is_on_host, tensors))):
-            return self._handle(function, args, kwargs)
-
-    @contextlib.contextmanager
-    def _making(self, *, on_host: bool) -> Iterator[None]:
-        ledger = self._context.ledger
-        before, ledger.on_host = ledger.on_host, on_host and self._follows_host
-        try:
-            yield
-        finally:
-            ledger.on_host = before
-
-    def _is_on_host(self, tensor: Tensor) -> bool:
-        with no_torch_function():
-            if not has_storage(tensor):
-                return False
-            return tensor.is_cpu if (slot := slot_of(tensor)) is None else slot.on_host
-
-    def _handle(self, function: Function, args: Any, kwargs: Any) -> Any:
         handler = self._handlers.get(function)
         if handler is not None:
             return handler(function, *args, **(kwargs or {}))
@@ -176,8 +145,6 @@ class DeviceMode(TorchFunctionMode):
         return patch(Effect.HIDDEN_MODE, torch.overrides, "has_torch_function", has_override)
 
     def _device_of(self, tensor: Tensor) -> torch.device:
-        if self._follows_host and self._is_on_host(tensor):
-            return _CPU
         with no_torch_function():
             return self._device if self._context.on_target(tensor) else tensor.device
 
@@ -186,8 +153,8 @@ class DeviceMode(TorchFunctionMode):
             self._context.note("The step uses more than one GPU. All of its tensors are counted on one.")
         if self._context.target.card:
             return device.type != "cpu"  # Code that picks this machine's MPS would pick the card on another.
-        # MPS shares the host's memory, and is rehearsed as a CPU.
-        return self._follows_host or device.type in (self._device.type, self._context.target.kind)
+        # MPS shares the host's memory, and is rehearsed as a CPU. So is a run on a GPU that is planned for a CPU.
+        return True
 
     def _default(self) -> torch.device:
         return self.default_device or (self._device if default_device_type() == self._device.type == "cuda" else _CPU)
@@ -197,7 +164,7 @@ class DeviceMode(TorchFunctionMode):
         if device.type == "meta" or function is torch.device:
             return function(*args, **kwargs)
         kwargs.pop("pin_memory", None)
-        with self._context.placing(self._is_target(device)), self._making(on_host=device == _CPU):
+        with self._context.placing(self._is_target(device)):
             return function(*args, **{**kwargs, "device": _CPU})
 
     def _from_data(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -253,9 +220,6 @@ class DeviceMode(TorchFunctionMode):
         if wanted and self._device.type == "cpu":
             if self.counts_what_moves:
                 context.ledger.place(tensor)
-            if self._follows_host and self._is_on_host(tensor) != (device == _CPU):
-                with self._making(on_host=device == _CPU):
-                    return Tensor.to(tensor, **{**options, "copy": True})
             return Tensor.to(tensor, **options) if options else tensor
         if wanted != context.on_target(tensor):
             options = {**options, "copy": True}
@@ -267,12 +231,8 @@ class DeviceMode(TorchFunctionMode):
             raise LeavesTheDevice
         real, contents = self._context.read(tensor)
         with self._context.paused():
-            # A copy, so that writing to an array cannot reach the user's real batch.
+            # A copy, so that writing to an array cannot change what a later read gets.
             return function(real if contents.storage is None else real.clone(), *args, **kwargs)
-
-    def _change(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        self._context.on_target(tensor)  # Looking at a real tensor has it restored afterwards.
-        return function(tensor, *args, **kwargs)
 
     def _address(self, function: Function, tensor: Tensor) -> FakePointer | int:
         with no_torch_function():

@@ -1,7 +1,6 @@
 """Lets code that calls `torch.cuda` be rehearsed on a host without a GPU, and keeps it from touching a real one."""
 
 import contextlib
-import dis
 import inspect
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -12,10 +11,9 @@ import torch
 from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize._compat.transformers_host import accelerator_flags
 from lightning_memsize.gpus import cache_bytes_of, threads_per_multiprocessor
-from lightning_memsize.isolation.forking import is_apart
 from lightning_memsize.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import Origin, is_cached, origin_of
+from lightning_memsize.process.origins import Origin, origin_of
 from lightning_memsize.process.patching import Patch, answer, ignore, patch, patches
 from lightning_memsize.records.target import Card
 from lightning_memsize.records.trace import EmptyCache
@@ -37,11 +35,10 @@ class Properties:
 
 
 def _is_available(original: Callable[[], bool]) -> bool:
-    """Yes to the user's code and to libraries, unless the answer may be kept: the real run could not live up to it."""
+    """Yes to the user's code and to libraries, unless one is being imported, which may go on to load the driver."""
     frame = caller = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
     while frame and origin_of(frame.f_code.co_filename) is not Origin.FRAMEWORK:
-        code = frame.f_code
-        if is_cached(frame) or code.co_name == "<module>" or dis.opmap["STORE_GLOBAL"] in code.co_code[::2]:
+        if frame.f_code.co_name == "<module>":
             return original()
         frame = frame.f_back
     return frame is not caller or original()
@@ -79,6 +76,9 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         autocast.clear_cache()
         original()
 
+    def supports_bf16(original: Any, including_emulation: bool = True) -> bool:
+        return including_emulation or card.capability >= (8, 0)
+
     replacements: dict[tuple[object, str], Callable[..., Any]] = {
         (torch.autocast, "__init__"): build_autocast,
         (torch, "clear_autocast_cache"): clear_casts,
@@ -93,15 +93,15 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         **dict.fromkeys(product((torch.cuda, torch.cuda.random), ("get_rng_state", "set_rng_state")), ignore),
         # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
         cudnn_check(): answer(False),
+        (torch.cuda, "is_bf16_supported"): supports_bf16,
+        (torch.cuda, "get_device_capability"): answer(card.capability),
+        (torch.cuda, "get_device_name"): answer(card.name),
+        (torch.cuda, "get_device_properties"): answer(Properties(card)),
+        (torch.cuda, "mem_get_info"): answer((card.total_bytes, card.total_bytes)),
+        # What a graph captures is rehearsed as it is captured, and a replay allocates nothing.
+        **dict.fromkeys(product([torch.cuda.graph], ("__init__", "__enter__", "__exit__")), ignore),
+        **dict.fromkeys(product([torch.cuda.CUDAGraph], ("capture_begin", "capture_end", "replay", "reset")), ignore),
     }
-    # Libraries cache these answers, so a host with a GPU gives its own, which the real run can go on using.
-    if is_apart() or not torch.cuda.is_available():
-        replacements[torch.cuda, "is_bf16_supported"] = lambda original, including_emulation=True: (
-            including_emulation or card.capability >= (8, 0)
-        )
-        replacements[torch.cuda, "get_device_capability"] = answer(card.capability)
-        replacements[torch.cuda, "get_device_name"] = answer(card.name)
-        replacements[torch.cuda, "get_device_properties"] = answer(Properties(card))
     with patches(Effect.FAKE_CUDA, replacements), contextlib.ExitStack() as stack:
         for owner, name in accelerator_flags():
             stack.enter_context(Patch(Effect.HOST_FLAGS, owner, name, False))

@@ -15,6 +15,7 @@ from lightning_memsize.tracing.context import Context
 # torch hands streams out from a pool of this size. Lower numbers than the first are those of the strategies.
 _POOL, _FIRST = 32, 100
 _REAL = (torch.Stream, torch.Event, torch.cuda.Event)
+_REAL_GENERATOR = torch.Generator
 
 
 class _Planned(threading.local):
@@ -77,7 +78,9 @@ def _generator(device: Any = "cpu") -> torch.Generator:
 
 
 def stand_in_for(value: Any) -> Any:
-    """For a real stream or event that the module holds. Anything else is returned as it is."""
+    """For a real stream, event or GPU's generator that the module holds. Anything else is returned as it is."""
+    if type(value) is _REAL_GENERATOR and value.device.type != "cpu":
+        return _generator(value.device)
     if not hasattr(_planned, "context") or not issubclass(type(value), _REAL):
         return value
     return Stream(stream_id=None if value.stream_id else 0) if hasattr(value, "stream_id") else Event()

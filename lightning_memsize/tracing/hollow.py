@@ -19,9 +19,9 @@ from lightning_memsize._compat.torch_tensors import (
     no_torch_function,
     storage_at,
 )
+from lightning_memsize.process.zeros import map_zeros
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
 from lightning_memsize.tracing.values import Layout, Value, is_blank
-from lightning_memsize.tracing.zeros import map_zeros
 
 _SLOT = "lightning_memsize_slot"
 # Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
@@ -31,7 +31,7 @@ _GUESS_ALLOWANCE = 20
 class Slot:
     """What is known about one storage. It hangs on the storage, and so dies with it."""
 
-    __slots__ = ("block", "events", "guessed_rows", "node", "on_host", "on_target", "pages", "value")
+    __slots__ = ("block", "events", "guessed_rows", "node", "on_target", "pages", "value")
 
     def __init__(self, events: list[Event], value: Value | None, pages: mmap.mmap | None = None) -> None:
         self.events = events
@@ -41,8 +41,6 @@ class Slot:
         """The zeros that a hollow storage points at. None for a real one."""
         self.block: Block | None = None
         self.on_target = False
-        self.on_host = False
-        """The real run keeps it on the host, though the target counts it. See `device_mode.STAND_IN`."""
         self.node: int | None = None
         """The autograd node that made it, if backward did."""
         self.guessed_rows = 0
@@ -91,8 +89,6 @@ class Ledger:
         self.category: Category = "temporaries"
         self.module = ""
         self.stream = 0
-        self.on_host = False
-        """What `Slot.on_host` is for new tensors."""
         self.maybe_in_place: tuple[Block, Slot, int] | None = None
         """The last op's input and output, and where its events start, if a real run might reuse that input."""
         self._grow(1 << 24)
@@ -110,7 +106,6 @@ class Ledger:
             self._grow(layout.size_bytes)
         storage = storage_at(self._address, layout.size_bytes)
         slot = Slot(self.events, value, self._pages)
-        slot.on_host = self.on_host
         setattr(storage, _SLOT, slot)
         tensor = torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
         forbid_writes(tensor)

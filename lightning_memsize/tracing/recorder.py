@@ -18,8 +18,8 @@ from lightning_memsize._compat.torch_tensors import (
     is_view,
     no_torch_function,
 )
-from lightning_memsize.isolation.sandbox import Watchdog
 from lightning_memsize.isolation.state import Untraceable
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.kernels.registry import Output, Temporary, Workspace
 from lightning_memsize.records.trace import Alloc, Block, Free, Needs
 from lightning_memsize.tracing import dynamic, sparse

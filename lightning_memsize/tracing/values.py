@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_memsize._compat.torch_dispatch import Op, tree_leaves
-from lightning_memsize.isolation.randomness import run_op
+from lightning_memsize.isolation.device_memory import storage_on_host, tensor_on_host
 from lightning_memsize.units import MIB
 
 # No single tensor above this is ever computed during a rehearsal.
@@ -120,12 +120,12 @@ def _mapped(kind: type, convert: Callable[[Any], Any], values: Iterable[Any]) ->
 class Evaluator:
     """Computes contents. Call it with all torch modes switched off."""
 
-    def __init__(self, *, generous: bool, largest_bytes: int = LARGEST_BYTES) -> None:
+    def __init__(self, *, generous: bool) -> None:
         self.generous = generous
         """Let every made-up score pass its threshold, which mostly takes the branch that needs more memory."""
         self.overruled = False
         """Being generous has changed the result of a comparison."""
-        self.largest_bytes = largest_bytes
+        self.largest_bytes = LARGEST_BYTES
         self.draws_high = True
         """Which extreme a single random number takes. A coin that may skip a layer keeps it when it is high."""
         self.has_drawn = False
@@ -149,14 +149,15 @@ class Evaluator:
         value = ref.value
         if isinstance(value, Result):
             return (value.call.kept or done[value.call])[value.position]
-        if ref.storage_bytes > self.largest_bytes and not (value and value.layout is None):
+        is_at_hand = value is not None and value.layout is None and value.data.device.type == "cpu"
+        if ref.storage_bytes > self.largest_bytes and not is_at_hand:
             return Contents(None, 0.5 * ref.dtype.is_floating_point, guessed=True)
         if value is None:
             return Contents(_made_up(ref), guessed=True)
         if isinstance(value.data, torch.Tensor):
             assert value.layout is not None
-            return Contents(_laid_out(value.data.detach().cpu(), value.layout))
-        return Contents(value.data.cpu())
+            return Contents(_laid_out(tensor_on_host(value.data.detach()), value.layout))
+        return Contents(storage_on_host(value.data))
 
     def _run(self, call: Call, inputs: list[Contents]) -> list[Contents]:
         name = call.op.overloadpacket.__name__
@@ -183,7 +184,7 @@ class Evaluator:
         kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
         if guessed and name == _ASSERTION:
             return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
-        outputs = [item for item in tree_leaves(run_op(call.op, args, kwargs)) if isinstance(item, torch.Tensor)]
+        outputs = [item for item in tree_leaves(call.op(*args, **kwargs)) if isinstance(item, torch.Tensor)]
         if name in _UNINITIALISED:
             outputs[0].zero_()
         elif name in ("rand", "randint") and outputs[0].numel() == 1:

@@ -1,21 +1,13 @@
 """One decision for all ranks, through collectives that each rank joins whatever happened to it."""
 
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import astuple, replace
-from functools import partial
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from lightning_memsize._compat.torch_distributed import GATHERS, OTHER_COLLECTIVES, POINT_TO_POINT
 from lightning_memsize.data.workload import VALIDATION
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patches
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.trainer.sizing import Choices, Proposal
 
@@ -36,39 +28,6 @@ class Vote(NamedTuple):
     choices: Choices
     loaders: dict[str, int]
     """How many each role has."""
-
-
-@contextmanager
-def matched_collectives(trainer: Trainer) -> Iterator[None]:
-    """Let the user's data code communicate, though it may fail on one rank and go on to a barrier on another.
-
-    Before each collective the ranks say where they are. Unless all are at the same one, it raises.
-    """
-    if trainer.world_size == 1 or not dist.is_initialized():
-        yield
-        return
-    is_meeting = False
-
-    def meet(place: int) -> list[int]:
-        nonlocal is_meeting
-        is_meeting = True
-        try:
-            return [row[0] for row in _from_all(trainer, [place])]
-        finally:
-            is_meeting = False
-
-    def checked(name: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not is_meeting:
-            hooks = [frame.f_code.co_name for frame, _ in walk_stack(None) if "_dataloader" in frame.f_code.co_name]
-            if len(set(meet(zlib.crc32(f"{name}{hooks[-1:]}".encode()) + 1))) > 1:
-                raise RuntimeError(f"it calls {name}, to which not every rank has come")
-        return collective(*args, **kwargs)
-
-    names = vars(dist.ProcessGroup).keys() & {*GATHERS, *OTHER_COLLECTIVES, *POINT_TO_POINT}
-    with patches(Effect.MATCHED_COLLECTIVES, {(dist.ProcessGroup, name): partial(checked, name) for name in names}):
-        yield
-    while any(meet(0)):
-        pass
 
 
 def gather(trainer: Trainer, vote: Vote, roles: Sequence[str]) -> list[Vote]:

@@ -1,12 +1,11 @@
 """Noticing, before it runs, a batch that is larger than planned and will not fit."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 from lightning_memsize.batches import tensor_bytes, tensor_shapes
-from lightning_memsize.estimator import evaluate
-from lightning_memsize.records.job import Job
+from lightning_memsize.data.workload import VALIDATION
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
 from lightning_memsize.search.batch_size import peak_when_grown, required_at
@@ -19,27 +18,17 @@ _MOST_REHEARSALS = 4
 class Watch:
     """Checks each batch against the plan. Most cost one comparison, and only one that might not fit is rehearsed."""
 
-    def __init__(self, job: Job, estimate: Estimate, planned_bytes: int, *, validation: bool = False) -> None:
-        """`planned_bytes` is the size of the batch that `estimate` is for. `validation`: that inside `fit`."""
-        stage = "validate" if validation else job.stage
-        cut = job.validation_cut if validation else job.cut
-        self._job = replace(
-            job,
-            stage=stage,
-            batches=(),
-            validation_batches=(),
-            batch_size=None,
-            transferred=True,
-            cut=cut,
-            started=3,
-            looks_ahead=False,
-        )
+    def __init__(
+        self, role: str, estimate: Estimate, planned_bytes: int, estimate_for: Callable[[Any], Estimate] | None
+    ) -> None:
+        """`planned_bytes` is the size of the batch that `estimate` is for. `estimate_for` rehearses another batch."""
+        self._stage = "validate" if role == VALIDATION else role
+        self._estimate_for = estimate_for
         self._estimate = estimate
         self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
         self._first_planned_bytes = self._planned_bytes
-        # Once the real weights are sharded, a copy of them no longer rehearses as the whole model.
-        self._rehearsals_left = _MOST_REHEARSALS if job.parallelism.keeps_weights_whole else 0
-        self._inside_fit = validation
+        self._rehearsals_left = _MOST_REHEARSALS
+        self._inside_fit = role == VALIDATION
 
     def check(self, batch: Any) -> str | None:
         """A warning if the batch is predicted not to fit."""
@@ -63,13 +52,13 @@ class Watch:
         )
 
     def _extrapolate(self, growth: float) -> float:
-        return required_at(self._estimate, peak_when_grown(self._estimate, MAIN_PHASES[self._job.stage], growth))
+        return required_at(self._estimate, peak_when_grown(self._estimate, MAIN_PHASES[self._stage], growth))
 
     def _rehearse(self, batch: Any, size_bytes: int) -> float | None:
-        if not self._rehearsals_left:
+        if self._estimate_for is None or not self._rehearsals_left:
             return None
         self._rehearsals_left -= 1
-        new = evaluate(replace(self._job, batches=(batch,))).estimate
+        new = self._estimate_for(batch)
         if new.method != "traced":
             self._rehearsals_left = 0
             return None

@@ -1,6 +1,8 @@
 """Putting chosen sizes into effect on the live run, and saying what that changes."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ from lightning_memsize.trainer.cutting import Cutter
 from lightning_memsize.trainer.outcome import Announcer
 from lightning_memsize.trainer.request import Request
 from lightning_memsize.trainer.scaling import Scaling
-from lightning_memsize.trainer.sizing import Choices, Sizer
+from lightning_memsize.trainer.sizing import Choices
 
 
 class Changes:
@@ -32,13 +34,26 @@ class Changes:
     def are_made(self) -> bool:
         return any(choice.changes for choice in self.choices.values())
 
-    def apply(self, choices: Choices, sizer: Sizer | None, loader_counts: dict[str, int] | None = None) -> list[str]:
+    @property
+    def kept(self) -> frozenset[str]:
+        """The names of the tensors that are put back for each piece of a batch."""
+        return self._cutter.additivity.kept
+
+    def suspended(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._scaling is None else self._scaling.suspended()
+
+    def apply(
+        self,
+        choices: Choices,
+        find_additivity: Callable[[], Additivity] = Additivity,
+        loader_counts: dict[str, int] | None = None,
+    ) -> list[str]:
         """Returns what to warn of, on the first rank."""
         trainer, warnings = self._request.trainer, []
         changed = {role: choice for role, choice in choices.items() if choice.changes}
         self.choices = {**choices, **self.choices, **changed}
         if (main := changed.get("fit")) and main.factor > 1 and self._additivity is None:
-            self._additivity = self._cutter.additivity = sizer.additivity if sizer else Additivity()
+            self._additivity = self._cutter.additivity = find_additivity()
             if doubts := self._additivity.left(cuts=main.cuts):
                 warnings.append(messages.differs(main, doubts))
                 self._announcer.notes.append(warnings[-1])

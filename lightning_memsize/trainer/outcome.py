@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lightning_memsize.estimator import Evaluation
+from lightning_memsize.estimator import ExplainedEstimate
 from lightning_memsize.records.notes import Growth, Later, Note, Omission
 from lightning_memsize.records.trace import HOOKS
 from lightning_memsize.report import messages, shortfall
@@ -51,7 +51,12 @@ class Announcer:
         return "never" if not self.speaks else "always" if self._request.options.advice else "if_short"
 
     def outcome(
-        self, result: Evaluation, proposal: Proposal = _NO_PROPOSAL, votes: Sequence[Vote] = (), *, final: bool = True
+        self,
+        result: ExplainedEstimate,
+        proposal: Proposal = _NO_PROPOSAL,
+        votes: Sequence[Vote] = (),
+        *,
+        final: bool = True,
     ) -> Outcome:
         """What to say. `votes` count if they still describe the run, and unless `final` another estimate follows."""
         is_short = result.estimate.fits is False
@@ -67,7 +72,9 @@ class Announcer:
             self._has_warned = bool(warning)
         return outcome
 
-    def _error(self, result: Evaluation, proposal: Proposal, votes: Sequence[Vote], elsewhere: list[str]) -> str | None:
+    def _error(
+        self, result: ExplainedEstimate, proposal: Proposal, votes: Sequence[Vote], elsewhere: list[str]
+    ) -> str | None:
         if proposal.smallest is not None:
             return messages.hopeless(proposal.smallest)
         if hopeless := [rank for rank, vote in enumerate(votes) if vote.hopeless]:
@@ -77,7 +84,7 @@ class Announcer:
             return " ".join(filter(None, [*problems, self._way_out(result)]))
         return None
 
-    def _warning(self, result: Evaluation, proposal: Proposal) -> str:
+    def _warning(self, result: ExplainedEstimate, proposal: Proposal) -> str:
         parts = [shortfall(result.estimate)] if result.estimate.fits is False else []
         if proposal.obstacle and (parts or any(choice.changes for choice in proposal.choices.values())):
             parts.append(messages.by_hand(proposal.obstacle, proposal.choices, self._accumulation()))
@@ -88,7 +95,7 @@ class Announcer:
         parts += [sentence(note) for note in result.records if _is_alarming(note)]
         return " ".join(filter(None, parts))
 
-    def _way_out(self, result: Evaluation) -> str:
+    def _way_out(self, result: ExplainedEstimate) -> str:
         is_too_late = self._request.options.resizes or self.run_has_started
         can_scale = not is_too_late and (self._request.stage != "fit" or self._accumulation() is not None)
         return messages.way_out(result.fixes, can_scale=can_scale)

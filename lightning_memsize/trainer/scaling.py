@@ -3,7 +3,8 @@
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -141,6 +142,20 @@ class Scaling:
             hparams = checkpoint.get(key)
             if self._main and isinstance(hparams, dict) and holds_size(hparams, self._main.batch_size):
                 checkpoint[key] = type(hparams)({**hparams, "batch_size": self._main.requested})
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside this, the Trainer's settings and the `batch_size` attributes are the requested ones."""
+        changed = {name: getattr(self._trainer, name) for name in vars(self._trainer).get(_ORIGINALS, {})}
+        for name in changed:
+            setattr(self._trainer, name, self._requested(name))
+        self._set_holders(scaled=False)
+        try:
+            yield
+        finally:
+            self._set_holders(scaled=True)
+            for name, value in changed.items():
+                setattr(self._trainer, name, value)
 
     @property
     def _factor(self) -> int:

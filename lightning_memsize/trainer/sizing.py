@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_loaders import LIMITS
+from lightning_memsize.data.reading import reading_data
 from lightning_memsize.data.resizing import obstacle_in
 from lightning_memsize.data.workload import VALIDATION, Workload
 from lightning_memsize.estimator import Evaluation, evaluate
@@ -71,20 +72,9 @@ class Sizer:
             return Additivity(doubts=(Doubt("unchecked"),))
 
     def _job_at(self, choices: Choices, *, validating: bool = True) -> Job:
-        workload, job = self.workload, self.workload.job
-        if (main := choices.get(self._stage)) and main.changes:
-            accumulate = job.accumulate_grad_batches * (main.factor if job.accumulates else 1)
-            if main.cuts:
-                job = replace(job, cut=main, batch_size=main.batch_size).edited(partial(_keep, self.additivity.kept))
-            elif workload.batch_size:
-                job = workload.at(main.batch_size, accumulate)
-            job = replace(job, accumulate_grad_batches=accumulate)
-        if not validating:
-            return replace(job, validation_batches=())
-        if workload.validation and (choice := choices.get(VALIDATION)):
-            batches = workload.validation.batches(choice.delivered.batch_size)
-            return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
-        return job
+        main = choices.get(self._stage)
+        job = job_at(self.workload, choices, self.additivity.kept if main and main.cuts else frozenset())
+        return job if validating else replace(job, validation_batches=())
 
     def propose(self, *, grow: bool) -> Proposal:
         """With `grow`, the largest batch that fits. Otherwise the largest that keeps the effective batch.
@@ -262,9 +252,10 @@ class Sizer:
             loaders = self.workload.loaders[role].each
             for loader in loaders:
                 try:
-                    obstacle = obstacle_in(
-                        loader, choice, alone=len(loaders) == 1, shapes_vary=feed.varies, training=role == "fit"
-                    )
+                    with reading_data():
+                        obstacle = obstacle_in(
+                            loader, choice, alone=len(loaders) == 1, shapes_vary=feed.varies, training=role == "fit"
+                        )
                 except Exception as error:
                     obstacle = f"a resized copy of its loader fails with {describe(error)}"
                 if obstacle:
@@ -284,6 +275,22 @@ class Sizer:
             "the checkpoint holds the loader's position at this batch size": self._resume and self._resume.is_pinned,
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def job_at(workload: Workload, choices: Choices, kept: frozenset[str]) -> Job:
+    """Return the workload's job at these sizes. `kept` names the tensors that are put back for each piece."""
+    job = workload.job
+    if (main := choices.get(job.stage)) and main.changes:
+        accumulate = job.accumulate_grad_batches * (main.factor if job.accumulates else 1)
+        if main.cuts:
+            job = replace(job, cut=main, batch_size=main.batch_size).edited(partial(_keep, kept))
+        elif workload.batch_size:
+            job = workload.at(main.batch_size, accumulate)
+        job = replace(job, accumulate_grad_batches=accumulate)
+    if workload.validation and (choice := choices.get(VALIDATION)):
+        batches = workload.validation.batches(choice.delivered.batch_size)
+        return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
+    return job
 
 
 def _keep(names: frozenset[str], module: torch.nn.Module) -> None:

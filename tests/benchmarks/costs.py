@@ -1,5 +1,6 @@
 """What the package costs in runs of several shapes, each beside its baseline: python -m tests.benchmarks.costs"""
 
+import resource
 import statistics
 import subprocess
 import sys
@@ -20,11 +21,17 @@ from tests.null_gpu.server import Emulator
 STEPS = 500
 
 
+def cpu_seconds():
+    """Return the processor time of this process and of its children, which do the planning."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def fit_seconds(*callbacks, width):
     with tempfile.TemporaryDirectory() as folder:
-        start = time.process_time()
+        start = cpu_seconds()
         trainer_with(*callbacks, logger=TensorBoardLogger(folder), log_every_n_steps=50).fit(Net(width), batches(STEPS))
-        return time.process_time() - start
+        return cpu_seconds() - start
 
 
 def first_fit(is_watched, width=32):

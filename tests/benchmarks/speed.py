@@ -11,12 +11,13 @@ import statistics
 import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from unittest import mock
 
 import lightning.pytorch as pl
+import psutil
 import torch
 import transformers
 from lightning.pytorch.tuner import Tuner, batch_size_scaling
@@ -28,6 +29,7 @@ from lightning_memsize import MemSizeCallback, estimate
 from lightning_memsize.rehearsal import attempt
 from tests.benchmarks import monitoring
 from tests.truth import QUIET
+from tests.witness import Witness
 
 GIB = 2**30
 CAP_BYTES = 6 * GIB
@@ -71,9 +73,23 @@ def timer(layers=32, batch_size=1, accumulate=1):
 
 
 def first_estimate():
-    """Seconds for the first call in a process, and the growth of the process in MiB."""
-    seconds, before = timer(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds(), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    """Seconds for the first call in a process, and the MiB that an estimate adds to it and its children."""
+    seconds = timer()
+    before = shared_out_bytes()
+    first = seconds()
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(seconds)
+        while not second.done():
+            with suppress(psutil.Error):
+                peak = max(peak, shared_out_bytes())
+    return first, (peak - before) / 2**20
+
+
+def shared_out_bytes():
+    """Return the memory of this process and its children, in which a page that they share counts once."""
+    process = psutil.Process()
+    return sum(member.memory_full_info().pss for member in (process, *process.children(recursive=True)))
 
 
 def against_the_plain_one(*args):
@@ -149,15 +165,22 @@ class StopOnceChosen(pl.Callback):
 def our_search(name):
     module, callback = Sized(name), MemSizeCallback(action="maximize", budget=CAP_BYTES, verbose=False)
     trainer = pl.Trainer(callbacks=[callback, StopOnceChosen()], **QUIET)
-    with mock.patch.object(attempt, "attempt", wraps=attempt.attempt) as rehearse:
+    sizes = Witness()
+    rehearse = attempt.attempt
+
+    def counted(job, manner):
+        sizes.append(job.batch_size)
+        return rehearse(job, manner)
+
+    with mock.patch.object(attempt, "attempt", counted):
         start = time.perf_counter()
         try:
             trainer.fit(module)
         except Chosen:
             seconds = time.perf_counter() - start
     size = callback.estimate.batch_size
-    assert callback.estimate.fits and size in [call.args[0].batch_size for call in rehearse.call_args_list]
-    return seconds, size, rehearse.call_count
+    assert callback.estimate.fits and size in sizes
+    return seconds, size, len(sizes)
 
 
 def tuner_search(name):

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -8,17 +7,11 @@ from lightning_memsize.result import Estimate
 from tests.cli.scripts import write_script
 
 
-@pytest.fixture(autouse=True)
-def forget_the_sibling():
-    yield
-    sys.modules.pop("sibling_model", None)
-
-
 @pytest.fixture
-def command(capsys):
+def command(capfd):
     def run(body, *options, arguments=(), package="lightning.pytorch"):
         status = main([*options, write_script(body, package), *arguments])
-        return status, *capsys.readouterr()
+        return status, *capfd.readouterr()
 
     return run
 

@@ -1,6 +1,7 @@
 """The command in this process. test_process.py has what only a real process shows."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -18,7 +19,8 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine w
 
 def test_plan_matches_a_real_fit_in_the_same_process_afterwards(planned):
     estimate = planned("pl.Trainer(accelerator='cpu').fit(Model(2048), loader(256))")
-    real = fit_peak(lambda: sys.modules["sibling_model"].Model(2048), [torch.ones(256, 16)])
+    model_class = runpy.run_path("project/sibling_model.py")["Model"]
+    real = fit_peak(lambda: model_class(2048), [torch.ones(256, 16)])
     assert estimate.peak_bytes == pytest.approx(real, rel=0.01)
 
 
@@ -111,7 +113,7 @@ def test_our_option_after_the_script_gets_a_hint(command):
     assert "passing --gpu to the script" in command("", arguments=["--gpu=H100"])[2]
 
 
-def test_module(capsys, monkeypatch):
+def test_module(capfd, monkeypatch):
     write_script(FIT)
     monkeypatch.chdir("project")
     assert main(["-m", "train"]) == 0
@@ -298,9 +300,9 @@ def test_errors(command, body, options, message):
         ("a.ipynb", "notebook"),
     ],
 )
-def test_no_script(capsys, name, message):
+def test_no_script(capfd, name, message):
     assert main([name]) == 2
-    assert message in capsys.readouterr().err
+    assert message in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -312,11 +314,11 @@ def test_no_script(capsys, name, message):
         (["--layers", "a.py"], "whole number"),
     ],
 )
-def test_wrong_usage(capsys, argv, message):
+def test_wrong_usage(capfd, argv, message):
     with pytest.raises(SystemExit) as exit_:
         main(argv)
     assert exit_.value.code == 2
-    assert message in capsys.readouterr().err
+    assert message in capfd.readouterr().err
 
 
 def test_the_table_for_one_gpu_has_the_largest_image(command, planned):

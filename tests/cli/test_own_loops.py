@@ -1,6 +1,7 @@
 """Scripts that train without Lightning's Trainer."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,8 +50,7 @@ def test_nothing_is_trained_or_overwritten(command):
     body = (
         SET_UP
         + """
-import sibling_model, pickle, os, numpy
-sibling_model.net, sibling_model.before = net, [each.clone() for each in net.parameters()]
+import pickle, os, numpy
 log = open("log.txt", "a")
 train()
 print("trained", file=log, flush=True)
@@ -62,13 +62,8 @@ os.system("touch started")
     )
     Path("final.pt").write_text("precious")
     assert command(body)[0] == 0
-    sibling = __import__("sibling_model")
-    assert all(
-        each.grad is None and each.equal(old)
-        for each, old in zip(sibling.net.parameters(), sibling.before, strict=True)
-    )
-    assert (Path("final.pt").read_text(), Path("log.txt").read_text()) == ("precious", "")
-    assert files_written() == {"final.pt", "log.txt"}
+    assert "sibling_model" not in sys.modules
+    assert (files_written(), Path("final.pt").read_text()) == ({"final.pt"}, "precious")
 
 
 def test_a_backward_on_the_way_to_a_trainer_has_no_effect(planned):

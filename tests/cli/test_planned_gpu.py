@@ -79,7 +79,8 @@ def test_a_failure_of_the_script_is_not_blamed_on_us(command, body, error):
     assert (status, f"raised {error}" in err, "itself" in err) == (2, True, False)
 
 
-def test_made_up_values_reach_no_file(command):
+@pytest.mark.parametrize(("options", "written"), [((), set()), (("--keep-writes",), {"real.npy"})])
+def test_made_up_values_reach_no_file(command, options, written):
     body = """
 import numpy
 numpy.save("real.npy", torch.ones(2).cuda().cpu().numpy())
@@ -89,8 +90,8 @@ numpy.save("features.npy", torch.cat([net(x.cuda()) for (x,) in loader()]).detac
 numpy.load("features.npy")
 """
     Path("weights.pt").write_text("precious")
-    assert "ended without calling" in command(body, "--gpu", "L4")[2]
-    assert (files_written(), Path("weights.pt").read_text()) == ({"real.npy", "weights.pt"}, "precious")
+    assert "ended without calling" in command(body, "--gpu", "L4", *options)[2]
+    assert (files_written(), Path("weights.pt").read_text()) == ({*written, "weights.pt"}, "precious")
 
 
 def test_from_pretrained_in_init_reads_only_the_config(planned):

@@ -51,7 +51,8 @@ def test_noisy_script_that_saves_in_finally_with_progress_on_a_terminal():
         stdout.seek(0)
         plan = json.load(stdout)
     assert (plan["fits"], plan["strategy"]) == (False, "DDP x 8")
-    assert all(word in shown for word in ("python", "original", "child", "at exit", "Tracing a step for T4"))
+    assert all(word in shown for word in ("python", "original", "child", "Tracing a step for T4"))
+    assert "at exit" not in shown
     assert files_written() == set()
 
 
@@ -82,7 +83,6 @@ def test_a_script_that_chooses_by_the_card_is_run_for_each_and_a_child_process_c
 
 
 def test_a_function_that_fabric_launches_under_deepspeed_which_is_not_installed():
-    """In a process of its own, since Fabric leaves DataLoader patched if that function does not return."""
     script = write_script("""
         import lightning
         def train(fabric):

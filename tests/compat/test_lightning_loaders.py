@@ -3,7 +3,7 @@
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 from lightning_memsize._compat import lightning_loaders as loading
 from lightning_memsize.trainer.setup_hook import SetupHook
@@ -66,6 +66,15 @@ def test_a_copy_of_a_loader_takes_a_new_batch_sampler_and_no_workers():
     assert "_iterator" in vars(loader)
     clone = loading.copy_loader(loader, batch_sampler=BatchSampler(range(4), 2, False))
     assert ([len(batch) for batch in clone], len(loader)) == ([2, 2], 1)
+
+
+def test_these_attributes_are_all_that_sets_a_loader_with_workers_apart():
+    options = {"num_workers": 2, "prefetch_factor": 4, "persistent_workers": True, "pin_memory": True, "timeout": 5}
+    loader = DataLoader(range(4), 4, collate_fn=lambda samples: get_worker_info(), **options)
+    defaults = vars(DataLoader(range(4), 4))
+    assert {name: defaults[name] for name in options} == loading.WITHOUT_WORKERS
+    assert list(loading.copy_loader(loader, **loading.WITHOUT_WORKERS)) == [None]
+    assert loader.num_workers == 2
 
 
 def test_predict_wraps_the_batch_sampler():

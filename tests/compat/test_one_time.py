@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from lightning_memsize._compat.one_time import first_import, one_time_messages
+from lightning_memsize._compat.one_time import first_import
 
 
 def test_a_first_import_goes_through_one_function(monkeypatch):
@@ -15,7 +15,3 @@ def test_a_first_import_goes_through_one_function(monkeypatch):
     __import__("never_imported")
     del sys.modules["never_imported"]
     assert seen == ["never_imported"]
-
-
-def test_lightnings_one_time_messages_are_found():
-    assert {"warn", "deprecation", "info"} <= {name for _, name in one_time_messages()}

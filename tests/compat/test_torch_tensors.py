@@ -25,6 +25,21 @@ def test_a_storage_without_memory_keeps_attributes_and_refuses_writes():
     assert alive() is None
 
 
+def test_contents_are_swapped_under_a_view_and_a_weak_reference():
+    weight = nn.Parameter(torch.ones(2))
+    weight.tag = "kept"
+    view = weight[1:]
+    alive = weakref.ref(weight)
+    other = torch.zeros(3, dtype=torch.half)
+    with pytest.raises(RuntimeError):
+        torch.utils.swap_tensors(weight, other)
+    tensors.swap_contents(weight, other)
+    assert (weight.shape, weight.dtype, weight.requires_grad) == ((3,), torch.half, False)
+    assert (type(weight), weight.tag) == (nn.Parameter, "kept")
+    assert alive() is weight
+    assert (other.tolist(), view.tolist()) == ([1, 1], [1])
+
+
 def test_function_modes_see_the_device_parser_and_can_be_switched_off():
     seen = []
 

@@ -14,7 +14,8 @@ from tests.benchmarks.compiled import errors_of
 from tests.libraries.workloads import Task, mean
 from tests.null_gpu import library
 from tests.null_gpu.server import Emulator
-from tests.truth import QUIET, Witness
+from tests.truth import QUIET
+from tests.witness import Witness
 
 pytestmark = pytest.mark.skipif(bool(library.obstacle()), reason=library.obstacle() or "")
 MIB = 2**20

@@ -173,7 +173,7 @@ LOADERS = {
     "one-shot generator": lambda: (default_collate([Drawn()[0]] * 4) for _ in range(3)),
     "CombinedLoader with a stream": lambda: {"a": DataLoader(Stream(), 4), "b": DataLoader(Drawn(), 4)},
 }
-READ_AT_FIRST_BATCH = list(LOADERS)[list(LOADERS).index("dataset over an iterator") :]
+READ_AT_FIRST_BATCH = list(LOADERS)[list(LOADERS).index("stream") :]
 
 
 class Noisy(Validated):

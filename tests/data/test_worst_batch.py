@@ -11,7 +11,8 @@ from lightning_memsize import MemSizeCallback
 from lightning_memsize.data.scan import Scan, supply_of
 from lightning_memsize.units import format_bytes
 from tests.trainer.runs import Net, Ragged, Validated, batch_of, budget_for, memsize_warnings, pad, trainer_with
-from tests.truth import Witness, fit_peak
+from tests.truth import fit_peak
+from tests.witness import Witness
 
 
 def ragged(lengths, size=8):

@@ -14,22 +14,27 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from lightning_memsize import GPU, MemSizeCallback, MemSizeWarning, estimate
-from lightning_memsize._compat.torch_fork import is_bad_fork
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
-from lightning_memsize.isolation import forking
+from lightning_memsize.isolation.sealed import run_in_subprocess, run_sealed
 from lightning_memsize.records.job import Job
 from tests.monitor.runs import Net, batches, trainer_with
 from tests.null_gpu import has_context
-from tests.truth import Witness
 
 BATCH = torch.ones(8, 32)
 DEVICES = ("cpu", "L4", "H100", GPU("card", memory="16GiB", capability="8.9"))
 
 
 def fork_is_bad():
-    if not (child := os.fork()):
-        os._exit(is_bad_fork())
+    """Whether torch refuses a fork the GPU, or backward."""
+    child = os.fork()
+    if child == 0:
+        try:
+            torch.ones((), device="cuda")
+            torch.ones((), requires_grad=True).backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
     return bool(os.waitpid(child, 0)[1])
 
 
@@ -55,36 +60,42 @@ def test_once_forking_is_spoilt_the_figures_are_the_same_and_there_is_still_no_c
 
 
 @pytest.mark.cuda(card="L4")
-def test_work_that_a_fork_cannot_do_is_done_here(monkeypatch):
+def test_our_own_questions_to_the_driver_are_asked_in_a_fork_or_else_here():
     here = os.getpid()
+    assert run_in_subprocess(os.getpid) != here
+    assert run_in_subprocess(lambda: torch.cuda.get_device_name(0)) == "NVIDIA L4"
+    assert not torch.cuda.is_initialized()
+    assert run_in_subprocess(lambda: os.getpid() == here or os._exit(1)) is True
+    with pytest.raises(KeyError):
+        run_in_subprocess(lambda: {}[0])
+    with pytest.raises(ChildProcessError):
+        os.wait()
+
+
+@pytest.mark.cuda(card="L4")
+def test_a_sealed_fork_works_without_its_parents_threads_after_a_backward():
+    torch.ones((), device="cuda", requires_grad=True).backward()
     with pytest.warns(MemSizeWarning, match="ZeroDivisionError"):
         assert estimate(nn.Linear(4, 4), (2, 4), loss_fn=lambda module, batch: 1 / 0).method == "partial"
-    assert forking.apart(os.getpid) != here
     torch.set_num_threads(3)
     assert torch.ones(1 << 20).sum() == 1 << 20  # Starts OpenMP's threads.
-    seen = forking.apart(lambda: (torch.ones(1 << 20).sum(), torch.get_num_threads(), random.random(), os.getpid()))
-    assert seen[1:3] == (3, random.random())
-    assert seen[3] != here
-    assert forking.apart(lambda: os.getpid() == here or os._exit(1)) is True
-    assert forking.apart(lambda: lambda: "does not pickle")() == "does not pickle"
-    with pytest.raises(KeyError):
-        forking.apart(lambda: {}[0])
-    monkeypatch.setattr(forking, "IDLE_SECONDS", 0.5)
+    seen = run_sealed(lambda: (torch.ones(1 << 20).sum().item(), torch.get_num_threads(), random.random()))
+    assert seen == (1 << 20, 3, random.random())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        assert forking.apart(lambda: pool.submit(os.getpid).result()) == here
+        assert run_sealed(lambda: pool.submit(os.getpid).result()) != os.getpid()
     with pytest.raises(ChildProcessError):
         os.wait()
 
 
 def cached_net():
     """A module whose step fills caches with and without a device in the key, on its device and on the host."""
-    kept, keyed = Witness([{}]), functools.cache(lambda device: torch.arange(32.0, device=device))
-    keyed(torch.device("meta"))  # A cache that was empty would be cleared again.
+    cache = {}
+    keyed = functools.cache(lambda device: torch.arange(32.0, device=device))
 
     class Cached(Net):
         def loss(self, batch):
-            if not (cache := kept[0]):
+            if not cache:
                 cache["made"] = torch.arange(32.0, device=batch.device) + 1
                 cache["moved"] = torch.arange(32.0).to(self.device)
                 cache["like"] = torch.ones_like(batch[0])
@@ -93,14 +104,15 @@ def cached_net():
             scale = cache["made"] + cache["moved"] + cache["like"] + cache["host"].to(batch.device)
             return super().loss(batch * scale * keyed(batch.device))
 
-    return Cached(), kept[0], keyed
+    return Cached(), cache, keyed
 
 
 def assert_landed(cache, keyed, device):
     places = {name: str(tensor.device) for name, tensor in cache.items()}
     assert places == {"made": device, "moved": device, "like": device, "host": "cpu", "back": "cpu"}
-    assert cache["made"].tolist() == cache["back"].tolist() == list(range(1, 33))
-    assert keyed(torch.device("cpu")).is_cpu
+    assert cache["moved"].tolist() == list(range(32))
+    assert keyed.cache_info().currsize == 1
+    assert str(keyed(torch.device(device)).device) == device
 
 
 @pytest.mark.cuda(card="L4", count=2)
@@ -112,19 +124,17 @@ def test_cached_tensors_land_where_the_run_is():
             trainer_with(callback, **options).fit(module, batches(2))
             assert callback.estimate.method == "traced"
             assert_landed(cache, keyed, device)
-    for planned, device in (("A100-80GB", "cuda:1"), ("cuda:0", "cuda:0"), ("cpu", "cpu")):
+    for planned in ("A100-80GB", "cuda:0", "cpu"):
         module, cache, keyed = cached_net()
-        estimate(module, BATCH, device=planned)
-        assert_landed(cache, keyed, device)
+        assert estimate(module, BATCH, device=planned).method == "traced"
+        assert (cache, keyed.cache_info().currsize) == ({}, 0)
 
 
-@pytest.mark.cuda(card="L4")
-def test_cached_tensors_leave_the_host_after_a_rehearsal_for_mps():
-    """The emulated card takes the place of MPS as the run's device."""
+def test_a_rehearsal_for_mps_fills_no_cache():
     module, cache, keyed = cached_net()
-    job = Job(module, (BATCH,), replace(resolve_target("cpu"), kind="mps"), run_device="cuda:0")
+    job = Job(module, (BATCH,), replace(resolve_target("cpu"), kind="mps"))
     assert evaluate(job).estimate.method == "traced"
-    assert_landed(cache, keyed, "cuda:0")
+    assert (cache, keyed.cache_info().currsize) == ({}, 0)
 
 
 class Failing(Net):

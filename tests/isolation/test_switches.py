@@ -2,8 +2,11 @@
 
 import cProfile
 import gc
+import os
 import signal
 import sys
+import threading
+import time
 import tracemalloc
 
 import lightning.pytorch as pl
@@ -13,6 +16,7 @@ import torch
 
 from lightning_memsize import MemSizeCallback, estimate, is_rehearsing
 from tests.whole_run.cases import Base, Run, samples
+from tests.witness import Witness
 
 
 def fit(**hooks):
@@ -25,7 +29,7 @@ def switches():
     return gc.isenabled(), torch.get_num_threads(), torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
 
 
-def test_switches_for_a_later_epoch_are_put_back():
+def test_switches_for_a_later_epoch_do_not_last():
     def turn(trainer, module):
         if is_rehearsing() and trainer.current_epoch == 2:
             gc.disable()
@@ -41,7 +45,7 @@ def test_switches_for_a_later_epoch_are_put_back():
 
 
 @pytest.mark.parametrize("kind", ["torch", "cProfile", "tracemalloc"])
-def test_a_profiler_is_started_only_by_the_real_run(kind):
+def test_the_real_run_finds_no_profiler_started(kind):
     def start(trainer, module):
         assert not (tracemalloc.is_tracing() or sys.getprofile())
         module.profiler = {"torch": torch.profiler.profile, "cProfile": cProfile.Profile}.get(
@@ -53,7 +57,8 @@ def test_a_profiler_is_started_only_by_the_real_run(kind):
         (module.profiler.disable if kind == "cProfile" else module.profiler.stop)()
 
     result = fit(on_train_start=start, on_train_end=stop)
-    assert result.fits and "starts a profiler" in result.notes[0]
+    assert result.fits
+    assert ("starts a profiler" in " ".join(result.notes)) == (kind == "torch")
 
 
 def test_only_the_real_run_draws():
@@ -79,10 +84,23 @@ def test_a_run_that_interrupts_itself_gets_that_far(hook, monkeypatch):
     assert module.trainer.global_step >= 2
 
 
-def test_ctrl_c_in_a_rehearsed_hook_is_not_swallowed():
+def test_ctrl_c_in_a_rehearsed_hook_is_not_swallowed(request):
+    reached = Witness()
+
+    def press_ctrl_c():
+        while not reached:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
     class Module(Base):
         def on_train_epoch_end(self):
-            signal.default_int_handler(signal.SIGINT, None)
+            reached.append(True)
+            while True:
+                time.sleep(1)
 
+    # A job in the background starts with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         estimate(Module(16), torch.ones(2, 16))

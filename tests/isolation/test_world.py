@@ -1,5 +1,6 @@
 """Whatever a step reaches outside its module, the run with the callback leaves it as the run without does."""
 
+import gc
 import itertools
 import json
 import logging
@@ -16,6 +17,7 @@ import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,7 +28,7 @@ from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
-from lightning_memsize.isolation import heap, threads
+from lightning_memsize.isolation import outside
 from tests.trainer.runs import Net, dataset, memsize_warnings, trainer_with
 
 STEPS, SEEN, SETTINGS, TICKETS = 0, [], SimpleNamespace(nested={"calls": 0}), itertools.count()
@@ -150,10 +152,20 @@ def test_a_socket_is_never_reached(server):
     traced(lambda module: is_rehearsing() or act(module))
 
 
-def test_no_process_is_started_and_no_database_opened():
-    stopped(lambda module: subprocess.run([sys.executable, "-c", "open('log', 'a').write('x')"]), "process")
+def test_a_process_that_the_step_starts_changes_nothing():
+    traced(lambda module: subprocess.run([sys.executable, "-c", "open('log', 'a').write('x')"]))
     assert Path("log").read_text() == "xx"
-    stopped(lambda module: sqlite3.connect("runs.db").close(), "database")
+
+
+def test_a_database_that_the_step_opens_gets_only_the_real_rows():
+    def act(module):
+        with closing(sqlite3.connect("runs.db")) as database, database:
+            database.execute("create table if not exists steps (step)")
+            database.execute("insert into steps values (?)", (len(module.sizes),))
+
+    traced(act)
+    with closing(sqlite3.connect("runs.db")) as database:
+        assert database.execute("select * from steps").fetchall() == [(0,), (1,)]
 
 
 def test_a_consumer_thread_gets_only_the_real_items():
@@ -172,7 +184,7 @@ def test_a_consumer_thread_gets_only_the_real_items():
 
 
 def test_waiting_for_another_thread_ends_the_rehearsal(monkeypatch):
-    monkeypatch.setattr(threads, "LONGEST_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(outside, "LONGEST_WAIT_SECONDS", 0.2)
     stopped(lambda module: is_rehearsing() and queue.Queue().get(), "waits for another thread")
     stopped(lambda module: is_rehearsing() and threading.Event().wait(), "waits for another thread")
 
@@ -227,13 +239,7 @@ def test_importing_the_callback_leaves_lightnings_log_where_it_was(package):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_the_modules_of_earlier_runs_are_collected(monkeypatch):
+def test_planning_keeps_no_module_alive():
     earlier = weakref.ref(traced(lambda module: None))
-    monkeypatch.setattr(heap, "_due", 0.0)
-    monkeypatch.setattr(heap, "_collected", mark := heap.Mark())
-    mark.set()
-    assert not mark.is_passed()
-    _grown = b"1" * (64 << 20)
-    traced(lambda module: None)
+    gc.collect()
     assert earlier() is None
-    assert not mark.is_passed()

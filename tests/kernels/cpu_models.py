@@ -56,14 +56,17 @@ class Case:
         return fit_peak(self.module, self.batch, steps=2, validate=validate, **options)
 
     def estimate(self, validate=False, device="cpu", **options):
+        module = self.module()
+        if "gradient_clip_val" in options:
+            module.trainer = pl.Trainer(**QUIET, **options)
         job = Job(
-            self.module(),
+            module,
             (self.batch,),
             resolve_target(device),
             validation_batches=(self.batch,) if validate else (),
             precision=options.get("precision", "32-true"),
             accumulate_grad_batches=options.get("accumulate_grad_batches", 1),
-            loop=loop_settings_of(pl.Trainer(**QUIET, **options)) if "gradient_clip_val" in options else None,
+            loop=loop_settings_of(module.trainer) if "gradient_clip_val" in options else None,
         )
         return evaluate(job).estimate
 

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 from lightning_memsize.kernels.cuda import autocast
 from tests.kernels.cuda_traces import made_by, saved, trace_of, weights
-from tests.truth import Witness
+from tests.witness import Witness
 
 VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # Registered one by one in autocast_mode.cpp, or only by some releases.

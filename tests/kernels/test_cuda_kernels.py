@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lightning_memsize import estimate
 from lightning_memsize.records.trace import Alloc
 from tests.kernels.cuda_traces import last_step, made_by, saved, saved_bytes, temporaries, trace_of, weights
-from tests.truth import Witness
+from tests.witness import Witness
 
 MIB = 2**20
 SMALL = 8_519_680

@@ -3,7 +3,6 @@ import functools
 import runpy
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_memsize import MemSizeWarning, describe_op, estimate
 from tests.libraries.workloads import WORKLOADS, Inference, Task, llama, llama_config, own_loss, tokens
-from tests.truth import Witness
+from tests.witness import Witness
 
 MIB = 2**20
 GENERATED = Witness()
@@ -153,7 +152,7 @@ def cached():
     return torch.cuda.is_available()
 
 
-def test_an_answer_that_may_be_kept_is_about_this_machine():
+def test_a_cached_answer_is_about_the_target_and_is_not_kept():
     answers = Witness()
 
     def loss(x):
@@ -161,7 +160,8 @@ def test_an_answer_that_may_be_kept_is_about_this_machine():
         return x.sum()
 
     on_l4(loss)
-    assert set(answers) == {(True, torch.cuda.is_available())}
+    assert set(answers) == {(True, True)}
+    assert cached() == torch.cuda.is_available()
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -229,21 +229,17 @@ def test_from_pretrained_needs_only_the_config(tmp_path, stored, options, weight
 def cached_model(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False) if folder else None
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
 
 
 def test_no_model_without_weights_stays_in_a_cache(tmp_path):
     (real := llama(num_hidden_layers=1, vocab_size=8)).save_pretrained(tmp_path)
-    cached_model(None)  # A cache that is in use is not cleared after a rehearsal.
 
     def load(task):
         task.model = cached_model(tmp_path)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        estimate(Task(None, own_loss, configure=load), torch.ones(2, 8).long(), device="L4")
+    assert estimate(Task(None, own_loss, configure=load), torch.ones(2, 8).long(), device="L4").method == "traced"
     assert torch.equal(cached_model(tmp_path).lm_head.weight, real.lm_head.weight)
-    assert any("cached function" in str(each.message) for each in caught)
 
 
 def test_no_library_is_imported_that_the_user_did_not():

@@ -1,12 +1,10 @@
 import gc
-import math
 from unittest import mock
 
 import pytest
 import torch
 
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.isolation import heap
 from lightning_memsize.monitor.diagnosis import leftovers
 from tests.monitor.runs import Net, Rows, batches, fit, monitor, trainer_with
 
@@ -39,7 +37,6 @@ def test_a_local_plain_dict_of_weights_is_reported():
 
 
 def test_a_small_models_later_fits_look_again_only_once_the_process_has_grown(monkeypatch):
-    monkeypatch.setattr(heap, "_due", math.inf)
     fit(Net(), batches(1))
     gc.collect()
     with mock.patch.object(leftovers, "_checkpoint_like", wraps=leftovers._checkpoint_like) as search:

@@ -1,8 +1,11 @@
 """The CPU meter against the allocator's events over a separate, whole run."""
 
+import itertools
 import multiprocessing
 import os
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.monitor.meters import cpu
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, planned, trainer_with
 from tests.truth import allocator_peak, fit_peak, loader_of
@@ -165,6 +169,21 @@ def test_recording_prints_nothing_and_leaves_nothing_behind(capfd):
     with torch.profiler.profile() as profiler:
         torch.ones(1)
     assert "aten::ones" in {event.name for event in profiler.events()}
+
+
+@pytest.mark.parametrize("failing_call", range(4))
+def test_no_recording_outlives_a_run_in_which_the_meter_is_interrupted(monkeypatch, failing_call):
+    calls = itertools.count()
+
+    def clock():
+        if next(calls) == failing_call:
+            raise SystemExit("preempted")
+        return time.perf_counter()
+
+    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=clock))
+    with pytest.raises(SystemExit, match="preempted"):
+        trainer_with(monitor()).fit(Net(), batches(8))
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_a_profiler_around_the_fit_is_unharmed():

@@ -15,7 +15,7 @@ import lightning_memsize
 from lightning_memsize import estimate
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, answer, patch
-from tests.truth import Witness
+from tests.witness import Witness
 
 SOURCES = {path: path.read_text() for path in Path(lightning_memsize.__file__).parent.rglob("*.py")}
 
@@ -37,7 +37,7 @@ def on_another_thread(function):
     return results[0]
 
 
-@pytest.mark.parametrize(("effect", "elsewhere"), [(Effect.SILENCE, "hello"), (Effect.PROFILER, "HELLO")])
+@pytest.mark.parametrize(("effect", "elsewhere"), [(Effect.INLINE_THREADS, "hello"), (Effect.PROFILER, "HELLO")])
 def test_a_patch_reaches_as_far_as_its_effect_says_and_is_undone(effect, elsewhere):
     original = Greeter.greet
     with pytest.raises(KeyError), patch(effect, Greeter, "greet", loudly):
@@ -75,10 +75,10 @@ def callables():
 
 
 def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(monkeypatch):
-    during, patched, construct = Witness(), Witness(), Patch.__init__
+    seen, patched, construct = Witness(), [], Patch.__init__
 
     def loss_fn(module, batch):
-        during[:] = [callables()]
+        seen[:] = [{key: id(item) for key, item in callables().items()}, set(patched)]
         return module(batch).sum()
 
     def run():
@@ -92,10 +92,11 @@ def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(mon
     monkeypatch.setattr(Patch, "__init__", recording)
     before = callables()
     run()
-    changed = {key for key, item in before.items() if during[0].get(key) is not item}
+    during, patched_in_child = seen
+    changed = {key for key, item in before.items() if during.get(key) != id(item)}
     assert (id(torch), "save") in changed
     # Effect.FAKE_GROUP and Effect.FORCE_EAGER go through torch's own switches, which change no function.
-    assert [name for _, name in changed - set(patched)] == []
+    assert [name for _, name in changed - patched_in_child] == []
     after = callables()
     assert [key[1] for key, item in before.items() if after.get(key) is not item] == []
 

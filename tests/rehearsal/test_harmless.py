@@ -5,14 +5,17 @@ import copy
 import functools
 import gc
 import logging
+import os
 import random
 import subprocess
 import sys
 import textwrap
 import threading
-import weakref
+import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torchmetrics
@@ -21,9 +24,10 @@ from torch.utils.data import TensorDataset
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_memsize import MemSizeWarning, estimate, is_rehearsing
-from lightning_memsize.isolation import sandbox as isolation
+from lightning_memsize.isolation import watchdog
 from tests.rehearsal.cases import Lit, mlp, rows, squared
-from tests.truth import Witness, allocator_peak
+from tests.truth import allocator_peak
+from tests.witness import Witness
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "H100"])
 
@@ -67,11 +71,11 @@ def process_state():
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 @pytest.mark.filterwarnings("ignore::lightning_memsize.MemSizeWarning")
 def test_the_process_is_as_it_was(device, ending):
-    copies = Witness()
+    processes = Witness()
 
     class Noisy(Lit):
         def training_step(self, batch, batch_idx):
-            copies.append(weakref.ref(self))
+            processes.append(os.getpid())
             torch.manual_seed(random.getrandbits(8) + np.random.randint(8))
             loss = squared(self, batch)
             if ending:
@@ -81,15 +85,11 @@ def test_the_process_is_as_it_was(device, ending):
     module, batch = Noisy(mlp(), None), rows(16)
     estimate(Lit(mlp(), squared), batch, device=device)
     before = process_state()
-    if ending is KeyboardInterrupt:
-        with pytest.raises(KeyboardInterrupt):
-            estimate(module, batch, device=device, precision="bf16-true")
-    else:
-        estimate(module, batch, device=device, precision="bf16-mixed")
+    result = estimate(module, batch, device=device, precision="bf16-mixed")
+    assert result.method == ("partial" if ending else "traced")
     assert process_state() == before
-    gc.collect()
-    assert copies
-    assert all(reference() is None for reference in copies)
+    assert processes
+    assert not any(map(psutil.pid_exists, processes))
 
 
 @DEVICES
@@ -125,7 +125,7 @@ def test_the_module_and_batch_are_as_they_were(device):
     assert torch.equal(batch, rows(16))
 
 
-def test_hooks_that_close_over_the_module_reach_the_copy():
+def test_hooks_that_close_over_the_module_change_nothing():
     module, seen = Lit(mlp(), lambda module, batch: squared(module, batch) + module.features[-1].sum()), []
     module.features = []
 
@@ -139,7 +139,7 @@ def test_hooks_that_close_over_the_module_reach_the_copy():
     assert (module.features, seen) == ([], [])
 
 
-COUNTER, TOTAL, SCALE, LOSSES = torch.zeros(()), torch.zeros(()), nn.Parameter(torch.ones(128)), Witness()
+COUNTER, TOTAL, SCALE, LOSSES = torch.zeros(()), torch.zeros(()), nn.Parameter(torch.ones(128)), []
 
 
 @functools.cache
@@ -176,39 +176,48 @@ def test_a_global_model_keeps_its_weights(device):
     assert all(weight.requires_grad for weight in TEACHER.parameters())
 
 
-def test_every_layer_of_a_long_list_is_copied():
+def test_every_layer_of_a_long_list_is_hollowed():
     module = traced(lambda module, batch: module.net[-1](batch).sum(), nn.ModuleList(nn.PReLU() for _ in range(600)))
     assert estimate(module, rows(16), precision="64-true").breakdown["parameters"] == 600 * 8
     assert module.net[-1].weight.dtype == torch.float32
 
 
 @DEVICES
-def test_what_outlives_the_step_is_a_real_tensor(device):
+def test_no_tensor_outlives_the_step(device):
     def step(module, batch):
         loss = squared(module, causal_mask(16).to(batch.device) @ batch)
         LOSSES.append(loss)
         return loss
 
     causal_mask.cache_clear()
-    causal_mask(2)  # A cache that was empty would be cleared again.
     traced(step, device=device)
-    assert causal_mask.cache_info().currsize == 2
-    assert torch.equal(causal_mask(16), causal_mask.__wrapped__(16))
-    assert causal_mask(16).mul_(2).sum() > 0
-    assert torch.stack(LOSSES.data).isfinite().all()
-    assert not any(loss.requires_grad for loss in LOSSES)
+    assert (causal_mask.cache_info().currsize, LOSSES) == (0, [])
+
+
+def private_bytes():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
 
 
 def test_no_weight_or_dataset_is_copied():
-    module = Lit(mlp(hidden=2048), lambda module, batch: squared(module, batch + module.data[3][0]))
-    module.data, module.array = TensorDataset(rows(20_000)), np.zeros(1 << 20)
+    def step(module, batch):
+        loss = squared(module, batch + module.data[3][0])
+        grown.append(private_bytes() - before)
+        return loss
+
+    module, grown = Lit(mlp(hidden=4096), step), Witness()
+    module.data, module.array = TensorDataset(rows(1 << 17)), np.ones(1 << 23)
     batch = rows(4096)
+    estimate(Lit(mlp(), squared), batch)
+    before = private_bytes()
     with allocator_peak() as peak:
         assert estimate(module, batch).method == "traced"
     assert peak.bytes < 100_000
+    # A fork starts with its parent's pages, and every copy would add to them.
+    assert max(grown) < 32 << 20
 
 
-def test_a_rehearsal_is_silent_and_says_what_it_is(capsys, caplog, tmp_path):
+def test_a_rehearsal_is_silent_and_says_what_it_is(capfd, caplog, tmp_path):
     answers = Witness()
 
     class Chatty(Lit):
@@ -223,25 +232,27 @@ def test_a_rehearsal_is_silent_and_says_what_it_is(capsys, caplog, tmp_path):
 
     assert estimate(Chatty(mlp(), None), rows(16)).method == "traced"
     assert (set(answers), is_rehearsing()) == ({True}, False)
-    assert (capsys.readouterr(), caplog.records, list(tmp_path.iterdir())) == (("", ""), [], [])
+    assert (capfd.readouterr(), caplog.records, list(tmp_path.iterdir())) == (("", ""), [], [])
 
 
 def test_other_threads_run_real_tensors_meanwhile():
-    results, asked, answered = [], threading.Event(), threading.Event()
+    results, rehearsed = [], Witness()
 
     def elsewhere():
-        asked.wait(60)
+        while not rehearsed:
+            time.sleep(0.01)
         with torch.autocast("cpu", torch.bfloat16):
             results.append((is_rehearsing(), nn.functional.dropout(torch.ones(4), 0.5).softmax(0).sum().item()))
-        answered.set()
+        Path("answered").touch()
 
     class Threaded(Lit):
         def training_step(self, batch, batch_idx):
-            asked.set()
-            answered.wait()
+            rehearsed.append(True)
+            while not Path("answered").exists():
+                time.sleep(0.01)
             return squared(self, batch)
 
-    threading.Thread(target=elsewhere).start()
+    threading.Thread(target=elsewhere, daemon=True).start()
     assert estimate(Threaded(mlp(), None), rows(16), device="H100", precision="16-mixed").method == "traced"
     assert results == [(False, pytest.approx(1))]
 
@@ -249,7 +260,7 @@ def test_other_threads_run_real_tensors_meanwhile():
 def test_an_iterator_is_not_consumed():
     module = Lit(mlp(), lambda module, batch: squared(module, batch) * next(module.schedule))
     module.schedule = (step for step in range(1, 100))
-    assert "iterator" in partial(module).notes[0]
+    assert estimate(module, rows(16)).method == "traced"
     assert next(module.schedule) == 1
 
 
@@ -280,7 +291,7 @@ def test_a_length_that_the_model_predicts_is_partial():
     assert "predicted by the model" in partial(Lit(mlp(), step)).notes[0]
 
 
-def test_flags_that_the_step_sets_are_put_back():
+def test_flags_that_the_step_sets_do_not_last():
     def step(module, batch):
         torch.autograd.set_detect_anomaly(True, check_nan=False)
         torch.use_deterministic_algorithms(True, warn_only=True)
@@ -314,8 +325,8 @@ def never_converges(module, batch):
 
 @pytest.mark.parametrize("step", [spins, never_converges])
 def test_a_step_that_never_ends_is_cut_off(step, monkeypatch):
-    monkeypatch.setattr(isolation, "SECONDS_PER_BATCH", 2)
-    monkeypatch.setattr(isolation, "OPS_PER_BATCH", 2000)
+    monkeypatch.setattr(watchdog, "SECONDS_PER_BATCH", 2)
+    monkeypatch.setattr(watchdog, "OPS_PER_BATCH", 2000)
     note = partial(Lit(mlp(), step)).notes[0]
     assert "2 s or 2,000 ops" in note
     assert f"{__file__}:" in note

@@ -3,6 +3,7 @@
 import mmap
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from torch import nn
 
 from lightning_memsize import estimate
 from lightning_memsize._compat.transformers_host import accelerator_flags
-from lightning_memsize.tracing import zeros
+from lightning_memsize.process import zeros
 from lightning_memsize.units import GIB
+from tests.witness import Witness
 
 
 @pytest.mark.parametrize("flag", ["_is_torch_mps_available", "_is_torch_xpu_available"])
@@ -41,14 +43,14 @@ def test_a_step_that_picks_this_machines_mps_is_counted_on_the_card():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts blocks on disk")
 def test_without_private_mappings_the_zeros_are_a_sparse_file(monkeypatch):
-    sizes, original = [], mmap.mmap
+    sizes = Witness()
 
     def recording(descriptor, size_bytes, **options):
         sizes.append((size_bytes, os.fstat(descriptor).st_blocks * 512))
-        return original(descriptor, size_bytes, **options)
+        return mmap.mmap(descriptor, size_bytes, **options)
 
-    monkeypatch.delattr(mmap, "MAP_PRIVATE")
-    monkeypatch.setattr(mmap, "mmap", recording)
+    as_on_windows = SimpleNamespace(mmap=recording, ACCESS_READ=mmap.ACCESS_READ, ACCESS_WRITE=mmap.ACCESS_WRITE)
+    monkeypatch.setattr(zeros, "mmap", as_on_windows)
     layer = nn.Linear(1 << 16, 17 << 12, device="meta")
     assert estimate(layer, (2, 1 << 16), device="L4").method == "traced"
     mapped_bytes, disk_bytes = max(sizes)

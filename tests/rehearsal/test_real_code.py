@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize import estimate
 from tests.rehearsal.cases import Lit, error_of, mlp, rows, squared
-from tests.truth import Witness
+from tests.witness import Witness
 
 LLAMA = {"vocab_size": 500, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -1,6 +1,7 @@
 """action="scale" and "maximize" against the same run without the callback."""
 
 import math
+import os
 
 import lightning.pytorch as pl
 import pytest
@@ -314,11 +315,11 @@ def test_when_no_size_fits_the_run_stops(action, loader, budget):
 def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
     class TwoFaced(Data):
         def train_dataloader(self):
-            return DataLoader(Stream(), 32) if id(self) == self.real_id else super().train_dataloader()
+            return DataLoader(Stream(), 32) if os.getpid() == self.real_process else super().train_dataloader()
 
         def setup(self, stage):
             super().setup(stage)
-            self.real_id = id(self)
+            self.real_process = os.getpid()
 
     with memsize_warnings() as warned:
         module, trainer = run(lambda: (Net(), TwoFaced()), scaler(8), limit_train_batches=1)

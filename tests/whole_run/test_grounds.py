@@ -12,8 +12,6 @@ from lightning_memsize import Estimate, MemSizeCallback, MemSizeWarning, estimat
 from lightning_memsize.rehearsal.loops import hooks
 from tests.whole_run.cases import CASES, Base, Collects, Run, samples
 
-ONE_SHOT = (number for number in range(9))
-
 
 def planned(run, **options):
     callback = MemSizeCallback(verbose=False, **options)
@@ -35,7 +33,7 @@ class Stream(IterableDataset):
 
 def untraceable():
     if is_rehearsing():
-        next(ONE_SHOT)
+        torch.ones(2, 2).to_sparse_csr()
 
 
 def test_an_ordinary_run_gets_a_plain_verdict_from_three_batches():

@@ -4,13 +4,14 @@ import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import psutil
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.torch_tensors import is_state_dict
-from lightning_memsize.isolation.heap import Mark
 from lightning_memsize.monitor.census import Census, ddp_of, resident
 from lightning_memsize.units import MIB, format_bytes
 
@@ -20,8 +21,32 @@ _UNKNOWN_BYTES = 128 * MIB
 _SHARE = 0.1
 # The weights, two moments of Adam, and an average.
 _COPIES_IN_A_CHECKPOINT = 4
+_NOTABLE_GROWTH_BYTES = 16 * MIB
 
-_found_nothing = Mark()
+
+class _Mark:
+    """The size of the process when its heap was last searched, which takes tenths of a second."""
+
+    def __init__(self) -> None:
+        self._level_bytes = 0
+
+    def set(self) -> None:
+        self._level_bytes = _resident_bytes()
+
+    def is_passed(self) -> bool:
+        """Whether the process has grown notably since, from the lowest size that it was seen at."""
+        level_bytes = _resident_bytes()
+        self._level_bytes = min(self._level_bytes, level_bytes)
+        return level_bytes - self._level_bytes >= _NOTABLE_GROWTH_BYTES
+
+
+def _resident_bytes() -> int:
+    with suppress(psutil.Error):  # A sandbox may hide the process.
+        return int(psutil.Process().memory_info().rss)
+    return 0
+
+
+_found_nothing = _Mark()
 
 
 def leftovers(trainer: Trainer, used_bytes: int) -> Iterator[str]:

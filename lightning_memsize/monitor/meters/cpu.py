@@ -59,6 +59,8 @@ class CpuMeter:
         self._kept = Kept(trainer, process)
         self._running: _Running | None = None
         self._gap: Gap | None = None
+        self._latest_sample: Sample | None = None
+        """An exception can come between any two lines, and a recording that is lost would grow for ever."""
         # For each kind of batch: RSS at the start, and the highest RSS less the tensors' peak.
         self._recent: dict[str, deque[tuple[int, int]]] = {}
         self._reported: tuple[Known | None, int, int] = (None, 0, 0)
@@ -94,7 +96,8 @@ class CpuMeter:
     def _sample(self, census: Census) -> Sample | None:
         if self._profiler_configured or profiler_is_active():
             return None
-        return self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
+        self._latest_sample = self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
+        return self._latest_sample
 
     def begin_hooks(self, *, closely: bool) -> None:
         self._drop_gap()
@@ -221,7 +224,7 @@ class CpuMeter:
         return self._ceiling_bytes - self._process.highest_bytes()
 
     def close(self) -> None:
-        self._drop_gap()
-        running, self._running = self._running, None
-        if running is not None and running.sample is not None:
-            running.sample.finish()
+        sample = self._latest_sample
+        self._latest_sample = self._running = self._gap = None
+        if sample is not None:
+            sample.finish()

@@ -15,7 +15,7 @@ from lightning_memsize.records.notes import Later, Omission
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Alloc, Block, Event, Section, Step
 from lightning_memsize.rehearsal.loops.calendar import Point
 from lightning_memsize.rehearsal.loops.growth import Collector, enlarge
-from lightning_memsize.rehearsal.loops.hooks import cause_of, is_ctrl_c, needs_tracing
+from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
 from lightning_memsize.rehearsal.loops.steps import Steps
 from lightning_memsize.rehearsal.loops.stock import counters_in, left_by, squash
 from lightning_memsize.rehearsal.loops.visits import Stretch, Visit
@@ -57,8 +57,6 @@ class Epochs:
         try:
             yield
         except BaseException as error:
-            if is_ctrl_c(error):
-                raise
             kind: Any = "later_untraced" if needs_tracing(error, self._steps.context) else "later_stopped"
             line = failing_line(error)
             self._steps.trace.note(Omission(kind, f"{subject} ({line})" if line else subject, cause_of(error)))

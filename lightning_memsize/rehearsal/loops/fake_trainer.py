@@ -1,4 +1,4 @@
-"""The Trainer that the module's copy sees: like the user's, but it logs nothing, saves nothing and is never fitted."""
+"""The Trainer that the rehearsed module sees: like the user's, but it logs and saves nothing, and is never fitted."""
 
 import copy
 import importlib
@@ -8,7 +8,6 @@ from typing import Any
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_steps import entry_point_loader
-from lightning_memsize.isolation.copying import sharing_copy
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import answer, ignore, patch
 from lightning_memsize.records.course import DEFAULT_EPOCHS
@@ -18,6 +17,9 @@ from lightning_memsize.rehearsal.loops.calendar import Calendar
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
 BATCHES_PER_EPOCH = 100_000
 _HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+# They are never freed, since they lead to tensors on the GPU.
+_real_attributes: list[dict[str, Any]] = []
 
 
 class _Length:
@@ -36,8 +38,8 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
         estimated_stepping_batches = arguments["max_steps"] if arguments["max_steps"] > 0 else BATCHES_PER_EPOCH
         world_size = num_devices = job.parallelism.world_size
         save_checkpoint = ignore
-        train_dataloader = property(lambda self: _Length() if training is None else sharing_copy(training))
-        val_dataloaders = property(lambda self: sharing_copy(validation))
+        train_dataloader = property(lambda self: _Length() if training is None else training)
+        val_dataloaders = property(lambda self: validation)
         callback_metrics: Any = None
         is_last_batch = property(lambda self: calendar.is_last_batch())
 
@@ -74,6 +76,13 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
     trainer.callbacks, trainer.callback_metrics = [listener()], {}
     trainer.fit_loop.setup_data = ignore
     return trainer
+
+
+def take_place_of(real: Any, fake: Any) -> None:
+    """Have the user's Trainer answer as the fake one does, for code that knows it by a global name."""
+    _real_attributes.append(vars(real))
+    real.__dict__ = vars(fake)
+    real.__class__ = type(fake)
 
 
 def _precision(package: ModuleType, job: Job) -> Any:

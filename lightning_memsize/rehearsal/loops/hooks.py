@@ -1,6 +1,5 @@
 """The hooks around the steps, of the module and of the Trainer's other callbacks. One that fails is only left out."""
 
-import dis
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,13 +9,14 @@ import torch
 from lightning_memsize._compat.callbacks import AVERAGING, has_hook, has_hooks
 from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize.batches import tensors_in
-from lightning_memsize.isolation.sandbox import Watchdog
+from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable
-from lightning_memsize.isolation.switches import no_instruments
 from lightning_memsize.isolation.time_limit import is_out_of_time
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.process.patching import ignore
 from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Alloc, Trace
+from lightning_memsize.rehearsal.loops.instruments import no_instruments
 from lightning_memsize.rehearsal.loops.stock import net_effect
 from lightning_memsize.tracing.context import Context, LeavesTheDevice
 from lightning_memsize.tracing.source_lines import failing_line
@@ -82,6 +82,20 @@ class Hooks:
             if overrides(self._module, name):
                 self._guarded(name, getattr(self._module, name))
 
+    def around_the_step(self, name: str, *args: Any) -> None:
+        """Call a batch's hook. A failure in the module's own is one of the step."""
+        self.of_callbacks(name, *args)
+        if overrides(self._module, name) and not self._is_skipped(name):
+            getattr(self._module, name)(*args)
+
+    def _is_skipped(self, name: str) -> bool:
+        """Hooks are where code saves and uploads, so they run only where the system refuses writes."""
+        if seal.is_enforced():
+            return False
+        self.has_stopped = True
+        self._trace.note(Omission("hook_skipped", name))
+        return True
+
     @property
     def has_metrics(self) -> bool:
         return bool(self._metrics[self.trainer.training])
@@ -95,7 +109,7 @@ class Hooks:
             self._guarded(f"The metric {name!r}", metric.reset)
 
     def _guarded(self, name: str, hook: Callable[..., Any], *args: Any) -> None:
-        if name in self._too_slow:
+        if name in self._too_slow or self._is_skipped(name):
             return
         context, trace = self._context, self._trace
         # What a hook makes of placeholders says nothing about the step.
@@ -107,11 +121,9 @@ class Hooks:
         self._watchdog.restart(SECONDS_PER_HOOK)
         context.in_hook, context.evaluator.largest_bytes = True, _LARGEST_COMPUTED_BYTES
         try:
-            with no_instruments(LeavesTheDevice):
+            with no_instruments():
                 hook(*args)
         except BaseException as error:
-            if is_ctrl_c(error):
-                raise
             self.has_stopped, left_out = True, self._omission(name, error)
             for module, mode in modes:
                 module.training = mode
@@ -134,15 +146,6 @@ class Hooks:
             self._too_slow.add(name)
         kind: Any = "hook_untraced" if needs_tracing(error, self._context) else "hook_stopped"
         return Omission(kind, subject, cause_of(error), _WORKING_COPIES * self.grown_bytes)
-
-
-def is_ctrl_c(error: BaseException) -> bool:
-    """Code that ends a run at some epoch may raise the same exception itself, and must not end it before it starts."""
-    if not isinstance(error, KeyboardInterrupt) or (last := error.__traceback__) is None:
-        return False
-    while last.tb_next is not None:
-        last = last.tb_next
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
 
 
 def needs_tracing(error: BaseException, context: Context) -> bool:

@@ -1,4 +1,4 @@
-"""Sets the module's copy up as a Trainer would: on the device, with its optimizers and callbacks."""
+"""Sets the hollow module up as a Trainer would: on the device, with its optimizers and callbacks."""
 
 import re
 import sys
@@ -12,19 +12,18 @@ from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat.callbacks import taking_memory
 from lightning_memsize._compat.classes import is_a, overrides, package_of
 from lightning_memsize._compat.lightning_steps import real_optimizers
-from lightning_memsize.isolation.journal import Journal
-from lightning_memsize.isolation.sandbox import Watchdog
-from lightning_memsize.isolation.state import fence
+from lightning_memsize.isolation import seal
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import SETUP, Alloc, Trace
+from lightning_memsize.rehearsal.hollowing import Hollower, hollow_scripted
 from lightning_memsize.rehearsal.loops.calendar import Calendar, Point
-from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer
+from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, take_place_of
 from lightning_memsize.rehearsal.loops.hooks import Hooks, held_by
 from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.loops.steps import Steps
-from lightning_memsize.rehearsal.module_copy import HollowCopier, copy_scripted
 from lightning_memsize.rehearsal.placing import materialise, move
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.ranks.rank import Rank
@@ -46,34 +45,31 @@ class Loop:
         self._trainer: Any = None
         self._hooks: Hooks | None = None
 
-    def set_up(self, rank: Rank, journal: Journal) -> Steps:
-        """Copy the module, move it to the device and build its optimizers."""
+    def set_up(self, rank: Rank) -> Steps:
+        """Make the module hollow, move it to the device and build its optimizers."""
         job, context, labels = self._job, self._context, self._labels
         labels.start(SETUP)
         calendar = _calendar_of(job)
         trainer = self._trainer = fake_trainer(self._package, job, calendar, self._on_hook)
         trainer.state.fn = self._package.trainer.states.TrainerFn(job.stage)
-        copier = HollowCopier(context, trainer)
-        copier.unsharded = rank.unsharded
-        for shared in rank.shared:
-            copier.share(shared)
-        copy_scripted(job.module, copier, context)
+        if job.loop is not None:
+            take_place_of(job.module.trainer, trainer)
+        hollower = Hollower(context, trainer)
+        hollower.unsharded = rank.unsharded
+        hollow_scripted(job.module, hollower, context)
         with context.paused():
-            root = copier.copy(job.module)
-            datamodule = copier.copy(job.loop and job.loop.datamodule)
-            callbacks = self._copy_callbacks(copier)
-            # They may name the module outright, in place of their argument, and may hold other models.
-            known = set(copier.memo)
-            make_optimizer, loss_fn = copier.redirect(job.optimizer, job.loss_fn)
-            held = [new for key, new in copier.memo.items() if key not in known and isinstance(new, torch.nn.Module)]
-            copier.guard_the_rest(journal)
-            journal.keep(make_optimizer, loss_fn)
-        resident = copier.resident
-        self._trace.counted_addresses |= copier.addresses
-        others = (block for block in job.on_the_card if block not in copier.blocks)
+            root = hollower.hollow(job.module)
+            datamodule = hollower.hollow(job.loop and job.loop.datamodule)
+            callbacks = hollower.hollow(taking_memory(job.loop.callbacks if job.loop else ()))
+            # These two may hold other models.
+            known = len(hollower.modules)
+            make_optimizer, loss_fn = hollower.hollow((job.optimizer, job.loss_fn))
+            held = hollower.modules[known:]
+        resident = hollower.resident
+        self._trace.counted_addresses |= hollower.addresses
+        others = (block for block in job.on_the_card if block not in hollower.blocks)
         context.ledger.events += (Alloc(replace(block, category="buffers")) for block in others)
-        shared_ids = {key for key, each in copier.memo.items() if key == id(each)}
-        del copier
+        del hollower  # It would keep tensors alive that the move frees.
         module = (
             root
             if is_a(root, "LightningModule")
@@ -84,7 +80,7 @@ class Loop:
         # Without a Trainer nothing else would fetch what the module needs to build itself.
         # What a strategy splits is counted by its model, from the move on.
         counts = job.target.card and job.parallelism.keeps_weights_whole
-        with nullcontext() if counts else context.uncounted(), fence(up=job.loop is not None and not job.stands_alone):
+        with nullcontext() if counts else context.uncounted():
             rank.prepare(root)
             if job.loop is None and next(module.parameters(), None) is None:
                 module.setup(job.stage)
@@ -93,6 +89,7 @@ class Loop:
             if job.loop is None or job.stands_alone:
                 with trainer.precision_plugin.module_init_context():
                     module.configure_model()
+            seal.end_access()
             if job.edit_module is not None:
                 job.edit_module(root)
             materialise(module)
@@ -105,19 +102,13 @@ class Loop:
         self._hooks = Hooks(trainer, callbacks, context, self._trace, self._watchdog)
         if job.stage == "fit":
             self._build_optimizers()
-        return Steps(job, self._trace, context, labels, self._watchdog, self._hooks, calendar, shared_ids)
+        return Steps(job, self._trace, context, labels, self._watchdog, self._hooks, calendar)
 
     def _on_hook(self, name: str, *args: Any) -> None:
         if name == "on_before_optimizer_step":
             self._labels.start("optimizer")
         if self._hooks is not None:
             self._hooks.of_callbacks(name, *args)
-
-    def _copy_callbacks(self, copier: HollowCopier) -> list[Any]:
-        pairs = [(each, copier.own(each)) for each in taking_memory(self._job.loop.callbacks if self._job.loop else ())]
-        if names := [type(original).__name__ for original, duplicate in pairs if duplicate is None]:
-            self._trace.note(Omission("callbacks", ", ".join(names)))
-        return [duplicate for _, duplicate in pairs if duplicate is not None]
 
     def _place_held(self, models: list[torch.nn.Module], callbacks: list[Any]) -> None:
         """Count the models that a callback or a plain module's `loss_fn` holds, such as an average or a teacher."""

@@ -13,18 +13,18 @@ from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
 from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, on_host, rows_of, stretched, tensors_in
-from lightning_memsize.isolation.sandbox import Watchdog
 from lightning_memsize.isolation.state import Untraceable
+from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.pieces import joined, pieces_of, sized_for
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import PREDICTIONS
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Step, Trace
+from lightning_memsize.rehearsal.hollowing import hollow_copy
 from lightning_memsize.rehearsal.loops.calendar import Calendar
 from lightning_memsize.rehearsal.loops.hooks import Hooks
 from lightning_memsize.rehearsal.loops.luck import Luck
 from lightning_memsize.rehearsal.loops.stock import Place, places_in
-from lightning_memsize.rehearsal.module_copy import HollowCopier
 from lightning_memsize.tracing import sparse
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import blocks_of, slot_of
@@ -47,7 +47,6 @@ class Steps:
         watchdog: Watchdog,
         hooks: Hooks,
         calendar: Calendar,
-        shared_ids: set[int],
     ) -> None:
         self.job, self.trace, self.context, self.labels = job, trace, context, labels
         self.hooks, self.calendar, self.luck = hooks, calendar, Luck(context.evaluator)
@@ -56,14 +55,14 @@ class Steps:
         """Of training."""
         self.assumed: dict[int, int] = {}
         """By the id of each optimizer whose steps were made up, how many it then had."""
-        self._watchdog, self._shared_ids = watchdog, shared_ids
+        self._watchdog = watchdog
         self._results = SimpleNamespace(kept=[])
         self._loaded: Any = None
 
     def places(self) -> dict[str, tuple[Place, int]]:
         """Wherever batches may leave something."""
         callbacks = ((type(each).__name__, each) for each in self.hooks.callbacks)
-        found = places_in([*self.module.named_modules(prefix="self"), *callbacks], self._shared_ids)
+        found = places_in([*self.module.named_modules(prefix="self"), *callbacks])
         results = Place(PREDICTIONS, vars(self._results), "kept")
         return {**found, PREDICTIONS: (results, results.length)}
 
@@ -80,7 +79,7 @@ class Steps:
         is_first = main and not self.trace.input_bytes
         category, ledger.category = ledger.category, "inputs"
         with context.paused():
-            batch = HollowCopier(context).copy(template)
+            batch = hollow_copy(template, context)
             if is_first:
                 self.trace.batch_size = batch_size_of(batch)
             slots = (has_storage(tensor) and slot_of(tensor) for tensor in tensors_in(batch))
@@ -140,15 +139,13 @@ class Steps:
         batch = None if iterator else self._fetch(template, 0, main=True)
         lightning_steps.set_batch_index(self.trainer, index)
         shown = self.calendar.start_batch(shown, self.trainer.steps_done)
-        hooks.of_callbacks("on_train_batch_start", batch, shown)
-        module.on_train_batch_start(batch, shown)
+        hooks.around_the_step("on_train_batch_start", batch, shown)
         output = self._step(
             lambda piece: lightning_steps.train_on(self.trainer, piece, index, shown, iterator), batch, self.job.cut
         )
         if hooks.exist("on_train_batch_end"):
             labels.start(HOOKS)
-            hooks.of_callbacks("on_train_batch_end", output, batch, shown)
-            module.on_train_batch_end(output, batch, shown)
+            hooks.around_the_step("on_train_batch_end", output, batch, shown)
 
     def cycle(self, template: Any, first: int, *, steady: bool, around_last: Around = nullcontext) -> int:
         """One optimizer step, from the batch with the index `first`. Returns the index after it."""
@@ -227,7 +224,7 @@ class Steps:
         self, phase: str, templates: Sequence[Any], index: int, *, steady: bool = False, whole: bool = False
     ) -> list[int]:
         """The batch at this index of each loader. Returns where the events of each start."""
-        job, module, hooks, starts = self.job, self.module, self.hooks, []
+        job, hooks, starts = self.job, self.hooks, []
         for loader_index, template in enumerate(templates):
             where = (index, loader_index) if len(templates) > 1 else (index,)
             self.labels.emit(Step(steady))
@@ -236,12 +233,10 @@ class Steps:
             main, fetches = job.stage != "fit" and loader_index == 0, job.takes_iterator(f"{phase}_step")
             iterator = self._iterator(template, index, loader_index, main) if fetches else None
             batch = None if iterator else self._fetch(template, loader_index, main)
-            hooks.of_callbacks(f"on_{phase}_batch_start", batch, *where)
-            getattr(module, f"on_{phase}_batch_start")(batch, *where)
+            hooks.around_the_step(f"on_{phase}_batch_start", batch, *where)
             step = partial(lightning_steps.infer_on, self.trainer, f"{phase}_step", indices=where, iterator=iterator)
             output = self._step(step, batch, job.validation_cut if job.stage == "fit" else job.cut, whole=whole)
-            hooks.of_callbacks(f"on_{phase}_batch_end", output, batch, *where)
-            getattr(module, f"on_{phase}_batch_end")(output, batch, *where)
+            hooks.around_the_step(f"on_{phase}_batch_end", output, batch, *where)
             if phase == "predict" and job.loop and job.loop.keeps_predictions:
                 self._results.kept.append(on_host(output))
             del batch, output

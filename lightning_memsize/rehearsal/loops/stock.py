@@ -1,7 +1,7 @@
-"""What one batch leaves behind, and making the copy look as if any number of batches had."""
+"""What one batch leaves behind, and making the module look as if any number of batches had."""
 
 from collections import Counter, deque
-from collections.abc import Container, Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,8 +71,8 @@ class Place(NamedTuple):
             return len(value) if is_sized else 0
 
 
-def places_in(owners: Iterable[tuple[str, Any]], shared: Container[int]) -> dict[str, tuple[Place, int]]:
-    """Each place that the owners' attributes lead to, with its length. `shared` objects are not entered."""
+def places_in(owners: Iterable[tuple[str, Any]]) -> dict[str, tuple[Place, int]]:
+    """Each place that the owners' attributes lead to, with its length."""
     seen: set[int] = set()
 
     def inside(name: str, owner: Any, depth: int) -> Iterator[Place]:
@@ -84,7 +84,7 @@ def places_in(owners: Iterable[tuple[str, Any]], shared: Container[int]) -> dict
     def visit(name: str, holder: Any, key: Any, depth: int) -> Iterator[Place]:
         value = holder[key]
         kind = type(value)
-        if kind in PLAIN or id(value) in shared or id(value) in seen:
+        if kind in PLAIN or id(value) in seen:
             return
         if issubclass(kind, list | deque) or kind is torch.Tensor:
             seen.add(id(value))
@@ -96,7 +96,9 @@ def places_in(owners: Iterable[tuple[str, Any]], shared: Container[int]) -> dict
         elif issubclass(kind, torch.nn.Module):
             for prefix, part in value.named_modules(prefix=name):
                 yield from () if id(part) in seen else inside(prefix, part, _DEEPEST - 1)
-        elif depth < _DEEPEST and not (callable(value) or is_a(value, "Trainer", "Dataset", "DataLoader", "module")):
+        elif depth < _DEEPEST and not (
+            callable(value) or is_a(value, "Trainer", "Dataset", "DataLoader", "module", "Logger", "Queue", "Thread")
+        ):
             yield from inside(name, value, depth + 1)
 
     owners = list(owners)

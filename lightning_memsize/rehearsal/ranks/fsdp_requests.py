@@ -98,7 +98,7 @@ def _control(note: Callable[[Note], None], module: nn.Module, name: str, /, *arg
 
 
 def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:
-    """By module name, from intercepted calls on a copy or from a module that is really sharded."""
+    """By module name, from intercepted calls or from a module that is really sharded."""
     requests: dict[str, Request] = {}
     by_unit: dict[object, Request] = {}
     for name, module in root.named_modules():
@@ -137,7 +137,7 @@ def fsdp1_requests(root: nn.Module, job: Job, options: Fsdp) -> dict[str, Reques
     # Lightning leaves a module alone once any part of it has been wrapped by hand.
     if requests:
         return requests
-    ignored = _ignored(root, job, options)
+    ignored = _ignored(options)
     if options.wrap_policy is not None:
         for module, overrides in picked_by(options.wrap_policy, root).items():
             requests[names[module]] = fsdp1_request(job, options, overrides)
@@ -151,12 +151,10 @@ def fsdp1_requests(root: nn.Module, job: Job, options: Fsdp) -> dict[str, Reques
     return {name: replace(request, ignored=ignored) for name, request in requests.items()}
 
 
-def _ignored(root: nn.Module, job: Job, options: Fsdp) -> frozenset[nn.Parameter]:
-    """The strategy names parts of the user's module. These are the same parts of `root`."""
+def _ignored(options: Fsdp) -> frozenset[nn.Parameter]:
+    """Return the weights of the modules and parameters that the strategy leaves whole."""
     parts = [item.parameters() if isinstance(item, nn.Module) else [item] for item in options.ignored]
-    originals = {parameter for part in parts for parameter in part}
-    names = {name for name, parameter in job.module.named_parameters() if parameter in originals}
-    return frozenset(parameter for name, parameter in root.named_parameters() if name in names)
+    return frozenset(parameter for part in parts for parameter in part)
 
 
 def mixed_precision(job: Job, options: Fsdp) -> Any:

@@ -1,4 +1,4 @@
-"""Group a module's parameters into FSDP's units, and make its copy compute as those units would."""
+"""Group a module's parameters into FSDP's units, and make it compute as those units would."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -16,7 +16,7 @@ from lightning_memsize.records.trace import STEPS, Unit, lineage_of
 from lightning_memsize.rehearsal.placing import materialise
 from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
 
-# Where the copy keeps its units. They are read before its parameters change dtype.
+# Where the module keeps its units. They are read before its parameters change dtype.
 UNITS = "_memsize_units"
 TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -26,22 +26,22 @@ def units_of(module: nn.Module, job: Job) -> list[Unit]:
     return list(_units(module, job))
 
 
-def wrap_copy(copy: nn.Module, job: Job) -> None:
-    """Give the module's copy FSDP's dtypes and activation checkpointing. Nothing is wrapped, so names stay."""
-    units = _units(copy, job)
-    vars(copy)[UNITS] = list(units)
-    parameters = dict(copy.named_parameters())
+def wrap_in_units(root: nn.Module, job: Job) -> None:
+    """Give the hollow module FSDP's dtypes and activation checkpointing. Nothing is wrapped, so names stay."""
+    units = _units(root, job)
+    vars(root)[UNITS] = list(units)
+    parameters = dict(root.named_parameters())
     dtypes = {parameters[name]: request.param_dtype for unit, request in units.items() for name in unit.shapes}
-    materialise(copy, dtypes)
+    materialise(root, dtypes)
 
     options = job.parallelism.fsdp
     if options and options.checkpointing_policy is not None:
-        for module in picked_by(options.checkpointing_policy, copy):
+        for module in picked_by(options.checkpointing_policy, root):
             module.forward = partial(checkpoint, module.forward, use_reentrant=False)
     settled: set[nn.Module] = set()
     for unit, request in units.items():
         for name in unit.modules:
-            module = copy.get_submodule(name)
+            module = root.get_submodule(name)
             _cast_buffers([child for child in module.modules() if child not in settled], request.buffer_dtype)
             settled.update(module.modules())
             if request.input_dtype or request.output_dtype:

@@ -18,7 +18,6 @@ from lightning_memsize.process.patching import patch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.devices import visible_device
 from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
 from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     MARK,
@@ -32,33 +31,31 @@ from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 
 
 class Rank:
-    """Makes the module's copy behave as one rank's, and records how it asks to be sharded."""
+    """Makes the hollow module behave as one rank's, and records how it asks to be sharded."""
 
     def __init__(self, job: Job, trace: Trace) -> None:
         self._job = job
         self._trace = trace
-        self._copy: nn.Module | None = None
+        self._root: nn.Module | None = None
         self._mesh: Any = None
         self._sharded: dict[str, Request] = {}
-        self.shared: list[object] = []
-        """What the copy must refer to rather than duplicate: FSDP2's state, which `prepare` then takes off it."""
-        self._names = {weight: name for name, weight in job.module.named_parameters()}
-        """Read now: in the rehearsal, the original may lead to parts of its copy."""
+        self._names = {id(weight): name for name, weight in job.module.named_parameters()}
         self.unsharded: dict[int, torch.Tensor] = {}
 
-    def prepare(self, copy: nn.Module) -> None:
-        """Call this on the copy, before its `configure_model`."""
-        self._copy = copy
+    def prepare(self, root: nn.Module) -> None:
+        """Call this on the hollow module, before its `configure_model`."""
+        self._root = root
         parallelism = self._job.parallelism
-        if parallelism.world_size > 1 and is_a(copy, "LightningModule"):
-            # The copy's own all_gather ends here too.
-            trainer: Any = copy.trainer
+        if parallelism.world_size > 1 and is_a(root, "LightningModule"):
+            # The module's own all_gather ends here too.
+            trainer: Any = root.trainer
             trainer.strategy.all_gather = partial(_all_gather, parallelism.world_size)
         if self._mesh is not None:
-            torch_distributed.set_device_mesh(copy, self._mesh)
+            torch_distributed.set_device_mesh(root, self._mesh)
+            # A shard that becomes whole is another object, under the same name.
             for request in set(self._sharded.values()):
-                request.ignored = frozenset(copy.get_parameter(self._names[each]) for each in request.ignored)
-            for name, module in copy.named_modules():
+                request.ignored = frozenset(root.get_parameter(self._names[id(each)]) for each in request.ignored)
+            for name, module in root.named_modules():
                 torch_distributed.strip_fully_shard(module)
                 if name in self._sharded:
                     mark(module, self._sharded[name], self._trace.note)
@@ -79,13 +76,11 @@ class Rank:
         stack.callback(self._finish)
         if parallelism.kind == "model_parallel":
             self._mesh = getattr(self._job.module, "device_mesh", None)
-            kind = visible_device(self._job).type
+            kind = "cuda" if self._job.target.card else "cpu"
             if self._mesh is None or (*self._mesh.shape, self._mesh.device_type) != (*parallelism.mesh_shape, kind):
                 self._mesh = torch_distributed.mesh_without_devices(kind, parallelism.mesh_shape)
             stack.enter_context(torch_distributed.unseeded_dtensors())
             self._sharded = fsdp2_requests(self._job.module, parallelism.world_size)
-            found = map(torch_distributed.fully_shard_arguments, self._job.module.modules())
-            self.shared = [state for state, _ in filter(None, found)]
             marking = partial(mark_fully_sharded, parallelism.world_size, self._trace.note)
             stack.enter_context(torch_distributed.redirected_fully_shard(marking))
             self.unsharded = unsharded_weights(self._job.module)
@@ -96,12 +91,12 @@ class Rank:
         self._check_weights(self._job.module)
 
     def _finish(self) -> None:
-        if self._copy is not None:
-            self._trace.units = vars(self._copy).get(UNITS)
-            self._check_weights(self._copy)
+        if self._root is not None:
+            self._trace.units = vars(self._root).get(UNITS)
+            self._check_weights(self._root)
 
     def _check_weights(self, root: nn.Module) -> None:
-        """Find what is already split in a way that the copy hides."""
+        """Find what is already split in a way that hollowing hides."""
         if "torch.distributed.fsdp" not in sys.modules:
             return
         from torch.distributed.fsdp import FullyShardedDataParallel
@@ -117,7 +112,7 @@ class Rank:
 
 @contextmanager
 def single_rank(job: Job, trace: Trace) -> Iterator[Rank]:
-    """Enter this around copying and rehearsing, outside any tensor mode. On leaving, it sets `trace.units`."""
+    """Enter this around hollowing and rehearsing, outside any tensor mode. On leaving, it sets `trace.units`."""
     rank = Rank(job, trace)
     with ExitStack() as stack:
         stack.enter_context(deepspeed.optimizers_without_kernels())

@@ -1,14 +1,11 @@
 """What a rehearsal changes in other libraries, each only if the user's code imports it."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from lightning_memsize._compat.one_time import first_import
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.imports import adapted
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.libraries import (
     flash_attention,
@@ -41,25 +38,3 @@ def adapted_libraries(context: Context) -> AbstractContextManager[None]:
         return lambda module: adapter(module, context)
 
     return adapted({name: list(map(bound, adapters)) for name, adapters in _ADAPTERS.items()})
-
-
-@contextmanager
-def adapted(adapters: dict[str, list[Callable[[Any], AbstractContextManager[object]]]]) -> Iterator[None]:
-    """Enter each adapter on the module that it is listed under, now or when that is first imported."""
-    waiting = dict(adapters)
-
-    def adapt(name: str) -> None:
-        for adapter in waiting.pop(name, ()) if sys.modules.get(name) else ():
-            stack.enter_context(adapter(sys.modules[name]))
-
-    def load(original: Callable[..., Any], name: str, *args: Any) -> Any:
-        is_new = name not in sys.modules
-        module = original(name, *args)
-        if is_new:
-            adapt(name)
-        return module
-
-    with ExitStack() as stack, patch(Effect.LIBRARIES, *first_import(), load):
-        for name in adapters:
-            adapt(name)
-        yield

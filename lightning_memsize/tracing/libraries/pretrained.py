@@ -1,7 +1,6 @@
 """`from_pretrained` from the config alone. The library's own loader runs, on empty weights of the right shapes."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -10,10 +9,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat import transformers_loading as names
-from lightning_memsize.isolation.forking import is_apart
-from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import is_cached
 from lightning_memsize.process.patching import answer, ignore, patches
 from lightning_memsize.tracing.context import Context
 from lightning_memsize.tracing.hollow import forget_blanks
@@ -25,8 +21,6 @@ Replacements = dict[tuple[Any, str], Callable[..., Any]]
 
 @contextmanager
 def _empty_weights(context: Context, model: Any) -> Iterator[dict[str, torch.Tensor]]:
-    if not context.hollowing and any(is_cached(frame) for frame, _ in traceback.walk_stack(None)):
-        raise Untraceable("it calls from_pretrained in a cached function, which would keep a model without weights")
     with (context.hollowing or nullcontext)():
         tied = getattr(model, "all_tied_weights_keys", ())
         shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
@@ -71,18 +65,13 @@ def _download(original: Callable[..., Any], *args: Any, ignore_patterns: Any = N
     return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHTS], **kwargs)
 
 
-def _unless_lasting(replacement: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A model that a step or a hook loads may stay in a cache for the real run, and so needs its weights."""
-    return original(*args, **kwargs) if flags.fenced and not is_apart() else replacement(original, *args, **kwargs)
-
-
 def _replacing(replacements: Replacements) -> AbstractContextManager[None]:
-    present = {place: partial(_unless_lasting, each) for place, each in replacements.items() if hasattr(*place)}
+    present = {place: each for place, each in replacements.items() if hasattr(*place)}
     return patches(Effect.LIBRARIES, present)
 
 
 def never_saved(class_name: str, modeling: Any, context: Context) -> AbstractContextManager[None]:
-    """Weights that were never loaded must not take the place of real ones."""
+    """Weights that were never loaded would only fill the scratch folder, or a repository on the Hub."""
     owner = getattr(modeling, class_name)
     return patches(Effect.LIBRARIES, {(owner, name): ignore for name in ("save_pretrained", "push_to_hub")})
 
