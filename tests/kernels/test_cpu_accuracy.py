@@ -1,5 +1,10 @@
 """`peak_bytes` against the CPU allocator's own events over a real `Trainer.fit`."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -35,6 +40,18 @@ def test_under_autocast(name, request):
 def test_random_models(family, seed):
     case, options = random_run(family, seed)
     assert abs(case.error(**options)) < THROUGH_ONEDNN
+
+
+def test_with_all_instructions_of_this_processor():
+    """With AMX, oneDNN chooses its blocks by a model of the caches, which the rules do not follow."""
+    code = (
+        "from tests.kernels.cpu_random import FAMILIES, random_run\n"
+        "for family in FAMILIES:\n"
+        "    print(random_run(family, 2)[0].error(precision='bf16-mixed'))"
+    )
+    options = {"env": os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}, "cwd": Path(__file__).parents[2]}
+    errors = subprocess.check_output([sys.executable, "-c", code], text=True, **options).split()
+    assert len(errors) == len(FAMILIES) and max(abs(float(error)) for error in errors) < 0.05, errors
 
 
 @pytest.mark.parametrize(("window", "size"), [(3, 2), (5, 4), (5, 5)])

@@ -14,7 +14,7 @@ from lightning_memsize.units import round_up
 _FEWEST_PRODUCTS = 16**3
 # oneDNN 3.5 to 3.12, src/cpu/x64/matmul/brgemm_matmul_utils.cpp.
 _COLUMN_BLOCK = 64
-_DEPTH_ALIGNMENT = 32
+_CACHE_LINE_BYTES = 64
 _MOST_COLUMN_BLOCKS = 16
 # aten/src/ATen/native/cpu/FlashAttentionKernel.cpp: rows of a block of queries by the least length that gets it.
 _QUERY_BLOCKS = {768: 256, 192: 64, 0: 32}
@@ -40,20 +40,23 @@ def _blocking(batch: int, rows: int, column_blocks: int, copies_left: bool) -> t
     return (lowest, 1) if waste(best) == float("inf") else best
 
 
-def onednn_matmul_bytes(batch: int, rows: int, depth: int, columns: int, transposed: bool) -> int:
-    """For 16-bit operands, of which the left may be `transposed`."""
+def onednn_matmul_bytes(batch: int, rows: int, depth: int, columns: int, transposed: bool, dtype: torch.dtype) -> int:
+    """For 16-bit operands, of which the left may be `transposed`. AMX takes other blocks, which are not modelled."""
     threads = torch.get_num_threads()
     if not multiplies_bf16():
         # src/cpu/matmul/gemm_bf16_matmul.cpp keeps the whole product in fp32.
         return 4 * rows * columns * min(batch, threads)
     # Each thread repacks a block of the right operand, perhaps one of the left, and sums its block in fp32.
-    copies_left = transposed or (rows >= 1024 and depth >= 4096 and depth.bit_count() == 1)
+    is_widened = dtype is torch.float16  # AVX-512 multiplies copies in fp32.
+    itemsize = 4 if is_widened else 2
+    copies_left = is_widened or transposed or (rows >= 1024 and depth >= 4096 and depth.bit_count() == 1)
     height, width = _blocking(batch, rows, -(-columns // _COLUMN_BLOCK), copies_left)
     step = min(depth, 1024 if depth > 1024 and not transposed else 512)
-    padded = round_up(step, _DEPTH_ALIGNMENT)
-    left = 2 * height * (padded + _DEPTH_ALIGNMENT * (padded >= 512)) if copies_left else 0
+    line = _CACHE_LINE_BYTES // itemsize
+    padded = round_up(step, line)
+    left = itemsize * height * (padded + line * (padded >= 512)) if copies_left else 0
     sums = 4 * height * min(columns, _COLUMN_BLOCK) * (width if depth > step else 1)
-    return threads * (left + 2 * _COLUMN_BLOCK * padded + sums)
+    return threads * (left + itemsize * _COLUMN_BLOCK * padded + sums)
 
 
 def _is_dense(matrices: torch.Tensor) -> bool:
@@ -73,7 +76,7 @@ def matmul(call: OpCall) -> Iterator[ScratchStep]:
             yield Temporary(operand.shape[-2:].numel() * operand.element_size())
     if in_onednn:
         transposed = left.stride(-1) != 1 and (_is_dense(left) if left.dim() == 3 else blas_can_read(left))
-        yield Temporary(onednn_matmul_bytes(batch, rows, depth, columns, transposed))
+        yield Temporary(onednn_matmul_bytes(batch, rows, depth, columns, transposed, left.dtype))
 
 
 def _attention_block(call: OpCall) -> tuple[int, int]:
