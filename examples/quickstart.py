@@ -47,6 +47,6 @@ def train(action, steps):
 if __name__ == "__main__":
     print('\n=== action="warn": the run goes ahead as written ===\n', flush=True)
     train("warn", steps=4)
-    print('\n=== action="scale": a smaller batch, with accumulation to match ===\n', flush=True)
+    print('\n=== action="scale": each batch in micro-batches that fit ===\n', flush=True)
     train("scale", steps=12)
     print("\nSee the measured peaks with: tensorboard --logdir lightning_logs")

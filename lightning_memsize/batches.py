@@ -22,7 +22,8 @@ from lightning_memsize.process.objects import attributes_of
 
 Shapes = dict[tuple[Any, ...], tuple[int, ...]]
 
-_ENTER = object()
+ENTER = object()
+"""What a function for `map_parts` returns for a container whose parts it wants to see."""
 _DEEPEST = 8
 _LONGEST_READ = 32
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -48,7 +49,7 @@ def _parts(value: Any, objects: bool = True) -> Mapping[Any, Any] | list[Any] | 
 
 def _leaves(value: Any, objects: bool, path: tuple[Any, ...], above: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
     """Each array, text and flat list, with the keys that lead to it. `above` stops cycles."""
-    if issubclass(type(value), (*_ARRAYS, str, bytes)) or _is_flat(value):
+    if issubclass(type(value), (*_ARRAYS, str, bytes)) or is_flat(value):
         yield path, value
     elif len(path) < _DEEPEST and id(value) not in above:
         parts, above = _parts(value, objects), (*above, id(value))
@@ -59,7 +60,7 @@ def _leaves(value: Any, objects: bool, path: tuple[Any, ...], above: tuple[int, 
                 yield from _leaves(part, objects, (*path, key), above)
 
 
-def _is_flat(value: Any) -> bool:
+def is_flat(value: Any) -> bool:
     """Whether it is a list of token ids or of file names, or a vocabulary. Of a long one, only the ends are read."""
     kind = type(value)
     items: Any = value if issubclass(kind, _SEQUENCES) else value.values() if kind is dict else ()
@@ -116,30 +117,19 @@ def elements_in(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def can_be_cut(batch: Any, size: int) -> bool:
-    """Whether `rows_of` takes a part of every tensor in it, other than single numbers."""
-    if _listed_samples(batch) == size:
-        return True
-    tensors = tensors_in(batch)
-    if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
-        return False
-    whole = {id(tensor) for tensor in tensors if tensor.dim()}
-    return bool(whole) and whole.isdisjoint(map(id, tensors_in(rows_of(batch, size, slice(0, 1)))))
-
-
 def batch_size_of(batch: Any) -> int | None:
     """The most common leading dimension among a batch's tensors."""
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
         return None if batch.sorted_indices is None else len(batch.sorted_indices)
-    if (count := _listed_samples(batch)) is not None:
+    if (count := listed_samples(batch)) is not None:
         return count
     sizes = Counter(tensor.shape[0] for tensor in tensors_in(batch) if tensor.dim())
     return sizes.most_common(1)[0][0] if sizes else None
 
 
-def _listed_samples(batch: Any) -> int | None:
+def listed_samples(batch: Any) -> int | None:
     """The length of a batch that is not stacked, as a detector's list of images and list of target dicts is."""
     fields = list(batch.values()) if isinstance(batch, Mapping) else batch
     if not (isinstance(fields, list | tuple) and all(isinstance(field, list | tuple) and field for field in fields)):
@@ -151,7 +141,7 @@ def _listed_samples(batch: Any) -> int | None:
 
 def map_arrays(value: Any, convert: Callable[[Any], Any] = lambda array: array) -> Any:
     """A copy with containers of its own, which may be popped from and padded, and each tensor or array converted."""
-    return _mapped(value, lambda part: convert(part) if isinstance(part, _ARRAYS) else _ENTER)
+    return map_parts(value, lambda part: convert(part) if isinstance(part, _ARRAYS) else ENTER)
 
 
 def on_host(value: Any) -> Any:
@@ -159,15 +149,15 @@ def on_host(value: Any) -> Any:
     return map_arrays(value, lambda array: array.cpu() if isinstance(array, torch.Tensor) else array)
 
 
-def rebatch(batch: Any, size: int, new_size: int) -> Any:
-    """A batch of `size` samples cut or repeated to `new_size`."""
-    return batch if new_size == size else rows_of(batch, size, [index % size for index in range(new_size)])
+def detached(value: Any) -> Any:
+    """A copy whose tensors hold no graph."""
+    return map_arrays(value, lambda array: array.detach() if isinstance(array, torch.Tensor) else array)
 
 
 def extent_of(batch: Any) -> tuple[int, ...]:
     """The height and width of its images, or the length of its sequences of tokens. Nothing if it has neither."""
     tensors = [each for each in tensors_in(batch) if each.layout is torch.strided and not each.is_nested]
-    fewest = 3 if _listed_samples(batch) else 4
+    fewest = 3 if listed_samples(batch) else 4
     if images := [each for each in tensors if each.dim() >= fewest and each.dtype is not torch.bool]:
         return tuple(max(images, key=torch.Tensor.numel).shape[-2:])
     tokens = [each.shape[1] for each in tensors if each.dim() == 2 and each.dtype in (torch.int64, torch.int32)]
@@ -191,7 +181,7 @@ def stretched(batch: Any, ratio: Fraction) -> Any:
             array = array.index_select(at, torch.arange(length, device=array.device) * array.shape[at] // length)
         return array
 
-    is_listed = _listed_samples(batch) is not None
+    is_listed = listed_samples(batch) is not None
     return map_arrays(batch, convert)
 
 
@@ -201,29 +191,29 @@ def rows_of(batch: Any, size: int, rows: list[int] | slice) -> Any:
     def convert(part: Any) -> Any:
         if isinstance(part, _ARRAYS):
             return part[rows] if part.ndim and len(part) == size else part
-        if type(part) in (list, tuple) and len(part) == size and not _are_fields(part, size, part is batch):
+        if type(part) in (list, tuple) and len(part) == size and not are_fields(part, size, part is batch):
             return part[rows] if isinstance(rows, slice) else type(part)(part[row] for row in rows)
-        return _ENTER
+        return ENTER
 
-    return _mapped(batch, convert)
+    return map_parts(batch, convert)
 
 
-def _are_fields(parts: Any, size: int, outermost: bool) -> bool:
+def are_fields(parts: Any, size: int, outermost: bool) -> bool:
     """Tells the `[x, y]` of a batch of two from a list of two images."""
-    return not _is_flat(parts) and ((outermost and size <= 4) or all(batch_size_of(part) == size for part in parts))
+    return not is_flat(parts) and ((outermost and size <= 4) or all(batch_size_of(part) == size for part in parts))
 
 
-def _mapped(value: Any, convert: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
-    """What `convert` makes of the value or, if that is _ENTER, the same kind of container of converted parts."""
-    if (converted := convert(value)) is not _ENTER:
+def map_parts(value: Any, convert: Callable[[Any], Any], above: tuple[int, ...] = ()) -> Any:
+    """What `convert` makes of the value or, if that is ENTER, the same kind of container of converted parts."""
+    if (converted := convert(value)) is not ENTER:
         return converted
-    if _is_flat(value):
+    if is_flat(value):
         return copy.copy(value)
     if len(above) >= _DEEPEST or id(value) in above:
         return value
     parts, above = _parts(value), (*above, id(value))
     if isinstance(value, _SEQUENCES):
-        items = [_mapped(part, convert, above) for part in parts]
+        items = [map_parts(part, convert, above) for part in parts]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     is_dict = isinstance(value, dict | UserDict)
     # Other mappings, as graphs and TensorDicts have, keep sizes of their own. Objects with no array are not data.
@@ -231,7 +221,7 @@ def _mapped(value: Any, convert: Callable[[Any], Any], above: tuple[int, ...] = 
         return value
     clone = copy.copy(value)
     for key, part in parts.items():
-        (type(clone).__setitem__ if is_dict else object.__setattr__)(clone, key, _mapped(part, convert, above))
+        (type(clone).__setitem__ if is_dict else object.__setattr__)(clone, key, map_parts(part, convert, above))
     return clone
 
 

@@ -15,7 +15,7 @@ from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.workload import VALIDATION
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
-from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice
+from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice, positive_integer
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
@@ -46,7 +46,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
     Args:
         action: What to do when the run will not fit. "warn" goes on, "raise" stops with MemoryBudgetError, and
-            "scale" takes a smaller batch with more accumulation. "maximize" always takes the largest batch that fits.
+            "scale" runs each batch in the micro-batches that it needs, also after running out of memory. "maximize"
+            does the same, and first grows the batch to the largest that fits.
         budget: Bytes, or a size such as "20GiB", or a share of the device such as "90%". By default, what is free.
         device: Plan for this device, such as "A100-80GB", whatever the Trainer runs on.
         example_batch: Plan for this batch, as the loader would yield it, in place of one from the loader.
@@ -58,6 +59,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             touched and the estimate waits for the first real batch.
         scan_seconds: The most time to spend on that, for each dataset.
         time_limit: The most seconds to spend on all planning of a run, or None. The run then starts with what is known.
+        max_batch_size: With "scale" or "maximize", the most samples that a step of the main loop gets at once.
         reset_peaks: Measure peaks that set no record, too. The peaks that you read from torch stay true either way.
     """
 
@@ -75,6 +77,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         scan_items: int = Scan.items,
         scan_seconds: float = Scan.seconds,
         time_limit: float | None = 300.0,
+        max_batch_size: int | None = None,
         reset_peaks: bool = True,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -98,7 +101,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             advice,
             Scan(int(scan_items), float(scan_seconds)),
             time_limit,
+            None if max_batch_size is None else positive_integer(max_batch_size, "max_batch_size"),
         )
+        if max_batch_size is not None and not self._options.scales:
+            raise ValueError(f'max_batch_size has no effect with action={action!r}. Use "scale" or "maximize".')
         self._choice: Choice | None = None
         """Of the latest fit. It goes into checkpoints."""
         self._home: spawn.Address = spawn.Address.of(self)
@@ -140,12 +146,12 @@ class MemSizeCallback(Callback, _StandaloneCallback):
                 warn(unsupported(device, plans_for_another=is_named))
         if is_supported(device) or is_named:
             request = Request(trainer, getattr(stage, "value", stage), self._options)
-            self._preflight = Preflight(request, partial(self._act, trainer, guard))
+            self._preflight = Preflight(request, self._monitor, partial(self._act, trainer, guard))
         spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
     def _act(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:
         preflight, target = self._preflight, self._preflight.target
-        choice = preflight.changes.choices.get("fit") if self._options.resizes else None
+        choice = preflight.choices.get("fit") if self._options.scales else None
         self._choice = (choice and choice.delivered) if trainer.state.fn == "fit" else self._choice
         self.estimate = outcome.estimate or self.estimate
         live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
@@ -175,6 +181,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         # Even where warnings are errors, the user's exception is the one that must come out.
         with suppress(MemSizeWarning):
             self._monitor.fail(exception)
+        self._preflight.explain(exception)
         with suppress(MemSizeWarning):
             self._end_run()
 
@@ -182,6 +189,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         """Drop the module's methods, which Lightning binds to every callback at the start of each run."""
         for name in ("log", "log_dict"):
             self.__dict__.pop(name, None)
+
+    def _learn_from_batch(self, role: str) -> None:
+        peak_bytes = None if self._monitor is _IDLE else self._monitor.step_peak_bytes()
+        self._preflight.after_batch(role, peak_bytes, is_steady=bool(peak_bytes and self._monitor.is_steady))
 
     def _end_run(self) -> None:
         preflight, monitor = self._preflight, self._monitor
@@ -196,7 +207,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._monitor.checkpoint_dumped(checkpoint)
-        self._preflight.changes.checkpoint_dumped(checkpoint)
+        self._preflight.checkpoint_dumped(checkpoint)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -227,7 +238,6 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         self._monitor.before_backward()
-        self._preflight.changes.before_backward(loss)
 
     @override
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -242,9 +252,11 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._monitor.end_training_batch(outputs, batch)
+        self._learn_from_batch("fit")
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._preflight.end_epoch("fit")
         self._monitor.end_epoch()
 
     @override
@@ -274,10 +286,11 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         dataloader_idx: int = 0,
     ) -> None:
         self._monitor.end_evaluation_batch(outputs, batch)
+        self._learn_from_batch(_validation_role(trainer))
 
     @override
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._preflight.catch_up(_validation_role(trainer))
+        self._preflight.end_epoch(_validation_role(trainer))
         self._monitor.end_epoch()
 
     @override
@@ -307,10 +320,11 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         dataloader_idx: int = 0,
     ) -> None:
         self._monitor.end_evaluation_batch(outputs, batch)
+        self._learn_from_batch("test")
 
     @override
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._preflight.catch_up("test")
+        self._preflight.end_epoch("test")
         self._monitor.end_epoch()
 
     @override
@@ -340,10 +354,11 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         dataloader_idx: int = 0,
     ) -> None:
         self._monitor.end_evaluation_batch(outputs, batch)
+        self._learn_from_batch("predict")
 
     @override
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._preflight.catch_up("predict")
+        self._preflight.end_epoch("predict")
         self._monitor.end_epoch()
 
     @override

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from typing_extensions import Self
 
+from lightning_memsize.analysis.ceilings import Ceiling, room_to_grow
 from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.analysis.formulas import formulas_of
 from lightning_memsize.analysis.host import host_needs, shortages
@@ -16,6 +17,7 @@ from lightning_memsize.parallel import distribute
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Growth, Later, Note, Omission, TriedFix
+from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal import rehearse, rehearse_compiled
 from lightning_memsize.report.sentences import holder_of, missing, on_the_host, paged, sentence
@@ -41,6 +43,10 @@ class ExplainedEstimate:
     fixes: tuple[TriedFix, ...] = ()
     records: tuple[Note, ...] = ()
     """Behind the estimate's notes."""
+    inputs: dict[str, StepInputs] = field(default_factory=dict)
+    """As the Trace has them."""
+    room_to_grow: dict[Ceiling, float] = field(default_factory=dict)
+    """How many times as large the batch may be, for a job that may be resized."""
 
     @property
     def failed(self) -> bool:
@@ -68,7 +74,7 @@ class Evaluation(ExplainedEstimate):
     """As it was estimated."""
 
     def without_job(self) -> ExplainedEstimate:
-        return ExplainedEstimate(**{field.name: getattr(self, field.name) for field in fields(ExplainedEstimate)})
+        return ExplainedEstimate(**{each.name: getattr(self, each.name) for each in fields(ExplainedEstimate)})
 
 
 def evaluate(job: Job) -> Evaluation:
@@ -163,7 +169,14 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     )
     cause = next(iter(causes), None)
     return Evaluation(
-        estimate, cause, single.input_bytes, frozenset(single.used_addresses), records=tuple(notes), job=job
+        estimate,
+        cause,
+        single.input_bytes,
+        frozenset(single.used_addresses),
+        records=tuple(notes),
+        inputs=single.inputs,
+        room_to_grow=room_to_grow(single, host, job) if job.may_resize else {},
+        job=job,
     )
 
 

@@ -204,7 +204,7 @@ class Pickling(Net):
 
 
 def test_the_trainer_can_be_pickled_in_a_scaled_run():
-    module, callback = Pickling(), scaler(8)
+    module, callback = Pickling(), scaler(10)
     trainer_with(callback).fit(module)
     assert module.sizes == [8] * 4
     assert all(each.estimate == callback.estimate for each in module.copies)
@@ -232,7 +232,7 @@ trainer:
     cli = LightningCLI(
         Configured, args=["fit", "-c", "run.yaml"], trainer_defaults=defaults, seed_everything_default=False
     )
-    assert (cli.model.sizes, cli.trainer.accumulate_grad_batches) == ([32, 32], 2)
+    assert (cli.model.sizes, cli.trainer.accumulate_grad_batches) == ([32, 32], 1)
     assert "action: scale" in Path("config.yaml").read_text()
 
 

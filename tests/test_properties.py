@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler
 
 from lightning_memsize import GPU, Estimate, batches
 from lightning_memsize.allocator.settings import parse_settings
+from lightning_memsize.cutting.forms import rebatch
 from lightning_memsize.data.resizing import SplitBatches
 from lightning_memsize.estimator import Evaluation
 from lightning_memsize.inputs.arguments import count_devices, parse_precision
@@ -212,9 +213,9 @@ def test_everything_that_walks_a_batch_finds_the_same_tensors(inner, more):
 @given(nested(TENSORS), st.integers(ROWS + 1, 20))
 def test_a_batch_that_is_repeated_and_cut_back_is_the_same(batch, size):
     before = copy.deepcopy(batches.tensors_in(batch))
-    larger = batches.rebatch(batch, ROWS, size)
+    larger = rebatch(batch, ROWS, size)
     assert [len(tensor) for tensor in batches.tensors_in(larger)] == [size] * len(before)
-    for result in (batches.rebatch(larger, size, ROWS), batch):
+    for result in (rebatch(larger, size, ROWS), batch):
         assert [type(item) for item in everything_in(result)] == [type(item) for item in everything_in(batch)]
         assert all(map(torch.equal, batches.tensors_in(result), before))
 

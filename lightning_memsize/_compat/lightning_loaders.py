@@ -42,6 +42,13 @@ def count_turns(loop: Any) -> int:
     return len(combined.flattened) if is_sequential(combined) else 1
 
 
+def declared_batch_size(loop: Any) -> int | None:
+    """Return the batch size of a running loop's loaders, if they all have the same one."""
+    samplers = (getattr(loader, "batch_sampler", None) for loader in loop._combined_loader.flattened)
+    sizes = {size if isinstance(size := getattr(each, "batch_size", None), int) else None for each in samplers}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def combined_loader(loop: Any) -> Any:
     """What `trainer.train_dataloader` and its like are read from."""
     return loop._combined_loader

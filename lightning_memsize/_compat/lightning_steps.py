@@ -2,7 +2,8 @@
 
 import importlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -72,28 +73,75 @@ def closure_maker(trainer: Any) -> tuple[object, str]:
     return trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure"
 
 
-def closure_over_pieces(
-    run: Callable[..., tuple[Any, Any]], make: Callable[..., Any], kwargs: dict[str, Any], *args: Any
-) -> Any:
-    """A closure that calls `run(batch, step)` for its loss and other outputs, and `step(piece, clears)` gives those."""
+class StepParts:
+    """The parts of the closure that Lightning makes for one training batch, to be called one by one."""
 
-    def step(piece: Any, clears: bool) -> tuple[Any, Any]:
-        closure = make({**kwargs, "batch": piece}, *args)
-        closure._zero_grad_fn = closure._zero_grad_fn if clears else None
-        result = closure.closure()
-        return result.loss, result.extra
+    def __init__(self, trainer: Any, closure: Any, kwargs: dict[str, Any]) -> None:
+        self.batch = kwargs["batch"]
+        self.zero_grad: Callable[[], None] | None = closure._zero_grad_fn
+        """None unless the batch is the first of its optimizer step."""
+        self.backward: Callable[[torch.Tensor], None] | None = closure._backward_fn
+        self._trainer, self._kwargs, self._warnings = trainer, kwargs, closure.warning_cache
+        self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
 
-    whole = make(kwargs, *args)
-    result_type = importlib.import_module(type(whole).__module__).ClosureResult
-    whole.closure = lambda *_, **__: _result(result_type, *run(kwargs["batch"], step))
-    return whole
+    def step(self, batch: Any) -> Any:
+        """Call `training_step` on this batch, and return its output as it is."""
+        self._loop.output_result_cls = _Unread
+        try:
+            return self._loop._training_step({**self._kwargs, "batch": batch})
+        finally:
+            del self._loop.output_result_cls
+
+    def result_of(self, output: Any) -> Any:
+        """Return the output as `closure_loss`, divided by the accumulation, a detached `loss`, and `extra`."""
+        result = self._loop.output_result_cls.from_training_step_output(output, self._trainer.accumulate_grad_batches)
+        if result.closure_loss is None:
+            self._warnings.warn("`training_step` returned `None`. If this was on purpose, ignore this warning...")
+        return result
 
 
-def _result(result_type: Any, loss: Any, extra: Any) -> Any:
-    return result_type(loss, extra=extra)
+class _Unread:
+    @staticmethod
+    def from_training_step_output(output: Any, normalize: int) -> Any:
+        return output
 
 
-def weigh_logs_by(trainer: Any, batch: Any) -> None:
-    """Have `self.log` take its batch size from this batch, as the loops do before each step."""
-    if (results := trainer._results) is not None:
-        results.batch, results.batch_size = batch, None
+def hook_callers(package: ModuleType) -> list[tuple[object, str]]:
+    """Return what calls a hook by name on the callbacks and on the module, each as (owner, attribute)."""
+    call = importlib.import_module(f"{package.__name__}.trainer.call")
+    return [(call, "_call_callback_hooks"), (call, "_call_lightning_module_hook")]
+
+
+@contextmanager
+def logging_from(module: Any, hook: str | None) -> Iterator[None]:
+    """Have `self.log` take its defaults from this hook."""
+    earlier = running_hook(module)
+    set_running_hook(module, hook)
+    try:
+        yield
+    finally:
+        set_running_hook(module, earlier)
+
+
+def running_hook(module: Any) -> str | None:
+    return module._current_fx_name
+
+
+def set_running_hook(module: Any, hook: str | None) -> None:
+    """Lightning does not set the name back if a hook raises."""
+    vars(module)["_current_fx_name"] = hook
+
+
+def results_of(trainer: Any) -> Any:
+    """Return what the running loop logs into, or None in prediction. It is the same object for the whole run."""
+    return trainer._results
+
+
+def logged_state(results: Any) -> list[dict[str, Any]]:
+    """Return the dicts in which `self.log` keeps a loop's values. It replaces their entries at each call."""
+    return [] if results is None else [results, *(vars(each) for each in results.values())]
+
+
+def module_internals(package: ModuleType) -> frozenset[str]:
+    """Return the attributes that every LightningModule has."""
+    return frozenset({*vars(package.LightningModule()), "_hparams", "_hparams_initial"})

@@ -177,3 +177,13 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 """The attributes that every module has, but for the one in which users' tensors that are no weights end up."""
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Return a count that rises with each change in place. A tensor from inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Return a copy of the values of tensors of one type and device, made by one kernel."""
+    return torch._C._nn.flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()

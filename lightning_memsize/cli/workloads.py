@@ -33,7 +33,7 @@ def of_trainer(
     devices: list[Device] = [*targets.names] or [own.device or hardware.device or ASSUMED_GPU]
     if not (options.gpus or own.device or hardware.device):
         notes.insert(0, ASSUMED)
-    if own.resizes:
+    if own.scales:
         notes.append(f'This is for the batch size as requested, before the callback\'s action="{own.action}".')
     if any(isinstance(each, package_of(trainer).callbacks.BatchSizeFinder) for each in trainer.callbacks):
         notes.append("This is for the batch size as requested. Lightning's batch size finder was not run.")

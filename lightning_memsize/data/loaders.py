@@ -21,7 +21,8 @@ from lightning_memsize._compat.lightning_loaders import (
     loop_of,
     source_of,
 )
-from lightning_memsize.batches import batch_size_of, can_be_cut
+from lightning_memsize.batches import batch_size_of
+from lightning_memsize.cutting.forms import form_of
 from lightning_memsize.data.scan import Scan, is_map_style, supply_of
 from lightning_memsize.data.supply import Supply, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import queue_of
@@ -57,7 +58,7 @@ class Feed:
     def is_divisible(self) -> bool:
         """Whether its size counts samples, unlike the first dimension of one graph, which counts nodes."""
         wholes = [each for each in self.supplies if each.whole is not None and not isinstance(each.whole, Deferred)]
-        return all(can_be_cut(each.whole, each.size or 1) for each in wholes)
+        return all(form_of(each.whole, each.size) for each in wholes)
 
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
         """What `Job.batches` holds at this batch size: the worst batches, or the first."""

@@ -94,7 +94,7 @@ def is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def resized(loader: DataLoader, choice: Choice, *, alone: bool, in_step: bool = False) -> DataLoader:
+def resized(loader: DataLoader, choice: Choice, *, alone: bool) -> DataLoader:
     """The loader with its batch size changed in the proportion of `choice`. `alone`: it is its loop's only one."""
     batches = untracked(loader.batch_sampler)
     is_plain = type(batches) is BatchSampler
@@ -102,7 +102,7 @@ def resized(loader: DataLoader, choice: Choice, *, alone: bool, in_step: bool = 
     size = choice.batch_size if alone and not is_plain else math.ceil(_size_of(batches) * choice.ratio)
     # A stateful loader may reach into its batch sampler to save its position, so it keeps that class.
     if choice.exact and not is_stateful(loader):
-        batches = SplitBatches(batches, size, choice.factor, in_step=in_step or not (alone and is_plain))
+        batches = SplitBatches(batches, size, choice.factor, in_step=not (alone and is_plain))
     else:
         batches = _with_size(batches, size) or RegroupedBatches(batches, size)
     attributes = {"batch_sampler": tracked_like(loader.batch_sampler, batches), _ORIGINAL: loader}

@@ -11,7 +11,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from lightning_memsize.batches import rebatch, tensor_bytes
+from lightning_memsize.batches import tensor_bytes
+from lightning_memsize.cutting.forms import rebatch
 from lightning_memsize.records.course import Epoch, Queue
 from lightning_memsize.records.job import Deferred
 

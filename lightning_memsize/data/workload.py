@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize.batches import batch_size_of, has_dimension
+from lightning_memsize.cutting.owners import holders_of
 from lightning_memsize.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
 from lightning_memsize.data.reading import Unreadable, reading_data
 from lightning_memsize.data.reloading import is_reloaded, with_later_epochs
@@ -19,7 +20,6 @@ from lightning_memsize.data.scan import Scan
 from lightning_memsize.data.supply import Supply, resize_share, supply_of_batch
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation import seal
-from lightning_memsize.pieces import holders_of
 from lightning_memsize.records.course import DEFAULT_EPOCHS
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Note, Omission, describe

@@ -23,6 +23,7 @@ _REPORT = "memsize/report"
 _PICTURE = "memsize/timeline"
 _BUDGET = "memsize/budget_mib"
 _HEADROOM = "memsize/headroom_mib"
+_MICRO_BATCHES, _RECOVERIES = "memsize/micro_batches", "memsize/recoveries"
 
 
 class Logs:
@@ -49,17 +50,17 @@ class Logs:
     def _is_news(self, key: str, value: float) -> bool:
         if key not in self._written:
             return True
+        if key in (_MICRO_BATCHES, _RECOVERIES):
+            return value > self._written[key]
         return value < self._written[key] - 1 if key == _HEADROOM else value > self._written[key] + 1
 
     def write_choice(self, choice: Choice | None, step: int) -> None:
         """Log the chosen batch size once, since the hparams that Lightning logs keep the requested one."""
-        if choice is None or choice is self._chosen:
+        if choice is None or choice == self._chosen:
             return
-        self._chosen, accumulation = (
-            choice,
-            self._trainer.accumulate_grad_batches * (choice.factor if choice.cuts else 1),
-        )
-        self._log({"memsize/batch_size": choice.batch_size, "memsize/accumulate_grad_batches": accumulation}, step)
+        self._chosen = choice
+        accumulation = self._trainer.accumulate_grad_batches * choice.micro_batches
+        self._log({"memsize/batch_size": choice.step_size, "memsize/accumulate_grad_batches": accumulation}, step)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self._trainer.loggers if metrics else ():
@@ -100,6 +101,8 @@ def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | Non
     if window.host_rss_bytes:
         sizes["memsize/host_rss_mib"] = window.host_rss_bytes
     metrics = {key: size_bytes / MIB for key, size_bytes in sizes.items()}
+    if window.micro_batches:
+        metrics |= {_MICRO_BATCHES: window.micro_batches, _RECOVERIES: window.recoveries}
     if error_pct is not None:
         metrics["memsize/prediction_error_pct"] = error_pct
     return metrics

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -25,6 +24,7 @@ from lightning_memsize.monitor.meters.protocol import Meter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
+from lightning_memsize.process.out_of_memory import add_note, is_out_of_memory
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.trace import PHASES
@@ -35,6 +35,7 @@ from lightning_memsize.result import Estimate
 P = ParamSpec("P")
 MONITORING = "Monitoring memory"
 _MEASURING = "Measuring memory"
+_IN_THE_STEP = frozenset({*PHASES, SANITY_CHECK} - {"optimizer"})
 _LEAKS = "Watching for memory leaks"
 # Memory is steady from the second optimizer step, and the third leaves DDP's rebuilding behind.
 _STEADY_STEPS = 3
@@ -83,12 +84,15 @@ class Monitor:
         self._measured: dict[str, int] = {}
         self._highest_reserved_bytes = 0
         self._compared: dict[str, int] = {}
-        self._prediction_checked = False
+        self._prediction_checked = self._has_other_peaks = False
         self._delay_steps = 0 if getattr(trainer.precision_plugin, "scaler", None) is None else _SCALER_STEPS
         # cudnn.benchmark tries each algorithm on the first batch, with workspaces that no later step needs.
         self._autotuning = trainer.strategy.root_device.type == "cuda" and torch.backends.cudnn.benchmark
         self._finished = False
         self._step = 0
+        self._step_peak_bytes = 0
+        self._micro_batches = self._recoveries = 0
+        """The most that a batch has had since the last write, and those since the run began."""
         self._process = ProcessMemory(samples=reset_peaks and trainer.strategy.root_device.type == "cpu")
         self._resources.callback(self._process.close)
         self._meter = self._meter_for(trainer.strategy.root_device, reset_peaks)
@@ -125,6 +129,8 @@ class Monitor:
                 close()
 
     def _record(self, phase: str, peak_bytes: int) -> None:
+        if phase in _IN_THE_STEP and peak_bytes > self._step_peak_bytes:
+            self._step_peak_bytes = peak_bytes
         # Most steps set no record.
         if (
             peak_bytes <= self._window.peaks.get(phase, -1)
@@ -173,6 +179,7 @@ class Monitor:
         if self._phases.batch is None and self._trainer.is_global_zero:
             self._logs.write_report(self.plan.estimate, logger_step(self._trainer))
         self._measure(self._phases.begin_batch, kind, batch, loader)
+        self._step_peak_bytes = 0
         if self._budget.has_news:
             self._check_budget()
 
@@ -196,6 +203,27 @@ class Monitor:
     def after_backward(self) -> None:
         if not self._phases.is_automatic:
             self._measure_within_step(self._phases.after_backward)
+
+    def between_micro_batches(self) -> None:
+        self._measure_within_step(self._phases.after_backward)
+
+    def count_batch(self, micro_batches: int, *, recovered: bool) -> None:
+        self._micro_batches = max(self._micro_batches, micro_batches)
+        self._recoveries += recovered
+
+    def step_peak_bytes(self) -> int | None:
+        """Return the peak of the latest batch's forward and backward passes, if the planned GPU's allocator gave it."""
+        is_exact = isinstance(self._meter, CudaMeter) and self._meter.exact and _MEASURING not in self._guard.failed
+        is_tuning = self._autotuning and not self._phases.optimizer_steps
+        return self._step_peak_bytes if is_exact and self.plan.live and not is_tuning else None
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the run holds all that it will between two steps."""
+        return self._trainer.state.fn != "fit" or self._phases.optimizer_steps >= _STEADY_STEPS + self._delay_steps
+
+    def leak_so_far(self) -> str | None:
+        return self._guard.run(_LEAKS, self._leaks.growth_so_far)
 
     def before_optimizer_step(self) -> None:
         self._measure_within_step(self._phases.before_optimizer_step)
@@ -232,8 +260,12 @@ class Monitor:
         self._check_budget()
 
     def expect_shortage(self) -> None:
-        """Say nothing of the budget from here on: the user has been told, or is about to get an error."""
-        self._budget.is_done = True
+        """Say no more of the budget or the prediction: the user has been told, or is about to get an error."""
+        self._budget.is_done = self._prediction_checked = True
+
+    def expect_other_peaks(self) -> None:
+        """Do not judge the estimate by a larger step than its own, which has been predicted separately."""
+        self._has_other_peaks = True
 
     def _check_budget(self, room_bytes: int | None = None) -> None:
         estimate = self._live_estimate()
@@ -260,7 +292,12 @@ class Monitor:
     def summarise(self) -> None:
         """Print the closing table. Call it once the progress bar is gone."""
         if self._trainer.is_global_zero and not self._measured.keys().isdisjoint(PHASES):
-            write(summary(self._measured, self.plan.estimate, same_device=self.plan.live, exact=self._meter.exact))
+            grounds = {
+                "same_device": self.plan.live,
+                "exact": self._meter.exact,
+                "same_steps": not self._has_other_peaks,
+            }
+            write(summary(self._measured, self.plan.estimate, **grounds))
 
     @_guarded
     def fail(self, error: BaseException) -> None:
@@ -273,7 +310,7 @@ class Monitor:
             if self._trainer.is_global_zero:
                 self._exchange = None
             self._write(last=True)
-        if not oom.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             return
         scene = oom.Scene(
             phase,
@@ -282,19 +319,17 @@ class Monitor:
             shapes,
             self._measured,
             self._live_estimate(),
-            self._guard.run(_LEAKS, self._leaks.growth_so_far),
+            self.leak_so_far(),
             self._trainer.world_size,
         )
-        text = oom.account(error, scene, self._trainer.strategy.root_device)
-        if hasattr(error, "add_note"):
-            error.add_note(text)
-        else:
-            logging.getLogger("lightning_memsize").error(text)
+        add_note(error, oom.account(error, scene, self._trainer.strategy.root_device))
 
     def _write(self, *, only: str | None = None, last: bool = False) -> None:
         """Log the window, or `only` one phase of it while the others wait for their own log step."""
         peaks = self._window.peaks
         window = Window({phase: peaks.pop(phase) for phase in list(peaks) if only in (None, phase)})
+        window.micro_batches, self._micro_batches = self._micro_batches, 0
+        window.recoveries = self._recoveries
         self._guard.run("Reading the device's free memory", self._fill, window)
         if window.headroom_bytes is not None:
             # The allocator gives its cache back before it runs out.
@@ -341,7 +376,7 @@ class Monitor:
 
     def _pair(self) -> tuple[int, int] | None:
         estimate = self._live_estimate()
-        if estimate is None or estimate.method != "traced" or not self._meter.exact:
+        if estimate is None or estimate.method != "traced" or not self._meter.exact or self._has_other_peaks:
             return None
         return peaks_to_compare(estimate, self._compared)
 

@@ -23,12 +23,18 @@ class Window:
     reserved_bytes: int = 0
     host_rss_bytes: int = 0
     headroom_bytes: int | None = None
+    micro_batches: int = 0
+    """The most that a batch ran in. It is 0 under an action that cuts none."""
+    recoveries: int = 0
+    """The batches that have run out of memory so far, on the rank that has had the most."""
 
     def merge(self, other: Window) -> None:
         for phase, peak_bytes in other.peaks.items():
             raise_to(self.peaks, phase, peak_bytes)
         self.reserved_bytes = max(self.reserved_bytes, other.reserved_bytes)
         self.host_rss_bytes = max(self.host_rss_bytes, other.host_rss_bytes)
+        self.micro_batches = max(self.micro_batches, other.micro_batches)
+        self.recoveries = max(self.recoveries, other.recoveries)
         rooms = (self.headroom_bytes, other.headroom_bytes)
         self.headroom_bytes = min((room for room in rooms if room is not None), default=None)
 

@@ -1,16 +1,44 @@
-"""Additivity: how the pieces of a training batch add up to the whole, and where they do not."""
+"""Additivity: how the results of micro-batches add up to those of the whole batch, and where they do not."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Rule = Literal["mean", "sum", "tokens", "same", "rows"]
+"""How a value of the whole batch follows from those of its micro-batches.
+
+It is their mean by samples, their sum, their mean by tokens, the value that they all have, or their rows in order.
+"""
+Key = tuple[Any, ...]
+"""Names a value of the step: ("log", name), ("log", name, "batch_size"), or "output" and the keys that lead to it."""
 
 
 class Doubt(NamedTuple):
-    """A reason why a step over pieces gives another result than one over the whole batch."""
+    """A reason why a step over micro-batches may give another result than one over the whole batch."""
 
-    kind: Literal["state", "compares", "selection", "tokens", "not_mean", "counts", "batch_norm", "unchecked"]
+    kind: Literal[
+        # Those that a rehearsal finds.
+        "state",
+        "compares",
+        "selection",
+        "tokens",
+        "not_mean",
+        "batch_norm",
+        "unchecked",
+        "per_batch",
+        # Those that the live run finds.
+        "value",
+        "skipped",
+        "edited_loss",
+        "gradient_hooks",
+        "not_undone",
+        "random",
+        "shared_gradient",
+    ]
     line: str = ""
     subject: str = ""
-    """The name of the tensor, or of the function that counts batches."""
+    """The name of the tensor, value or hook."""
 
 
 class Tokens(NamedTuple):
@@ -24,22 +52,22 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Additivity:
-    is_sum: bool = False
-    """The loss is a sum over samples. Otherwise it is taken for a mean."""
+    loss: Rule = "mean"
+    rules: dict[Key, Rule] = field(default_factory=dict)
+    """For the values that the step logs or returns. One whose rule is not known has no entry."""
     tokens: Tokens | None = None
     kept: frozenset[str] = frozenset()
-    """Tensors that the step updates whatever the batch holds. Each piece must find them as the first did."""
+    """Tensors that the step updates whatever the batch holds. Each micro-batch must find them as the first did."""
+    written: frozenset[str] = frozenset()
+    """All of the module's tensors that the step updates, apart from those of metrics and batch norms."""
+    writes_batch: bool = False
+    """The step changes a tensor of its batch in place."""
     doubts: tuple[Doubt, ...] = ()
     unless_cut: tuple[Doubt, ...] = ()
     """Those that hold for a resized loader, but not for a batch that is cut inside the step."""
-    leads: bool = True
-    """The samples are in the first dimension of every tensor of the batch."""
+    may_be_cut: bool = True
+    """False if some tensor of the batch has its samples elsewhere than in its first dimension."""
 
-    def left(self, *, cuts: bool) -> tuple[Doubt, ...]:
-        """The doubts that remain. Under a resized loader, `configure_optimizers` is shown the requested counts."""
-        resized = (doubt for doubt in self.unless_cut if doubt.subject != "configure_optimizers")
-        return (*self.doubts, *(() if cuts else resized))
-
-    @property
-    def is_helped_by_cutting(self) -> bool:
-        return self.left(cuts=False) != self.left(cuts=True)
+    @classmethod
+    def unchecked(cls) -> Additivity:
+        return cls(doubts=(Doubt("unchecked"),))

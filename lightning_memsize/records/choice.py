@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
 
@@ -15,24 +15,43 @@ _WIDEST_GAP = 8
 class Choice:
     requested: int
     batch_size: int
+    """That of the loader."""
     factor: int = 1
     """How many batches stand for one requested batch. In training, accumulation is multiplied by it."""
-    cuts: bool = False
-    """The loader and the Trainer stay as they are, and each batch is cut into pieces inside its step."""
+    micro_batches: int = 1
+    """How many the largest of the loader's batches is cut into, inside its step."""
 
     @property
     def delivered(self) -> Choice:
         """As the loader and Lightning's counters have it."""
-        return Choice(self.requested, self.requested) if self.cuts else self
+        return self.cut_into(1)
+
+    @property
+    def resizes(self) -> bool:
+        return self.batch_size != self.requested
+
+    @property
+    def cuts(self) -> bool:
+        return self.micro_batches > 1
 
     @property
     def changes(self) -> bool:
-        return self.batch_size != self.requested
+        return self.resizes or self.cuts
+
+    @property
+    def step_size(self) -> int:
+        """The samples that the step gets at once."""
+        return math.ceil(self.batch_size / self.micro_batches)
+
+    @property
+    def steps(self) -> int:
+        """How often the step runs for one requested batch."""
+        return self.factor * self.micro_batches
 
     @property
     def exact(self) -> bool:
         """The effective batch stays the same."""
-        return self.cuts or self.batch_size * self.factor == self.requested
+        return self.batch_size * self.factor == self.requested
 
     @property
     def ratio(self) -> Fraction:
@@ -46,8 +65,8 @@ class Choice:
         """The same effective batch, or the nearest, in batches of this smaller size."""
         return Choice(self.requested, batch_size, self.factor * round(self.batch_size / batch_size))
 
-    def cut_into(self, factor: int) -> Choice:
-        return Choice(self.requested, math.ceil(self.requested / factor), factor, cuts=factor > 1)
+    def cut_into(self, micro_batches: int) -> Choice:
+        return replace(self, micro_batches=micro_batches)
 
 
 def splits_of(size: int) -> list[int]:
@@ -61,6 +80,11 @@ def splits_of(size: int) -> list[int]:
     return sorted(sizes)
 
 
+def cuts_of(size: int) -> list[int]:
+    """The sizes that the largest micro-batch can have when a batch is cut evenly, in rising order."""
+    return sorted({math.ceil(size / count) for count in range(1, size + 1)})
+
+
 def even_edges(size: int, count: int) -> list[int]:
-    """Where to cut so many samples into pieces that differ by at most one, the largest first."""
+    """Where to cut so many samples into parts that differ by at most one, the largest first."""
     return [math.ceil(size * piece / count) for piece in range(count + 1)]

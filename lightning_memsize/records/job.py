@@ -110,7 +110,7 @@ class Job:
     stretch: Fraction = Fraction(1)
     """By how much every batch's sequences, or the sides of its images, are lengthened."""
     cut: Choice | None = None
-    """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the pieces."""
+    """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the micro-batches."""
     validation_cut: Choice | None = None
     precision: str = "32-true"
     precision_plugin: Any = None

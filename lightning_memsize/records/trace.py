@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args
 
 from lightning_memsize.records.notes import Failure, Note
+from lightning_memsize.records.step_plan import StepInputs
 
 Stage = Literal["fit", "validate", "test", "predict"]
 Category = Literal[
@@ -194,6 +195,8 @@ class Trace:
     batch_size: int | None = None
     input_bytes: int = 0
     """Tensors in one batch of the main stage, on the device."""
+    inputs: dict[str, StepInputs] = field(default_factory=dict)
+    """The largest batch that each step was given, by the phase that it starts in."""
     optimizers: list[str] = field(default_factory=list)
     """Class names of what `configure_optimizers` returned."""
     units: list[Unit] | None = None

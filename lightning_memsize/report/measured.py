@@ -15,9 +15,11 @@ def error_pct(predicted_bytes: int, measured_bytes: int) -> float:
     return 100 * (predicted_bytes - measured_bytes) / measured_bytes
 
 
-def summary(measured: Mapping[str, int], estimate: Figures | None, *, same_device: bool, exact: bool) -> list[Text]:
+def summary(
+    measured: Mapping[str, int], estimate: Figures | None, *, same_device: bool, exact: bool, same_steps: bool = True
+) -> list[Text]:
     predictions = {} if estimate is None else estimate.phases
-    comparable = estimate is not None and estimate.method == "traced" and same_device and exact
+    comparable = estimate is not None and estimate.method == "traced" and same_device and exact and same_steps
     rows = [header("phase", "predicted", "measured", "error" if comparable else "")]
     for phase in sorted(measured, key=lambda name: PHASES.index(name) if name in PHASES else len(PHASES)):
         predicted_bytes, measured_bytes = predictions.get(phase), measured[phase]
@@ -32,6 +34,8 @@ def summary(measured: Mapping[str, int], estimate: Figures | None, *, same_devic
         lines += paragraph(f"The prediction is for {estimate.device}, which is not the device that was measured.")
     elif estimate is not None and estimate.method == "partial":
         lines += paragraph("The prediction is partial: it leaves out what could not be traced.")
+    if not same_steps:
+        lines += paragraph("The prediction is for the planned batch, and some steps were given larger ones.")
     if not exact:
         lines += paragraph("The measurements are approximate: the allocator's own peaks were not available.")
     for line in lines:

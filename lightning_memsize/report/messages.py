@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from lightning_memsize.records.additivity import Doubt
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.records.notes import Note, TriedFix
@@ -11,46 +10,48 @@ from lightning_memsize.report.wording import shortfall
 from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
-_DOUBTS = {
-    "batch_norm": "BatchNorm now takes its statistics from {choice.batch_size} samples in place of {choice.requested}",
-    "state": "`{name}` is updated{at} for each piece, and not once for the batch",
-    "compares": "the step compares or mixes samples{at}, and now sees only those of one piece",
-    "selection": "the loss is taken over a selection{at}, which does not shrink in step with the batch",
-    "tokens": "the loss{at} averages over tokens, and pieces have different numbers of them",
-    "not_mean": "the loss{at} is neither a mean nor a sum over samples",
-    "counts": "`{name}`{at} reads the number of batches, which is now {choice.factor} times as large",
-    "unchecked": "it could not be checked that the pieces add up to the batch",
+_CEILINGS = {
+    "max_batch_size": "max_batch_size",
+    "host": "the host's memory, which must hold the batches that the loader has ready",
+    "shared_memory": "the shared memory through which the loader's workers pass their batches",
+    "attention": "torch's fused attention, which takes no more than 65,535 rows",
+    "indexing": "torch's kernels for images, many of which take no tensor of more than 2**31 elements",
 }
 
 
 def changed(role: str, choice: Choice, accumulation: int, ranks: int, *, is_same: bool = True) -> str:
     """What became of the batch size. `accumulation` is the requested one. `is_same`: nothing is in doubt."""
+    name = "" if role == "fit" else "validation " if role == "validate" else f"{role} "
     sizes = f"from {choice.requested} to {choice.batch_size}"
-    cut = f"batch of {choice.requested} is cut into {choice.factor} pieces of up to {choice.batch_size}"
-    if role != "fit":
-        name = "validation" if role == "validate" else role
-        return f"Each {name} {cut}." if choice.cuts else f"The {name} batch size was changed {sizes}."
     before, after = (size * accumulation * ranks for size in (choice.requested, choice.batch_size * choice.factor))
-    effect = f"stays {before}" if choice.exact else f"changed from {before} to {after}"
-    if choice.factor == 1:
-        return f"The batch size was changed {sizes}, so the effective batch {effect}. The learning rate was not."
-    scaled = f"The batch size was scaled {sizes} and accumulation from {accumulation} to {accumulation * choice.factor}"
-    done = f"Each {cut}, whose gradients are added up" if choice.cuts else scaled
-    return f"{done}, so the effective batch {effect}." if is_same or not choice.exact else f"{done}."
+    effect = f", so the effective batch {f'stays {before}' if choice.exact else f'changed from {before} to {after}'}"
+    effect = effect if role == "fit" and (is_same or not choice.exact) else ""
+    cut = (
+        f"A {name}batch of {choice.batch_size} like the planned one is cut into {choice.micro_batches} micro-batches "
+        f"of up to {choice.step_size}{', whose gradients are added up' if role == 'fit' else ''}"
+    )
+    if not choice.resizes:
+        return f"{cut}{effect}."
+    if role != "fit":
+        resized = f"The {name}batch size was changed {sizes}."
+    elif choice.factor == 1:
+        resized = f"The batch size was changed {sizes}{effect}. The learning rate was not."
+    else:
+        raised = f"accumulation from {accumulation} to {accumulation * choice.factor}"
+        resized = f"The batch size was scaled {sizes} and {raised}{effect}."
+    return f"{resized} {cut}." if choice.cuts else resized
 
 
-def differs(choice: Choice, doubts: Sequence[Doubt]) -> str:
-    """One reason of each kind, and how many more tensors there are."""
-    reasons: dict[str, str] = {}
-    for doubt in doubts:
-        at = f" at {doubt.line}" if doubt.line else ""
-        reasons.setdefault(doubt.kind, _DOUBTS[doubt.kind].format(name=doubt.subject, at=at, choice=choice))
-    if (more := len({doubt.subject for doubt in doubts if doubt.kind == "state"}) - 1) > 0:
-        reasons["state"] += f", as {'is 1 more tensor' if more == 1 else f'are {more} more tensors'}"
-    verb = "may" if reasons.keys() <= {"unchecked", "counts", "tokens", "selection"} else "will"
+def ceiling(name: str) -> str:
+    return f"The batch was kept from growing further by {_CEILINGS[name]}."
+
+
+def larger_batch(shape: Sequence[int], required_bytes: float, budget_bytes: int, *, in_validation: bool) -> str:
+    needs, has, gap = map(format_bytes, (required_bytes, budget_bytes, required_bytes - budget_bytes))
     return (
-        f"In pieces of {choice.batch_size}, the result {verb} differ from that of the unscaled run: "
-        f"{'; '.join(reasons.values())}."
+        f"This {'validation ' if in_validation else ''}batch ({'x'.join(map(str, shape))}) is larger than planned, and "
+        f"is predicted not to fit: it needs {needs} and has {has}, short by {gap}. Pass such a batch as example_batch= "
+        "to plan for it."
     )
 
 
@@ -101,7 +102,7 @@ def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None)
     """What to set by hand. `accumulation` is the requested one, or None where it has no effect."""
     settings = []
     for role, choice in choices.items():
-        if choice.changes:
+        if choice.resizes:
             settings.append(f"{'the validation ' if role == 'validation' else ''}batch_size={choice.batch_size}")
             if role == "fit" and choice.factor > 1:
                 by_trainer = accumulation and f"accumulate_grad_batches={accumulation * choice.factor}"

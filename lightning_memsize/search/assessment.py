@@ -38,7 +38,8 @@ def _with_the_data(evaluation: Evaluation, feed: Feed) -> Evaluation:
         by_values = Later("values") in evaluation.records
         is_open = seen < total and (by_values or any(supply.may_vary for supply in feed.supplies))
         return evaluation.with_notes(messages.partly_seen(seen, total)) if is_open else evaluation
-    first = evaluate(replace(job, batches=feed.batches(job.batch_size, first=True)))
+    size = job.cut.batch_size if job.cut else job.batch_size
+    first = evaluate(replace(job, batches=feed.batches(size, first=True)))
     if first.failed:
         return evaluation
     worst = first if first.estimate.peak_bytes > evaluation.estimate.peak_bytes else evaluation

@@ -132,8 +132,13 @@ def peak_when_grown(estimate: Estimate, phases: Collection[str], growth: float) 
 
 def required_at(estimate: Estimate, peak_bytes: float) -> float:
     """What the device would need for another peak, with fragmentation and margin in the same proportion."""
-    outside_bytes = sum(estimate.overhead.get(name, 0) for name in _OUTSIDE_THE_ALLOCATOR)
-    return outside_bytes + (estimate.required_bytes - outside_bytes) * peak_bytes / max(estimate.peak_bytes, 1)
+    fixed_bytes = outside_bytes(estimate)
+    return fixed_bytes + (estimate.required_bytes - fixed_bytes) * peak_bytes / max(estimate.peak_bytes, 1)
+
+
+def outside_bytes(estimate: Estimate) -> int:
+    """Return what the device needs besides the allocator's memory."""
+    return sum(estimate.overhead.get(name, 0) for name in _OUTSIDE_THE_ALLOCATOR)
 
 
 def peaks_in(estimate: Estimate, phase: str) -> bool:

@@ -20,6 +20,8 @@ _LINEAR = {"add", "sub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_cop
 _SELECTS = {"index", "index_select", "gather", "take", "embedding"}
 _SELECTS_BY_VALUE = {"nonzero", "masked_select", "_unique2", "unique_dim", "_pack_padded_sequence"}
 _ACROSS_A_DIMENSION = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "sort", "flip", "roll"}
+# These put the parts of a batch into a row for each sample: the items of a list, or the nodes of each graph.
+_GATHERS_PARTS = {"stack", "cat", "scatter_add", "scatter_reduce", "index_add"}
 _OVERWRITES = {"copy", "fill", "zero"}
 _MEAN, _SUM, _UNUSED_TARGET = 1, 2, -100
 _SEVERAL = -1
@@ -58,6 +60,7 @@ class Dependence(DispatchMode):
     def __init__(self, samples: int, prime: int | None) -> None:
         super().__init__()
         self._samples, self._prime = samples, prime
+        self._trains, self._are_graphs = True, False
         self._flows: weakref.WeakKeyDictionary[Any, dict[Any, Flow]] = weakref.WeakKeyDictionary()
         self.numbers: set[int] = set()
         """Every size, and every whole factor or divisor."""
@@ -69,18 +72,28 @@ class Dependence(DispatchMode):
         """Numbers that may mark padding."""
         self.uses: dict[int, list[tuple[str, str]]] = defaultdict(list)
         """By the id of a storage: the ops that read it or wrote to it, each with its line if it wrote."""
+        self.reads: list[tuple[float, Flow]] = []
+        """The numbers that the step has read from tensors which depend on the batch."""
         self.lines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         """Where each storage was last written."""
 
-    def start(self, batch: list[torch.Tensor]) -> None:
-        """Forget the last step. Whatever it left is a constant to this one."""
+    def start(self, batch: list[torch.Tensor], *, are_graphs: bool) -> None:
+        """Forget the last step. Whatever it left is a constant to this one.
+
+        The nodes and edges of graphs may come to a multiple of the prime by chance, so there only the size counts.
+        """
+        self._are_graphs = are_graphs
         self._flows.clear()
         self.uses.clear()
+        self.reads.clear()
+        self._trains = torch.is_grad_enabled()
         for tensor in batch:
             self._set(tensor, _ROWS if self.has_samples(tensor) else Flow("part"))
             self.numbers.update(tensor.shape)
 
     def has_samples(self, tensor: torch.Tensor) -> bool:
+        if self._are_graphs:
+            return self._prime is not None and self._samples in tensor.shape
         return any(map(self._is_multiple, tensor.shape))
 
     def flow_of(self, tensor: torch.Tensor) -> Flow:
@@ -112,6 +125,8 @@ class Dependence(DispatchMode):
         line = "" if is_view else current_line()
         for tensor in () if is_view else inputs:
             self.uses[id(tensor.untyped_storage())].append((name, ""))
+        if name == "_local_scalar_dense" and inputs and (flow := self.flow_of(inputs[0])).kind != "constant":
+            self.reads += [] if isinstance(result, bool) else [(result, flow)]
         if name in ("eq", "ne") and isinstance(arguments.get("other"), int):
             self.compared.add(arguments["other"])
         is_separate = op.overloadpacket.__name__.startswith("_foreach_")
@@ -166,9 +181,10 @@ class Dependence(DispatchMode):
     ) -> Flow | None:
         """The result if this multiplies or divides by the batch size, or divides by a count."""
         factor, flow = arguments.get("other"), flows[0]
-        is_loss = inputs[0].requires_grad and not output.dim()
+        may_be_loss = inputs[0].requires_grad or not self._trains
+        is_loss = may_be_loss and not output.dim()
         if isinstance(factor, torch.Tensor) and not factor.dim() and not factor.requires_grad:
-            if name == "div" and inputs[0].requires_grad and flows[-1].kind != "constant":
+            if name == "div" and may_be_loss and flows[-1].kind != "constant":
                 self.counts.add(factor.item())
                 is_count = flows[-1].kind == "total" and flows[-1].terms == {Term(1)}
                 return flow.times(0, current_line()) if is_count and flow.kind in ("rows", "total") else None
@@ -206,7 +222,7 @@ class Dependence(DispatchMode):
         has_several = any(flow.row == _SEVERAL for flow in flows)
         if is_squared or has_several or "total" in kinds or name == "randperm" or self._runs_across(name, arguments):
             return _doubted("mixed", "compares")
-        if "part" in kinds and "rows" not in kinds and name not in ("stack", "cat"):
+        if "part" in kinds and "rows" not in kinds and name not in _GATHERS_PARTS:
             return _from_parts(flows)
         return next((flow for flow in flows if flow.kind == "rows" and flow != _ROWS), _ROWS)
 

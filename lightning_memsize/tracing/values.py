@@ -181,7 +181,7 @@ class Evaluator:
             assert storage is not None
             contents[ref] = Contents(storage.clone())
         args, kwargs = map_arguments(Ref, lambda ref: ref.over(contents[ref]), call.args, call.kwargs)
-        kwargs = {key: item for key, item in kwargs.items() if key not in ("generator", "pin_memory")}
+        kwargs = {key: None if key in ("generator", "pin_memory") else item for key, item in kwargs.items()}
         if guessed and name == _ASSERTION:
             return [Contents(torch.tensor(True).untyped_storage(), guessed=True)]
         outputs = [item for item in tree_leaves(call.op(*args, **kwargs)) if isinstance(item, torch.Tensor)]

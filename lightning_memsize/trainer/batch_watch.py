@@ -1,70 +1,39 @@
-"""Noticing, before it runs, a batch that is larger than planned and will not fit."""
+"""Noticing, before it runs, a batch that is larger than planned, will not fit, and is not going to be cut."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-from lightning_memsize.batches import tensor_bytes, tensor_shapes
+from lightning_memsize.batches import tensor_shapes, tensors_in
 from lightning_memsize.data.workload import VALIDATION
-from lightning_memsize.records.trace import MAIN_PHASES
+from lightning_memsize.micro_batches.chooser import Chooser, Loads
+from lightning_memsize.report import messages
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.batch_size import peak_when_grown, required_at
-from lightning_memsize.units import format_bytes
-
-# A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
-_MOST_REHEARSALS = 4
+from lightning_memsize.search.batch_size import required_at
 
 
-class Watch:
-    """Checks each batch against the plan. Most cost one comparison, and only one that might not fit is rehearsed."""
+def is_too_large(chooser: Chooser, loads: Loads) -> bool:
+    load = loads.total
+    return chooser.plan.fits and load > chooser.limit.value and load > chooser.planned_load
 
-    def __init__(
-        self, role: str, estimate: Estimate, planned_bytes: int, estimate_for: Callable[[Any], Estimate] | None
-    ) -> None:
-        """`planned_bytes` is the size of the batch that `estimate` is for. `estimate_for` rehearses another batch."""
-        self._stage = "validate" if role == VALIDATION else role
-        self._estimate_for = estimate_for
-        self._estimate = estimate
-        self._planned_bytes = self._cleared_bytes = max(planned_bytes, 1)
-        self._first_planned_bytes = self._planned_bytes
-        self._rehearsals_left = _MOST_REHEARSALS
-        self._inside_fit = role == VALIDATION
 
-    def check(self, batch: Any) -> str | None:
-        """A warning if the batch is predicted not to fit."""
-        size_bytes = tensor_bytes(batch)
-        if size_bytes <= self._cleared_bytes:
-            return None
-        self._cleared_bytes = size_bytes
-        growth, budget_bytes = size_bytes / self._planned_bytes, self._estimate.budget_bytes
-        # Attention grows with the square of the length, and little grows faster.
-        if self._extrapolate(growth**2) <= budget_bytes:
-            return None
-        required_bytes = self._rehearse(batch, size_bytes) or self._extrapolate(growth)
-        if required_bytes <= budget_bytes:
-            return None
-        shape = "x".join(map(str, max(tensor_shapes(batch), key=math.prod)))
-        return (
-            f"This {'validation ' if self._inside_fit else ''}batch ({shape}) is larger than planned, "
-            f"{size_bytes / self._first_planned_bytes:.2f} times the size, and is predicted not to fit: it needs "
-            f"{format_bytes(required_bytes)} and has {format_bytes(budget_bytes)}, short by "
-            f"{format_bytes(required_bytes - budget_bytes)}. Pass such a batch as example_batch= to plan for it."
-        )
+def warning_for(role: str, batch: Any, chooser: Chooser, estimate: Estimate) -> str | None:
+    """Return the warning for a batch that `is_too_large`, unless a rehearsal of it shows that it fits after all."""
+    loads = chooser.loads_of(batch, exactly=True)
+    required_bytes = required_at(estimate, chooser.plan.resident_bytes + loads.total)
+    if not is_too_large(chooser, loads) or required_bytes <= estimate.budget_bytes:
+        return None
+    shape = _grown_shape(batch, chooser, loads)
+    return messages.larger_batch(shape, required_bytes, estimate.budget_bytes, in_validation=role == VALIDATION)
 
-    def _extrapolate(self, growth: float) -> float:
-        return required_at(self._estimate, peak_when_grown(self._estimate, MAIN_PHASES[self._stage], growth))
 
-    def _rehearse(self, batch: Any, size_bytes: int) -> float | None:
-        if self._estimate_for is None or not self._rehearsals_left:
-            return None
-        self._rehearsals_left -= 1
-        new = self._estimate_for(batch)
-        if new.method != "traced":
-            self._rehearsals_left = 0
-            return None
-        if self._inside_fit:
-            held = self._estimate.breakdown
-            training_bytes = held.get("optimizer_state", 0) + held.get("communication", 0)
-            return required_at(self._estimate, new.peak_bytes + training_bytes)
-        self._estimate, self._planned_bytes = new, size_bytes
-        return new.required_bytes
+def _grown_shape(batch: Any, chooser: Chooser, loads: Loads) -> tuple[int, ...]:
+    """Return the shape of the tensor that is furthest beyond the planned ones."""
+    assert chooser.plan.planned is not None
+    planned = [size for samples in chooser.plan.planned.micro_batches for _, size in samples]
+    highest = [max(*column, 1) for column in zip(*planned, strict=False)]
+    growth = {
+        elements * (count if loads.form == "stacked" else 1): (elements / most, elements)
+        for count, size in loads.samples
+        for elements, most in zip(size, highest, strict=False)
+    }
+    shapes = {tensor.numel(): shape for tensor, shape in zip(tensors_in(batch), tensor_shapes(batch), strict=True)}
+    return shapes.get(max(growth, key=growth.__getitem__, default=0), shapes[max(shapes)] if shapes else ())

@@ -26,9 +26,10 @@ class PlanOptions:
     advice: bool
     scan: Scan
     time_limit: float | None
+    max_batch_size: int | None
 
     @property
-    def resizes(self) -> bool:
+    def scales(self) -> bool:
         return self.action in ("scale", "maximize")
 
 

@@ -27,7 +27,7 @@ class Resume:
         Returns a warning if a loader's own position is in the old size.
         """
         saved = self.saved or Choice(choice.requested, choice.requested)
-        if self.progress is None or not (saved.changes or choice.changes):
+        if self.progress is None or not (saved.resizes or choice.resizes):
             return None
         ratio = Fraction(saved.batch_size, choice.batch_size)
         if saved.requested == choice.requested and saved.factor != choice.factor:
@@ -41,7 +41,7 @@ class Resume:
             for name in counters:
                 counters[name] += shift
         if self.repeats and current["completed"] < current["ready"]:
-            # Repeating one piece alone would make an optimizer step from a fraction of a batch.
+            # Repeating one of its smaller batches alone would make an optimizer step from a fraction of a batch.
             current["completed"] -= current["completed"] % choice.factor
         if ratio == 1 or not self.is_pinned or self.progress["is_last_batch"]:
             return None

@@ -18,10 +18,10 @@ from lightning_memsize._compat.lightning_loaders import (
     untracked,
 )
 from lightning_memsize._compat.lightning_strategies import deepspeed_config
+from lightning_memsize.cutting.owners import holders_of, holds_size
 from lightning_memsize.data.resizing import SplitBatches, is_stateful, original_of, resized
 from lightning_memsize.data.scan import is_map_style
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.pieces import holders_of, holds_size
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.choice import Choice
@@ -50,7 +50,7 @@ class Scaling:
     def __init__(self, trainer: Trainer, module: LightningModule, stage: str, choices: dict[str, Choice]) -> None:
         self._trainer = trainer
         self._stage = stage
-        self._choices = {role: choice for role, choice in choices.items() if choice.changes}
+        self._choices = {role: choice for role, choice in choices.items() if choice.resizes}
         self._main = choices.get(stage)
         requested = self._main.requested if self._main else None
         self._holders = holders_of(requested, module, getattr(trainer, "datamodule", None))
@@ -74,10 +74,9 @@ class Scaling:
             self._apply()
 
     def _configure_deepspeed(self, config: dict[str, Any], choice: Choice) -> None:
-        """It accumulates by its own count, and checks that its three sizes agree."""
-        accumulation = self._trainer.accumulate_grad_batches * choice.factor
+        """It checks that its sizes agree."""
+        accumulation = self._trainer.accumulate_grad_batches
         sizes = {
-            "gradient_accumulation_steps": accumulation,
             "train_micro_batch_size_per_gpu": choice.batch_size,
             "train_batch_size": choice.batch_size * accumulation * self._trainer.world_size,
         }
@@ -132,9 +131,7 @@ class Scaling:
         """The weight of a training batch's loss: pieces of a short batch count for more than accumulation gives."""
         self._time_validation(batch_idx)
         weights = {split.weights.popleft() if split.weights else 1.0 for split in self._splits}
-        weight = self._factor if is_sum else weights.pop() if len(weights) == 1 else 1.0
-        # Lightning divides the loss by the accumulation, and DeepSpeed then does so again.
-        return weight * (self._factor if self._deepspeed_sizes else 1)
+        return self._factor if is_sum else weights.pop() if len(weights) == 1 else 1.0
 
     def as_requested(self, checkpoint: dict[str, Any]) -> None:
         """Put the requested size in a checkpoint's copies of the hparams, so that loading it gives the same run."""
@@ -240,7 +237,7 @@ class Scaling:
         if not is_map_style(original) or original.batch_sampler is None:
             raise _ResizeError("it has no batch sampler over a map-style dataset")
         try:
-            taken.append(resized(original, self._choices[role], alone=alone, in_step=bool(self._deepspeed_sizes)))
+            taken.append(resized(original, self._choices[role], alone=alone))
             if role == "fit":
                 self._fit_counts_to(original, taken[-1], alone)
         except Exception as error:

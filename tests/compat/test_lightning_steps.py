@@ -12,6 +12,7 @@ from lightning_memsize import MemSizeWarning, estimate
 from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat import lightning_steps as shell
 from lightning_memsize._compat.classes import package_of
+from lightning_memsize.micro_batches.snapshot import copies_of, put_back
 from tests.rehearsal.cases import Lit, mlp, rows, squared
 from tests.truth import QUIET
 
@@ -81,30 +82,44 @@ def test_the_placeholder_for_no_optimizer_is_left_out():
     assert (len(trainer.optimizers), shell.real_optimizers(trainer)) == (1, [])
 
 
-def test_a_closure_over_pieces_clears_once_and_logs_are_weighed_by_piece():
+def test_the_parts_of_a_closure_run_one_by_one_and_logs_can_be_put_back():
+    seen = []
+
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
             self.weight = torch.nn.Parameter(torch.zeros(()))
 
         def training_step(self, batch):
-            self.log("mean", batch.mean(), on_step=False, on_epoch=True)
+            for reduce in ("mean", "sum", "max"):
+                self.log(reduce, batch.mean(), on_step=False, on_epoch=True, reduce_fx=reduce)
             return {"loss": self.weight * batch.sum(), "size": len(batch)}
 
-        def on_train_batch_end(self, outputs, *args):
-            self.outputs = outputs
+        def on_before_backward(self, loss):
+            seen.append(lightning_steps.running_hook(self))
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1.0)
 
-    def run(batch, step):
-        for index, piece in enumerate(batch.split(3)):
-            lightning_steps.weigh_logs_by(trainer, piece)
-            loss, extra = step(piece, index == 0)
-        return loss, extra
+    def make(original, kwargs, *args):
+        closure = original(kwargs, *args)
+        parts = lightning_steps.StepParts(trainer, closure, kwargs)
 
-    module, trainer = Module(), pl.Trainer(**QUIET, max_epochs=1)
+        def run():
+            before = copies_of(lightning_steps.logged_state(lightning_steps.results_of(trainer)))
+            parts.step(parts.batch + 100)
+            put_back(before)
+            result = parts.result_of(parts.step(parts.batch[:3]))
+            seen.append(parts.zero_grad is not None and parts.zero_grad() is None)
+            parts.backward(result.closure_loss)
+            return result
+
+        closure.closure = run
+        return closure
+
+    module, trainer = Module(), pl.Trainer(**QUIET, max_epochs=1, accumulate_grad_batches=2)
     owner, name = lightning_steps.closure_maker(trainer)
-    setattr(owner, name, partial(lightning_steps.closure_over_pieces, run, getattr(owner, name)))
+    setattr(owner, name, partial(make, getattr(owner, name)))
     trainer.fit(module, DataLoader(torch.arange(4.0).repeat(2), 4))
-    assert (module.weight.item(), module.outputs["size"], trainer.callback_metrics["mean"].item()) == (-12, 1, 1.5)
+    assert module.weight.item() == -3 and seen == [True, "on_before_backward", False, "on_before_backward"]
+    assert {name: value.item() for name, value in trainer.callback_metrics.items()} == {"mean": 1, "sum": 2, "max": 1}

@@ -34,7 +34,7 @@ def test_scaling_keeps_the_worst_batch_within_the_budget():
     module = Net()
     with memsize_warnings() as warned:
         trainer_with(callback).fit(module, ragged([16] * 60 + [128] + [16] * 3, 32))
-    assert set(module.sizes) == {4} and not warned
+    assert module.sizes[0] == 32 and max(module.sizes[1:]) <= 4 and not warned
 
 
 def test_the_scan_is_bounded_and_spread_over_the_dataset():

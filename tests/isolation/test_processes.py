@@ -96,8 +96,8 @@ class Unpicklable(Validated):
 
 
 def test_a_spawned_child_is_sealed_and_scales_a_run_as_a_fork_does(monkeypatch):
-    forked = scaler(4)
-    spawned = scaler(4)
+    forked = scaler(5)
+    spawned = scaler(5)
     first = Unpicklable()
     fit(first, forked)
     monkeypatch.setattr(forking, "IS_SUPPORTED", False)

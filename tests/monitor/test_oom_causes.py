@@ -7,6 +7,7 @@ import torch
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
 from lightning_memsize.monitor.diagnosis import oom
+from lightning_memsize.process.out_of_memory import is_out_of_memory
 from lightning_memsize.units import GIB, MIB
 from tests.monitor.runs import Net, batches, fit
 from tests.monitor.test_oom import Failing, account_of
@@ -86,7 +87,7 @@ def test_a_library_that_finds_no_room_beside_the_cache():
 
 
 def account(error, device="cpu"):
-    assert oom.is_out_of_memory(error)
+    assert is_out_of_memory(error)
     return oom.account(error, oom.Scene("forward", 0, 0, (), {}, None, None), torch.device(device))
 
 

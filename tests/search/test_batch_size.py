@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from lightning_memsize.batches import rebatch
+from lightning_memsize.cutting.forms import rebatch
 from lightning_memsize.data.workload import workload_of_job
 from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target

@@ -99,7 +99,7 @@ def test_a_pickled_callback_opens_whole_and_runs(name):
     assert (callback.measured, callback.state_dict()) == (expected["measured"], expected["state_dict"])
     arguments = dict(callback.__getstate__()["_memsize"]["arguments"])
     assert torch.equal(arguments.pop("example_batch"), torch.ones(4, 32))
-    assert arguments == {**ARGUMENTS, "time_limit": 300}
+    assert arguments == {**ARGUMENTS, "time_limit": 300, "max_batch_size": None}
 
     class Taking(Net):
         def training_step(self, batch, batch_idx):

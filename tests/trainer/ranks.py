@@ -11,7 +11,18 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
 from tests.parallel.gloo import Settle, use_one_worker, without_broadcast
-from tests.trainer.runs import Net, Stream, batch_of, budget_for, dataset, memsize_warnings, trainer_with, weights
+from tests.trainer.runs import (
+    ROOM,
+    Net,
+    Stream,
+    batch_of,
+    budget_for,
+    dataset,
+    memsize_warnings,
+    trainer_with,
+    uncuttable,
+    weights,
+)
 from tests.truth import fit_peak, loader_of
 
 
@@ -43,6 +54,11 @@ class Module(Net):
         Path(f"sizes-{self.global_rank}.json").write_text(json.dumps(self.sizes))
 
 
+class Uncuttable(Module):
+    def train_dataloader(self):
+        return OwnSignature(dataset(150), 32, collate_fn=uncuttable)
+
+
 class PreparesOnRankZero(Module):
     def on_fit_start(self):
         self.folder = "prepared"
@@ -55,7 +71,7 @@ class PreparesOnRankZero(Module):
 
 
 class Streaming(Module):
-    """Its step communicates, and the ranks' last batches differ in size."""
+    """Its validation step communicates, and the ranks' last batches differ in size."""
 
     def train_dataloader(self):
         return DataLoader(Stream(75 - 10 * self.global_rank), 32)
@@ -117,9 +133,11 @@ def bucket_view_saving():
 
 SCENARIOS = {
     "plain": {},
-    "budgets differ": {"action": "scale", "fitting": (16, 8)},
-    "one rank fails": {"action": "scale", "fitting": (8, 64), "failing_rank": 1},
-    "maximize": {"action": "maximize", "fitting": (500, 20)},
+    "budgets differ": {"action": "scale", "fitting": (19, ROOM)},
+    "one rank fails": {"action": "scale", "fitting": (ROOM, 64), "failing_rank": 1},
+    "resized": {"action": "scale", "fitting": (16, 8), "kind": Uncuttable},
+    "resized though one rank fails": {"action": "scale", "fitting": (8, 64), "failing_rank": 1, "kind": Uncuttable},
+    "maximize": {"action": "maximize", "fitting": (500, 40)},
     "maximize to the share": {"action": "maximize", "fitting": (500, 500)},
     "warn": {"action": "warn", "fitting": (64, 8)},
     "raise": {"action": "raise", "fitting": (64, 8)},
@@ -135,7 +153,7 @@ if __name__ == "__main__":
     if launch == "ddp":
         use_one_worker()
     if launch == "ddp_spawn":
-        results = {"spawn": scenario("scale", (8,), failing_rank=1, strategy=launch, devices=2)}
+        results = {"spawn": scenario("scale", (ROOM,), failing_rank=1, strategy=launch, devices=2)}
     else:
         shape = {"devices": 2} if launch == "ddp" else {"devices": 1, "num_nodes": 2}
         names = list(SCENARIOS)[: None if launch == "ddp" else 3]

@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
 from tests.truth import QUIET
@@ -98,6 +98,18 @@ def scaler(size, action="scale", **options):
     return MemSizeCallback(action=action, budget=budget_for(size), verbose=False, **options)
 
 
+# A micro-batch of 8 fits this budget beside its whole batch of 32, and one of 11 does not.
+ROOM = 10
+
+
+def uncuttable(samples):
+    """A `collate_fn` whose batches can only be made smaller by the loader."""
+    return [*default_collate(samples), torch.ones(3)]
+
+
+RESIZED = "now goes by the loader's new batches"
+
+
 def trainer_with(*callbacks, package=pl, **options):
     return package.Trainer(**{**QUIET, "max_epochs": 1, **options}, callbacks=list(callbacks))
 
@@ -132,12 +144,12 @@ def run(make, *callbacks, **options):
     return module, trainer
 
 
-def assert_same_experiment(make, size=8, *, others=(), fitting=None, **options):
+def assert_same_experiment(make, size=8, *, others=(), fitting=None, is_resized=False, **options):
     plain, plain_trainer = run(make, *others, **options)
-    callback = scaler(fitting or size)
+    callback = scaler(fitting or (size if is_resized else ROOM))
     with memsize_warnings() as warned:
         module, trainer = run(make, callback, *others, **options)
-    assert not warned, warned
+    assert [RESIZED in text for text in warned] == [True] * is_resized, warned
     assert max(module.sizes) == callback.estimate.batch_size == size
     assert callback.estimate.fits
     assert module.order == plain.order

@@ -1,4 +1,4 @@
-"""Pieces that do not simply add up to their batch: the result is kept the same, or one warning says why not."""
+"""Micro-batches that do not simply add up to their batch: the result is kept the same, or one warning says why not."""
 
 import copy
 
@@ -11,8 +11,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback
-from tests.trainer.runs import Net, Stream, dataset, memsize_warnings, run, scaler
-from tests.trainer.test_cutting import ROOM
+from tests.trainer.runs import RESIZED, ROOM, Net, Stream, dataset, memsize_warnings, run, scaler, uncuttable
 
 
 class Stateful(Net):
@@ -82,8 +81,9 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("name", SAME)
-@pytest.mark.parametrize("data", [dataset, Stream], ids=["map", "stream"])
+@pytest.mark.parametrize(
+    ("name", "data"), [*((name, dataset) for name in SAME), ("sum", Stream), ("attribute that decays", Stream)]
+)
 def test_the_result_stays_the_same(name, data):
     def make():
         return Stateful(SAME[name]), DataLoader(data(75), 32)
@@ -91,12 +91,13 @@ def test_the_result_stays_the_same(name, data):
     assert_kept_the_same(make, scaler(ROOM + 2))
 
 
-def assert_kept_the_same(make, callback, **options):
+def assert_kept_the_same(make, callback, *, is_resized=False, **options):
     plain, _ = run(make, max_epochs=2, **options)
     with memsize_warnings() as warned:
         module, _ = run(make, callback, max_epochs=2, **options)
-    assert not warned and max(module.sizes) < max(plain.sizes)
-    assert "effective batch stays" in callback.estimate.notes[0]
+    assert [RESIZED in text for text in warned] == [True] * is_resized, warned
+    assert max(module.sizes) < max(plain.sizes)
+    assert is_resized or "effective batch stays" in callback.estimate.notes[0]
     torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=1e-6)
 
 
@@ -135,7 +136,7 @@ def test_otherwise_one_warning_names_the_line(name):
     loss, cause = DIFFERENT[name]
     with memsize_warnings() as warned:
         module, _ = run(lambda: (Stateful(loss), DataLoader(dataset(), 32)), callback := scaler(ROOM + 2), max_epochs=2)
-    assert set(module.sizes) == {8} and len(warned) == 1 and cause in warned[0]
+    assert max(module.sizes) <= 11 and len(warned) == 1 and cause in warned[0]
     assert any(f"{__file__}:{line}" in warned[0] for _, _, line in loss.__code__.co_lines())
     assert warned[0] in callback.estimate.notes and not any("stays" in note for note in callback.estimate.notes)
 
@@ -203,7 +204,7 @@ def at_a_share(make, share):
 
 
 @pytest.mark.parametrize("name", TOKEN_LOSSES)
-def test_a_mean_over_tokens_weighs_each_piece_by_its_tokens(name):
+def test_a_mean_over_tokens_weighs_each_micro_batch_by_its_tokens(name):
     def make():
         return Language(TOKEN_LOSSES[name]), DataLoader(list(sentences()), 16)
 
@@ -241,21 +242,20 @@ class WarmsUp(Net):
         return super().training_step(batch, batch_idx) * (self.global_step + 1) / self.trainer.num_training_batches
 
 
-def uncuttable(samples):
-    return [*torch.utils.data.default_collate(samples), torch.ones(3)]
-
-
 @pytest.mark.parametrize("collate", [None, uncuttable])
 @pytest.mark.parametrize("count", ["batches", "loader"])
 def test_schedules_from_the_number_of_batches_stay_the_same(count, collate):
-    assert_kept_the_same(lambda: (Scheduled(count), DataLoader(dataset(75), 32, collate_fn=collate)), scaler(ROOM))
+    def make():
+        return Scheduled(count), DataLoader(dataset(75), 32, collate_fn=collate)
+
+    assert_kept_the_same(make, scaler(ROOM), is_resized=collate is uncuttable)
 
 
 def test_a_step_that_counts_batches_is_cut_or_else_warned_of():
     assert_kept_the_same(lambda: (WarmsUp(), DataLoader(dataset(75), 32)), scaler(ROOM))
     with memsize_warnings() as warned:
         run(lambda: (WarmsUp(), DataLoader(dataset(75), 32, collate_fn=uncuttable)), scaler(ROOM))
-    assert len(warned) == 1 and "`training_step`" in warned[0] and "number of batches" in warned[0]
+    assert len(warned) == 1 and "counts of batches" in warned[0]
 
 
 def test_a_batch_whose_samples_come_second_is_never_cut():

@@ -7,8 +7,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
-from lightning_memsize.pieces import joined
+from lightning_memsize.cutting.joining import Joiner
 from tests.trainer.runs import (
+    ROOM,
     Net,
     Steps,
     Stream,
@@ -24,9 +25,6 @@ from tests.trainer.runs import (
     weights,
 )
 from tests.truth import fit_peak
-
-# A piece of 8 fits this budget beside the whole batch, and one of 16 does not.
-ROOM = 10
 
 
 def whole_batches(samples=75, size=32, length=16):
@@ -103,7 +101,7 @@ def test_under_a_schedule_of_accumulation_and_the_other_namespace():
 def test_the_estimate_is_the_allocators_peak():
     callback = scaler(ROOM)
     run(KINDS["stream"], callback)
-    assert "Each batch of 32 is cut into 4 pieces of up to 8" in callback.estimate.notes[0]
+    assert "is cut into 4 micro-batches of up to 8" in callback.estimate.notes[0]
     assert "effective batch stays 32" in callback.estimate.notes[0]
     batch, callback = batch_of(32), scaler(ROOM)
     peak_bytes = fit_peak(Net, batch, callbacks=[callback])
@@ -134,7 +132,7 @@ def test_hooks_and_logs_see_whole_batches():
         with memsize_warnings() as warned:
             module, trainer = run(make, callback := scaler(14), num_sanity_val_steps=sanity)
         assert not warned and callback.estimate.fits
-        assert max(module.sizes) == 8 and max(module.eval_sizes) <= 16
+        assert max(module.sizes) == 11 and max(module.eval_sizes) < 32
         assert module.losses == pytest.approx(plain.losses, abs=1e-6)
         torch.testing.assert_close(trainer.callback_metrics, plain_trainer.callback_metrics)
 
@@ -153,7 +151,7 @@ def test_a_later_batch_that_is_larger_is_cut_finer():
     plain, _ = run(lambda: (Net(), Batches(batches)))
     with memsize_warnings() as warned:
         module, _ = run(lambda: (Net(), Batches(batches)), scaler(ROOM))
-    assert not warned and module.sizes == [32, *[8] * 4, *[4] * 8]
+    assert not warned and module.sizes[:5] == [32, *[8] * 4] and max(module.sizes[5:]) == 5
     torch.testing.assert_close(weights(module), weights(plain), rtol=0, atol=1e-6)
 
 
@@ -206,9 +204,11 @@ def test_outputs_are_joined_and_predictions_lose_nothing():
         {"rows": first, "pair": [first, first], "names": ["a", "b"], "mean": torch.tensor(1.0), "tag": "x"},
         {"rows": second, "pair": [second, second], "names": ["c"], "mean": torch.tensor(4.0), "tag": "x"},
     ]
-    whole = joined(outputs, [2, 1])
+    guessed = []
+    whole = Joiner([2, 1], on_unknown=guessed.append).join((), outputs)
+    assert guessed == [("mean",)]
     assert whole["rows"].shape == whole["pair"][1].shape == (3, 3) and len(whole["pair"]) == 2
     assert (whole["names"], whole["mean"].item(), whole["tag"]) == (["a", "b", "c"], 2.0, "x")
-    assert joined(outputs, [2, 1], averages=False)["mean"] == [1.0, 4.0]
+    assert Joiner([2, 1], keeps_all=True).join((), outputs)["mean"] == [1.0, 4.0]
     ragged = [torch.ones(2, 5), torch.ones(1, 7)]
-    assert [each.shape for each in joined(ragged, [2, 1], averages=False)] == [(2, 5), (1, 7)]
+    assert [each.shape for each in Joiner([2, 1], keeps_all=True).join((), ragged)] == [(2, 5), (1, 7)]

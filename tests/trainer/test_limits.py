@@ -7,7 +7,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_memsize import MemSizeCallback
-from tests.trainer.runs import Net, Validated, dataset, scaler, trainer_with
+from tests.trainer.runs import ROOM, Net, Validated, dataset, scaler, trainer_with
 
 
 class Endless(Sampler):
@@ -17,7 +17,7 @@ class Endless(Sampler):
 
 def test_an_endless_sampler_is_scaled():
     module = Net()
-    trainer_with(scaler(8), max_steps=2).fit(module, DataLoader(dataset(), 32, sampler=Endless()))
+    trainer_with(scaler(ROOM), max_steps=2).fit(module, DataLoader(dataset(), 32, sampler=Endless()))
     assert module.sizes == [8] * 8
 
 

@@ -12,7 +12,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = Path(__file__).with_name("ranks.py")
-SCALED = [8] * 8 + [8, 3]
+SCALED = [8] * 8 + [6, 5]
 
 
 def free_port():
@@ -34,12 +34,14 @@ def launch(folder, *commands):
 
 
 def assert_scaled_alike(ranks):
-    assert len(ranks) == 2
+    """They agree on the first batch, in case the step communicates. After that each cuts as it needs."""
+    assert [rank["budgets differ"]["sizes"] for rank in ranks] == [[8] * 4 + [16, 16, 11], SCALED]
+    assert [rank["one rank fails"]["sizes"] for rank in ranks] == [SCALED, [8] * 4 + [32, 11]]
     for name in ("budgets differ", "one rank fails"):
         for rank in ranks:
-            assert (rank[name]["sizes"], rank[name]["accumulation"]) == (SCALED, 4)
+            assert rank[name]["accumulation"] == 1
             torch.testing.assert_close(rank[name]["weights"], rank["plain"]["weights"], rtol=0, atol=1e-6)
-    assert [rank["budgets differ"]["planned"][0][:2] for rank in ranks] == [[8, "traced"]] * 2
+    assert [rank["budgets differ"]["planned"][0][:2] for rank in ranks] == [[16, "traced"], [8, "traced"]]
     assert [rank["budgets differ"]["warned"] for rank in ranks] == [[], []]
     quiet, failed = (rank["one rank fails"]["warned"] for rank in ranks)
     assert not quiet and len(failed) == 1 and "not on this rank" in failed[0]
@@ -49,12 +51,15 @@ def test_ddp(tmp_path):
     ranks = launch(tmp_path, [SCRIPT, "ddp"])
     assert_scaled_alike(ranks)
     for rank in ranks:
-        assert rank["maximize"]["sizes"] == [20, 20, 20, 15]
+        assert rank["maximize"]["sizes"] == [41, 34]
+        for name in ("resized", "resized though one rank fails"):
+            assert (rank[name]["sizes"], rank[name]["accumulation"]) == ([8] * 9 + [3], 4)
+            torch.testing.assert_close(rank[name]["weights"], rank["plain"]["weights"], rtol=0, atol=1e-6)
         assert rank["maximize to the share"]["sizes"] == [75]
         assert rank["warn"]["weights"] == rank["plain"]["weights"]
         assert rank["data that fails before a barrier"]["weights"] == rank["plain"]["weights"]
         for name in ("stream", "stream that one rank cannot plan"):
-            assert rank[name]["sizes"][:8] == [8] * 8 and len(rank[name]["sizes"]) == 12
+            assert rank[name]["sizes"][:3] == [11, 11, 10]
             torch.testing.assert_close(rank[name]["weights"], rank["plain stream"]["weights"], rtol=0, atol=1e-6)
         assert not rank["stream"]["warned"]
         assert "short by" in rank["raise"]["error"] and not rank["raise"]["sizes"]
@@ -68,7 +73,10 @@ def test_ddp(tmp_path):
 def test_ddp_spawn_brings_the_results_back(tmp_path):
     (parent,) = launch(tmp_path, [SCRIPT, "ddp_spawn"])
     assert parent["spawn"]["planned"] == [[8, "traced", ["forward", "backward", "optimizer"]]]
-    assert [json.loads((tmp_path / f"sizes-{rank}.json").read_text()) for rank in (0, 1)] == [SCALED] * 2
+    assert [json.loads((tmp_path / f"sizes-{rank}.json").read_text()) for rank in (0, 1)] == [
+        SCALED,
+        [8] * 4 + [32, 11],
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's nodes on one loopback address")

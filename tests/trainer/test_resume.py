@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback
 from lightning_memsize._compat.lightning_loaders import repeats_last_batch
-from tests.trainer.runs import Net, dataset, memsize_warnings, scaler, trainer_with, weights
+from tests.trainer.runs import RESIZED, ROOM, Net, dataset, memsize_warnings, scaler, trainer_with, uncuttable, weights
 
+pytestmark = pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
 SAVED_STATE = json.loads((Path(__file__).parents[1] / "samples" / "callback-state-v1.json").read_text())
 
 
@@ -31,17 +32,22 @@ class Resumable(DataLoader):
         self.position = state["position"]
 
 
-def interrupted(first, second, loader=DataLoader, step=2, samples=160, edit=None):
-    """Train for `step` steps of an epoch of five, then finish two epochs from that checkpoint."""
+def interrupted(first, second, loader=DataLoader, step=2, samples=160, edit=None, collates=(uncuttable, uncuttable)):
+    """Train for `step` steps of an epoch of five, then finish two epochs from that checkpoint.
+
+    By default the batches cannot be cut, so that the loader is resized, as earlier releases did with any loader.
+    """
     saver = ModelCheckpoint(f"saved-{len(first)}", "{step}", every_n_train_steps=1, save_top_k=-1)
-    trainer_with(saver, *first, enable_checkpointing=True).fit(Net(), loader(dataset(samples), 32))
+    trainer_with(saver, *first, enable_checkpointing=True).fit(
+        Net(), loader(dataset(samples), 32, collate_fn=collates[0])
+    )
     path = Path(saver.dirpath) / f"step={step}.ckpt"
     if edit:
         checkpoint = torch.load(path)
         edit(checkpoint)
         torch.save(checkpoint, path)
     module, trainer = Net(), trainer_with(*second, max_epochs=2)
-    trainer.fit(module, loader(dataset(samples), 32), ckpt_path=path)
+    trainer.fit(module, loader(dataset(samples), 32, collate_fn=collates[1]), ckpt_path=path)
     return module, trainer
 
 
@@ -49,7 +55,10 @@ def interrupted(first, second, loader=DataLoader, step=2, samples=160, edit=None
     ("before", "after", "size", "options"),
     [
         (8, 8, 8, {}),
-        (8, 32, 8, {}),
+        (8, 33, 32, {}),
+        (8, ROOM, 8, {"collates": (uncuttable, None)}),
+        (8, 16, 8, {"collates": (uncuttable, None), "loader": Resumable}),
+        (ROOM, 19, 16, {"collates": (None, None), "loader": Resumable}),
         (16, 4, 4, {}),
         (None, 8, 8, {}),
         (8, "warn", 32, {}),
@@ -81,13 +90,18 @@ def test_a_loader_that_saved_its_position_keeps_its_size():
     with memsize_warnings() as warned:
         module, _ = interrupted([scaler(16)], [scaler(4)], Resumable)
     assert set(module.sizes) == {16} and len(module.order) == 96 + 160
-    assert len(warned) == 1 and "the loader's position" in warned[0]
+    assert sum("the loader's position" in text for text in warned) == 1
+
+
+def test_its_batches_are_cut_further_where_they_can_be():
+    module, _ = interrupted([scaler(16)], [scaler(5)], Resumable, collates=(uncuttable, None))
+    assert set(module.sizes) == {4} and len(module.order) == 96 + 160
 
 
 def test_resuming_such_a_loader_unscaled_is_warned_about():
     with memsize_warnings() as warned:
         interrupted([scaler(16)], [MemSizeCallback(verbose=False)], Resumable)
-    assert len(warned) == 1 and "may lose or repeat data" in warned[0]
+    assert "may lose or repeat data" in warned[-1]
 
 
 def test_maximize_resumes_at_the_size_that_it_chose():
@@ -100,7 +114,7 @@ def test_the_state_of_the_first_format_is_written_and_read():
         assert checkpoint["callbacks"]["MemSizeCallback"] == SAVED_STATE
         checkpoint["callbacks"]["MemSizeCallback"] = SAVED_STATE
 
-    module, trainer = interrupted([scaler(8)], [scaler(64)], edit=swap)
+    module, trainer = interrupted([scaler(8)], [scaler(64)], Resumable, edit=swap)
     assert (set(module.sizes), trainer.accumulate_grad_batches) == ({8}, 4)
 
 
@@ -124,5 +138,5 @@ def test_checkpoints_hold_the_requested_hparams():
             self.trainer.save_checkpoint("last.ckpt")
 
     module = Saving()
-    trainer_with(scaler(8)).fit(module, DataLoader(dataset(), 32))
+    trainer_with(scaler(8)).fit(module, DataLoader(dataset(), 32, collate_fn=uncuttable))
     assert Saving.load_from_checkpoint("last.ckpt").hparams.batch_size == module.hparams.batch_size == 32

@@ -16,6 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
 from tests.trainer.runs import (
+    RESIZED,
+    ROOM,
     Net,
     Steps,
     Stream,
@@ -28,16 +30,17 @@ from tests.trainer.runs import (
     run,
     scaler,
     trainer_with,
+    uncuttable,
 )
 
 
 class Data(pl.LightningDataModule):
-    def __init__(self, batch_size=32, samples=64):
+    def __init__(self, batch_size=32, samples=64, collate=None):
         super().__init__()
-        self.batch_size, self.data = batch_size, dataset(samples)
+        self.batch_size, self.data, self.collate = batch_size, dataset(samples), collate
 
     def train_dataloader(self):
-        return DataLoader(self.data, self.batch_size, shuffle=True)
+        return DataLoader(self.data, self.batch_size, shuffle=True, collate_fn=self.collate)
 
     def val_dataloader(self):
         return DataLoader(self.data, self.batch_size)
@@ -125,19 +128,59 @@ KINDS = {
 }
 
 
+# Their two loaders have different sizes, so that their batches cannot be cut.
+PAIRS = ("dict", "CombinedLoader")
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_scaling_gives_the_weights_of_the_unscaled_run(kind):
-    _, trainer = assert_same_experiment(KINDS[kind], max_epochs=2)
-    assert trainer.accumulate_grad_batches == 4
+    _, trainer = assert_same_experiment(KINDS[kind], is_resized=kind in PAIRS, max_epochs=2)
+    assert trainer.accumulate_grad_batches == (4 if kind in PAIRS else 1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_maximize_takes_the_largest_batch_down(kind):
-    callback = scaler(12, "maximize")
+def test_maximize_resizes_every_kind_of_loader(kind):
+    size = 12 if kind in PAIRS else 48
+    callback = scaler(size, "maximize", max_batch_size=size)
     module, trainer = run(KINDS[kind], callback)
-    assert module.sizes[:5] == [12] * 5 and module.sizes[5:] == ([] if kind == "module hparams" else [4])
+    assert module.sizes == [size] * (64 // size) + [64 % size] * (kind != "module hparams")
     assert trainer.accumulate_grad_batches == 1
-    assert "effective batch changed from 32 to 12" in callback.estimate.notes[0]
+    assert f"effective batch changed from 32 to {size}" in callback.estimate.notes[0]
+
+
+def test_maximize_cuts_a_batch_that_is_too_large_already():
+    plain, _ = run(KINDS["datamodule"])
+    module, trainer = run(KINDS["datamodule"], scaler(ROOM, "maximize"))
+    assert module.sizes == [8] * 8 and module.order == plain.order and trainer.global_step == 2
+
+
+def test_a_loader_is_resized_if_its_batches_do_not_fit_by_themselves():
+    class Light(Net):
+        def loss(self, batch):
+            return super().loss([batch[0][:, :1], batch[1]])
+
+    budget = estimate(Light(), batch_of(8, length=4096), accumulate_grad_batches=2).required_bytes + 4096
+    with memsize_warnings() as warned:
+        callback = MemSizeCallback(action="scale", budget=budget, verbose=False)
+        module, trainer = run(lambda: (Light(), DataLoader(dataset(length=4096), 32)), callback)
+    assert module.sizes == [8] * 8 and trainer.accumulate_grad_batches == 4
+    assert len(warned) == 1 and RESIZED in warned[0]
+
+
+@pytest.mark.parametrize(("action", "size", "collate"), [("scale", 8, uncuttable), ("maximize", 64, None)])
+def test_what_runs_once_for_each_batch_of_a_resized_loader_is_named(action, size, collate):
+    class Hooked(Net):
+        def on_train_batch_start(self, *args):
+            pass
+
+    class Average(pl.Callback):
+        def on_train_batch_end(self, *args):
+            pass
+
+    with memsize_warnings() as warned:
+        run(lambda: (Hooked(), Data(collate=collate)), scaler(size, action), Average())
+    assert len(warned) == 1 and "`on_train_batch_start`" in warned[0] and "`Average.on_train_batch_end`" in warned[0]
+    assert ("collate_fn" in warned[0]) == (action == "scale")
 
 
 @pytest.mark.parametrize(
@@ -163,9 +206,13 @@ def test_maximize_takes_the_largest_batch_down(kind):
 def test_short_batches_and_settings_that_count_batches_mean_what_they_did(samples, loader, options):
     def make():
         extra = {"generator": torch.Generator().manual_seed(3)} if "generator" in loader else loader
-        return Validated(), DataLoader(dataset(samples), 32, shuffle=True, **extra), DataLoader(dataset(8), 4)
+        return (
+            Validated(),
+            DataLoader(dataset(samples), 32, shuffle=True, collate_fn=uncuttable, **extra),
+            DataLoader(dataset(8), 4),
+        )
 
-    module, _ = assert_same_experiment(make, max_epochs=2, **options)
+    module, _ = assert_same_experiment(make, is_resized=True, max_epochs=2, **options)
     assert set(module.eval_sizes) == {4}
 
 
@@ -185,17 +232,19 @@ def test_schedules_and_learning_rates_stay_the_same(counting):
             frequency = 2 if counting == "every other step" else 1
             return [optimizer], [{"scheduler": schedule, "interval": "step", "frequency": frequency}]
 
-    _, trainer = assert_same_experiment(lambda: (Scheduled(), Data(samples=128)), max_epochs=2)
+    make = lambda: (Scheduled(), Data(samples=128, collate=uncuttable))  # noqa: E731
+    _, trainer = assert_same_experiment(make, is_resized=True, max_epochs=2)
     assert trainer.lr_scheduler_configs[0].scheduler.total_steps == 8
 
 
-def test_a_prime_size_takes_the_nearest_split_and_says_so():
+def test_a_prime_size_is_cut_exactly_and_else_takes_the_nearest_split():
+    assert_same_experiment(lambda: (Net(), DataLoader(dataset(72), 37)), 13, fitting=16)
     callback = scaler(10)
     with memsize_warnings() as warned:
-        module, trainer = run(lambda: (Net(), DataLoader(dataset(72), 37)), callback)
+        module, trainer = run(lambda: (Net(), DataLoader(dataset(72), 37, collate_fn=uncuttable)), callback)
     assert (set(module.sizes), trainer.accumulate_grad_batches) == ({9}, 4)
     assert len(warned) == 1 and "effective batch changed from 37 to 36" in warned[0]
-    assert warned[0] in callback.estimate.notes
+    assert "from 37 to 36" in callback.estimate.notes[0]
 
 
 class Normed(Net):
@@ -209,10 +258,10 @@ class Normed(Net):
 
 def test_batch_norm_is_named_and_never_left_with_one_sample():
     with memsize_warnings() as warned:
-        module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(8))
-    assert module.sizes == [8, 8, 8, 8, 5, 4]
+        module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(ROOM))
+    assert module.sizes == [8, 8, 8, 8, 9]
     assert len(warned) == 1 and "BatchNorm" in warned[0]
-    module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(10, "maximize"))
+    module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 2)), scaler(10, "maximize"))
     assert module.sizes == [9, 9, 9, 9, 5]
 
 
@@ -234,11 +283,11 @@ def test_a_run_that_fits_is_left_alone():
 
 
 def test_validation_is_sized_on_its_own_batches():
-    callback = scaler(8)
+    callback = scaler(12)
     loaders = DataLoader(dataset(), 8), [DataLoader(dataset(256), 128), DataLoader(dataset(256), 64)]
     module, trainer = run(lambda: (Validated(), *loaders), callback, limit_val_batches=1)
     assert set(module.sizes) == {8} and trainer.accumulate_grad_batches == 1
-    assert module.eval_sizes == [8] * 16 + [4] * 16
+    assert sum(module.eval_sizes) == 128 + 64 and 1 < max(module.eval_sizes) < 32
     assert callback.estimate.fits
 
 
@@ -250,18 +299,19 @@ def test_test_and_predict_are_sized_on_their_own_batches():
             self.indices += (batch_indices,)
 
     module, writer = Net(), Writer()
-    callback = MemSizeCallback(action="scale", budget=budget_for(16, stage="test"), verbose=False)
+    callback = MemSizeCallback(action="scale", budget=budget_for(18, stage="test"), verbose=False)
     trainer = trainer_with(callback, writer, limit_test_batches=1)
     trainer.test(module, DataLoader(dataset(128), 64), verbose=False)
     assert module.eval_sizes == [16] * 4 and list(callback.estimate.phases) == ["test"]
     predictions = trainer.predict(module, DataLoader(dataset(), 64))
     assert torch.equal(torch.cat(predictions), dataset().tensors[1])
-    assert list(writer.indices) == [list(range(start, start + 16)) for start in range(0, 64, 16)]
+    assert list(writer.indices) == [list(range(64))]
 
 
-@pytest.mark.parametrize("kind", ["datamodule", "built in setup", "module hparams", "passed to fit", "CombinedLoader"])
-def test_a_second_fit_does_not_compound(kind):
-    module, data = KINDS[kind]()
+@pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
+@pytest.mark.parametrize("data", [lambda: Data(collate=uncuttable), lambda: BuiltInSetup(collate=uncuttable), None])
+def test_a_second_fit_does_not_compound(data):
+    module, data = (Net(), data()) if data else KINDS["CombinedLoader"]()
     trainer = trainer_with(scaler(8), limit_train_batches=1)
     trainer.fit(module, data)
     trainer.fit_loop.max_epochs = 2
@@ -298,7 +348,7 @@ def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, cause):
     with memsize_warnings() as warned:
         module, trainer = run(make, callback)
     assert module.sizes == [32, 32] and trainer.accumulate_grad_batches == 1
-    assert len(warned) == 1 and cause in warned[0] and "batch_size=8" in warned[0] and "short by" in warned[0]
+    assert len(warned) == 1 and cause in warned[0] and "batch_size=8" in warned[0] and "short by" in warned[0], warned
     assert callback.estimate.fits is False and callback.estimate.batch_size == 32
 
 
@@ -322,7 +372,7 @@ def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
             self.real_process = os.getpid()
 
     with memsize_warnings() as warned:
-        module, trainer = run(lambda: (Net(), TwoFaced()), scaler(8), limit_train_batches=1)
+        module, trainer = run(lambda: (Net(), TwoFaced()), scaler(64, "maximize"), limit_train_batches=1)
     assert (module.sizes, trainer.accumulate_grad_batches, trainer.datamodule.batch_size) == ([32], 1, 32)
     assert any("goes back to 32" in text for text in warned)
 
@@ -330,14 +380,18 @@ def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
 def test_a_loader_that_is_reloaded_at_another_size_keeps_the_proportion():
     class Shrinking(Data):
         def train_dataloader(self):
-            return DataLoader(self.data, self.batch_size // (self.trainer.current_epoch + 1), shuffle=True)
+            return DataLoader(
+                self.data, self.batch_size // (self.trainer.current_epoch + 1), shuffle=True, collate_fn=uncuttable
+            )
 
-    module, _ = assert_same_experiment(lambda: (Net(), Shrinking()), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+    module, _ = assert_same_experiment(lambda: (Net(), Shrinking()), is_resized=True, **options)
     assert module.sizes == [8] * 8 + [4] * 16
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
 def test_a_learning_rate_search_before_fit_does_not_compound():
-    module, data, trainer = Net(), Data(), trainer_with(scaler(8))
+    module, data, trainer = Net(), Data(collate=uncuttable), trainer_with(scaler(8))
     Tuner(trainer).lr_find(module, data, num_training=2, update_attr=False)
     trainer.fit(module, data)
     assert (set(module.sizes), trainer.accumulate_grad_batches, trainer.global_step) == ({8}, 4, 2)
@@ -361,15 +415,15 @@ def test_a_validation_step_that_cannot_be_traced_does_not_stop_scaling():
                 raise NotImplementedError("only for real")
 
     with memsize_warnings() as warned:
-        module, _ = run(lambda: (Untraceable(), Data()), scaler(8))
+        module, _ = run(lambda: (Untraceable(), Data()), scaler(ROOM))
     assert set(module.sizes) == {8}
     assert len(warned) == 1 and "only for real" in warned[0]
 
 
-def test_an_example_batch_is_scaled_with_the_loader():
-    callback = scaler(8, example_batch=batch_of(32, length=32))
+def test_an_example_batch_is_planned_for_and_shorter_ones_are_cut_less():
+    callback = scaler(ROOM, example_batch=batch_of(32, length=32))
     module, trainer = run(KINDS["passed to fit"], callback)
-    assert (set(module.sizes), trainer.accumulate_grad_batches) == ({4}, 8)
+    assert callback.estimate.batch_size == 4 and set(module.sizes) == {8} and trainer.global_step == 2
 
 
 @pytest.mark.parametrize("every", [1, 50])
@@ -381,7 +435,7 @@ def test_the_choice_is_logged_once(every):
             self.rows += ((step, metrics),)
 
     logger = Rows(".")
-    run(KINDS["datamodule"], scaler(8), logger=logger, log_every_n_steps=every)
+    run(KINDS["datamodule"], scaler(ROOM), logger=logger, log_every_n_steps=every)
     choice = {"memsize/batch_size": 8, "memsize/accumulate_grad_batches": 4}
     assert [row for row in logger.rows if "memsize/batch_size" in row[1]] == [(0 if every == 1 else 1, choice)]
 
@@ -394,6 +448,7 @@ def test_scaling_under_the_other_namespace():
     assert_same_experiment(lambda: (Other(),), package=pytorch_lightning)
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
 def test_a_schedule_from_the_length_of_the_trainers_loader():
     class Scheduled(Net):
         def configure_optimizers(self):
@@ -402,12 +457,13 @@ def test_a_schedule_from_the_length_of_the_trainers_loader():
             return super().configure_optimizers()
 
     module = Scheduled()
-    trainer_with(scaler(8)).fit(module, DataLoader(dataset(64), 32))
+    trainer_with(scaler(8)).fit(module, DataLoader(dataset(64), 32, collate_fn=uncuttable))
     assert (module.sizes, module.steps) == ([8] * 8, 2)
 
 
 @pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="this Lightning has no time-based validation")
+@pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
 def test_validation_by_the_clock():
-    module, loader = Validated(), DataLoader(dataset(64), 32)
+    module, loader = Validated(), DataLoader(dataset(64), 32, collate_fn=uncuttable)
     trainer_with(callback := scaler(8), val_check_interval="00:00:10:00").fit(module, loader, loader)
     assert callback.estimate.method == "traced" and module.sizes == [8] * 8

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
 from lightning_memsize.progress import progress
-from tests.trainer.runs import Validated, budget_for, dataset, trainer_with
+from tests.trainer.runs import Validated, budget_for, dataset, memsize_warnings, trainer_with
 
 
 class Endless(Validated):
@@ -38,8 +38,9 @@ def test_a_step_that_outlasts_it_gives_the_static_terms_and_the_run_goes_on():
 def test_a_search_that_outlasts_it_leaves_the_batch_and_does_not_call_the_run_hopeless(size):
     callback = MemSizeCallback(action="scale", budget=budget_for(1), time_limit=3, verbose=False)
     trainer = trainer_with(callback, max_steps=1)
-    with pytest.warns(MemSizeWarning, match="no other size could be tried"):
+    with memsize_warnings() as warned:
         trainer.fit(Endless(size), DataLoader(dataset(), size))
+    assert "no other size could be tried" in warned[0]
     assert (trainer.global_step, callback.estimate.batch_size, callback.estimate.fits) == (1, size, False)
     assert "time_limit" in callback.estimate.notes[0]
 

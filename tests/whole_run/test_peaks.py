@@ -56,8 +56,8 @@ def test_the_batch_is_sized_for_the_later_stage(name, action, lasting_workspaces
     run.train = torch.utils.data.DataLoader(torch.randn(4096, 16), 1024)
     trainer = run.start(callback, accelerator="cuda", devices=1)
     assert callback.estimate.fits and callback.estimate.batch_size < 1024 and trainer.state.finished
-    # The next size that "scale" could take is twice as large.
-    assert max(callback.measured.values()) > {"scale": 0.25, "maximize": 0.5}[action] * callback.estimate.budget_bytes
+    assert max(callback.measured.values()) > 0.5 * callback.estimate.budget_bytes
+    assert not torch.cuda.memory_stats()["num_ooms"]
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -1,7 +1,6 @@
 """The account of a real out-of-memory error."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,11 @@ import torch
 from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.inputs.devices import torch_version
 from lightning_memsize.inputs.host_memory import host_memory
-from lightning_memsize.monitor.diagnosis.card_state import SIZE, CardState, card_state, size_in
+from lightning_memsize.process.card_state import CardState, card_state, requested_bytes
+from lightning_memsize.process.out_of_memory import is_on_the_host
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
-# c10/core/impl/alloc_cpu.cpp, the CUDA runtime and its libraries, and aten/src/ATen/mps/MPSAllocator.mm.
-_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate memory|not enough memory)")
-_DEVICE = re.compile(
-    r"(CUDA|HIP|MPS backend)( error:)? out of memory|(CU|HIP)(BLAS|DNN|SPARSE|SOLVER)_STATUS_ALLOC_FAILED"
-    r"|CUFFT_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|Cuda failure (2 )?'out of memory'"
-    r"|Invalid buffer size: "
-)
 # Any full card has a little in the cache and with others, which would hold one more small tensor and no whole step.
 _NOTABLE_SHARE = 0.05
 _SHORTAGE_FIX = "a smaller batch with more accumulation, lower precision, or activation checkpointing"
@@ -39,12 +32,6 @@ class Scene:
     estimate: Estimate | None
     leak: str | None
     ranks: int = 1
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_HOST.search(str(error)) or _DEVICE.search(str(error)))
 
 
 def account(error: BaseException, scene: Scene, device: torch.device) -> str:
@@ -70,9 +57,9 @@ def _comparison(scene: Scene) -> str:
 
 def _cause(error: BaseException, scene: Scene, device: torch.device) -> tuple[str, str]:
     text = " ".join(str(error).split())
-    request_bytes = size_in(rf"(?:[Tt]ried to allocate|Invalid buffer size:) {SIZE}", text)
+    request_bytes = requested_bytes(text)
     asked = f"{format_bytes(request_bytes)} more was asked for" if request_bytes else "an allocation failed"
-    if isinstance(error, MemoryError) or _HOST.search(text):
+    if is_on_the_host(error):
         available = format_bytes(host_memory().available_bytes)
         return f"shortage of host memory: {asked}, with {available} available", _SHORTAGE_FIX
     state = card_state(text, device, scene.ranks)

@@ -155,14 +155,14 @@ class Epochs:
             calendar.move(Point(visit.epoch, index), steps.trainer.steps_done)
             steps.train_on(self._template, steps.trainer.accumulate_grad_batches - 1, index, Step(False, syncs=True))
 
-        pieces = cut.factor if cut else 1
+        micro_batches = cut.micro_batches if cut else 1
         end = min(Point(visit.epoch, calendar.batches - 1), calendar.last)
         length = calendar.batches if visit.epoch > calendar.first.epoch else end.batch + 1
         passes = self._epochs_of(collector, visit) - 1 + (end.batch + 1) / length
         accumulate = steps.trainer.accumulate_grad_batches
         periods = {period * times for period in calendar.periods for times in (1, accumulate)}
         with calendar.unheeded():
-            is_carried = collector.carry(length * pieces, passes, 2 * min(accumulate, 2), run, periods)
+            is_carried = collector.carry(length * micro_batches, passes, 2 * min(accumulate, 2), run, periods)
         if is_carried:
             self._try(visit, point, why, keep=True)
 
@@ -225,8 +225,8 @@ class Epochs:
         if self._job.stage == "fit" and self._job.loop and self._validations(self._calendar.last.epoch + 1) < 1:
             lengths = [min(length, self._job.sanity_batches) or 1 for length in lengths]
         passes = self._passes(visit, max(lengths))
-        pieces = cut.factor if (cut := self._job.validation_cut or self._job.cut) else 1
-        if max(lengths) * passes < 2 or not collector.matters(max(lengths) * passes * pieces):
+        micro_batches = cut.micro_batches if (cut := self._job.validation_cut or self._job.cut) else 1
+        if max(lengths) * passes < 2 or not collector.matters(max(lengths) * passes * micro_batches):
             return
         since = self.here()
         with collector.measuring():

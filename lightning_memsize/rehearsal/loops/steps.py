@@ -12,18 +12,20 @@ from lightning_memsize._compat import lightning_steps
 from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
-from lightning_memsize.batches import batch_size_of, has_dimension, map_arrays, on_host, rows_of, stretched, tensors_in
+from lightning_memsize.batches import batch_size_of, map_arrays, on_host, rows_of, stretched, tensors_in
+from lightning_memsize.cutting.joining import Joiner
+from lightning_memsize.cutting.owners import sized_for
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.pieces import joined, pieces_of, sized_for
-from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.job import Deferred, Job
 from lightning_memsize.records.notes import PREDICTIONS
+from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Step, Trace
 from lightning_memsize.rehearsal.hollowing import hollow_copy
 from lightning_memsize.rehearsal.loops.calendar import Calendar
 from lightning_memsize.rehearsal.loops.hooks import Hooks
 from lightning_memsize.rehearsal.loops.luck import Luck
+from lightning_memsize.rehearsal.loops.micro_batches import MicroBatches, inputs_of
 from lightning_memsize.rehearsal.loops.stock import Place, places_in
 from lightning_memsize.tracing import sparse
 from lightning_memsize.tracing.context import Context
@@ -105,27 +107,50 @@ class Steps:
             yield self._fetch(template, loader_index, main, moves=False), number, loader_index
         raise Untraceable(f"it takes more than {_MOST_FETCHED} batches from dataloader_iter")
 
-    def _step(self, step: Callable[[Any], Any], batch: Any, cut: Choice | None, *, whole: bool = False) -> Any:
-        """Of a batch that is cut, only the largest piece runs. The outputs of all are held, and then joined.
+    def _step(self, phase: str, step: Callable[[Any], Any], batch: Any, *, whole: bool = False) -> Any:
+        """Of a batch that is cut, only the heaviest micro-batches run. The outputs of all are held, and then joined.
 
-        With `whole` it runs once for each piece.
+        With `whole` it runs once for each micro-batch.
         """
+        cut = self.job.validation_cut if self.job.stage == "fit" and phase == "validation" else self.job.cut
         if cut is None:
+            self._describe_inputs(phase, batch)
             with self.labels.step():
                 return step(batch)
-        first, *others = pieces_of(batch, cut)
-        if not first.size or (first.whole != cut.requested and has_dimension(batch, cut.requested)):
-            raise Untraceable("not every tensor in its batch has the samples in its first dimension")
-        with self.labels.step(), sized_for(first, self.trainer):
-            output = step(first.batch)
-            held = [map_arrays(rows_of(output, first.size, slice(piece.size)), _copy) for piece in others]
-        # A second piece, if what the others left behind could raise its peak.
+        with self.context.paused():
+            micro_batches = MicroBatches(batch, cut)
+        self._keep_if_largest(phase, micro_batches.inputs)
+
+        def run(position: int) -> Any:
+            size = micro_batches.sizes[position]
+            with self.labels.step(), sized_for(size, micro_batches.whole, self.trainer):
+                return step(micro_batches.take(position))
+
+        first, *others = micro_batches.heaviest
+        for position in others:
+            run(position)
+        output, size = run(first), micro_batches.sizes[first]
+        sizes = [each for position, each in enumerate(micro_batches.sizes) if position != first]
+        held = [map_arrays(rows_of(output, size, slice(each)), _copy) for each in sizes]
+        # A second one, if what the others left behind could raise its peak.
         is_raised = any(tensor.dim() for tensor in tensors_in(held)) and not self.trainer.training
-        for _ in range(len(others) if whole else is_raised):
+        for _ in range(len(sizes) if whole else is_raised):
             del output
-            with self.labels.step(), sized_for(first, self.trainer):
-                output = step(first.batch)
-        return joined([output, *held], [piece.size for piece in (first, *others)])
+            output = run(first)
+        return Joiner([size, *(min(each, size) for each in sizes)]).join((), [output, *held])
+
+    def _describe_inputs(self, phase: str, batch: Any) -> None:
+        if batch is None or self.job.loop is None:
+            return
+        is_main = self.job.stage != "fit" or phase != "validation"
+        first = (self.job.batches if is_main else self.job.validation_batches)[0]
+        expected = first.size if isinstance(first, Deferred) else self.job.batch_size if is_main else None
+        with self.context.paused():
+            self._keep_if_largest(phase, inputs_of(batch, expected))
+
+    def _keep_if_largest(self, phase: str, inputs: StepInputs) -> None:
+        if phase not in self.trace.inputs or inputs.input_bytes > self.trace.inputs[phase].input_bytes:
+            self.trace.inputs[phase] = inputs
 
     def train_on(self, template: Any, index: int, shown: int, step: Step, clear_first: bool = False) -> None:
         """`index` decides whether the optimizer steps, and the user's code is `shown` the other."""
@@ -141,7 +166,7 @@ class Steps:
         shown = self.calendar.start_batch(shown, self.trainer.steps_done)
         hooks.around_the_step("on_train_batch_start", batch, shown)
         output = self._step(
-            lambda piece: lightning_steps.train_on(self.trainer, piece, index, shown, iterator), batch, self.job.cut
+            "forward", lambda samples: lightning_steps.train_on(self.trainer, samples, index, shown, iterator), batch
         )
         if hooks.exist("on_train_batch_end"):
             labels.start(HOOKS)
@@ -153,15 +178,15 @@ class Steps:
         accumulate = self.trainer.accumulate_grad_batches if is_automatic else 1
         # The batches in the middle are like the last, unless ranks reduce in that one.
         middle = min(1, accumulate - 1) if job.target.card and job.parallelism.world_size > 1 else 0
-        pieces = job.cut.factor if job.cut and is_automatic else 1
+        micro_batches = job.cut.micro_batches if job.cut and is_automatic else 1
         for offset in sorted({0, middle, accumulate - 1}):
             if offset:
                 sparse.accumulate(self.context, self.module.parameters(), offset)
             step = Step(steady, syncs=offset == accumulate - 1)
             clear = job.clear_gradients_first and is_automatic and not offset
             with around_last() if step.syncs else nullcontext():
-                self.train_on(template, offset, first + offset // pieces, step, clear)
-        return first + max(accumulate // pieces, 1)
+                self.train_on(template, offset, first + offset // micro_batches, step, clear)
+        return first + max(accumulate // micro_batches, 1)
 
     def reach_steady_state(self, template: Any, around_last: Around) -> int:
         """Two optimizer steps from the start of an epoch. Returns the index after them."""
@@ -235,7 +260,7 @@ class Steps:
             batch = None if iterator else self._fetch(template, loader_index, main)
             hooks.around_the_step(f"on_{phase}_batch_start", batch, *where)
             step = partial(lightning_steps.infer_on, self.trainer, f"{phase}_step", indices=where, iterator=iterator)
-            output = self._step(step, batch, job.validation_cut if job.stage == "fit" else job.cut, whole=whole)
+            output = self._step(phase, step, batch, whole=whole)
             hooks.around_the_step(f"on_{phase}_batch_end", output, batch, *where)
             if phase == "predict" and job.loop and job.loop.keeps_predictions:
                 self._results.kept.append(on_host(output))

@@ -37,7 +37,7 @@ class Tour:
         self._steps, self._job, self._trace, self._calendar = steps, steps.job, steps.trace, steps.calendar
         self._epochs, self._events = Epochs(steps), steps.context.ledger.events
         self._visits: list[Visit] = []
-        self._pieces = self._job.cut.factor if self._job.cut and self._job.accumulates else 1
+        self._micro_batches = self._job.cut.micro_batches if self._job.cut and self._job.accumulates else 1
         self._change: Later | None = None
         """The latest that the start of an epoch made."""
         self._counts_epochs = False
@@ -98,7 +98,7 @@ class Tour:
         """Run these hooks, and notice what they change."""
         steps, trainer = self._steps, self._steps.trainer
         self._calendar.move(Point(epoch), trainer.steps_done)
-        accumulation = trainer.accumulate_grad_batches = max(trainer.accumulate_grad_batches // self._pieces, 1)
+        accumulation = trainer.accumulate_grad_batches = max(trainer.accumulate_grad_batches // self._micro_batches, 1)
         if steps.hooks.exist(*names):
             frozen = [(name, each) for name, each in steps.module.named_parameters() if not each.requires_grad]
             counters = counters_in(self._epochs.owners)
@@ -111,7 +111,7 @@ class Tour:
                 self._change = Later("accumulation", epoch)
         if steps.module.automatic_optimization:
             self._calendar.steps_per_batch = 1 / trainer.accumulate_grad_batches
-        trainer.accumulate_grad_batches *= self._pieces
+        trainer.accumulate_grad_batches *= self._micro_batches
 
     @property
     def _has_an_end(self) -> bool:

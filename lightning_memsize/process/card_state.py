@@ -80,6 +80,11 @@ def _own_bytes(text: str, reserved_bytes: int, used_bytes: int) -> int:
     return min((entry for entry in entries if entry in possible), default=0)
 
 
+def requested_bytes(text: str) -> int:
+    """Return the size of the allocation that failed, or 0 if the message has none."""
+    return size_in(rf"(?:[Tt]ried to allocate|Invalid buffer size:) {SIZE}", text)
+
+
 def size_in(pattern: str, text: str) -> int:
     match = re.search(pattern, text)
     return _bytes(match) if match else 0

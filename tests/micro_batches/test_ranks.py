@@ -1,0 +1,29 @@
+"""Running out of memory in two real processes, over gloo on loopback."""
+
+from pathlib import Path
+
+import pytest
+import torch.distributed.fsdp
+
+from tests.trainer.test_ranks import launch
+
+SCRIPT = Path(__file__).with_name("ranks.py")
+
+
+def test_under_ddp_each_rank_recovers_alone(tmp_path):
+    for rank in launch(tmp_path, [SCRIPT, "ddp"]):
+        for name, result in rank.items():
+            assert result["difference"] is None, name
+            assert result["raised"] >= 5 and not any("differ" in text for text in result["warned"]), name
+
+
+@pytest.mark.parametrize("kind", ["gathering", "fsdp2"])
+def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_path, kind):
+    if kind == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+        pytest.skip("this torch cannot reset FSDP2")
+    first, second = launch(tmp_path, [SCRIPT, kind])
+    assert first["together"] == second["together"] and first["together"]["difference"] is None
+    assert max(first["together"]["sizes"][2:]) <= 10
+    assert second["alone"]["type"] == "OutOfMemoryError"
+    for rank in (first, second):
+        assert any("did not run out at the same point" in note for note in rank["alone"]["notes"])
