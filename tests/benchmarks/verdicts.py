@@ -1,14 +1,17 @@
 """Does a run survive the batch size that was chosen for it? python -m tests.benchmarks.verdicts [--runs N]
 
 Each seeded run trains on an emulated GPU of its own, with "maximize" or "scale". Runs without the callback then look
-for the largest size that survives: by bisection to 3%, or for "scale" among the larger divisors.
+for the largest size that survives: by bisection to 3%, or for a batch that is cut among its fewer micro-batches.
 """
 
 import argparse
+import math
 import os
 import statistics
 import sys
 from dataclasses import dataclass, replace
+
+import torch
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback
 from lightning_memsize.monitor import window
@@ -41,20 +44,23 @@ def planned(run):
         survived, module = random_runs.fit(run, callback)
     except MemoryBudgetError as error:
         return Result(run, False, False, None, run.validation_size, str(error))
-    estimate = callback.estimate
+    # A run that has recovered counts as out of memory, since the verdict was wrong.
+    estimate, survived = callback.estimate, survived and not torch.cuda.memory_stats()["num_ooms"]
     return Result(run, estimate.fits, survived, estimate.batch_size, module.validation_size, " ".join(estimate.notes))
 
 
 def largest_that_survives(emulator, result):
     run = replace(result.run, validation_size=result.validation_size)
+    is_cut = run.action == "scale" or result.chosen < run.batch_size
 
     def survives_at(size):
-        accumulate = run.accumulate * (run.batch_size // size if run.action == "scale" else 1)
+        accumulate = run.accumulate * (math.ceil(run.batch_size / size) if is_cut else 1)
         return emulator.call(survives, replace(run, batch_size=size, accumulate=accumulate), **run.device)
 
     low = result.chosen
-    if run.action == "scale":
-        for size in (size for size in range(low + 1, run.batch_size + 1) if run.batch_size % size == 0):
+    if is_cut:
+        sizes = {math.ceil(run.batch_size / count) for count in range(1, run.batch_size + 1)}
+        for size in sorted(size for size in sizes if size > low):
             if not survives_at(size):
                 break
             low = size
