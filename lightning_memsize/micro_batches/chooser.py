@@ -20,6 +20,8 @@ _SHAPES_REMEMBERED = 256
 _WORTH_EMPTYING = 1.1
 # The card counts as having more room than before once it has this many times as much.
 _MORE_ROOM = 1.05
+# A load that the search has ruled out also rules out those down to this share of it, as of a shorter batch.
+_CLEARLY_BELOW = 0.97
 Rehearse = Callable[[Any], Peak | None]
 """Rehearses the step on a real batch."""
 
@@ -121,7 +123,7 @@ class Chooser:
         if choice is None or not choice.cuts or planned.form != "stacked" or self.plan.largest:
             return limit
         too_many = each[0].whole.size * choice.cut_into(choice.micro_batches - 1).step_size // choice.step_size
-        return max(min(limit, each[0].of(Span(0, too_many)) - 1), self.planned_load + 1)
+        return max(min(limit, each[0].of(Span(0, too_many)) * _CLEARLY_BELOW), self.planned_load + 1)
 
     def _loads(self, form: Form | None, samples: SampleSizes, input_bytes: int) -> Loads:
         if (model := self.model) is None:

@@ -41,14 +41,17 @@ class MeasuredLimit:
         self._plan, self._room = plan, Room(plan.most_bytes)
         self._recent: deque[_Measured] = deque(maxlen=_PEAKS_KEPT)
 
-    def see(self, load: float, peak_bytes: int, *, may_rise: bool, was_emptied: bool) -> None:
-        """Until the optimizer has its state, peaks are lower than they will be, and so the limit must not rise."""
+    def see(self, load: float, peak_bytes: int, *, may_rise: bool, is_typical: bool) -> None:
+        """Until the optimizer has its state, peaks are lower than they will be, and so the limit must not rise.
+
+        A step that `is_typical` has found the cache as later ones will.
+        """
         plan = self._plan
         size_bytes = peak_bytes - plan.resident_bytes
         if size_bytes <= 0 or max(load, size_bytes) < _TELLING_SHARE * (plan.safe_bytes - plan.resident_bytes):
             return
         if size_bytes >= load or may_rise:
-            is_proof = may_rise and peak_bytes <= plan.most_bytes and not was_emptied
+            is_proof = is_typical and peak_bytes <= plan.most_bytes
             self._recent.append(_Measured(size_bytes, load, is_proof))
             self._update()
 

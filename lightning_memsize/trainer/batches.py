@@ -99,7 +99,8 @@ class LiveBatches:
         passed = self._whole if loop is None else loop.end_batch()
         if chooser is not None and chooser.model is not None and passed and passed.load and peak_bytes:
             may_rise = is_steady and self._request.options.budget is None
-            chooser.limit.see(passed.load, peak_bytes, may_rise=may_rise, was_emptied=passed.was_emptied)
+            is_typical = not (passed.was_emptied or self._request.trainer.sanity_checking)
+            chooser.limit.see(passed.load, peak_bytes, may_rise=may_rise, is_typical=is_typical)
 
     def end_epoch(self, role: str) -> None:
         if role in self._loops:
