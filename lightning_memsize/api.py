@@ -12,22 +12,23 @@ import torch
 from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.torch_compile import compile_as, compiled_from
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
-from lightning_memsize.inputs.devices import Device, bytes_on_host, gpu_index_of, resolve_target
+from lightning_memsize.inputs.devices import Device, gpu_index_of, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.access import NO_ACCESS, Access, download_caches
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
-from lightning_memsize.progress import while_planning
+from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
+from lightning_memsize.plan.resident import bytes_on_host
+from lightning_memsize.plan.search.assessment import assess
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import STAGES, Stage
-from lightning_memsize.rehearsal import preload
+from lightning_memsize.rehearsal.rehearse import preload
 from lightning_memsize.rehearsal.weights_only import weights_only
 from lightning_memsize.report.messages import partial_estimate
+from lightning_memsize.report.progress import while_planning
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.assessment import assess
 from lightning_memsize.units import parse_budget
 
 # Their functions and classes take an output and a target.

@@ -10,26 +10,26 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_memsize import report
-from lightning_memsize.data.scan import Scan
-from lightning_memsize.data.workload import VALIDATION
+from lightning_memsize._compat.patching import Silent
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
 from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice, positive_integer
+from lightning_memsize.inputs.data.scan import Scan
+from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
 from lightning_memsize.monitor.run import MONITORING, Monitor, Plan
-from lightning_memsize.process.patching import Silent
+from lightning_memsize.plan.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
+from lightning_memsize.plan.trainer import spawn
+from lightning_memsize.plan.trainer.other_accelerators import is_supported, unsupported
+from lightning_memsize.plan.trainer.outcome import Outcome
+from lightning_memsize.plan.trainer.preflight import Preflight
+from lightning_memsize.plan.trainer.request import PlanOptions, Request
+from lightning_memsize.plan.trainer.scaling import restore_settings
 from lightning_memsize.records.choice import Choice
+from lightning_memsize.report import printing
 from lightning_memsize.result import Estimate, no_estimate
-from lightning_memsize.stored.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
-from lightning_memsize.trainer import spawn
-from lightning_memsize.trainer.other_accelerators import is_supported, unsupported
-from lightning_memsize.trainer.outcome import Outcome
-from lightning_memsize.trainer.preflight import Preflight
-from lightning_memsize.trainer.request import PlanOptions, Request
-from lightning_memsize.trainer.scaling import restore_settings
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
@@ -160,7 +160,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             self._monitor.expect_shortage()
         if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:
             shown = int(self._arguments["layers"]), self._arguments["formulas"]
-            guard.run("Printing the report", report.show, outcome.estimate, *shown)
+            guard.run("Printing the report", printing.show, outcome.estimate, *shown)
         if outcome.error:
             raise MemoryBudgetError(outcome.error)
         for message in outcome.warnings:

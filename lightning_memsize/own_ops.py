@@ -8,9 +8,9 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import op_of
 from lightning_memsize.isolation.state import is_rehearsing
-from lightning_memsize.kernels import short_name
-from lightning_memsize.kernels.registry import KINDS, WRITTEN_OUT
-from lightning_memsize.tracing.hollow import forget_blanks
+from lightning_memsize.rehearsal.kernels import short_name
+from lightning_memsize.rehearsal.kernels.registry import KINDS, WRITTEN_OUT
+from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

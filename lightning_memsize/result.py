@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_memsize.records.figures import Figures, Fix, Layer, LiveTensor, Moment
 from lightning_memsize.records.plain_data import check_version, from_plain, to_plain
-from lightning_memsize.report import as_text
 from lightning_memsize.report.picture import draw
+from lightning_memsize.report.printing import as_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

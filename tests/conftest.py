@@ -2,7 +2,7 @@ import os
 
 # Tests run side by side on few cores, and the truth about CPU scratch memory depends on the thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# AMX's buffers are not modelled to the byte. tests/kernels/test_cpu_accuracy.py bounds the error with them.
+# AMX's buffers are not modelled to the byte. tests/rehearsal/kernels/test_cpu_accuracy.py bounds the error with them.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_FP16")
 
 import hypothesis

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from lightning_memsize.analysis.footprint import measure
 from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.memory.analysis.footprint import measure
 from lightning_memsize.records.trace import Alloc, Block, Free, Trace
 
 

@@ -12,9 +12,10 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
-from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimator, is_rehearsing
-from lightning_memsize.trainer import preflight, workloads
-from tests.trainer.runs import (
+from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
+from lightning_memsize.plan import estimator
+from lightning_memsize.plan.trainer import preflight, workloads
+from tests.plan.trainer.runs import (
     Net,
     Steps,
     Validated,

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize import MemSizeCallback, estimate
-from lightning_memsize.parallel.ranks import distinct_ranks
+from lightning_memsize.memory.parallel.ranks import distinct_ranks
 from tests.monitor.runs import Net, trainer_with
 
 

@@ -14,6 +14,7 @@ def test_each_part_imports_only_from_those_below_it_and_nothing_forms_a_cycle():
 
 
 def test_what_follows_a_trace_needs_no_torch():
-    parts = "parallel allocator.replay analysis.footprint analysis.formulas analysis.layers report.gpu_table result"
+    parts = "memory.parallel memory.analysis.footprint memory.analysis.formulas memory.analysis.layers"
+    parts += " report.gpu_table result"
     imports = "; ".join(f"import lightning_memsize.{part}" for part in parts.split())
     subprocess.run([sys.executable, "-c", f"import sys; {imports}; assert 'torch' not in sys.modules"], check=True)

@@ -16,29 +16,30 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from torch import nn
 from torch.utils.data import BatchSampler
 
-from lightning_memsize import GPU, Estimate, batches
-from lightning_memsize.allocator.settings import parse_settings
-from lightning_memsize.cutting.forms import rebatch
-from lightning_memsize.data.resizing import SplitBatches
-from lightning_memsize.estimator import Evaluation
+from lightning_memsize import GPU, Estimate
+from lightning_memsize.inputs import batches
 from lightning_memsize.inputs.arguments import count_devices, parse_precision
+from lightning_memsize.inputs.cutting.forms import rebatch
+from lightning_memsize.inputs.data.resizing import SplitBatches
 from lightning_memsize.inputs.devices import check_device, resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.shipping import copy_of
+from lightning_memsize.memory.allocator.settings import parse_settings
+from lightning_memsize.memory.parallel import distribute
 from lightning_memsize.monitor.census import Census
-from lightning_memsize.parallel import distribute
+from lightning_memsize.plan.estimator import Evaluation
+from lightning_memsize.plan.search.batch_size import search
+from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import Fix, Layer, LiveTensor, Moment
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure
 from lightning_memsize.records.trace import Alloc, Free
-from lightning_memsize.rehearsal import rehearse
-from lightning_memsize.search.batch_size import search
-from lightning_memsize.trainer.resume import Resume
+from lightning_memsize.rehearsal.rehearse import rehearse
 from lightning_memsize.units import format_bytes, parse_budget
-from tests.parallel.scenarios import Layer as Block
-from tests.parallel.scenarios import Model
-from tests.trainer.runs import trainer_with
+from tests.memory.parallel.scenarios import Layer as Block
+from tests.memory.parallel.scenarios import Model
+from tests.plan.trainer.runs import trainer_with
 
 STRATEGIES = st.one_of(
     st.builds(DDPStrategy, gradient_as_bucket_view=st.booleans(), find_unused_parameters=st.booleans()),

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 
 # The moments that each keeps on the device. All of them update in place.
 _OPTIMIZERS = {

@@ -14,10 +14,10 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackStateManager
 from torch._subclasses import fake_tensor, meta_utils
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.origins import folder_of
+from lightning_memsize._compat.patching import Patch, answer, ignore, original_of, patch
 from lightning_memsize._compat.torch_compile import backend_name
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import folder_of
-from lightning_memsize.process.patching import Patch, answer, ignore, original_of, patch
 
 _OUR_FOLDER = folder_of("lightning_memsize")
 

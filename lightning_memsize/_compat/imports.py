@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.one_time import first_import
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.patching import patch
 
 
 @contextmanager

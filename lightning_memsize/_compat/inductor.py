@@ -13,8 +13,8 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.runtime import hints, triton_helpers
 from torch.utils import _triton
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, ignore, patches
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import answer, ignore, patches
 
 # Each of these would time kernels on a real card, start a compiler or write to the user's caches.
 _SETTINGS = {

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import ModuleType
 from typing import Any
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, Silent, ignore, patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch, Silent, ignore, patch
 
 # Trainer names this barrier in trainer/call.py (2.4 to 2.6). It follows every setup() hook, and precedes
 # configure_model and the restoring of a checkpoint, which may both need more memory than this machine has.

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
-from lightning_memsize.process.objects import attributes_of
+from lightning_memsize._compat.objects import attributes_of
 
 PythonPickler: Any = pickle._Pickler
 """Unlike the pickler in C, this one has a `save` method to override, and a `memo` that can be rolled back."""

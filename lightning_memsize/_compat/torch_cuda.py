@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, answer, ignore
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch, answer, ignore
 
 _CALLS_OF_HANDLES = {
     torch.cuda.Stream: ("synchronize", "wait_event", "wait_stream"),

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, ignore, patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch, ignore, patch
 
 # The methods of ProcessGroup that torch.distributed's functions end in. Each release from 2.6 to 2.14 has a subset.
 GATHERS = (

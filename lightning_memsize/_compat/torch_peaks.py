@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch
 
 Stats = dict[str, Any]
 """The nested statistics of one device, as `torch.cuda.memory_stats_as_nested_dict` returns them."""

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 
 # c10/util/logging_is_not_google_glog.h
 _GLOG_ERROR = 2

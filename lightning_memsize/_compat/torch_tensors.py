@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_memsize.process.objects import slots_of
+from lightning_memsize._compat.objects import slots_of
 
 _CPU = torch.device("cpu")
 

@@ -5,10 +5,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from lightning_memsize.cli import script
 from lightning_memsize.cli.options import CommandError, Options, parse
+from lightning_memsize.cli.script import execution
 from lightning_memsize.cli.terminal import ERROR, SIGNALLED, complain, exiting_on_signals
-from lightning_memsize.progress import progress
+from lightning_memsize.report.progress import progress
 
 __all__ = ["main"]
 
@@ -30,12 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: Options) -> int:
-    script.check_exists(options)
-    if misplaced := script.misplaced_options(options):
+    execution.check_exists(options)
+    if misplaced := execution.misplaced_options(options):
         complain(f"passing {', '.join(misplaced)} to the script. Options of lightning-memsize go before its name.")
     with progress("Loading torch and Lightning"):
         from lightning_memsize.cli.plan import check_options, show_plan
-        from lightning_memsize.cli.sealed_script import rows_for_script
+        from lightning_memsize.cli.script.sealed import rows_for_script
 
         check_options(options)
     return show_plan(rows_for_script(options), options)

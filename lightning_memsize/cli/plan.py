@@ -6,18 +6,18 @@ from dataclasses import asdict
 
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
-from lightning_memsize.data.workload import Workload
-from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.arguments import parse_precision
+from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.progress import progress
+from lightning_memsize.plan.estimator import evaluate
+from lightning_memsize.plan.search.assessment import Advice, assess
+from lightning_memsize.plan.search.limits import limits_of
 from lightning_memsize.records.figures import Limits
-from lightning_memsize.report import show
 from lightning_memsize.report.gpu_table import show_comparison
+from lightning_memsize.report.printing import show
+from lightning_memsize.report.progress import progress
 from lightning_memsize.result import Estimate
-from lightning_memsize.search.assessment import Advice, assess
-from lightning_memsize.search.limits import limits_of
 
 Row = tuple[Estimate, Limits | None]
 

@@ -8,13 +8,11 @@ from itertools import accumulate
 
 import torch
 
-from lightning_memsize._compat.torch_tensors import inner_tensors
-from lightning_memsize.allocator.settings import config_from, parse_settings
 from lightning_memsize.gpus import GPU, card_of, find_card, named_card
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
 from lightning_memsize.isolation.sealed import run_in_subprocess
+from lightning_memsize.memory.allocator.settings import config_from, parse_settings
 from lightning_memsize.records.target import Card, Host, Piece, Segment, Target
-from lightning_memsize.tracing.hollow import is_hollow
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -182,11 +180,3 @@ def _card_at(index: int) -> Card:
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
     return Card(properties.name, properties.total_memory, capability, properties.multi_processor_count)
-
-
-def bytes_on_host(module: torch.nn.Module) -> int:
-    """The module's weights and buffers that are in this machine's RAM."""
-    tensors = (item for item in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(item))
-    return sum(
-        part.nbytes for tensor in tensors for part in inner_tensors(tensor) if part.is_cpu and not is_hollow(part)
-    )

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_loaders import LIMITS, combined_loader, loop_of
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.records.course import DEFAULT_EPOCHS, Epoch, Queue
 from lightning_memsize.records.job import Job, LoopSettings
+from lightning_memsize.records.schedule import DEFAULT_EPOCHS, Epoch, Queue
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
 

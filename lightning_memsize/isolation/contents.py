@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_memsize.process.zeros import map_zeros
+from lightning_memsize._compat.zeros import map_zeros
 from lightning_memsize.units import MIB
 
 LARGEST_KEPT_BYTES = 64 * MIB

@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch
 from lightning_memsize._compat.python import kept_file_functions, windows_copy
 from lightning_memsize.isolation.disk import errors_naming, failure
 from lightning_memsize.isolation.layers import Entry
@@ -20,8 +22,6 @@ from lightning_memsize.isolation.native_files import NativeFiles
 from lightning_memsize.isolation.overlay import WRITE_FLAGS, Overlay
 from lightning_memsize.isolation.replacements import Replacements
 from lightning_memsize.isolation.scanning import Scan, ScannedEntry
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch
 
 Function = Callable[..., Any]
 

@@ -18,14 +18,14 @@ from typing import Any
 import threadpoolctl
 import torch
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import answer, ignore, original_of, patch
 from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
 from lightning_memsize.isolation.channel import connect_to_parent
 from lightning_memsize.isolation.child import Child
 from lightning_memsize.isolation.lifeline import Lifeline, hold_lifeline
 from lightning_memsize.isolation.linux import libc
 from lightning_memsize.isolation.seccomp import lead_a_group
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, ignore, original_of, patch
 
 IS_SUPPORTED = sys.platform == "linux"
 """On macOS, the system's own libraries may abort a fork."""

@@ -20,10 +20,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_loaders import WITHOUT_WORKERS, copy_loader
+from lightning_memsize._compat.patching import ignore, patch
 from lightning_memsize.isolation.state import Escape, refuse
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patch
 
 TRACKERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX")
 LONGEST_WAIT_SECONDS = 10.0

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize._compat.shipping import PythonPickler
 from lightning_memsize.isolation.placeholder import Placeholder
-from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of
 
 PROTOCOL = 5
 _CONTAINERS = (list, tuple, dict, set, frozenset)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.origins import imported_packages
+from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize._compat.python import FILE_FUNCTION_HOLDERS
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import imported_packages
-from lightning_memsize.process.patching import Patch, patch
 
 _CAN_BE_SUBCLASSED = 1 << 10  # Py_TPFLAGS_BASETYPE in CPython's Include/object.h.
 

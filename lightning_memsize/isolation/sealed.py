@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, NoReturn, ParamSpec, T
 
 import torch
 
+from lightning_memsize._compat.origins import imported_packages
 from lightning_memsize._compat.torch_cuda import hide_gpus
 from lightning_memsize.isolation import device_memory, forking, outside, seal, shipping, spawning
 from lightning_memsize.isolation.access import NO_ACCESS, Access
@@ -19,7 +20,6 @@ from lightning_memsize.isolation.forking import Forked
 from lightning_memsize.isolation.lifeline import hold_lifeline
 from lightning_memsize.isolation.scratch import scratch_folder
 from lightning_memsize.isolation.state import flags
-from lightning_memsize.process.origins import imported_packages
 from lightning_memsize.records.notes import Failure, describe
 
 P = ParamSpec("P")

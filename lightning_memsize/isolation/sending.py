@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_memsize._compat.objects import attributes_of
 from lightning_memsize._compat.shipping import is_parameter
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.isolation.contents import Span, bounds_of
 from lightning_memsize.isolation.pickling import Recipe
 from lightning_memsize.isolation.recipes import ObjectPickler
 from lightning_memsize.isolation.tensor_recipes import is_wrapper, sparse_recipe, tensor_recipe, wrapper_recipe
-from lightning_memsize.process.objects import attributes_of
 
 
 class Sender(ObjectPickler):

@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_memsize._compat.lightning_steps import logged_state, running_hook, set_running_hook
+from lightning_memsize._compat.out_of_memory import add_note, is_out_of_memory, may_be_out_of_memory
 from lightning_memsize._compat.torch_tensors import version_of
-from lightning_memsize.batches import tensors_in
-from lightning_memsize.cutting.forms import take, with_own_containers
-from lightning_memsize.cutting.joining import Joiner, counted_tokens
-from lightning_memsize.cutting.owners import sized_for
+from lightning_memsize.inputs.batches import tensors_in
+from lightning_memsize.inputs.cutting.forms import take, with_own_containers
+from lightning_memsize.inputs.cutting.joining import Joiner, counted_tokens
+from lightning_memsize.inputs.cutting.owners import sized_for
 from lightning_memsize.isolation.child import is_interruption
-from lightning_memsize.micro_batches import card
+from lightning_memsize.micro_batches import gpu_room
 from lightning_memsize.micro_batches.chooser import Span, evenly
 from lightning_memsize.micro_batches.held_logs import Entry
 from lightning_memsize.micro_batches.loop import Loop, Passed
 from lightning_memsize.micro_batches.random_state import RandomState
 from lightning_memsize.micro_batches.snapshot import KeptTensors, Snapshot, copies_of, put_back
-from lightning_memsize.process.out_of_memory import add_note, is_out_of_memory, may_be_out_of_memory
 from lightning_memsize.records.additivity import Doubt, Key
 from lightning_memsize.records.notes import describe
 from lightning_memsize.report import micro_batches as words
@@ -154,10 +154,10 @@ class BatchRun:
 
     def empty_cache_if_needed(self) -> None:
         if self._empties_cache:
-            card.empty_cache(self._device)
+            gpu_room.empty_cache(self._device)
 
     def free_memory(self) -> None:
-        card.free_memory(self._device)
+        gpu_room.free_memory(self._device)
 
     def forward(self, micro: MicroBatch, step: Callable[[Any], Any]) -> bool:
         """Run the step on a micro-batch, and return whether that went through. If not, it has been undone."""
@@ -283,7 +283,7 @@ class BatchRun:
         self._failure = self._failure or ("backward" if in_backward else "forward")
         self.loop.observer.expect_shortage()
         self.loop.read_room(is_between_steps=False)
-        needed_bytes = card.needed_bytes(error, self._device)
+        needed_bytes = gpu_room.needed_bytes(error, self._device)
         self.loop.chooser.failed(self.loads.of(span), needed_bytes, was_emptied=self._empties_cache)
 
     def _obstacle_in(self, span: Span) -> str | None:
@@ -292,7 +292,7 @@ class BatchRun:
             return None
         self._repeats[span] = self._repeats.get(span, 0) + 1
         if self._repeats[span] <= _MOST_REPEATS:
-            card.settle(self._device)
+            gpu_room.settle(self._device)
             return None
         if self.loop.observer.leak_so_far():
             return words.LEAKING

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from lightning_memsize.batches import tensor_bytes
-from lightning_memsize.cutting.forms import can_be_cut, form_of, plain_shapes, sample_sizes, size_in
-from lightning_memsize.micro_batches.card import Room
+from lightning_memsize.inputs.batches import tensor_bytes
+from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_sizes, size_in
+from lightning_memsize.micro_batches.gpu_room import Room
 from lightning_memsize.micro_batches.limit import Ceiling, MeasuredLimit
 from lightning_memsize.micro_batches.peak_model import PeakModel
 from lightning_memsize.records.choice import even_edges

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patches
 from lightning_memsize._compat.torch_tensors import is_view, version_of
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patches
 
 
 class GradientMarks:

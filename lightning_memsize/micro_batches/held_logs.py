@@ -12,11 +12,11 @@ import torch
 
 from lightning_memsize._compat import metrics as private
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_steps import logging_from
-from lightning_memsize.cutting.joining import Joiner
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.out_of_memory import is_out_of_memory
-from lightning_memsize.process.patching import Patch
+from lightning_memsize._compat.out_of_memory import is_out_of_memory
+from lightning_memsize._compat.patching import Patch
+from lightning_memsize.inputs.cutting.joining import Joiner
 
 
 class Entry(NamedTuple):

@@ -7,7 +7,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from lightning_memsize.micro_batches.card import Room
+from lightning_memsize.micro_batches.gpu_room import Room
 from lightning_memsize.records.step_plan import StepPlan
 
 _PEAKS_KEPT = 32

@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_steps import module_internals
-from lightning_memsize.micro_batches.card import room_on
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
+from lightning_memsize.micro_batches.gpu_room import room_on
 from lightning_memsize.micro_batches.held_logs import HeldLogs
 from lightning_memsize.micro_batches.ranks import Ranks
 from lightning_memsize.micro_batches.snapshot import StateIndex

@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memsize._compat import ranks_live
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_run import default_store
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import Patch, patch
+from lightning_memsize._compat.patching import Patch, patch
 
 # How long a rank that has run out of memory waits for the others to do so at the same point.
 _WAIT_SECONDS = 20.0

@@ -7,13 +7,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_steps import StepParts, closure_maker
+from lightning_memsize._compat.out_of_memory import add_note, has_note, is_out_of_memory
+from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.micro_batches.batch_run import BatchRun
 from lightning_memsize.micro_batches.loop import Loop, Observer
 from lightning_memsize.micro_batches.training import TrainingRun
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.out_of_memory import add_note, has_note, is_out_of_memory
-from lightning_memsize.process.patching import Patch, patch
 from lightning_memsize.records.trace import STEPS
 from lightning_memsize.report import micro_batches as words
 

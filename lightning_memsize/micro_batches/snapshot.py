@@ -9,11 +9,11 @@ import torch
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.lightning_steps import logged_state, results_of
+from lightning_memsize._compat.objects import PLAIN, attributes_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, flat_copy, version_of
-from lightning_memsize.batches import detached, tensors_in
-from lightning_memsize.cutting.owners import state_of
+from lightning_memsize.inputs.batches import detached, tensors_in
+from lightning_memsize.inputs.cutting.owners import state_of
 from lightning_memsize.micro_batches.random_state import RandomState
-from lightning_memsize.process.objects import PLAIN, attributes_of
 from lightning_memsize.units import KIB, MIB
 
 # Every step pays for the copies. A larger tensor is copied only if the rehearsal saw the step write to it.

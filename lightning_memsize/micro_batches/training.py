@@ -12,16 +12,16 @@ from torch import Tensor
 from lightning_memsize._compat import ranks_live
 from lightning_memsize._compat.autograd_graph import has_been_edited, has_gradient_hooks, release_graph
 from lightning_memsize._compat.classes import package_of
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_steps import StepParts, hook_callers
-from lightning_memsize.batches import detached
-from lightning_memsize.micro_batches import card
+from lightning_memsize._compat.out_of_memory import is_out_of_memory
+from lightning_memsize._compat.patching import Patch, patches
+from lightning_memsize.inputs.batches import detached
+from lightning_memsize.micro_batches import gpu_room
 from lightning_memsize.micro_batches.batch_run import BatchRun, MicroBatch
 from lightning_memsize.micro_batches.chooser import Span
 from lightning_memsize.micro_batches.gradients import GradientFilter, GradientMarks, announce
 from lightning_memsize.micro_batches.loop import Loop
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.out_of_memory import is_out_of_memory
-from lightning_memsize.process.patching import Patch, patches
 from lightning_memsize.records.additivity import Doubt
 
 _AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
@@ -94,7 +94,7 @@ class TrainingRun(BatchRun):
         if self.loop.ranks.ddp or self.loop.ranks.is_sharded:
             # These strategies pass gradients between streams, which holds their memory until the device has caught up.
             # Moving a batch waits for that in an ordinary run, and without it they would pile up.
-            card.wait_for(self.loop.device)
+            gpu_room.wait_for(self.loop.device)
 
     def _cut_the_rest(self, waiting: deque[MicroBatch]) -> deque[MicroBatch]:
         """After a backward pass has failed, those that are as large would too."""

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.objects import PLAIN, Walker, contents_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, inner_tensors
-from lightning_memsize.process.objects import PLAIN, Walker, contents_of
 from lightning_memsize.records.notes import PREDICTIONS
 
 # These bound the time of one walk.

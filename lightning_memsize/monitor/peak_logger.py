@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.patching import ignore
 from lightning_memsize.isolation.state import is_rehearsing
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.logs import metrics_of
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.window import Window, raise_to
-from lightning_memsize.process.patching import ignore
 
 _MEASURING = "Measuring memory"
 

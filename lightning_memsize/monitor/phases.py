@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_run import is_accumulating, is_last_batch
-from lightning_memsize.batches import bytes_of, tensor_bytes, tensors_in
+from lightning_memsize.inputs.batches import bytes_of, tensor_bytes, tensors_in
 from lightning_memsize.monitor.meters.protocol import Batch, Meter
 from lightning_memsize.records.trace import HOOKS, SETUP
 

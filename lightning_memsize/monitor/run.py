@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
+from lightning_memsize._compat.out_of_memory import add_note, is_out_of_memory
 from lightning_memsize.monitor.diagnosis import oom
 from lightning_memsize.monitor.diagnosis.budget import BudgetWatch
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
@@ -24,7 +25,6 @@ from lightning_memsize.monitor.meters.protocol import Meter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
-from lightning_memsize.process.out_of_memory import add_note, is_out_of_memory
 from lightning_memsize.records.choice import Choice
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.trace import PHASES

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 
 # For each logger, W&B's step when we last wrote, and the moment that those values were for.
 _open_rows: weakref.WeakKeyDictionary[Any, tuple[int, object]] = weakref.WeakKeyDictionary()

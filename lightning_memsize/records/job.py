@@ -9,9 +9,9 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from lightning_memsize.records.choice import Choice
-from lightning_memsize.records.course import Course, Epoch
 from lightning_memsize.records.notes import Failure, Framework, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.records.schedule import Course, Epoch
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import STEPS, Block, Stage, Trace
 from lightning_memsize.units import Budget

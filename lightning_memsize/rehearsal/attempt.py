@@ -7,35 +7,35 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import __version__ as lightning_version
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import ignore, patch
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize.isolation import seal, shipping
 from lightning_memsize.isolation import watchdog as limits
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.kernels import device_rules
-from lightning_memsize.kernels.cuda.autocast import CudaAutocast
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import ignore, patch
 from lightning_memsize.records.job import Attempted, Job, Manner
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
+from lightning_memsize.rehearsal.kernels import device_rules
+from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
+from lightning_memsize.rehearsal.loops.epoch_planner import Tour
 from lightning_memsize.rehearsal.loops.hooks import cause_of
-from lightning_memsize.rehearsal.loops.lightning import Loop
-from lightning_memsize.rehearsal.loops.steps import Steps
-from lightning_memsize.rehearsal.loops.tour import Tour
+from lightning_memsize.rehearsal.loops.set_up import Loop
+from lightning_memsize.rehearsal.loops.step_runner import Steps
 from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
 from lightning_memsize.rehearsal.threads import threads_inline
-from lightning_memsize.tracing.context import Context
-from lightning_memsize.tracing.device_mode import DeviceMode
-from lightning_memsize.tracing.dynamic import direct_readers
-from lightning_memsize.tracing.fake_cuda import Properties, fake_cuda, idle_accelerator
-from lightning_memsize.tracing.fake_streams import fake_streams
-from lightning_memsize.tracing.labels import Labels
-from lightning_memsize.tracing.libraries import adapted_libraries
-from lightning_memsize.tracing.recorder import Recorder
-from lightning_memsize.tracing.source_lines import failing_library, failing_line
+from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
+from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
+from lightning_memsize.rehearsal.tracing.fake_cuda import Properties, fake_cuda, idle_accelerator
+from lightning_memsize.rehearsal.tracing.fake_streams import fake_streams
+from lightning_memsize.rehearsal.tracing.labels import Labels
+from lightning_memsize.rehearsal.tracing.libraries import adapted_libraries
+from lightning_memsize.rehearsal.tracing.recorder import Recorder
+from lightning_memsize.rehearsal.tracing.source_lines import failing_library, failing_line
 
 
 class Parts(NamedTuple):

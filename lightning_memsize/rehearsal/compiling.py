@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_compile import backend_name, compile_entry
 from lightning_memsize.gpus import cache_bytes_of
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import Context
 
 
 def noting_compile(trace: Trace) -> AbstractContextManager[object]:
@@ -30,7 +30,7 @@ def noting_compile(trace: Trace) -> AbstractContextManager[object]:
 @contextmanager
 def following(job: Job, context: Context, watchdog: Watchdog) -> Iterator[None]:
     from lightning_memsize._compat import dynamo
-    from lightning_memsize.tracing.compiled import followed_compile
+    from lightning_memsize.rehearsal.tracing.compiled import followed_compile
 
     assert job.target.card
     cache_bytes = job.target.cache_bytes or cache_bytes_of(job.target.card)
@@ -54,7 +54,7 @@ def obstacle_to_compiling(job: Job) -> str | None:
 
 def preload_compiler() -> None:
     """Import it once, and not in each rehearsal's process."""
-    from lightning_memsize.tracing import compiled  # noqa: F401
+    from lightning_memsize.rehearsal.tracing import compiled  # noqa: F401
 
 
 @contextmanager

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.deepspeed import whole_shape
+from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of, contents_of, slots_of
+from lightning_memsize._compat.patching import Silent, answer, ignore
 from lightning_memsize._compat.torch_compile import is_compiler
 from lightning_memsize._compat.torch_tensors import (
     as_class_of,
@@ -30,12 +32,10 @@ from lightning_memsize._compat.torch_tensors import (
 )
 from lightning_memsize.isolation.device_memory import place_of
 from lightning_memsize.isolation.outside import TRACKERS
-from lightning_memsize.process.objects import LONGEST, PLAIN, attributes_of, contents_of, slots_of
-from lightning_memsize.process.patching import Silent, answer, ignore
 from lightning_memsize.records.trace import Block
-from lightning_memsize.tracing.context import Context
-from lightning_memsize.tracing.fake_streams import stand_in_for
-from lightning_memsize.tracing.hollow import blocks_of, slot_of
+from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.fake_streams import stand_in_for
+from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
 
 # How far to follow plain objects from the nearest module.
 _DEEPEST = 12

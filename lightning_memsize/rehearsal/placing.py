@@ -8,10 +8,10 @@ from torch import nn
 
 from lightning_memsize._compat.torch_tensors import as_class_of, inner_tensors, wrapped_by
 from lightning_memsize.records.trace import Alloc, Block
-from lightning_memsize.tracing.context import Context
-from lightning_memsize.tracing.device_mode import DeviceMode
-from lightning_memsize.tracing.hollow import blocks_of, slot_of
-from lightning_memsize.tracing.labels import companions_of
+from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
+from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
+from lightning_memsize.rehearsal.tracing.labels import companions_of
 
 
 def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | None] | None = None) -> None:

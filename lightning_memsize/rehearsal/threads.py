@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.origins import is_called_by_user
-from lightning_memsize.process.patching import patches
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.origins import is_called_by_user
+from lightning_memsize._compat.patching import patches
 
 
 class _WouldWait(BaseException):

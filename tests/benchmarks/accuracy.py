@@ -17,7 +17,7 @@ from itertools import groupby
 from pathlib import Path
 
 from lightning_memsize import Estimate
-from lightning_memsize.estimator import evaluate
+from lightning_memsize.plan.estimator import evaluate
 from tests.benchmarks.sources import build
 
 MIB = 2**20

@@ -10,8 +10,8 @@ import warnings
 import torch
 
 from tests.benchmarks.accuracy import percent, spread, table
-from tests.kernels.cpu_cases import CASES
-from tests.kernels.cpu_random import FAMILIES, random_run
+from tests.rehearsal.kernels.cpu_cases import CASES
+from tests.rehearsal.kernels.cpu_random import FAMILIES, random_run
 
 VARIANTS = {
     "fp32": {},

@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from tests.benchmarks.strategy_runs import compare
-from tests.parallel import emulated
-from tests.parallel.emulated import Run
+from tests.memory.parallel import emulated
+from tests.memory.parallel.emulated import Run
 
 
 def zero(stage, **options):

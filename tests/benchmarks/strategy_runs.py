@@ -8,8 +8,8 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.distributed.fsdp import BackwardPrefetch, CPUOffloadPolicy, MixedPrecision, MixedPrecisionPolicy
 
 from lightning_memsize import estimate
+from tests.memory.parallel.emulated import BLOCKS, Run, fsdp2, train
 from tests.null_gpu.server import Emulator
-from tests.parallel.emulated import BLOCKS, Run, fsdp2, train
 
 SGD = partial(torch.optim.SGD, lr=0.1)
 BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}

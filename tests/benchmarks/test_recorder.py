@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from lightning_memsize import GPU
-from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.records.job import Job
 from tests.benchmarks import gpu_truth, record
 from tests.benchmarks.gpu_cases import CASES

@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback
 from lightning_memsize.micro_batches import runner
-from lightning_memsize.trainer.batches import LiveBatches
+from lightning_memsize.plan.trainer.batches import LiveBatches
 from tests.benchmarks.accuracy import table
 from tests.benchmarks.speed import quiet
 from tests.null_gpu.server import Emulator
-from tests.trainer.runs import trainer_with
+from tests.plan.trainer.runs import trainer_with
 
 STEPS, LENGTHS = 2000, 40
 

@@ -58,7 +58,7 @@ model = Model()
 
 
 def test_a_failure_of_ours_is_not_blamed_on_the_script(command, monkeypatch):
-    monkeypatch.setattr("lightning_memsize.tracing.device_mode._as_device", {}.__getitem__)
+    monkeypatch.setattr("lightning_memsize.rehearsal.tracing.device_mode._as_device", {}.__getitem__)
     status, _, err = command("torch.ones(1).cuda()", "--gpu", "L4")
     assert (status, "lightning-memsize itself raised KeyError" in err) == (2, True)
 

@@ -6,8 +6,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 from lightning_memsize._compat import lightning_loaders as loading
-from lightning_memsize.trainer.setup_hook import SetupHook
-from tests.trainer.runs import Net, Validated, dataset, trainer_with
+from lightning_memsize.plan.trainer.setup_hook import SetupHook
+from tests.plan.trainer.runs import Net, Validated, dataset, trainer_with
 
 
 def test_the_setup_hook_lies_between_the_users_setup_and_the_optimizers():

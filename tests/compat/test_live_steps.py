@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize._compat import autograd_graph, lightning_steps, metrics, ranks_live, torch_tensors
 from lightning_memsize._compat.lightning_loaders import declared_batch_size
-from tests.trainer.runs import Net, dataset, trainer_with
+from tests.plan.trainer.runs import Net, dataset, trainer_with
 
 
 def test_a_graph_lets_go_of_what_it_saved():

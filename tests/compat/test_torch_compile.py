@@ -3,8 +3,8 @@ from torch import nn
 
 from lightning_memsize._compat import torch_compile
 from lightning_memsize._compat.autograd_walk import gradients
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 
 
 def asks():

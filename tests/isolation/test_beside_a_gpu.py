@@ -17,7 +17,7 @@ from lightning_memsize.isolation import forking, landlock, seal
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.units import MIB
 from tests.monitor.runs import Net, batches, trainer_with
-from tests.trainer.runs import memsize_warnings
+from tests.plan.trainer.runs import memsize_warnings
 from tests.witness import Witness
 
 # The emulator's counters are read, so these tests take it even where there is a real card.

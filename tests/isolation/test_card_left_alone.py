@@ -14,9 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from lightning_memsize import GPU, MemSizeCallback, MemSizeWarning, estimate
-from lightning_memsize.estimator import evaluate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.isolation.sealed import run_in_subprocess, run_sealed
+from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.records.job import Job
 from tests.monitor.runs import Net, batches, trainer_with
 from tests.null_gpu import has_context

@@ -30,7 +30,7 @@ from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehe
 from lightning_memsize.isolation import child, forking, landlock, seal
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
-from tests.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
+from tests.plan.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
 from tests.witness import Witness
 
 ROOT = Path(__file__).parents[2]

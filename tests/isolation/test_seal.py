@@ -29,7 +29,7 @@ from lightning_memsize.isolation.access import Access
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.units import MIB
 from tests.monitor.runs import Net, batches, trainer_with
-from tests.trainer.runs import memsize_warnings
+from tests.plan.trainer.runs import memsize_warnings
 from tests.witness import Witness
 
 LIBC = ctypes.CDLL(None, use_errno=True)

@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
 from lightning_memsize.isolation import outside
-from tests.trainer.runs import Net, dataset, memsize_warnings, trainer_with
+from tests.plan.trainer.runs import Net, dataset, memsize_warnings, trainer_with
 
 STEPS, SEEN, SETTINGS, TICKETS = 0, [], SimpleNamespace(nested={"calls": 0}), itertools.count()
 

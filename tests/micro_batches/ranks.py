@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize import MemSizeCallback, is_rehearsing
 from lightning_memsize.micro_batches import ranks
 from tests.micro_batches.faults import Classifier, Remembering, Rows, failing_at, out_of_memory, random_faults
-from tests.trainer.runs import Net, dataset, memsize_warnings, trainer_with
+from tests.plan.trainer.runs import Net, dataset, memsize_warnings, trainer_with
 
 RANK = int(os.environ.get("LOCAL_RANK", "0"))
 

@@ -14,7 +14,7 @@ from lightning_memsize.micro_batches.peak_model import PeakModel
 from lightning_memsize.records.step_plan import Peak
 from tests import null_gpu
 from tests.micro_batches.faults import Remembering
-from tests.trainer.runs import ROOM, Net, Ragged, memsize_warnings, pad, scaler, trainer_with, weights
+from tests.plan.trainer.runs import ROOM, Net, Ragged, memsize_warnings, pad, scaler, trainer_with, weights
 
 MIB = 2**20
 COSTS = {

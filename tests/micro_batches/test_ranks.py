@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch.distributed.fsdp
 
-from tests.trainer.test_ranks import launch
+from tests.plan.trainer.test_ranks import launch
 
 SCRIPT = Path(__file__).with_name("ranks.py")
 

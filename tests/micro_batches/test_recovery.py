@@ -22,7 +22,7 @@ from tests.micro_batches.faults import (
     out_of_memory,
     random_faults,
 )
-from tests.trainer.runs import Net, Validated, dataset, memsize_warnings, trainer_with, weights
+from tests.plan.trainer.runs import Net, Validated, dataset, memsize_warnings, trainer_with, weights
 
 RECOVERED = "ran out of memory"
 

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.monitor import window
+from tests.memory.parallel.gloo import Settle, join, without_broadcast
 from tests.monitor.runs import MIB, Net, Rows, monitor, trainer_with
-from tests.parallel.gloo import Settle, join, without_broadcast
 from tests.truth import allocator_peak, loader_of
 
 

@@ -6,8 +6,8 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from lightning_memsize import MemSizeCallback
+from lightning_memsize._compat.patching import Silent
 from lightning_memsize.monitor.run import Plan
-from lightning_memsize.process.patching import Silent
 from lightning_memsize.result import Estimate
 from tests.truth import QUIET, loader_of
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
+from lightning_memsize._compat.out_of_memory import is_out_of_memory
 from lightning_memsize.monitor.diagnosis import oom
-from lightning_memsize.process.out_of_memory import is_out_of_memory
 from lightning_memsize.units import GIB, MIB
 from tests.monitor.runs import Net, batches, fit
 from tests.monitor.test_oom import Failing, account_of

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from lightning_memsize import estimate
+from lightning_memsize._compat import zeros
 from lightning_memsize._compat.transformers_host import accelerator_flags
-from lightning_memsize.process import zeros
 from lightning_memsize.units import GIB
 from tests.witness import Witness
 

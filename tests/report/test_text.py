@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from lightning_memsize.records.figures import Limits
-from lightning_memsize.report import as_text, shortfall, show
 from lightning_memsize.report.gpu_table import show_comparison
-from lightning_memsize.report.wording import format_count
+from lightning_memsize.report.printing import as_text, show
+from lightning_memsize.report.wording import format_count, shortfall
 from tests.report.samples import FITS, GIB, PARTIAL, SHORT
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback
-from tests.trainer.runs import memsize_warnings, trainer_with, weights
+from tests.plan.trainer.runs import memsize_warnings, trainer_with, weights
 
 pytestmark = pytest.mark.zoo
 

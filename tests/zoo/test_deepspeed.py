@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, deepspeed
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, estimate
-from tests.trainer.runs import Validated, batch_of, dataset, trainer_with, weights
+from tests.plan.trainer.runs import Validated, batch_of, dataset, trainer_with, weights
 
 pytestmark = pytest.mark.zoo
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.trainer.runs import Net, assert_same_experiment, dataset
+from tests.plan.trainer.runs import Net, assert_same_experiment, dataset
 
 pytestmark = pytest.mark.zoo
 SAMPLES = [(inputs.clone(), target.clone()) for inputs, target in zip(*dataset(75).tensors, strict=True)]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_memsize.allocator.settings import config_from, parse_settings
+from lightning_memsize._compat.gpu_state import CardState, card_state, requested_bytes
+from lightning_memsize._compat.out_of_memory import is_on_the_host
 from lightning_memsize.inputs.devices import torch_version
 from lightning_memsize.inputs.host_memory import host_memory
-from lightning_memsize.process.card_state import CardState, card_state, requested_bytes
-from lightning_memsize.process.out_of_memory import is_on_the_host
+from lightning_memsize.memory.allocator.settings import config_from, parse_settings
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 

@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import Any
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_steps import entry_point_loader
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import answer, ignore, patch
-from lightning_memsize.records.course import DEFAULT_EPOCHS
+from lightning_memsize._compat.patching import answer, ignore, patch
 from lightning_memsize.records.job import Job
-from lightning_memsize.rehearsal.loops.calendar import Calendar
+from lightning_memsize.records.schedule import DEFAULT_EPOCHS
+from lightning_memsize.rehearsal.loops.position import Calendar
 
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
 BATCHES_PER_EPOCH = 100_000

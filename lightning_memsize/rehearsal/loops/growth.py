@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from lightning_memsize.allocator.caching import MIN_BLOCK_BYTES
+from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
-from lightning_memsize.rehearsal.loops.stock import (
+from lightning_memsize.rehearsal.loops.containers import (
     Origin,
     Pile,
     Place,
@@ -20,7 +20,7 @@ from lightning_memsize.rehearsal.loops.stock import (
     origin_of,
     squash,
 )
-from lightning_memsize.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import Context
 from lightning_memsize.units import KIB, MIB, round_up
 
 # Growth is followed if it comes to this much, and to this share of what is held anyway.

@@ -8,18 +8,18 @@ import torch
 
 from lightning_memsize._compat.callbacks import AVERAGING, has_hook, has_hooks
 from lightning_memsize._compat.classes import is_a, overrides
-from lightning_memsize.batches import tensors_in
+from lightning_memsize._compat.patching import ignore
+from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.process.patching import ignore
 from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Alloc, Trace
-from lightning_memsize.rehearsal.loops.instruments import no_instruments
-from lightning_memsize.rehearsal.loops.stock import net_effect
-from lightning_memsize.tracing.context import Context, LeavesTheDevice
-from lightning_memsize.tracing.source_lines import failing_line
+from lightning_memsize.rehearsal.loops.containers import net_effect
+from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
+from lightning_memsize.rehearsal.tracing.context import Context, LeavesTheDevice
+from lightning_memsize.rehearsal.tracing.source_lines import failing_line
 from lightning_memsize.units import MIB
 
 SECONDS_PER_HOOK = 10

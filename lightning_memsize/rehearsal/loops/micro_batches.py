@@ -3,8 +3,8 @@
 from itertools import pairwise
 from typing import Any
 
-from lightning_memsize.batches import tensor_bytes
-from lightning_memsize.cutting.forms import form_of, sample_sizes, size_in, take
+from lightning_memsize.inputs.batches import tensor_bytes
+from lightning_memsize.inputs.cutting.forms import form_of, sample_sizes, size_in, take
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.choice import Choice, even_edges
 from lightning_memsize.records.step_plan import SampleSizes, StepInputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from lightning_memsize.batches import tensors_in
+from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.trace import Stage
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize._compat.torch_tensors import local_part
-from lightning_memsize.batches import map_arrays
+from lightning_memsize.inputs.batches import map_arrays
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import STEPS, Unit, lineage_of
 from lightning_memsize.rehearsal.placing import materialise

@@ -12,13 +12,13 @@ from torch import nn
 
 from lightning_memsize._compat import deepspeed, torch_distributed
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.collectives import silent_collectives
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_distributed import unsharded_weights
-from lightning_memsize.process.effects import Effect
-from lightning_memsize.process.patching import patch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.ranks.collectives import silent_collectives
 from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     MARK,
     Request,

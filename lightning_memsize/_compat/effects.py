@@ -1,0 +1,74 @@
+"""Every effect that the package has on the process or on another's object, with who sees it and for how long.
+
+A patch names its entry here. Other effects name theirs in a comment, and tests/compat checks both.
+"""
+
+from enum import Enum
+
+
+class Effect(Enum):
+    """`scope` is "thread" if other threads see no change, "object" for one instance, and otherwise "process"."""
+
+    def __init__(self, scope: str, what: str) -> None:
+        self.scope = scope
+
+    # In a sealed child, for as long as it lives.
+    SILENCE = "process", "input, debuggers, experiment trackers and torch.save do nothing"
+    THROWAWAY_FILES = "process", "writes go to the scratch folder, and are read back from there"
+    OFFLINE = "process", "a connection ends the rehearsal, and no process starts where the system would let it connect"
+    NO_WORKERS = "process", "every DataLoader reads on the calling thread"
+    NO_OTHER_THREADS = "thread", "pools work inline, no queue is full, and waits are bounded"
+    ONE_THREAD = "process", "torch computes on one thread, and still reports the parent's number"
+    NO_DRIVER = "process", "torch.cuda never reaches the driver"
+    LATER_EPOCH = "process", "Trainer.current_epoch is a later one while a loader is built again"
+    MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
+    # In a sealed child, while a step is rehearsed.
+    INLINE_THREADS = "thread", "threads that the user's code starts run on the rehearsing one"
+    FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
+    LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
+    NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
+    HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode, and higher-order ops our dispatch key"
+    HOLLOW_WRAPPERS = "thread", "a new tensor subclass is on the CPU, like the hollow tensors in it"
+    LIBRARIES = (
+        "thread",
+        "Triton launches nothing, no weights are loaded; attention, paging, generate() are followed",
+    )
+    NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
+    ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO and fully_shard stay local"
+    NO_INSTRUMENTS = "thread", "torch's profiler or a plot ends a rehearsed hook"
+    LUCK = "thread", "the user's draws from random and numpy.random fall at their extremes"
+    PROBED_STEP = "object", "the module's step and its log report how their values depend on the samples"
+    NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"
+    FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
+    FAKE_STREAMS = "process", "the classes of streams, events and generators are ones that give other threads the real"
+    DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
+    HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a card, any MPS, XPU or NPU"
+    COMPILE = "process", "to follow torch.compile, Inductor builds no kernels"
+    # In the user's process, from first use on.
+    RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
+    FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
+    CARRIED_PEAKS = "process", "torch's memory statistics for CUDA include the peaks that our resets erased"
+    SAMPLER_FORK_HANDLER = "process", "a forked child forgets its parent's size and sampling thread"
+    OLD_MODULES = "process", "sys.modules has entries for the modules that the first release's pickles name"
+    # During the live run.
+    PEAK_RESETS = "process", "CUDA's peak counters are reset, which only C++ code can see"
+    RSS_SAMPLER = "process", "on a CPU, a daemon thread reads the process's size every few milliseconds"
+    PROFILER = "process", "in a recorded CPU batch the legacy profiler runs, yields to others, and mutes c10's warnings"
+    WANDB_ROW = "thread", "while we write to a WandbLogger, its run's log commits no row"
+    SETUP_HOOK = "object", "strategy.setup plans first"
+    SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
+    CUTTING = "object", "the optimizer's closure and the strategy's inference steps run over micro-batches"
+    HELD_LOGS = "object", "while a step runs that may be cut or repeated, the module's log holds its calls back"
+    MUTED_HOOKS = "thread", "the hooks around backward are not called for a micro-batch before the last"
+    WATCHED_DDP = "object", "DDP reports when it calls the module, and is bypassed while a reduction is unfinished"
+    DIVERTED_GRADIENTS = "process", "while DDP's reduction is unfinished, backward adds up gradients without telling it"
+    SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
+    # In the command's sealed child.
+    SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
+    SCRIPT_GPU = "process", "torch.cuda describes the planned card, and what is moved there or is large is hollow"
+    SCRIPT_LOOP = "process", "loaders, modules, optimizers and backward report to us, and nothing is really trained"
+    SCRIPT_RANKS = "process", "the script is rank 0: groups are fake, and DDP, FSDP and spawn only note their arguments"
+    SCRIPT_FILES = "process", "hollow tensors are never saved"
+    SCRIPT_ENVIRONMENT = "process", "W&B is disabled, and a Python that the script starts refuses to train"
+    FAKE_DEEPSPEED = "process", "DeepSpeedStrategy can be built without DeepSpeed"
+    END_OF_LOOP = "thread", "a trace function ends the script where it leaves its training loop"

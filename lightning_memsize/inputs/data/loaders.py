@@ -1,0 +1,166 @@
+"""Feed: the batches of all the loaders of one loop."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial
+from importlib import import_module
+from itertools import product
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_memsize._compat.classes import package_of
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.lightning_loaders import (
+    LIMITS,
+    gets_distributed_sampler,
+    is_sequential,
+    loop_of,
+    source_of,
+)
+from lightning_memsize._compat.objects import shallow_copy
+from lightning_memsize._compat.patching import ignore, patch
+from lightning_memsize.inputs.batches import batch_size_of
+from lightning_memsize.inputs.cutting.forms import form_of
+from lightning_memsize.inputs.data.loader_profile import Supply, supply_of_batch
+from lightning_memsize.inputs.data.scan import Scan, is_map_style, supply_of
+from lightning_memsize.inputs.trainer_settings import queue_of
+from lightning_memsize.records.job import Deferred
+from lightning_memsize.records.schedule import Builder, Epoch
+
+
+class StreamError(Exception):
+    """A batch cannot be read without taking it from the run."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    supplies: tuple[Supply, ...]
+    assemble: Callable[[list[Any]], Any] | None = None
+    """Puts one batch of each loader into the structure that the step gets. None when the loaders take turns."""
+    most: int | None = None
+    """The largest batch size that the data can fill on one device."""
+
+    @property
+    def size(self) -> int | None:
+        """The batch size, which for several loaders is the largest."""
+        return max((supply.size for supply in self.supplies if supply.size), default=None)
+
+    @property
+    def varies(self) -> bool:
+        return any(supply.first for supply in self.supplies)
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its size counts samples, unlike the first dimension of one graph, which counts nodes."""
+        wholes = [each for each in self.supplies if each.whole is not None and not isinstance(each.whole, Deferred)]
+        return all(form_of(each.whole, each.size) for each in wholes)
+
+    def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
+        """What `Job.batches` holds at this batch size: the worst batches, or the first."""
+        batches = []
+        for supply in self.supplies:
+            own = supply.size_at(self.ratio(size))
+            build = partial((first and supply.first) or supply.worst, own)
+            epoch = supply.epoch(own)
+            batches.append(Deferred(build, Epoch(length=epoch.length, queues=epoch.queues) if first else epoch, own))
+        if (assemble := self.assemble) is None:
+            return tuple(batches)
+
+        def together(builds: Iterable[Builder | None]) -> Any:
+            return assemble([(build or batch.build)() for build, batch in zip(builds, batches, strict=True)])
+
+        def with_one(index: int, build: Builder) -> Builder:
+            return partial(together, [build if at == index else None for at in range(len(batches))])
+
+        epochs = [batch.epoch for batch in batches]
+        least = min(epochs, key=lambda epoch: epoch.smaller_share)
+        reloads = sorted({first for each in epochs for first, _ in each.reloaded})
+        epoch = replace(
+            least,
+            smaller=least.smaller and partial(together, [each.smaller for each in epochs]),
+            length=max((each.length for each in epochs if each.length), default=None),
+            others=tuple(
+                tuple(with_one(index, build) for build in builds)
+                for index, each in enumerate(epochs)
+                for builds in each.others
+            ),
+            reloaded=tuple((first, partial(together, [each.at(first) for each in epochs])) for first in reloads),
+            queues=tuple(queue for each in epochs for queue in each.queues),
+        )
+        return (Deferred(partial(together, [None] * len(batches)), epoch, batches[0].size),)
+
+    def ratio(self, size: int | None) -> Fraction:
+        return Fraction(size, self.size) if size and self.size else Fraction(1)
+
+
+@dataclass(frozen=True)
+class Loaders:
+    """What a loop will be given, found without starting any of it."""
+
+    each: list[Any]
+    assemble: Callable[[list[Any]], Any] | None
+    ranks: list[int]
+    """How many ranks share each loader's samples."""
+    limit: int | float
+    """The Trainer's, on the batches of each."""
+
+    def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
+        """The largest batch size, as `Feed.size` counts it, that every loader can fill."""
+        counts = [
+            math.ceil(count / ranks) * max(filter(None, sizes)) // size
+            for count, size, ranks in zip(samples, sizes, self.ranks, strict=True)
+            if count and size
+        ]
+        return min(counts, default=None)
+
+
+def loaders_of(trainer: Trainer, role: str, *, on_a_copy: bool = False) -> Loaders:
+    """A loop's loaders. With `on_a_copy`, what a `*_dataloader` hook assigns to its owner does not stay there."""
+    source, hook = source_of(loop_of(trainer, role))
+    if hook is not None:
+        with ExitStack() as stack:
+            for logger, name in product(trainer.loggers, ("log_metrics", "log_hyperparams")):
+                stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, name, ignore))
+            source = getattr(shallow_copy(source) if on_a_copy else source, hook)()
+    combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
+    if not isinstance(source, combined_type):
+        source = combined_type(source, "max_size_cycle" if role == "fit" else "sequential")
+    each = list(source.flattened)
+    shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
+    ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
+    assemble = None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each)))
+    return Loaders(each, assemble, ranks, getattr(trainer, LIMITS[role]))
+
+
+def _filled(combined: Any, parts: list[Any]) -> Any:
+    """A CombinedLoader of the same structure, with something else in the place of each loader."""
+    structure = copy.copy(combined)
+    structure.flattened = parts
+    return structure
+
+
+def _assemble(structure: Any, batches: list[Any]) -> Any:
+    return _filled(structure, batches).iterables
+
+
+def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> Feed:
+    if not (consume_streams or all(map(is_map_style, loaders.each))):
+        raise StreamError("the data is a stream")
+    supplies = [
+        supply_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
+        for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)
+    ]
+    pairs = zip(supplies, loaders.each, strict=True)
+    supplies = [replace(supply, limit=loaders.limit, queue=queue_of(loader)) for supply, loader in pairs]
+    most = loaders.most([supply.samples for supply in supplies], [supply.size for supply in supplies])
+    return Feed(tuple(supplies), loaders.assemble, most)
+
+
+def _taken_from(stream: Any) -> Supply:
+    batch = next(iter(stream))
+    return supply_of_batch(batch, batch_size_of(batch))

@@ -1,0 +1,117 @@
+"""Estimating one workload at any batch sizes, and deciding between cutting batches and resizing loaders."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_memsize.inputs.cutting.owners import state_of
+from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.inputs.data.workload import VALIDATION, Workload
+from lightning_memsize.micro_batches.runner import obstacle_to_cutting
+from lightning_memsize.plan.estimator import Evaluation, evaluate
+from lightning_memsize.plan.search.additivity import additivity_of
+from lightning_memsize.plan.search.step_plans import phases_of
+from lightning_memsize.plan.trainer.resume import Resume
+from lightning_memsize.records.additivity import Additivity
+from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.job import Deferred, Job
+
+Choices = dict[str, Choice]
+"""By role: the stage, and in `fit` also "validation"."""
+
+
+class Sizer:
+    """Estimates one workload at any choice of sizes, each once."""
+
+    def __init__(self, trainer: Trainer, workload: Workload, resume: Resume | None, loaders: Choices) -> None:
+        """`loaders` are those that the run has resized already."""
+        self.trainer, self.workload, self.resume = trainer, workload, resume
+        self.stage = workload.job.stage
+        feeds = {self.stage: workload.main, VALIDATION: workload.validation}
+        self.feeds: dict[str, Feed] = {role: feed for role, feed in feeds.items() if feed}
+        self.start: Choices = {role: Choice(feed.size, feed.size) for role, feed in self.feeds.items() if feed.size}
+        """The loaders' sizes: as requested, or as this run or the one that it resumes has set them."""
+        self.start |= {role: choice for role, choice in loaders.items() if role in self.start}
+        self.evaluations: dict[object, Evaluation] = {}
+        self._additivities: dict[str, Additivity] = {}
+
+    def at(self, choices: Choices, *, validating: bool = True) -> Evaluation:
+        key = (frozenset(choices.items()), validating)
+        if key not in self.evaluations:
+            job = self._job_at(choices)
+            self.evaluations[key] = evaluate(job if validating else replace(job, validation_batches=()))
+        return self.evaluations[key]
+
+    def additivity(self, role: str) -> Additivity:
+        if role not in self._additivities:
+            try:
+                self._additivities[role] = additivity_of(self._alone(role))
+            except Exception:
+                self._additivities[role] = Additivity.unchecked()
+        return self._additivities[role]
+
+    def _alone(self, role: str) -> Workload:
+        """Return a workload whose main loop is the one of this role."""
+        if role == self.stage:
+            return self.workload
+        feed = self.feeds[role]
+        job = replace(
+            self.workload.job, stage="validate", batches=feed.batches(), batch_size=feed.size, transferred=False
+        )
+        return Workload(replace(job, validation_batches=(), validation_fallback=None), feed)
+
+    def can_cut(self, role: str) -> bool:
+        if obstacle_to_cutting(self.workload.job.module, role):
+            return False
+        inputs = self.at(self.start).inputs.get(phases_of(role)[0])
+        return (inputs is None or inputs.form is not None) and self.additivity(role).may_be_cut
+
+    def refuses_cuts(self, role: str) -> bool:
+        """Return whether this role's step has been rehearsed on micro-batches, and has raised on all of them."""
+        is_main = role == self.stage
+        tried = [each for each in self.evaluations.values() if (each.job.cut if is_main else each.job.validation_cut)]
+        return bool(tried) and all(each.failed and each.cause and each.cause.kind == "untraceable" for each in tried)
+
+    def at_other_shapes(self) -> list[Evaluation]:
+        """Return estimates for the first and the smallest batches, where the shapes of samples vary."""
+        if not any(feed.varies for feed in self.feeds.values()):
+            return []
+        job = self._job_at(self.start)
+        names = {self.stage: "batches", VALIDATION: "validation_batches"}
+        sizes = {role: self.start[role].batch_size if role in self.start else None for role in self.feeds}
+        first = {names[role]: feed.batches(sizes[role], first=True) for role, feed in self.feeds.items()}
+        smallest = {name: tuple(map(_smallest, getattr(job, name), batches)) for name, batches in first.items()}
+        return [evaluate(replace(job, **batches)) for batches in (first, smallest)]  # type: ignore[arg-type]
+
+    def _job_at(self, choices: Choices) -> Job:
+        main = choices.get(self.stage)
+        return job_at(self.workload, choices, self.additivity(self.stage).kept if main and main.cuts else frozenset())
+
+
+def _smallest(worst: object, first: Deferred) -> Deferred:
+    smaller = worst.epoch.smaller if isinstance(worst, Deferred) else None
+    return replace(first, build=smaller or first.build)
+
+
+def job_at(workload: Workload, choices: Choices, kept: frozenset[str] = frozenset()) -> Job:
+    """Return the workload's job at these sizes. `kept` names the tensors that are put back for each micro-batch."""
+    job = workload.job
+    if (main := choices.get(job.stage)) and main.changes:
+        accumulate = job.accumulate_grad_batches * (main.steps if job.accumulates else 1)
+        if main.resizes and workload.batch_size:
+            job = workload.at(main.batch_size)
+        if main.cuts:
+            job = replace(job, cut=main, batch_size=main.step_size).edited(partial(_keep, kept))
+        job = replace(job, accumulate_grad_batches=accumulate)
+    if workload.validation and (choice := choices.get(VALIDATION)):
+        batches = workload.validation.batches(choice.batch_size)
+        return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
+    return job
+
+
+def _keep(names: frozenset[str], module: torch.nn.Module) -> None:
+    """Count the copies from which these tensors are put back before each micro-batch."""
+    for index, tensor in enumerate(tensor for name, tensor in state_of(module).items() if name in names):
+        module.register_buffer(f"kept for micro-batches {index}", tensor.detach().clone(), persistent=False)

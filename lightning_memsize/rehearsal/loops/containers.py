@@ -1,0 +1,153 @@
+"""What one batch leaves behind, and making the module look as if any number of batches had."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
+from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, no_torch_function
+from lightning_memsize.inputs.batches import map_arrays
+from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
+from lightning_memsize.records.trace import Alloc, Block, Event, Free
+from lightning_memsize.rehearsal.tracing.hollow import blocks_of
+from lightning_memsize.units import round_up
+
+_STATE = ("parameters", "gradients", "optimizer_state", "workspace")
+_DEEPEST = 3
+Origin = tuple[str, str, int]
+
+
+def origin_of(block: Block) -> Origin:
+    return block.dtype, block.source, block.size_bytes
+
+
+def net_effect(events: Iterable[Event]) -> list[Event]:
+    """The frees of older blocks, and the allocations that last."""
+    made: dict[Block, Event] = {}
+    frees: list[Event] = []
+    for event in events:
+        if type(event) is Alloc:
+            made[event.block] = event
+        elif type(event) is Free and made.pop(event.block, None) is None:
+            frees.append(event)
+    return [*frees, *made.values()]
+
+
+def squash(events: list[Event], since: int) -> None:
+    """Keep only the net effect of the latest events. A tensor may die, and add one, meanwhile."""
+    end = len(events)
+    events[since:end] = net_effect(events[since:end])
+
+
+def left_by(events: Iterable[Event]) -> Counter[Origin]:
+    """How many more blocks of each origin there are after these events, apart from the training state."""
+    left: Counter[Origin] = Counter()
+    for event in net_effect(events):
+        if isinstance(event, Alloc | Free) and event.block.category not in _STATE:
+            left[origin_of(event.block)] += 1 if type(event) is Alloc else -1
+    return left
+
+
+def bytes_in(blocks: Counter[Origin], *, on_a_card: bool) -> int:
+    return sum(round_up(origin[-1], MIN_BLOCK_BYTES if on_a_card else 1) * count for origin, count in blocks.items())
+
+
+class Place(NamedTuple):
+    """Where a list, or a tensor that may be replaced by a longer one, is kept."""
+
+    name: str
+    holder: MutableMapping[Any, Any]
+    key: Any
+
+    @property
+    def length(self) -> int:
+        value: Any = self.holder.get(self.key)
+        with no_torch_function():
+            is_sized = isinstance(value, list | deque) or (isinstance(value, torch.Tensor) and value.dim())
+            return len(value) if is_sized else 0
+
+
+def places_in(owners: Iterable[tuple[str, Any]]) -> dict[str, tuple[Place, int]]:
+    """Each place that the owners' attributes lead to, with its length."""
+    seen: set[int] = set()
+
+    def inside(name: str, owner: Any, depth: int) -> Iterator[Place]:
+        seen.add(id(owner))
+        attributes = attributes_of(owner)
+        for key in [key for key in attributes if key not in MODULE_INTERNALS]:
+            yield from visit(f"{name}.{key}", attributes, key, depth)
+
+    def visit(name: str, holder: Any, key: Any, depth: int) -> Iterator[Place]:
+        value = holder[key]
+        kind = type(value)
+        if kind in PLAIN or id(value) in seen:
+            return
+        if issubclass(kind, list | deque) or kind is torch.Tensor:
+            seen.add(id(value))
+            yield Place(name, holder, key)
+        elif depth < _DEEPEST and issubclass(kind, dict) and len(value) <= LONGEST:
+            for inner in list(value):
+                label = f"{name.removesuffix('._buffers')}.{inner}" if key == "_buffers" else f"{name}[{inner!r}]"
+                yield from visit(label, value, inner, depth + 1)
+        elif issubclass(kind, torch.nn.Module):
+            for prefix, part in value.named_modules(prefix=name):
+                yield from () if id(part) in seen else inside(prefix, part, _DEEPEST - 1)
+        elif depth < _DEEPEST and not (
+            callable(value) or is_a(value, "Trainer", "Dataset", "DataLoader", "module", "Logger", "Queue", "Thread")
+        ):
+            yield from inside(name, value, depth + 1)
+
+    owners = list(owners)
+    seen.update(id(owner) for _, owner in owners)
+    return {place.name: (place, place.length) for each in owners for place in inside(*each, 0)}
+
+
+def counters_in(owners: Iterable[Any]) -> dict[tuple[int, str], int]:
+    """The whole numbers that these hold, by the owner's position and the name."""
+    pairs = ((index, item) for index, owner in enumerate(owners) for item in vars(owner).items())
+    return {(index, key): value for index, (key, value) in pairs if type(value) is int}
+
+
+class Pile:
+    """A place that gets longer with each batch. It holds the last batch's items, so drop it soon."""
+
+    def __init__(self, place: Place, gained: int, start: int) -> None:
+        self.place, self.gained, self._start = place, gained, start
+        value = place.holder[place.key]
+        self.is_tensor = isinstance(value, torch.Tensor)
+        self._items = [] if self.is_tensor else list(value)[-gained:]
+        self.device_bytes = self.host_bytes = self.real_bytes = 0
+        with no_torch_function():
+            if self.is_tensor:
+                self._weigh(value, gained / len(value))
+            else:
+                map_arrays(self._items, self._weigh)
+
+    def _weigh(self, array: Any, share: float = 1.0) -> Any:
+        is_real = isinstance(array, np.ndarray)
+        size_bytes = int(share * (array.nbytes if is_real else array.numel() * array.element_size()))
+        if not is_real and blocks_of(array):
+            self.device_bytes += size_bytes
+        else:
+            self.host_bytes += size_bytes
+        self.real_bytes += size_bytes * is_real
+        return array
+
+    @property
+    def size_bytes(self) -> int:
+        return self.device_bytes + self.host_bytes
+
+    def fill(self, batches: int) -> None:
+        """A list gets the same items again and again, which takes no memory."""
+        holder, key = self.place.holder, self.place.key
+        value = holder[key]
+        if self.is_tensor:
+            holder[key] = value.new_empty((self._start + self.gained * batches, *value.shape[1:]))
+            return
+        items = [*list(value)[: self._start], *self._items * batches]
+        value.clear()
+        value.extend(items)

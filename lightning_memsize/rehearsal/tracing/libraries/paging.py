@@ -1,0 +1,32 @@
+"""The state of bitsandbytes' paged optimizers, which is unified memory and no part of torch's allocator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import ignore, patch
+from lightning_memsize.rehearsal.tracing.context import Context
+
+
+@contextmanager
+def hollow_pages(functional: Any, context: Context) -> Iterator[None]:
+    def get_paged(original: Any, *shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> torch.Tensor:
+        pages = torch.empty(shape, dtype=dtype, device="cpu")
+        vars(pages).update(is_paged=True, page_deviceid=context.device.index)
+        context.paged_bytes += pages.nbytes
+        return pages
+
+    tensors = functional.GlobalPageManager.get_instance().paged_tensors
+    before = list(tensors)
+    with (
+        patch(Effect.LIBRARIES, functional, "get_paged", get_paged),
+        patch(Effect.LIBRARIES, functional, "fill", ignore),
+        patch(Effect.LIBRARIES, functional, "prefetch_tensor", ignore),
+    ):
+        try:
+            yield
+        finally:
+            tensors[:] = before
