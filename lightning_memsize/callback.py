@@ -14,20 +14,20 @@ from lightning_memsize._compat.patching import Silent
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
 from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice, positive_integer
-from lightning_memsize.inputs.data.scan import Scan
+from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
-from lightning_memsize.monitor.run import MONITORING, Monitor, Plan
+from lightning_memsize.monitor.run import MONITORING, Monitor, MonitoredPlan
 from lightning_memsize.plan.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
 from lightning_memsize.plan.trainer import spawn
 from lightning_memsize.plan.trainer.other_accelerators import is_supported, unsupported
 from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.preflight import Preflight
-from lightning_memsize.plan.trainer.request import PlanOptions, Request
+from lightning_memsize.plan.trainer.request import PlanOptions, PlanRequest
 from lightning_memsize.plan.trainer.scaling import restore_settings
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.report import printing
 from lightning_memsize.result import Estimate, no_estimate
 from lightning_memsize.units import parse_budget
@@ -74,8 +74,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         advice: bool = False,
         layers: int = 0,
         formulas: bool = False,
-        scan_items: int = Scan.items,
-        scan_seconds: float = Scan.seconds,
+        scan_items: int = ScanLimits.items,
+        scan_seconds: float = ScanLimits.seconds,
         time_limit: float | None = 300.0,
         max_batch_size: int | None = None,
         reset_peaks: bool = True,
@@ -99,13 +99,13 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             device,
             example_batch,
             advice,
-            Scan(int(scan_items), float(scan_seconds)),
+            ScanLimits(int(scan_items), float(scan_seconds)),
             time_limit,
             None if max_batch_size is None else positive_integer(max_batch_size, "max_batch_size"),
         )
         if max_batch_size is not None and not self._options.scales:
             raise ValueError(f'max_batch_size has no effect with action={action!r}. Use "scale" or "maximize".')
-        self._choice: Choice | None = None
+        self._choice: BatchChoice | None = None
         """Of the latest fit. It goes into checkpoints."""
         self._home: spawn.Address = spawn.Address.of(self)
         self._preflight: Preflight = _IDLE
@@ -145,7 +145,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             if trainer.is_global_zero:
                 warn(unsupported(device, plans_for_another=is_named))
         if is_supported(device) or is_named:
-            request = Request(trainer, getattr(stage, "value", stage), self._options)
+            request = PlanRequest(trainer, getattr(stage, "value", stage), self._options)
             self._preflight = Preflight(request, self._monitor, partial(self._act, trainer, guard))
         spawn.send_home(trainer, self._home, self, "estimate", "measured")
 
@@ -155,7 +155,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._choice = (choice and choice.delivered) if trainer.state.fn == "fit" else self._choice
         self.estimate = outcome.estimate or self.estimate
         live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
-        self._monitor.plan = Plan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
+        self._monitor.plan = MonitoredPlan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
         if outcome.foresees_shortage:
             self._monitor.expect_shortage()
         if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:

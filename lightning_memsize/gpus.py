@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_memsize.records.target import Card
+from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.units import MIB, parse_size
 
 _EXAMPLE = 'GPU("RTX 4080 Laptop", memory="11.6GiB", capability="8.9")'
@@ -36,16 +36,16 @@ class GPU:
             raise ValueError(f"name={self.name!r} must be some text, as in {_EXAMPLE}.")
         if self.multiprocessors is not None and not (_is_integer(self.multiprocessors) and self.multiprocessors > 0):
             raise ValueError(f"multiprocessors={self.multiprocessors!r} must be a whole number above zero, or None.")
-        card = card_of(self)
-        if card.total_bytes < MIB:
+        gpu = spec_of(self)
+        if gpu.total_bytes < MIB:
             raise ValueError(f'memory={self.memory!r} is read as bytes. Give a unit, as in "{self.memory}MiB".')
         # Two spellings of one card then compare and hash alike.
-        object.__setattr__(self, "memory", card.total_bytes)
-        object.__setattr__(self, "capability", card.capability)
+        object.__setattr__(self, "memory", gpu.total_bytes)
+        object.__setattr__(self, "capability", gpu.capability)
 
 
-def card_of(gpu: GPU) -> Card:
-    return Card(
+def spec_of(gpu: GPU) -> GpuSpec:
+    return GpuSpec(
         gpu.name.strip(),
         parse_size(gpu.memory, "memory"),
         _capability(gpu.capability),
@@ -83,8 +83,8 @@ class _Listing(NamedTuple):
     """What must follow it to tell it from its siblings."""
 
     @property
-    def card(self) -> Card:
-        return Card(self.name, self.total_mib * MIB, self.capability, self.multiprocessors)
+    def gpu(self) -> GpuSpec:
+        return GpuSpec(self.name, self.total_mib * MIB, self.capability, self.multiprocessors)
 
 
 # Totals are the low end of what torch reports across drivers. tests/benchmarks/card_sources.md has the sources.
@@ -149,27 +149,27 @@ _TABLE = (
     _Listing("RTX 5080", "(rtx)?5080", 16, 15808, (12, 0), 84),
     _Listing("RTX 5090", "(rtx)?5090", 32, 32102, (12, 0), 170),
 )
-CARDS = tuple(listing.card for listing in _TABLE)
+KNOWN_GPUS = tuple(listing.gpu for listing in _TABLE)
 
 
-def find_card(name: str) -> Card | None:
+def find_gpu(name: str) -> GpuSpec | None:
     """The one listed card that this name means. Every word must be accounted for, so a near miss is no match."""
-    return next((each.card for each in _listings_like(name) if re.search(each.needs, _squashed(name))), None)
+    return next((each.gpu for each in _listings_like(name) if re.search(each.needs, _squashed(name))), None)
 
 
-def named_card(name: str) -> Card:
-    card = find_card(name)
-    if card is not None:
-        return card
+def named_gpu(name: str) -> GpuSpec:
+    gpu = find_gpu(name)
+    if gpu is not None:
+        return gpu
     if siblings := [listing.name for listing in _listings_like(name)]:
         raise ValueError(f"device={name!r} comes in more than one memory size. Say which: {_either(siblings)}.")
     if other := _OTHER_ACCELERATORS.fullmatch(name.strip().lower()):
         raise ValueError(f'device={name!r}: {other[1]} devices are not modelled. Use "cpu", "cuda", "mps" or a GPU.')
-    names = {_squashed(card.name): card.name for card in CARDS}
+    names = {_squashed(gpu.name): gpu.name for gpu in KNOWN_GPUS}
     nearest = _nearest(_squashed(name), names)
-    cards = f"a listed card (the nearest: {_either(nearest)})" if nearest else f"one of {', '.join(names.values())}"
+    gpus = f"a listed card (the nearest: {_either(nearest)})" if nearest else f"one of {', '.join(names.values())}"
     raise ValueError(
-        f'device={name!r} is not a known device. Use "cpu", "cuda", "cuda:1", "mps", {cards}, '
+        f'device={name!r} is not a known device. Use "cpu", "cuda", "cuda:1", "mps", {gpus}, '
         f"or describe the card: device=lightning_memsize.{_EXAMPLE}."
     )
 
@@ -199,16 +199,16 @@ def _squashed(name: str) -> str:
     return re.sub("^(nvidia|geforce|tesla)*", "", re.sub(r"[\W_]", "", name.lower()))
 
 
-def cache_bytes_of(card: Card) -> int:
+def cache_bytes_of(gpu: GpuSpec) -> int:
     """The size of its L2 cache, from NVIDIA's papers on each architecture. Autotuning allocates that much."""
-    if card.capability == (8, 9):
+    if gpu.capability == (8, 9):
         sizes = ((142, 96), (128, 72), (76, 64), (0, 48))
-        return MIB * next(size for fewest, size in sizes if card.multiprocessors >= fewest)
-    return MIB * {(7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (9, 0): 50}.get(card.capability, 128)
+        return MIB * next(size for fewest, size in sizes if gpu.multiprocessors >= fewest)
+    return MIB * {(7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (9, 0): 50}.get(gpu.capability, 128)
 
 
-def threads_per_multiprocessor(card: Card) -> int:
+def threads_per_multiprocessor(gpu: GpuSpec) -> int:
     """From the table of compute capabilities in the CUDA programming guide."""
-    if card.capability == (7, 5):
+    if gpu.capability == (7, 5):
         return 1024
-    return 1536 if (8, 6) <= card.capability <= (8, 9) or card.capability >= (11, 0) else 2048
+    return 1536 if (8, 6) <= gpu.capability <= (8, 9) or gpu.capability >= (11, 0) else 2048

@@ -30,7 +30,7 @@ from lightning_memsize.monitor.census import Census
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.batch_size import search
 from lightning_memsize.plan.trainer.resume import Resume
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import Fix, Layer, LiveTensor, Moment
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure
@@ -131,8 +131,8 @@ def test_resuming_at_another_size_keeps_the_samples_that_are_left(old, new, step
     done = steps * 12 // old
     progress = {"current": counters(done), "total": counters(done + epochs * 720 // old), "is_last_batch": False}
     checkpoint = {"loops": {"fit_loop": {"epoch_loop.batch_progress": progress}}}
-    resume = Resume(a_trainer(), checkpoint, Choice(12, old, 12 // old))
-    assert resume.continue_with(Choice(12, new, 12 // new)) is None
+    resume = Resume(a_trainer(), checkpoint, BatchChoice(12, old, 12 // old))
+    assert resume.continue_with(BatchChoice(12, new, 12 // new)) is None
     assert progress["current"] == counters(steps * 12 // new)
     assert progress["total"] == counters((steps * 12 + epochs * 720) // new)
 

@@ -16,7 +16,7 @@ _LEAST_CONTEXT_BYTES = 256 * MIB
 _ROUNDING_BYTES = 16 * MIB
 
 
-class CardState(NamedTuple):
+class GpuState(NamedTuple):
     total_bytes: int
     free_bytes: int
     """Free on the card, whether or not the memory fraction lets this process have it."""
@@ -41,7 +41,7 @@ class CardState(NamedTuple):
         return self.others_bytes + self.outside_bytes - _LEAST_CONTEXT_BYTES
 
 
-def card_state(text: str, device: torch.device, ranks: int) -> CardState | None:
+def gpu_state(text: str, device: torch.device, ranks: int) -> GpuState | None:
     """From the message (c10/cuda/CUDACachingAllocator.cpp), which is older than the unwinding, or else as it is now."""
     if total_bytes := size_in(rf"total capac[it]+y of {SIZE}", text):
         free_bytes = size_in(rf"of which {SIZE} is free", text)
@@ -59,7 +59,7 @@ def card_state(text: str, device: torch.device, ranks: int) -> CardState | None:
     used_bytes, reserved_bytes = total_bytes - free_bytes, allocated_bytes + cached_bytes
     listed_bytes = _own_bytes(text, reserved_bytes, used_bytes)
     own_bytes = listed_bytes or min(used_bytes, reserved_bytes + _OWN_OVERHEAD_BYTES * (2 if ranks > 1 else 1))
-    return CardState(
+    return GpuState(
         total_bytes,
         free_bytes,
         allocated_bytes,

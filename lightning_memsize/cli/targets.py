@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.gpus import find_card
+from lightning_memsize.gpus import find_gpu
 from lightning_memsize.inputs.devices import Device, resolve_target
 from lightning_memsize.isolation.channel import in_users_process
 from lightning_memsize.isolation.sealed import run_in_subprocess
@@ -28,10 +28,10 @@ class Targets:
         self.names = names
         self.real_gpus = torch.cuda.device_count()
         self.named = [resolved(name) for name in self.names]
-        self.wants_a_card = bool(self.named[0].card) if self.named else None
+        self.wants_a_gpu = bool(self.named[0].gpu) if self.named else None
         """None leaves it to the script."""
-        self.shown = self.named[0] if self.wants_a_card else resolved("cuda:0" if self.real_gpus else ASSUMED_GPU)
-        self.shown_count = self.real_gpus if not self.named else (options.devices or 1) * bool(self.wants_a_card)
+        self.shown = self.named[0] if self.wants_a_gpu else resolved("cuda:0" if self.real_gpus else ASSUMED_GPU)
+        self.shown_count = self.real_gpus if not self.named else (options.devices or 1) * bool(self.wants_a_gpu)
 
 
 def resolved(device: Device, resident_bytes: int = 0, local_ranks: int = 1) -> Target:
@@ -54,5 +54,5 @@ def distinct(names: list[str]) -> list[str]:
     """The first spelling of each device."""
     spellings: dict[object, str] = {}
     for name in names:
-        spellings.setdefault(find_card(name) or "".join(name.lower().split()).removesuffix(":0"), name)
+        spellings.setdefault(find_gpu(name) or "".join(name.lower().split()).removesuffix(":0"), name)
     return list(spellings.values())

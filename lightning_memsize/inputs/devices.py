@@ -8,11 +8,11 @@ from itertools import accumulate
 
 import torch
 
-from lightning_memsize.gpus import GPU, card_of, find_card, named_card
+from lightning_memsize.gpus import GPU, find_gpu, named_gpu, spec_of
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
 from lightning_memsize.isolation.sealed import run_in_subprocess
 from lightning_memsize.memory.allocator.settings import config_from, parse_settings
-from lightning_memsize.records.target import Card, Host, Piece, Segment, Target
+from lightning_memsize.records.target import GpuSpec, Host, Segment, SegmentBlock, Target
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -28,7 +28,7 @@ def check_device(device: object) -> None:
             "or a lightning_memsize.GPU."
         )
     if not isinstance(device, GPU) and _local(device) is None:
-        named_card(str(device))
+        named_gpu(str(device))
 
 
 def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1) -> Target:
@@ -39,7 +39,7 @@ def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1
     """
     check_device(device)
     if isinstance(device, GPU):
-        return planned(card_of(device))
+        return planned(spec_of(device))
     local = _local(device)
     if local is None:
         return _named(str(device))
@@ -57,7 +57,7 @@ def resolve_budget(budget: Budget | None, target: Target) -> int:
         return target.free_bytes
     budget_bytes = int(budget.fraction * target.total_bytes) if isinstance(budget, Share) else budget
     # No budget gives a run more of a live GPU than is free.
-    return min(budget_bytes, target.free_bytes) if target.live and target.card else budget_bytes
+    return min(budget_bytes, target.free_bytes) if target.live and target.gpu else budget_bytes
 
 
 def _local(device: str | torch.device) -> re.Match[str] | None:
@@ -93,24 +93,24 @@ def _mps() -> Target:
 
 
 def _named(name: str) -> Target:
-    listed = named_card(name)
+    listed = named_gpu(name)
     count = torch.cuda.device_count()
-    for index, card in enumerate(run_in_subprocess(lambda: list(map(_card_at, range(count))))):
-        if find_card(card.name) == listed:
-            return planned(card, f"The card's properties are those of cuda:{index}, taken as empty.")
+    for index, gpu in enumerate(run_in_subprocess(lambda: list(map(_gpu_at, range(count))))):
+        if find_gpu(gpu.name) == listed:
+            return planned(gpu, f"The card's properties are those of cuda:{index}, taken as empty.")
     if listed.name == "V100-16GB" and "16" not in name:
         return planned(listed, 'V100 is taken as the 16 GB card; the other is "V100-32GB".')
     return planned(listed)
 
 
-def planned(card: Card, *notes: str) -> Target:
+def planned(gpu: GpuSpec, *notes: str) -> Target:
     config, config_notes = config_from(os.environ, torch_version())
     return Target(
         "cuda",
-        card.name,
-        card.total_bytes,
-        int(card.total_bytes * parse_settings(config).memory_fraction),
-        card,
+        gpu.name,
+        gpu.total_bytes,
+        int(gpu.total_bytes * parse_settings(config).memory_fraction),
+        gpu,
         live=False,
         allocator_config=config,
         torch_version=torch_version(),
@@ -127,7 +127,7 @@ def _live(index: int | None) -> Target:
     index = torch.cuda.current_device() if index is None else index
     if index >= (count := torch.cuda.device_count()):
         raise ValueError(f'device="cuda:{index}" does not exist: the last GPU that torch sees is "cuda:{count - 1}".')
-    card = _card_at(index)
+    gpu = _gpu_at(index)
     config, notes = config_from(os.environ, torch_version(), rocm=bool(torch.version.hip))
     if sys.platform == "win32" and parse_settings(config).expandable_segments:
         # c10/cuda/CUDAAllocatorConfig.h turns it off where the driver API is not built in.
@@ -136,15 +136,15 @@ def _live(index: int | None) -> Target:
     if torch.version.hip:
         notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
     free_bytes = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
-    allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * card.total_bytes)
+    allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * gpu.total_bytes)
     if allowed_bytes < free_bytes:
         notes.append(f"The memory fraction limits this process to {format_bytes(allowed_bytes)}.")
     return Target(
         "cuda",
-        card.name,
-        card.total_bytes,
+        gpu.name,
+        gpu.total_bytes,
         min(free_bytes, allowed_bytes),
-        card,
+        gpu,
         allocator_config=config,
         torch_version=torch_version(),
         notes=tuple(notes),
@@ -161,14 +161,14 @@ def _uses_nccl() -> bool:
 
 def _segments_in_use(index: int) -> tuple[Segment, ...]:
     if torch.cuda.get_allocator_backend() != "native":
-        return (Segment(0, False, (Piece(0, *[torch.cuda.memory_allocated(index)] * 2),)),)
+        return (Segment(0, False, (SegmentBlock(0, *[torch.cuda.memory_allocated(index)] * 2),)),)
     segments = []
     for segment in torch.cuda.memory_snapshot():
         if segment["device"] == index and segment["active_size"]:
             blocks = segment["blocks"]
             addresses = accumulate((block["size"] for block in blocks), initial=segment["address"])
             pieces = tuple(
-                Piece(address, block["size"], 0 if block["state"] == "inactive" else block["requested_size"])
+                SegmentBlock(address, block["size"], 0 if block["state"] == "inactive" else block["requested_size"])
                 for address, block in zip(addresses, blocks, strict=False)
             )
             is_fixed = segment["segment_type"] == "large" and not segment["is_expandable"]
@@ -176,7 +176,7 @@ def _segments_in_use(index: int) -> tuple[Segment, ...]:
     return tuple(segments)
 
 
-def _card_at(index: int) -> Card:
+def _gpu_at(index: int) -> GpuSpec:
     properties = torch.cuda.get_device_properties(index)
     capability = (properties.major, properties.minor)
-    return Card(properties.name, properties.total_memory, capability, properties.multi_processor_count)
+    return GpuSpec(properties.name, properties.total_memory, capability, properties.multi_processor_count)

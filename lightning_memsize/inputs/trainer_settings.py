@@ -10,7 +10,7 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_loaders import LIMITS, combined_loader, loop_of
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.records.job import Job, LoopSettings
-from lightning_memsize.records.schedule import DEFAULT_EPOCHS, Epoch, Queue
+from lightning_memsize.records.schedule import DEFAULT_EPOCHS, EpochProfile, PrefetchQueue
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
 
@@ -62,7 +62,7 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
     )
 
 
-def _known_of(trainer: Any, role: str) -> Epoch:
+def _known_of(trainer: Any, role: str) -> EpochProfile:
     """Once a loop has started it knows its loaders. Before that, only its limit can tell its length."""
     loop, limit = loop_of(trainer, role), getattr(trainer, LIMITS[role])
     combined = combined_loader(loop)
@@ -71,10 +71,10 @@ def _known_of(trainer: Any, role: str) -> Epoch:
     counts = counts if combined is not None else limit if isinstance(limit, int) else 0
     count = max(counts, default=0) if isinstance(counts, list) else counts
     queues = tuple(filter(None, map(queue_of, combined.flattened))) if combined is not None else ()
-    return Epoch(length=int(count) if 0 < count < math.inf else None, queues=queues)
+    return EpochProfile(length=int(count) if 0 < count < math.inf else None, queues=queues)
 
 
-def queue_of(loader: Any) -> Queue | None:
+def queue_of(loader: Any) -> PrefetchQueue | None:
     if not (isinstance(loader, DataLoader) and (vars(loader).get("num_workers") or vars(loader).get("pin_memory"))):
         return None
-    return Queue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory)
+    return PrefetchQueue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory)

@@ -20,10 +20,10 @@ from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches import gpu_room
 from lightning_memsize.micro_batches.chooser import Span, evenly
 from lightning_memsize.micro_batches.held_logs import Entry
-from lightning_memsize.micro_batches.loop import Loop, Passed
+from lightning_memsize.micro_batches.loop import LoopState, Passed
 from lightning_memsize.micro_batches.random_state import RandomState
 from lightning_memsize.micro_batches.snapshot import KeptTensors, Snapshot, copies_of, put_back
-from lightning_memsize.records.additivity import Doubt, Key
+from lightning_memsize.records.additivity import Caveat, ValueKey
 from lightning_memsize.records.notes import describe
 from lightning_memsize.report import micro_batches as words
 
@@ -50,13 +50,13 @@ class BatchRun:
     A batch that is not cut reaches the step as it is, and its output comes back as it is.
     """
 
-    def __init__(self, loop: Loop, batch: Any) -> None:
+    def __init__(self, loop: LoopState, batch: Any) -> None:
         self.loop, self.batch = loop, batch
         self.loads = loop.chooser.loads_for(batch, loop.loads)
         self.whole = self.loads.whole
         self.additivity = loop.chooser.plan.additivity
         self.done: list[MicroBatch] = []
-        self.doubts: list[Doubt] = []
+        self.caveats: list[Caveat] = []
         self._device = loop.device
         self._template = with_own_containers(batch)
         self._tensors = tensors_in(batch)
@@ -233,9 +233,9 @@ class BatchRun:
         counters, tensors = self.surely(snapshot.undo)
         has_copies = self._kept is not None
         lost = [name for name in tensors if not (has_copies and name in self.additivity.kept)]
-        self.doubts += [Doubt("not_undone", subject=name) for name in (*(counters * counters_matter), *lost)]
+        self.caveats += [Caveat("not_undone", subject=name) for name in (*(counters * counters_matter), *lost)]
         if not self.additivity.writes_batch and self._versions != [version_of(tensor) for tensor in self._tensors]:
-            self.doubts.append(Doubt("not_undone", subject="the batch"))
+            self.caveats.append(Caveat("not_undone", subject="the batch"))
 
     def undo_if_spare(self, micro: MicroBatch) -> bool:
         if micro.is_spare and micro.before:
@@ -313,26 +313,26 @@ class BatchRun:
     def tokens_in(self, span: Span) -> int | None:
         return None if self._tokens is None or not any(self._tokens) else sum(self._tokens[span.start : span.end])
 
-    def _joiner(self, on_unknown: Callable[[Key], None]) -> Joiner:
+    def _joiner(self, on_unknown: Callable[[ValueKey], None]) -> Joiner:
         spans = [micro.span for micro in self.in_order]
         tokens = [self.tokens_in(span) or 0 for span in spans]
         keeps_all = self.loop.role == "predict"
         return Joiner([span.size for span in spans], tokens, self.additivity.rules, on_unknown, keeps_all)
 
-    def _doubt_value(self, key: Key) -> None:
+    def _warn_of_value(self, key: ValueKey) -> None:
         if key[0] == "log" or self.loop.are_outputs_read:
-            self.doubts.append(Doubt("value", subject=words.value_name(key, self.loop.step)))
+            self.caveats.append(Caveat("value", subject=words.value_name(key, self.loop.step)))
 
     def whole_logs(self) -> list[Entry]:
         if len(self.done) == 1:
             return self.done[0].logs
-        return self.loop.logs.joined([micro.logs for micro in self.in_order], self._joiner(self._doubt_value))
+        return self.loop.logs.joined([micro.logs for micro in self.in_order], self._joiner(self._warn_of_value))
 
     def whole_output(self, outputs: list[Any]) -> Any:
         if len(outputs) == 1:
             return outputs[0]
         with torch.no_grad():
-            return self.surely(lambda: self._joiner(self._doubt_value).join(("output",), outputs))
+            return self.surely(lambda: self._joiner(self._warn_of_value).join(("output",), outputs))
 
     def finish(self) -> None:
         loop, spans = self.loop, self._passed
@@ -347,7 +347,7 @@ class BatchRun:
             loop.warn(words.runs_whole(self._refusal))
         if len(spans) == 1 and self._failure is None:
             return
-        doubts = [*(self.additivity.doubts if len(spans) > 1 else ()), *self.doubts]
+        caveats = [*(self.additivity.caveats if len(spans) > 1 else ()), *self.caveats]
         if self._failure and len(spans) > 1 and self._first_random and self._first_random.has_moved():
-            doubts.append(Doubt("random"))
-        loop.tell(doubts, max(span.size for span in spans), self.whole.size, self._failure)
+            caveats.append(Caveat("random"))
+        loop.tell(caveats, max(span.size for span in spans), self.whole.size, self._failure)

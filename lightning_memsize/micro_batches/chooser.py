@@ -11,7 +11,7 @@ from lightning_memsize.micro_batches.gpu_room import Room
 from lightning_memsize.micro_batches.limit import Ceiling, MeasuredLimit
 from lightning_memsize.micro_batches.peak_model import PeakModel
 from lightning_memsize.records.choice import even_edges
-from lightning_memsize.records.step_plan import Form, Peak, SampleSizes, StepPlan
+from lightning_memsize.records.step_plan import BatchForm, RehearsedPeak, SampleSizes, StepPlan
 
 # A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
 _MOST_REHEARSALS = 6
@@ -22,7 +22,7 @@ _WORTH_EMPTYING = 1.1
 _MORE_ROOM = 1.05
 # A load that the search has ruled out also rules out those down to this share of it, as of a shorter batch.
 _CLEARLY_BELOW = 0.97
-Rehearse = Callable[[Any], Peak | None]
+Rehearse = Callable[[Any], RehearsedPeak | None]
 """Rehearses the step on a real batch."""
 
 
@@ -40,7 +40,7 @@ class Span(NamedTuple):
 class Loads:
     """The predicted load of any run of one batch's samples."""
 
-    def __init__(self, form: Form | None, samples: SampleSizes, costs: list[float], fixed_bytes: float) -> None:
+    def __init__(self, form: BatchForm | None, samples: SampleSizes, costs: list[float], fixed_bytes: float) -> None:
         """`costs` has one sample's for each entry of `samples`. `fixed_bytes` is in the load of every micro-batch."""
         self.form, self.samples = form, samples
         self._fixed_bytes = fixed_bytes
@@ -97,7 +97,7 @@ class Chooser:
         self.form = plan.planned.form if plan.planned else None
         self.may_cut = plan.additivity.may_be_cut
         # BatchNorm1d raises on one sample.
-        self._avoids_single_samples = any(doubt.kind == "batch_norm" for doubt in plan.additivity.doubts)
+        self._avoids_single_samples = any(caveat.kind == "batch_norm" for caveat in plan.additivity.caveats)
         self._rehearse = rehearse
         self._rehearsals_left = _MOST_REHEARSALS
         self._peaks = list(plan.peaks)
@@ -125,7 +125,7 @@ class Chooser:
         too_many = each[0].whole.size * choice.cut_into(choice.micro_batches - 1).step_size // choice.step_size
         return max(min(limit, each[0].of(Span(0, too_many)) * _CLEARLY_BELOW), self.planned_load + 1)
 
-    def _loads(self, form: Form | None, samples: SampleSizes, input_bytes: int) -> Loads:
+    def _loads(self, form: BatchForm | None, samples: SampleSizes, input_bytes: int) -> Loads:
         if (model := self.model) is None:
             return Loads(form, samples, [sum(size) + 1.0 for _, size in samples], 0.0)
         return Loads(form, samples, [model.cost_of(size) for _, size in samples], model.constant_bytes + input_bytes)
@@ -194,7 +194,7 @@ class Chooser:
         if self.fits_whole(loads) and self.plan.largest is None:
             return Cuts([loads.whole])
         spans = self._admitted(loads, self.limit.value, self._ceiling)
-        if len(spans) == 1 or not (may_fail and self.plan.has_the_card):
+        if len(spans) == 1 or not (may_fail and self.plan.has_the_gpu):
             return Cuts(spans)
         fewer = self._admitted(loads, self.limit.with_empty_cache, self._ceiling_with_empty_cache)
         if len(fewer) * _WORTH_EMPTYING < len(spans):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_memsize._compat.gpu_state import card_state, requested_bytes
+from lightning_memsize._compat.gpu_state import gpu_state, requested_bytes
 
 # NCCL's watchdog looks for finished collectives every 0.1 seconds, and only then lets go of their tensors.
 _WATCHDOG_SECONDS = 0.25
@@ -34,7 +34,7 @@ def needed_bytes(error: BaseException, device: torch.device) -> int | None:
     """Return what the allocator would have held if the request that failed had gone through."""
     text = " ".join(str(error).split())
     request_bytes = requested_bytes(text)
-    state = card_state(text, device, ranks=1) if request_bytes and device.type == "cuda" else None
+    state = gpu_state(text, device, ranks=1) if request_bytes and device.type == "cuda" else None
     return state.allocated_bytes + request_bytes if state else None
 
 

@@ -12,9 +12,9 @@ from lightning_memsize._compat.lightning_steps import module_internals
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.gpu_room import room_on
 from lightning_memsize.micro_batches.held_logs import HeldLogs
-from lightning_memsize.micro_batches.ranks import Ranks
+from lightning_memsize.micro_batches.ranks import RankGroup
 from lightning_memsize.micro_batches.snapshot import StateIndex
-from lightning_memsize.records.additivity import Doubt
+from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.records.step_plan import StepPlan
 from lightning_memsize.records.trace import STEPS
 from lightning_memsize.report import micro_batches as words
@@ -43,7 +43,7 @@ class Passed(NamedTuple):
     """The cache was emptied before each."""
 
 
-class Loop:
+class LoopState:
     """The micro-batches of one role: training, validation, test or prediction."""
 
     def __init__(self, trainer: Trainer, role: str, observer: Observer, warn: Callable[[str], None]) -> None:
@@ -52,7 +52,7 @@ class Loop:
         self.device = trainer.strategy.root_device
         self.step = STEPS.get(role, "validation_step")
         self.chooser = Chooser(StepPlan(), lambda: None, None)
-        self.ranks = Ranks(trainer, trains=role == "fit")
+        self.ranks = RankGroup(trainer, trains=role == "fit")
         self.logs = HeldLogs(self.module)
         self.batches = 0
         self.loads: Loads | None = None
@@ -62,7 +62,7 @@ class Loop:
         self.loss_weight = 1.0
         """A resized loader's batches do not all count alike."""
         self._on_warning = warn
-        self._told: set[Doubt] = set()
+        self._told: set[Caveat] = set()
         self._has_told_of_recovery = False
         self._index: StateIndex | None = None
         self._weights: list[torch.Tensor] | None = None
@@ -70,7 +70,7 @@ class Loop:
     def follow(self, chooser: Chooser) -> None:
         self.chooser, self._index, self.loads = chooser, None, None
         if chooser.plan.choice and chooser.plan.choice.cuts:
-            self._told.update(chooser.plan.additivity.doubts)  # The plan's own warning has named them.
+            self._told.update(chooser.plan.additivity.caveats)  # The plan's own warning has named them.
 
     def expect(self, loads: Loads) -> None:
         """Take the loads of the next batch. They are worked out before its step, as that may take a rehearsal."""
@@ -83,7 +83,7 @@ class Loop:
         plan, room = self.chooser.plan, room_on(self.device)
         if room is None:
             return
-        if plan.peaks and not (plan.has_the_card and self.ranks.recover_alone):
+        if plan.peaks and not (plan.has_the_gpu and self.ranks.recover_alone):
             room = room._replace(size_bytes=min(room.size_bytes, plan.most_bytes))
         self.chooser.set_room(room if is_between_steps else room._replace(pinned_bytes=self.chooser.pinned_bytes))
 
@@ -118,9 +118,9 @@ class Loop:
         callbacks = taking_memory(self.trainer.callbacks)  # type: ignore[attr-defined]
         return self.role == "predict" or has_hooks(self.module, callbacks, f"on_{name}_batch_end")
 
-    def tell(self, doubts: Iterable[Doubt], size: int, whole: int, failure: str | None) -> None:
+    def tell(self, caveats: Iterable[Caveat], size: int, whole: int, failure: str | None) -> None:
         """Warn of the first recovery, and of each doubt once. `size` is that of the largest micro-batch."""
-        news = [doubt for doubt in dict.fromkeys(doubts) if doubt not in self._told]
+        news = [caveat for caveat in dict.fromkeys(caveats) if caveat not in self._told]
         self._told.update(news)
         parts = []
         if failure is not None and not self._has_told_of_recovery:

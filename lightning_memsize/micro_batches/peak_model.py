@@ -7,7 +7,7 @@ from itertools import combinations, combinations_with_replacement
 
 import numpy as np
 
-from lightning_memsize.records.step_plan import Peak, SampleSize
+from lightning_memsize.records.step_plan import RehearsedPeak, SampleSize
 
 Term = tuple[int, ...]
 """The positions of the tensors whose sizes are multiplied. None at all is a cost that every sample has."""
@@ -29,7 +29,7 @@ class PeakModel:
     another one changes, the cost follows the number of elements in the sample.
     """
 
-    def __init__(self, peaks: Sequence[Peak]) -> None:
+    def __init__(self, peaks: Sequence[RehearsedPeak]) -> None:
         width = len(peaks[0].samples[0][1])
         peaks = [peak for peak in peaks if all(len(size) == width for _, size in peak.samples)] or peaks[:1]
         sizes = [size for peak in peaks for _, size in peak.samples if len(size) == width]
@@ -83,7 +83,7 @@ def _varying_positions(sizes: Sequence[SampleSize], highest: Sequence[int]) -> l
     return list(by_pattern.values())[:_MOST_VARYING]
 
 
-def _fit(peaks: Sequence[Peak], varying: list[int]) -> tuple[float, dict[Term, float]]:
+def _fit(peaks: Sequence[RehearsedPeak], varying: list[int]) -> tuple[float, dict[Term, float]]:
     """Return the constant, and the coefficient of each term: the least squares over the fewest terms that will do."""
     terms: list[Term] = [*((at,) for at in varying), (), *combinations_with_replacement(varying, 2)]
     rows = [[sum(count * _product(size, term) for count, size in peak.samples) for term in terms] for peak in peaks]

@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.01
 _loops = itertools.count()
 
 
-class Ranks:
+class RankGroup:
     """One loop's view of the other ranks. On a single device it does nothing."""
 
     def __init__(self, trainer: Trainer, *, trains: bool) -> None:

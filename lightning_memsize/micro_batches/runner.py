@@ -12,7 +12,7 @@ from lightning_memsize._compat.lightning_steps import StepParts, closure_maker
 from lightning_memsize._compat.out_of_memory import add_note, has_note, is_out_of_memory
 from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.micro_batches.batch_run import BatchRun
-from lightning_memsize.micro_batches.loop import Loop, Observer
+from lightning_memsize.micro_batches.loop import LoopState, Observer
 from lightning_memsize.micro_batches.training import TrainingRun
 from lightning_memsize.records.trace import STEPS
 from lightning_memsize.report import micro_batches as words
@@ -24,10 +24,10 @@ class Runner:
     def __init__(self, trainer: Trainer, roles: list[str], observer: Observer, warn: Callable[[str], None]) -> None:
         self._trainer = trainer
         self._obstacles = {role: obstacle_to_cutting(trainer.lightning_module, role) for role in roles}
-        self.loops = {role: Loop(trainer, role, observer, warn) for role in roles if not self._obstacles[role]}
+        self.loops = {role: LoopState(trainer, role, observer, warn) for role in roles if not self._obstacles[role]}
         self._patches: list[Patch] = [self._install(loop) for loop in self.loops.values()]
 
-    def _install(self, loop: Loop) -> Patch:
+    def _install(self, loop: LoopState) -> Patch:
         if loop.role == "fit":
             return patch(Effect.CUTTING, *closure_maker(self._trainer), _Closures(loop))
         return patch(Effect.CUTTING, self._trainer.strategy, loop.step, _Steps(loop))
@@ -59,7 +59,7 @@ def obstacle_to_cutting(module: Any, role: str) -> str | None:
 class _InPlaceOf:
     """Spawned loader workers may be sent a pickle of the Trainer, and have no use for the loop."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: LoopState) -> None:
         self._loop = loop
 
     def __reduce__(self) -> tuple[Any, ...]:

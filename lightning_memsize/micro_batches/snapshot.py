@@ -12,7 +12,7 @@ from lightning_memsize._compat.lightning_steps import logged_state, results_of
 from lightning_memsize._compat.objects import PLAIN, attributes_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, flat_copy, version_of
 from lightning_memsize.inputs.batches import detached, tensors_in
-from lightning_memsize.inputs.cutting.owners import state_of
+from lightning_memsize.inputs.cutting.owners import tensors_by_name
 from lightning_memsize.micro_batches.random_state import RandomState
 from lightning_memsize.units import KIB, MIB
 
@@ -43,7 +43,7 @@ class StateIndex:
         self.searched = [vars(part) for part in own if not is_a(part, "Metric") and self._holds_state(part)]
         """Those among them that hold tensors or containers, which may also change in place."""
         self.buffers = [buffers for part in module.modules() if (buffers := vars(part)["_buffers"])]
-        found = state_of(module) if written else {}
+        found = tensors_by_name(module) if written else {}
         self.written = {name: tensor for name, tensor in found.items() if name in written}
 
     def _holds_state(self, module: torch.nn.Module) -> bool:
@@ -139,7 +139,11 @@ class Snapshot:
         changed = {id(tensor) for tensor, version in self._large if version_of(tensor) != version}
         changed.update(map(id, self._index.written.values()))
         changed -= copied
-        return [name for name, tensor in state_of(self._index.root).items() if id(tensor) in changed] if changed else []
+        return (
+            [name for name, tensor in tensors_by_name(self._index.root).items() if id(tensor) in changed]
+            if changed
+            else []
+        )
 
     def _restore_contents(self) -> None:
         self.random.restore()
@@ -181,11 +185,13 @@ class KeptTensors:
 
     def __init__(self, module: torch.nn.Module, names: Collection[str]) -> None:
         self._module = module
-        tensors = ((name, tensor) for name, tensor in (state_of(module) if names else {}).items() if name in names)
+        tensors = (
+            (name, tensor) for name, tensor in (tensors_by_name(module) if names else {}).items() if name in names
+        )
         self._saved = {name: (tensor.detach().clone(), tensor.data_ptr()) for name, tensor in tensors}
 
     def put_back(self) -> None:
-        state = state_of(self._module) if self._saved else {}
+        state = tensors_by_name(self._module) if self._saved else {}
         for name, (saved, address) in self._saved.items():
             if state[name].data_ptr() == address:
                 state[name].data.copy_(saved)

@@ -21,8 +21,8 @@ from lightning_memsize.micro_batches import gpu_room
 from lightning_memsize.micro_batches.batch_run import BatchRun, MicroBatch
 from lightning_memsize.micro_batches.chooser import Span
 from lightning_memsize.micro_batches.gradients import GradientFilter, GradientMarks, announce
-from lightning_memsize.micro_batches.loop import Loop
-from lightning_memsize.records.additivity import Doubt
+from lightning_memsize.micro_batches.loop import LoopState
+from lightning_memsize.records.additivity import Caveat
 
 _AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
 _MOST_SETBACKS = 2
@@ -38,7 +38,7 @@ class TrainingRun(BatchRun):
     gradient is then computed again, in smaller micro-batches whose other effects are undone.
     """
 
-    def __init__(self, loop: Loop, parts: StepParts) -> None:
+    def __init__(self, loop: LoopState, parts: StepParts) -> None:
         super().__init__(loop, parts.batch)
         self._parts = parts
         self._filter: GradientFilter | None = None
@@ -228,7 +228,7 @@ class TrainingRun(BatchRun):
                 self.raise_unless_repeatable(error, micro.span, in_backward=True, obstacle=obstacle)
                 leaves = set()
         if is_edited and (leaves is not None or micro.span != self.whole):
-            self.doubts.append(Doubt("edited_loss"))
+            self.caveats.append(Caveat("edited_loss"))
         if leaves is None:
             if not micro.is_spare:
                 self.passed(micro)
@@ -257,7 +257,7 @@ class TrainingRun(BatchRun):
             stack.enter_context(self._gradients.skipping(reached))
             self._recompute(micro)
         if self._gradients.has_lost_a_part:
-            self.doubts.append(Doubt("shared_gradient"))
+            self.caveats.append(Caveat("shared_gradient"))
         if ddp is not None and is_reducing:
             announce(missing)
             ranks_live.check_reduced(ddp)
@@ -287,9 +287,9 @@ class TrainingRun(BatchRun):
             return last
         has_loss = [result.loss is not None for result in results]
         if any(has_loss) and not all(has_loss):
-            self.doubts.append(Doubt("skipped"))
+            self.caveats.append(Caveat("skipped"))
         if any(map(has_gradient_hooks, self.loop.weights)) and not self.loop.ranks.is_sharded:
-            self.doubts.append(Doubt("gradient_hooks"))
+            self.caveats.append(Caveat("gradient_hooks"))
         last.extra = self.whole_output([result.extra for result in results])
         last.loss = self.surely(partial(sum, self._losses)) if self._losses else None
         return last

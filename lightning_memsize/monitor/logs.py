@@ -13,7 +13,7 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.wandb_rows import joining_next_row
 from lightning_memsize.monitor.window import Window
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.picture import pixels_of
 from lightning_memsize.result import Estimate
@@ -33,7 +33,7 @@ class Logs:
         self._trainer = trainer
         self._guard = guard
         self._reported: Estimate | None = None
-        self._chosen: Choice | None = None
+        self._chosen: BatchChoice | None = None
         self._run = object()
         self._step = -1
         self._written: dict[str, float] = {}
@@ -54,7 +54,7 @@ class Logs:
             return value > self._written[key]
         return value < self._written[key] - 1 if key == _HEADROOM else value > self._written[key] + 1
 
-    def write_choice(self, choice: Choice | None, step: int) -> None:
+    def write_choice(self, choice: BatchChoice | None, step: int) -> None:
         """Log the chosen batch size once, since the hparams that Lightning logs keep the requested one."""
         if choice is None or choice == self._chosen:
             return

@@ -25,7 +25,7 @@ from lightning_memsize.monitor.meters.protocol import Meter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.phases import SANITY_CHECK, SETTLED_STEPS, Phases
 from lightning_memsize.monitor.window import Exchange, Window, raise_to
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.lines import write
@@ -43,14 +43,14 @@ _STEADY_STEPS = 3
 _SCALER_STEPS = SETTLED_STEPS - _STEADY_STEPS
 
 
-class Plan(NamedTuple):
+class MonitoredPlan(NamedTuple):
     """What the measurements are held against."""
 
     estimate: Estimate | None = None
     live: bool = True
     """It is for the device that is being measured."""
     for_worst_case: bool = False
-    choice: Choice | None = None
+    choice: BatchChoice | None = None
     used_bytes: int = 0
 
 
@@ -72,7 +72,7 @@ class Monitor:
     """Measures, logs and diagnoses one run. Each phase's highest peak also goes into `measured`."""
 
     def __init__(self, trainer: Trainer, measured: dict[str, int], guard: Guard, reset_peaks: bool) -> None:
-        self.plan = Plan()
+        self.plan = MonitoredPlan()
         self._trainer = trainer
         self._measured_ever = measured
         self._guard = guard
@@ -312,7 +312,7 @@ class Monitor:
             self._write(last=True)
         if not is_out_of_memory(error):
             return
-        scene = oom.Scene(
+        scene = oom.OomContext(
             phase,
             self._trainer.global_rank,
             self._trainer.global_step,

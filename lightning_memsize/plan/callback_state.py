@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.plain_data import check_version
 from lightning_memsize.units import Share
 
@@ -35,14 +35,14 @@ Options = Scan = _Fields
 sys.modules.update({f"lightning_memsize.planning.{name}": sys.modules[__name__] for name in _MOVED_MODULES})
 
 
-def state_of(choice: Choice | None) -> dict[str, int]:
+def state_of(choice: BatchChoice | None) -> dict[str, int]:
     if choice is None:
         return {}
     sizes = choice.requested, choice.batch_size, choice.factor
     return {"format_version": STATE_VERSION, **dict(zip(_CHOICE_KEYS, sizes, strict=True))}
 
 
-def choice_in(state: Mapping[str, Any] | None) -> Choice | None:
+def choice_in(state: Mapping[str, Any] | None) -> BatchChoice | None:
     """The reverse of `state_of`. A damaged or newer state raises ValueError."""
     if not state:
         return None
@@ -50,7 +50,7 @@ def choice_in(state: Mapping[str, Any] | None) -> Choice | None:
     for key in _CHOICE_KEYS:
         if not (isinstance(state.get(key), int) and state[key] > 0):
             raise ValueError(f"It is damaged: its {key} is {state.get(key)!r}.")
-    return Choice(*(state[key] for key in _CHOICE_KEYS))
+    return BatchChoice(*(state[key] for key in _CHOICE_KEYS))
 
 
 def read_pickle(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -16,7 +16,7 @@ from lightning_memsize.memory.analysis.layers import layers_of
 from lightning_memsize.memory.parallel import distribute
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Growth, Later, Note, Omission, TriedFix
+from lightning_memsize.records.notes import Failure, Growth, LatePeak, Note, Omission, TriedFix
 from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.rehearse import rehearse, rehearse_compiled
@@ -111,10 +111,10 @@ def _with_compile(eager: Evaluation, trace: Trace) -> Evaluation:
 def summarise(job: Job, single: Trace) -> Evaluation:
     """Estimate a job from the trace of its step on one device."""
     trace = distribute(single, job)
-    by_chance = any(isinstance(note, Later) and note.cause in ("luck", "values") for note in single.notes)
-    course = job.course.as_traced(single.accumulation, single.least_share, by_chance=by_chance)
+    by_chance = any(isinstance(note, LatePeak) and note.cause in ("luck", "values") for note in single.notes)
+    schedule = job.schedule.as_traced(single.accumulation, single.least_share, by_chance=by_chance)
     host = host_needs(single, job)
-    footprint = measure(trace, job.target, job.parallelism.world_size, course, host.terms)
+    footprint = measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
     if single.is_compiled:
         trace.note(Omission("compiled"))
         overhead = {**footprint.overhead, COMPILE: (room_bytes := int(footprint.peak_bytes * _COMPILED_EXCESS))}
@@ -136,9 +136,9 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     if job.target.kind != "cpu" and sum(host.terms.values()) > notable_bytes:
         notes.append(on_the_host(host.terms))
     evidence = [note for note in notes if isinstance(note, Omission) and note.is_evidence]
-    if job.target.live and job.target.card and job.budget is not None and budget_bytes == job.target.free_bytes:
+    if job.target.live and job.target.gpu and job.budget is not None and budget_bytes == job.target.free_bytes:
         notes.append(f"The budget is what {job.target.name} has free, which is less than the one that was given.")
-    if fits and job.target.card and footprint.required_bytes > job.target.total_bytes:
+    if fits and job.target.gpu and footprint.required_bytes > job.target.total_bytes:
         notes.insert(
             0, f"It fits the budget, but not {job.target.name}, which has {format_bytes(job.target.total_bytes)}."
         )

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Rule = Literal["mean", "sum", "tokens", "same", "rows"]
+JoinRule = Literal["mean", "sum", "tokens", "same", "rows"]
 """How a value of the whole batch follows from those of its micro-batches.
 
 It is their mean by samples, their sum, their mean by tokens, the value that they all have, or their rows in order.
 """
-Key = tuple[Any, ...]
+ValueKey = tuple[Any, ...]
 """Names a value of the step: ("log", name), ("log", name, "batch_size"), or "output" and the keys that lead to it."""
 
 
-class Doubt(NamedTuple):
+class Caveat(NamedTuple):
     """A reason why a step over micro-batches may give another result than one over the whole batch."""
 
     kind: Literal[
@@ -52,8 +52,8 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Additivity:
-    loss: Rule = "mean"
-    rules: dict[Key, Rule] = field(default_factory=dict)
+    loss: JoinRule = "mean"
+    rules: dict[ValueKey, JoinRule] = field(default_factory=dict)
     """For the values that the step logs or returns. One whose rule is not known has no entry."""
     tokens: Tokens | None = None
     kept: frozenset[str] = frozenset()
@@ -62,12 +62,12 @@ class Additivity:
     """All of the module's tensors that the step updates, apart from those of metrics and batch norms."""
     writes_batch: bool = False
     """The step changes a tensor of its batch in place."""
-    doubts: tuple[Doubt, ...] = ()
-    unless_cut: tuple[Doubt, ...] = ()
+    caveats: tuple[Caveat, ...] = ()
+    unless_cut: tuple[Caveat, ...] = ()
     """Those that hold for a resized loader, but not for a batch that is cut inside the step."""
     may_be_cut: bool = True
     """False if some tensor of the batch has its samples elsewhere than in its first dimension."""
 
     @classmethod
     def unchecked(cls) -> Additivity:
-        return cls(doubts=(Doubt("unchecked"),))
+        return cls(caveats=(Caveat("unchecked"),))

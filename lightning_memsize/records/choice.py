@@ -12,7 +12,7 @@ _WIDEST_GAP = 8
 
 
 @dataclass(frozen=True)
-class Choice:
+class BatchChoice:
     requested: int
     batch_size: int
     """That of the loader."""
@@ -22,7 +22,7 @@ class Choice:
     """How many the largest of the loader's batches is cut into, inside its step."""
 
     @property
-    def delivered(self) -> Choice:
+    def delivered(self) -> BatchChoice:
         """As the loader and Lightning's counters have it."""
         return self.cut_into(1)
 
@@ -61,11 +61,11 @@ class Choice:
         """What stands for a number of requested batches."""
         return batches * self.factor if self.factor > 1 else math.ceil(batches / self.ratio)
 
-    def split_to(self, batch_size: int) -> Choice:
+    def split_to(self, batch_size: int) -> BatchChoice:
         """The same effective batch, or the nearest, in batches of this smaller size."""
-        return Choice(self.requested, batch_size, self.factor * round(self.batch_size / batch_size))
+        return BatchChoice(self.requested, batch_size, self.factor * round(self.batch_size / batch_size))
 
-    def cut_into(self, micro_batches: int) -> Choice:
+    def cut_into(self, micro_batches: int) -> BatchChoice:
         return replace(self, micro_batches=micro_batches)
 
 

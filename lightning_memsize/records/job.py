@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.notes import Failure, Framework, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
-from lightning_memsize.records.schedule import Course, Epoch
+from lightning_memsize.records.schedule import EpochProfile, RunSchedule
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import STEPS, Block, Stage, Trace
 from lightning_memsize.units import Budget
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Deferred:
+class LazyBatch:
     """A batch that is built once inside the rehearsal, where stacking or indexing real samples costs no memory."""
 
     build: Callable[[], Any]
-    epoch: Epoch = field(default_factory=Epoch)
+    epoch: EpochProfile = field(default_factory=EpochProfile)
     """Of the loader that it stands for."""
     size: int | None = None
 
@@ -44,7 +44,7 @@ class LoopSettings:
     validates_between_steps: bool
     """Validation never interrupts accumulation."""
     step: int = 0
-    known: dict[str, Epoch] = field(default_factory=dict)
+    known: dict[str, EpochProfile] = field(default_factory=dict)
     """By role, what the Trainer knows of a loop without reading its loader."""
     validations: float = 1.0
     """In each epoch. A negative number is the batches between two."""
@@ -54,17 +54,17 @@ class LoopSettings:
     may_stop_early: bool = False
 
 
-class Manner(NamedTuple):
+class AttemptOptions(NamedTuple):
     """How one attempt at tracing a job goes about it."""
 
     static: Literal["alone", "and the step"] | None = None
     """Only hold what any step must: weights, gradients and optimizer state."""
-    generous: bool = True
+    thresholds_pass: bool = True
     """Which of the two sets of placeholder values it takes."""
     compiles: bool = False
 
 
-class Attempted(NamedTuple):
+class AttemptResult(NamedTuple):
     trace: Trace
     misled: bool = False
     """It failed after reading a made-up value, so other made-up values might get it through."""
@@ -82,7 +82,7 @@ class OwnLoop(Protocol):
     @property
     def framework(self) -> Framework: ...
 
-    def attempt(self, job: Job, manner: Manner) -> Attempted: ...
+    def attempt(self, job: Job, attempt_options: AttemptOptions) -> AttemptResult: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,9 +109,9 @@ class Job:
     """Read from the batch when left out."""
     stretch: Fraction = Fraction(1)
     """By how much every batch's sequences, or the sides of its images, are lengthened."""
-    cut: Choice | None = None
+    cut: BatchChoice | None = None
     """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the micro-batches."""
-    validation_cut: Choice | None = None
+    validation_cut: BatchChoice | None = None
     precision: str = "32-true"
     precision_plugin: Any = None
     """It applies while its own `precision` is the job's."""
@@ -121,7 +121,7 @@ class Job:
     """None without a Trainer."""
     own_loop: OwnLoop | None = None
     """It runs the steps in Lightning's place, on `module` itself."""
-    on_the_card: tuple[Block, ...] = ()
+    on_the_gpu: tuple[Block, ...] = ()
     """What a script has put there before its Trainer starts, weights included."""
     gpu_index: int = 0
     """The number of the GPU that the step is shown, which is the one that the real run takes."""
@@ -159,21 +159,21 @@ class Job:
         return replace(self, edit_module=both)
 
     @property
-    def course(self) -> Course:
+    def schedule(self) -> RunSchedule:
         training, inference = (self.batches, self.validation_batches) if self.stage == "fit" else ((), self.batches)
         accumulate = self.accumulate_grad_batches if self.accumulates else 1
         role = "validation" if self.stage == "fit" else self.stage
-        course = Course(
+        schedule = RunSchedule(
             self._epoch(next(iter(training), None), "fit"), tuple(self._epoch(batch, role) for batch in inference)
         )
-        course = replace(course, accumulate=accumulate, sanity_batches=self.sanity_batches)
+        schedule = replace(schedule, accumulate=accumulate, sanity_batches=self.sanity_batches)
         if self.loop is None:
-            return course
+            return schedule
         epochs, steps = (self.loop.arguments[name] for name in ("max_epochs", "max_steps"))
-        return replace(course, epochs=max(epochs, 0), steps=max(steps, 0))
+        return replace(schedule, epochs=max(epochs, 0), steps=max(steps, 0))
 
-    def _epoch(self, batch: Any, role: str) -> Epoch:
-        epoch = batch.epoch if isinstance(batch, Deferred) else Epoch()
+    def _epoch(self, batch: Any, role: str) -> EpochProfile:
+        epoch = batch.epoch if isinstance(batch, LazyBatch) else EpochProfile()
         known = self.loop.known.get(role, epoch) if self.loop else epoch
         return replace(epoch, length=epoch.length or known.length, queues=epoch.queues or known.queues)
 

@@ -81,7 +81,7 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class Later:
+class LatePeak:
     """When the peak comes, if not in the first steps."""
 
     cause: Literal["epoch", "step", "unfreezing", "accumulation", "loader", "luck", "values", "end"]
@@ -97,7 +97,7 @@ class Compiled:
 PREDICTIONS = "predict()"
 """The holder of what `Trainer.predict` returns."""
 
-Note = str | Failure | Omission | Growth | Later | Compiled
+Note = str | Failure | Omission | Growth | LatePeak | Compiled
 """Plain text is for an assumption, which nothing but the report reads."""
 
 FixKind = Literal[
@@ -139,8 +139,8 @@ class NothingFits:
     device: str
     least_bytes: int
     settings: tuple[Setting, ...] = ()
-    """With these, the run fits on the `card`, or on so many `devices` like this one."""
-    card: str | None = None
+    """With these, the run fits on the `gpu`, or on so many `devices` like this one."""
+    gpu: str | None = None
     devices: Devices | None = None
 
 

@@ -12,7 +12,7 @@ DEFAULT_EPOCHS = 1000
 """Lightning's, when no limit is given."""
 
 
-class Queue(NamedTuple):
+class PrefetchQueue(NamedTuple):
     """The batches that one loader has ready on the host."""
 
     workers: int
@@ -23,7 +23,7 @@ class Queue(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochProfile:
     """One pass over a loader. A share is a batch's size as a fraction of the one that is planned for."""
 
     batches: int | None = None
@@ -41,7 +41,7 @@ class Epoch:
     """For each tensor of the batch: batches of the same shapes in which its lengths or masks are at their extremes."""
     reloaded: tuple[tuple[int, Builder], ...] = ()
     """The worst batch from each of these epochs on, where the loader is built again and differs."""
-    queues: tuple[Queue, ...] = ()
+    queues: tuple[PrefetchQueue, ...] = ()
 
     @property
     def varies(self) -> bool:
@@ -53,11 +53,11 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Course:
+class RunSchedule:
     """The defaults are for a run that nothing is known of."""
 
-    training: Epoch = Epoch()
-    inference: tuple[Epoch, ...] = ()
+    training: EpochProfile = EpochProfile()
+    inference: tuple[EpochProfile, ...] = ()
     """For each loader of validation, or of the stage."""
     accumulate: int = 1
     sanity_batches: int = 2
@@ -65,7 +65,7 @@ class Course:
     steps: int = 0
     """These two are the limits on epochs and on optimizer steps, or 0 for none."""
 
-    def as_traced(self, accumulate: int, least_share: float, *, by_chance: bool) -> Course:
+    def as_traced(self, accumulate: int, least_share: float, *, by_chance: bool) -> RunSchedule:
         """With what only the trace shows: smaller steps, that come in earlier stages or at any time `by_chance`."""
         training = self.training
         if least_share < _ALIKE:

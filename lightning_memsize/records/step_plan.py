@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_memsize.records.additivity import Additivity
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 
-Form = Literal["stacked", "listed", "samples"]
+BatchForm = Literal["stacked", "listed", "samples"]
 """How a batch holds its samples.
 
 - "stacked": along the first dimension of every tensor, or as the graphs of a PyG batch.
@@ -22,7 +22,7 @@ SampleSizes = tuple[tuple[int, SampleSize], ...]
 class StepInputs(NamedTuple):
     """What a rehearsed step was given."""
 
-    form: Form | None
+    form: BatchForm | None
     """None if the batch cannot be cut."""
     micro_batches: tuple[SampleSizes, ...]
     """Those that were run, which is the whole batch if it was not cut."""
@@ -30,7 +30,7 @@ class StepInputs(NamedTuple):
     """Of the whole batch, which stays on the device while its micro-batches run."""
 
 
-class Peak(NamedTuple):
+class RehearsedPeak(NamedTuple):
     """What a step took on these samples, beyond its inputs and what the run holds anyway."""
 
     samples: SampleSizes
@@ -44,19 +44,19 @@ class StepPlan:
     additivity: Additivity = field(default_factory=Additivity.unchecked)
     planned: StepInputs | None = None
     """What the estimate is for."""
-    choice: Choice | None = None
+    choice: BatchChoice | None = None
     """How the estimate's batch is cut."""
     largest: int | None = None
     """The most samples that the user wants in one step."""
     fits: bool = False
-    peaks: tuple[Peak, ...] = ()
+    peaks: tuple[RehearsedPeak, ...] = ()
     resident_bytes: int = 0
     """The weights, gradients, optimizer state and other memory that does not depend on the batch."""
     most_bytes: int = 0
     """The highest peak that the budget can hold at all."""
     safe_share: float = 1.0
     """The share of that which is left beside the estimate's room for fragmentation and its margin."""
-    has_the_card: bool = False
+    has_the_gpu: bool = False
     """The budget is whatever is free on the card that the run uses."""
 
     @property

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     """The properties of a GPU that memory depends on."""
 
     name: str
@@ -15,7 +15,7 @@ class Card:
     multiprocessors: int
 
 
-class Piece(NamedTuple):
+class SegmentBlock(NamedTuple):
     """A stretch of a segment of the live allocator."""
 
     address: int
@@ -28,7 +28,7 @@ class Segment(NamedTuple):
     stream: int
     is_fixed: bool
     """It is a large one that can be neither shrunk nor released while any piece is in use."""
-    pieces: tuple[Piece, ...]
+    pieces: tuple[SegmentBlock, ...]
 
 
 class Host(NamedTuple):
@@ -48,7 +48,7 @@ class Target:
     total_bytes: int
     free_bytes: int
     """The default budget."""
-    card: Card | None = None
+    gpu: GpuSpec | None = None
     """Set exactly when `kind` is ``"cuda"``."""
     live: bool = True
     """It is a device of this machine, not a card that was named."""

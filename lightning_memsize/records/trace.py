@@ -72,7 +72,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Unit:
+class FsdpUnit:
     """Parameters that FSDP shards, gathers and reduces together."""
 
     modules: tuple[str, ...]
@@ -153,7 +153,7 @@ class EmptyCache(NamedTuple):
     """The user's code called `torch.cuda.empty_cache()`."""
 
 
-class Needs(NamedTuple):
+class NeedsWorkspace(NamedTuple):
     """A step's first use of a workspace that exists already. Had the step come first, it would be allocated here."""
 
     block: Block
@@ -168,7 +168,20 @@ class Section(NamedTuple):
     name: Literal["inference", "inference end", "epoch end", "smaller inference", "smaller training"]
 
 
-Event = Alloc | Free | Retire | Phase | Step | Enter | Exit | Backward | GradientReady | EmptyCache | Needs | Section
+Event = (
+    Alloc
+    | Free
+    | Retire
+    | Phase
+    | Step
+    | Enter
+    | Exit
+    | Backward
+    | GradientReady
+    | EmptyCache
+    | NeedsWorkspace
+    | Section
+)
 
 
 @dataclass(slots=True)
@@ -199,7 +212,7 @@ class Trace:
     """The largest batch that each step was given, by the phase that it starts in."""
     optimizers: list[str] = field(default_factory=list)
     """Class names of what `configure_optimizers` returned."""
-    units: list[Unit] | None = None
+    units: list[FsdpUnit] | None = None
     """Under FSDP, innermost first. None if they could not be worked out."""
     sparse_modules: frozenset[str] = frozenset()
     """Those whose gradients are sparse."""

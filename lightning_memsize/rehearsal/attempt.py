@@ -15,19 +15,19 @@ from lightning_memsize.isolation import watchdog as limits
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.job import Attempted, Job, Manner
+from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
 from lightning_memsize.rehearsal.kernels import device_rules
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
-from lightning_memsize.rehearsal.loops.epoch_planner import Tour
+from lightning_memsize.rehearsal.loops.epoch_planner import EpochPlanner
 from lightning_memsize.rehearsal.loops.hooks import cause_of
-from lightning_memsize.rehearsal.loops.set_up import Loop
-from lightning_memsize.rehearsal.loops.step_runner import Steps
+from lightning_memsize.rehearsal.loops.set_up import ModuleSetUp
+from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
 from lightning_memsize.rehearsal.threads import threads_inline
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
 from lightning_memsize.rehearsal.tracing.fake_cuda import Properties, fake_cuda, idle_accelerator
@@ -45,11 +45,11 @@ class Parts(NamedTuple):
 
 
 @contextlib.contextmanager
-def machinery(job: Job, trace: Trace, context: Context, watchdog: Watchdog, *, compiles: bool) -> Iterator[Parts]:
+def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog, *, compiles: bool) -> Iterator[Parts]:
     """Inside this, tensors are hollow and the target's allocations go into the ledger."""
     target, recorder, device_mode = job.target, Recorder(context, watchdog), DeviceMode(context)
     labels = Labels(context, device_mode, trace, sees_all_modules=not compiles)
-    autocast = CudaAutocast(target.torch_version, context.on_target) if target.card else None
+    autocast = CudaAutocast(target.torch_version, context.on_target) if target.gpu else None
     with contextlib.ExitStack() as stack:
         rank = stack.enter_context(single_rank(job, trace))
         stack.enter_context(faked_device(context, device_mode, autocast))
@@ -64,12 +64,12 @@ def machinery(job: Job, trace: Trace, context: Context, watchdog: Watchdog, *, c
 
 
 @contextlib.contextmanager
-def faked_device(context: Context, device_mode: DeviceMode, autocast: CudaAutocast | None) -> Iterator[None]:
+def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaAutocast | None) -> Iterator[None]:
     """Keep torch and other libraries away from this machine's GPU, and show them the target."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(idle_accelerator())
-        if context.target.card and autocast:
-            stack.enter_context(fake_cuda(context.target.card, context.device.index, context.ledger, autocast))
+        if context.target.gpu and autocast:
+            stack.enter_context(fake_cuda(context.target.gpu, context.device.index, context.ledger, autocast))
             stack.enter_context(fake_streams(context))
         stack.enter_context(device_mode.hollow_wrappers())
         stack.enter_context(adapted_libraries(context))
@@ -92,28 +92,34 @@ def rehearsing() -> Iterator[None]:
         yield
 
 
-def attempt(job: Job, manner: Manner) -> Attempted:
+def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     """Rehearse the job on the user's very objects, which are of no further use afterwards."""
     assert seal.current() is not None, "a rehearsal must not run in the user's process"
     trace = Trace()
     watchdog = Watchdog()
     tour = None
-    card = job.target.card
-    device = torch.device("cuda", job.gpu_index) if card else torch.device("cpu")
-    context = Context(job.target, device, trace.note, generous=manner.generous)
+    gpu = job.target.gpu
+    device = torch.device("cuda", job.gpu_index) if gpu else torch.device("cpu")
+    context = TraceContext(job.target, device, trace.note, thresholds_pass=attempt_options.thresholds_pass)
     with contextlib.ExitStack() as stack:
-        if card:
-            stack.enter_context(without_driver(Properties(card), max(torch.cuda.device_count(), manner.compiles)))
-        if manner.compiles:
+        if gpu:
+            stack.enter_context(
+                without_driver(Properties(gpu), max(torch.cuda.device_count(), attempt_options.compiles))
+            )
+        if attempt_options.compiles:
             stack.enter_context(fresh_compiler())
         stack.enter_context(rehearsing())
         try:
-            with machinery(job, trace, context, watchdog, compiles=manner.compiles) as (rank, device_mode, labels):
-                steps = Loop(job, trace, context, device_mode, labels, watchdog).set_up(rank)
-                if manner.static:
-                    _hold_static_terms(steps, with_the_step=manner.static == "and the step")
+            with machinery(job, trace, context, watchdog, compiles=attempt_options.compiles) as (
+                rank,
+                device_mode,
+                labels,
+            ):
+                steps = ModuleSetUp(job, trace, context, device_mode, labels, watchdog).set_up(rank)
+                if attempt_options.static:
+                    _hold_static_terms(steps, with_the_step=attempt_options.static == "and the step")
                 else:
-                    tour = Tour(steps)
+                    tour = EpochPlanner(steps)
                     tour.run()
                 trace.used_addresses = context.real_tensors.addresses()
             result = concluded(trace, context)
@@ -123,7 +129,7 @@ def attempt(job: Job, manner: Manner) -> Attempted:
     return result
 
 
-def _hold_static_terms(steps: Steps, *, with_the_step: bool) -> None:
+def _hold_static_terms(steps: StepRunner, *, with_the_step: bool) -> None:
     try:
         steps.hold_static_terms()
     except Exception:
@@ -136,8 +142,8 @@ def _hold_static_terms(steps: Steps, *, with_the_step: bool) -> None:
 
 
 def concluded(
-    trace: Trace, context: Context, error: BaseException | None = None, *, in_validation: bool = False
-) -> Attempted:
+    trace: Trace, context: TraceContext, error: BaseException | None = None, *, in_validation: bool = False
+) -> AttemptResult:
     trace.paged_bytes = context.paged_bytes
     if not seal.is_enforced():
         trace.note(Omission("unprotected"))
@@ -147,7 +153,7 @@ def concluded(
         trace.failure = _failure(error, context.failed_ops.get(str(error), ""), in_validation)
     if context.guessed and not context.guessed_shapes:
         trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
-    return Attempted(trace, bool(error) and context.guessed and not isinstance(error, CutOff), context.branched)
+    return AttemptResult(trace, bool(error) and context.guessed and not isinstance(error, CutOff), context.branched)
 
 
 def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:

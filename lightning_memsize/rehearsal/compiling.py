@@ -14,7 +14,7 @@ from lightning_memsize.gpus import cache_bytes_of
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 
 
 def noting_compile(trace: Trace) -> AbstractContextManager[object]:
@@ -28,15 +28,15 @@ def noting_compile(trace: Trace) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def following(job: Job, context: Context, watchdog: Watchdog) -> Iterator[None]:
+def following(job: Job, context: TraceContext, watchdog: Watchdog) -> Iterator[None]:
     from lightning_memsize._compat import dynamo
     from lightning_memsize.rehearsal.tracing.compiled import followed_compile
 
-    assert job.target.card
-    cache_bytes = job.target.cache_bytes or cache_bytes_of(job.target.card)
+    assert job.target.gpu
+    cache_bytes = job.target.cache_bytes or cache_bytes_of(job.target.gpu)
     with ExitStack() as stack:
         stack.enter_context(followed_compile(context, watchdog, cache_bytes))
-        if any(loader.shares for loader in (job.course.training, *job.course.inference)):
+        if any(loader.shares for loader in (job.schedule.training, *job.schedule.inference)):
             stack.enter_context(dynamo.with_changing_shapes())
         if job.parallelism.kind == "ddp":
             stack.enter_context(dynamo.split_as_for_ddp(job.parallelism.bucket_bytes))
@@ -45,7 +45,7 @@ def following(job: Job, context: Context, watchdog: Watchdog) -> Iterator[None]:
 
 def obstacle_to_compiling(job: Job) -> str | None:
     """Return why `torch.compile` cannot be followed for this job, as the end of a sentence."""
-    if job.target.card is None or job.parallelism.zero:
+    if job.target.gpu is None or job.parallelism.zero:
         return "that is done only for a CUDA card, and not under DeepSpeed"
     if torch.version.cuda is None or importlib.util.find_spec("triton") is None:
         return "that takes Triton and a CUDA build of torch"

@@ -33,7 +33,7 @@ from lightning_memsize._compat.torch_tensors import (
 from lightning_memsize.isolation.device_memory import place_of
 from lightning_memsize.isolation.outside import TRACKERS
 from lightning_memsize.records.trace import Block
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.fake_streams import stand_in_for
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
 
@@ -56,7 +56,7 @@ class Hollower:
     A tensor that is not found, such as a global one, stays real, and the recorder remembers the ops on it.
     """
 
-    def __init__(self, context: Context, trainer: Any = None) -> None:
+    def __init__(self, context: TraceContext, trainer: Any = None) -> None:
         """`trainer` is the rehearsal's own."""
         self.unsharded: Mapping[int, torch.Tensor] = {}
         """By the id of each of FSDP2's shards, a meta tensor whose shape it takes."""
@@ -190,7 +190,7 @@ class Hollower:
         return self._views[key].detach()
 
 
-def hollow_copy(batch: Any, context: Context) -> Any:
+def hollow_copy(batch: Any, context: TraceContext) -> Any:
     """Return a copy of a batch with new hollow tensors, which the step may change. Call it with the recorder paused."""
     hollower = Hollower(context)
     copies: dict[int, Any] = {}
@@ -214,7 +214,7 @@ def hollow_copy(batch: Any, context: Context) -> Any:
     return copy.deepcopy(batch, copies)
 
 
-def hollow_scripted(module: torch.nn.Module, hollower: Hollower, context: Context) -> None:
+def hollow_scripted(module: torch.nn.Module, hollower: Hollower, context: TraceContext) -> None:
     """Have hollow copies replace the TorchScript modules in `module`. Call it with the recorder running."""
     if not isinstance(module, torch.jit.ScriptModule):
         for child in module.children():

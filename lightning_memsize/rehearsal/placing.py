@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_memsize._compat.torch_tensors import as_class_of, inner_tensors, wrapped_by
 from lightning_memsize.records.trace import Alloc, Block
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
 from lightning_memsize.rehearsal.tracing.labels import companions_of
@@ -35,7 +35,7 @@ def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | Non
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
 
 
-def move(module: nn.Module, resident: Iterable[weakref.ref], context: Context, device_mode: DeviceMode) -> None:
+def move(module: nn.Module, resident: Iterable[weakref.ref], context: TraceContext, device_mode: DeviceMode) -> None:
     """`resident` are the storages whose originals are on the device already."""
     ledger = context.ledger
     for reference in resident:
@@ -57,7 +57,7 @@ def move(module: nn.Module, resident: Iterable[weakref.ref], context: Context, d
     forget_weights(module, context)
 
 
-def forget_weights(module: nn.Module, context: Context) -> None:
+def forget_weights(module: nn.Module, context: TraceContext) -> None:
     """Those that were made or moved while their ops were remembered look like constants so far."""
     with context.paused():
         for part in (part for weight in module.parameters() for part in _parts(weight)):

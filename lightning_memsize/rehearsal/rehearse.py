@@ -14,8 +14,8 @@ from lightning_memsize.isolation.device_memory import place_of
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.state import Untraceable, is_rehearsing
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
-from lightning_memsize.memory.allocator.allocation_order import Schedule
-from lightning_memsize.records.job import Attempted, Job, Manner
+from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
+from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_in_units
@@ -46,7 +46,7 @@ def rehearse_compiled(job: Job) -> Trace:
     job = _as_one_rank(job)
     try:
         preload_compiler()
-        trace = _attempt(job, Manner(compiles=True)).trace
+        trace = _attempt(job, AttemptOptions(compiles=True)).trace
     except Exception as error:
         return Trace(failure=Failure("machinery", f"{describe(error)}, with torch {torch.__version__}"))
     _describe_module(trace, job)
@@ -73,30 +73,30 @@ def preload() -> None:
         torch_dispatch.preload()
 
 
-def _attempt(job: Job, manner: Manner) -> Attempted:
+def _attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     if is_rehearsing():
         raise Untraceable("it asks for an estimate itself")
     preload()
     try:
         if job.own_loop:
-            return job.own_loop.attempt(job, manner)
-        return run_sealed(partial(_attempt_here, job, manner))
+            return job.own_loop.attempt(job, attempt_options)
+        return run_sealed(partial(_attempt_here, job, attempt_options))
     except ChildFailed as error:
-        return Attempted(Trace(failure=error.failure))
+        return AttemptResult(Trace(failure=error.failure))
 
 
-def _attempt_here(job: Job, manner: Manner) -> Attempted:
+def _attempt_here(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     # Imported here, so that a torch without some private name costs the estimate and not the import.
     from lightning_memsize.rehearsal import attempt
 
-    return attempt.attempt(job, manner)
+    return attempt.attempt(job, attempt_options)
 
 
 def _traced(job: Job) -> Trace:
     try:
-        trace, misled, branched = _attempt(job, Manner())
+        trace, misled, branched = _attempt(job, AttemptOptions())
         if misled or (branched and not trace.failure):
-            second = _attempt(job, Manner(generous=False)).trace
+            second = _attempt(job, AttemptOptions(thresholds_pass=False)).trace
             if not second.failure and (misled or peak_bytes_of(second) > peak_bytes_of(trace)):
                 return second
     except Exception as error:
@@ -107,7 +107,7 @@ def _traced(job: Job) -> Trace:
 
 
 def peak_bytes_of(trace: Trace) -> int:
-    schedule = Schedule(trace)
+    schedule = AllocationOrder(trace)
     return max(schedule.levels([block.size_bytes for block in schedule.blocks]))
 
 
@@ -119,7 +119,7 @@ def static_trace(job: Job, failure: Failure) -> Trace:
     # It is short, and all that will be known of a run whose planning has run out of time.
     with suppress(Exception), deadline_at(math.inf) if failure.kind == "out_of_time" else nullcontext():
         gets_somewhere = failure.kind == "untraceable" and job.batches and not job.may_resize
-        if not (trace := _attempt(job, Manner("and the step" if gets_somewhere else "alone")).trace).failure:
+        if not (trace := _attempt(job, AttemptOptions("and the step" if gets_somewhere else "alone")).trace).failure:
             return replace(trace, failure=failure)
     return replace(weights_only(job), failure=failure)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.records.notes import Note, TriedFix
 from lightning_memsize.report.sentences import sentence, worded
@@ -19,7 +19,7 @@ _CEILINGS = {
 }
 
 
-def changed(role: str, choice: Choice, accumulation: int, ranks: int, *, is_same: bool = True) -> str:
+def changed(role: str, choice: BatchChoice, accumulation: int, ranks: int, *, is_same: bool = True) -> str:
     """What became of the batch size. `accumulation` is the requested one. `is_same`: nothing is in doubt."""
     name = "" if role == "fit" else "validation " if role == "validate" else f"{role} "
     sizes = f"from {choice.requested} to {choice.batch_size}"
@@ -80,9 +80,9 @@ def fragmentation(estimate: Figures, expandable: Figures, config: str) -> str:
     )
 
 
-def fp16_assumed(card: str) -> str:
+def fp16_assumed(gpu: str) -> str:
     return (
-        f"This plan is for 16-mixed, since {card} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "
+        f"This plan is for 16-mixed, since {gpu} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "
         "bf16-mixed and does not say which was asked for."
     )
 
@@ -98,7 +98,7 @@ def hopeless(smallest: Figures) -> str:
     return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
 
 
-def by_hand(obstacle: str, choices: dict[str, Choice], accumulation: int | None) -> str:
+def by_hand(obstacle: str, choices: dict[str, BatchChoice], accumulation: int | None) -> str:
     """What to set by hand. `accumulation` is the requested one, or None where it has no effect."""
     settings = []
     for role, choice in choices.items():

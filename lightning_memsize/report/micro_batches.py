@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_memsize.records.additivity import Doubt, Key
+from lightning_memsize.records.additivity import Caveat, ValueKey
 
 NOT_RECOVERED = "MemSize: The run cannot go on in smaller micro-batches"
 ONE_SAMPLE = "not even one sample fits"
@@ -13,7 +13,7 @@ COMMUNICATES_UNFORESEEN = (
     "micro-batches on its own. The ranks would hang. Communicate in a batch hook or with self.log(sync_dist=True), or "
     "do so from the first batch on."
 )
-_DOUBTS = {
+_CAVEATS = {
     "batch_norm": "BatchNorm now takes its statistics from {size} samples in place of {whole}",
     "state": "{names} updated{at} for each micro-batch, and not once for the batch",
     "compares": "the step compares or mixes samples{at}, and now sees only those of one micro-batch",
@@ -34,16 +34,16 @@ _CERTAIN = frozenset({"batch_norm", "state", "compares", "not_mean", "edited_los
 _MOST_NAMED = 8
 
 
-def differs(size: int, whole: int, doubts: Sequence[Doubt], *, is_resized: bool = False) -> str:
+def differs(size: int, whole: int, caveats: Sequence[Caveat], *, is_resized: bool = False) -> str:
     """Return one reason of each kind why a batch of `whole` samples gives another result at this size."""
     reasons = []
-    for kind in dict.fromkeys(doubt.kind for doubt in doubts):
-        alike = [doubt for doubt in doubts if doubt.kind == kind]
-        subjects = list(dict.fromkeys(doubt.subject for doubt in alike))
+    for kind in dict.fromkeys(caveat.kind for caveat in caveats):
+        alike = [caveat for caveat in caveats if caveat.kind == kind]
+        subjects = list(dict.fromkeys(caveat.subject for caveat in alike))
         names = _listed([f"`{subject}`" for subject in subjects]) + (" is" if len(subjects) == 1 else " are")
         at = f" at {alike[0].line}" if alike[0].line else ""
-        reasons.append(_DOUBTS[kind].format(names=names, subjects=_listed(subjects), at=at, size=size, whole=whole))
-    verb = "will" if any(doubt.kind in _CERTAIN for doubt in doubts) else "may"
+        reasons.append(_CAVEATS[kind].format(names=names, subjects=_listed(subjects), at=at, size=size, whole=whole))
+    verb = "will" if any(caveat.kind in _CERTAIN for caveat in caveats) else "may"
     unit = "batches" if is_resized else "micro-batches"
     return f"In {unit} of {size}, the result {verb} differ from that of the unscaled run: {'; '.join(reasons)}."
 
@@ -54,7 +54,7 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def value_name(key: Key, step: str) -> str:
+def value_name(key: ValueKey, step: str) -> str:
     """Return a value of the step as the user's code has it."""
     if key[0] == "log":
         return f"self.log({key[1]!r})" if len(key) == 2 else f"self.log({key[1]!r}, batch_size=...)"

@@ -8,7 +8,7 @@ from lightning_memsize.records.notes import (
     FixKind,
     Framework,
     Growth,
-    Later,
+    LatePeak,
     Missing,
     Note,
     NothingFits,
@@ -159,7 +159,7 @@ def sentence(note: Note) -> str:
         return "These figures are for the compiled step. Those for each layer are from the eager one."
     if isinstance(note, Growth):
         return _growth(note)
-    if isinstance(note, Later):
+    if isinstance(note, LatePeak):
         at = f" at {note.subject}" if note.subject else ""
         return _LATER[note.cause].format(number=note.number, subject=note.subject or "more of the model", at=at)
     if not isinstance(note, Failure):
@@ -225,7 +225,7 @@ def worded(fix: TriedFix, framework: Framework | None = None) -> Fix:
 
 def nothing_fits(note: NothingFits, framework: Framework | None) -> str:
     text = f"No set of changes fits on {note.device}: the best that was tried needs {format_bytes(note.least_bytes)}."
-    places = [f"on one {note.card}"] if note.card else []
+    places = [f"on one {note.gpu}"] if note.gpu else []
     if (devices := note.devices) and devices.count:
         how = f" with {setting_of(devices.setting, framework)}" if devices.setting else ""
         places.append(f"on {devices.count} x {note.device}{how}")

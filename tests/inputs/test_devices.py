@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_memsize.gpus import CARDS
+from lightning_memsize.gpus import KNOWN_GPUS
 from lightning_memsize.inputs import devices
 from lightning_memsize.inputs.devices import GPU, Device, check_device, resolve_budget, resolve_target
 from lightning_memsize.inputs.host_memory import HostMemory
-from lightning_memsize.records.target import Card
+from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.units import GIB, Share
 from tests import null_gpu
 
@@ -53,7 +53,7 @@ def two_cards(monkeypatch):
 @pytest.mark.parametrize(
     ("typed", "name"),
     [
-        *((spelling, card.name) for card in CARDS for spelling in (card.name, f" {card.name.lower()} ")),
+        *((spelling, card.name) for card in KNOWN_GPUS for spelling in (card.name, f" {card.name.lower()} ")),
         ("Tesla T4", "T4"),
         ("V100", "V100-16GB"),
         ("Tesla V100-SXM2-16GB", "V100-16GB"),
@@ -93,7 +93,7 @@ def two_cards(monkeypatch):
 def test_names_as_people_type_them(typed, name):
     target = resolve_target(typed)
     assert (target.kind, target.name, target.live) == ("cuda", name, False)
-    assert target.free_bytes == target.total_bytes == target.card.total_bytes
+    assert target.free_bytes == target.total_bytes == target.gpu.total_bytes
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_a_refusal_points_the_way(typed, words):
 def test_the_docs_list_every_card_as_it_is():
     text = (Path(__file__).parents[1] / "benchmarks/card_sources.md").read_text()
     manual = (Path(__file__).parents[2] / "docs/devices.md").read_text()
-    for card in CARDS:
+    for card in KNOWN_GPUS:
         assert f"{card.name}," in manual or f"{card.name}." in manual
         major, minor = card.capability
         assert f"| {card.name} | {card.total_bytes >> 20} | {major}.{minor} | {card.multiprocessors} |" in text
@@ -165,7 +165,7 @@ def test_cuda_without_a_gpu_says_to_name_one():
 def test_a_described_card(capability):
     gpu = GPU("mine", memory="24 GiB", capability=capability, multiprocessors=82)
     assert gpu == GPU("mine", 24 * GIB, (8, 6), 82) == pickle.loads(pickle.dumps(gpu))
-    assert resolve_target(gpu).card == Card("mine", 24 * GIB, (8, 6), 82)
+    assert resolve_target(gpu).gpu == GpuSpec("mine", 24 * GIB, (8, 6), 82)
     with pytest.raises(dataclasses.FrozenInstanceError):
         gpu.memory = 1
 
@@ -198,7 +198,7 @@ def test_a_card_described_in_yaml(capability):
 def test_a_live_budget_is_free_plus_own_reserved(two_cards):
     first, second = resolve_target("cuda"), resolve_target(torch.device("cuda:1"))
     assert (first.live, first.free_bytes, second.free_bytes) == (True, 12 * GIB, 4 * GIB)
-    assert first.card == Card("NVIDIA GeForce RTX 4060 Ti", 16 * GIB, (8, 9), 34)
+    assert first.gpu == GpuSpec("NVIDIA GeForce RTX 4060 Ti", 16 * GIB, (8, 9), 34)
     two_cards.fraction = 0.5
     assert (resolve_target("cuda").free_bytes, resolve_target("cuda:1").free_bytes) == (8 * GIB, 4 * GIB)
     with pytest.raises(ValueError, match='"cuda:1"'):
@@ -207,7 +207,7 @@ def test_a_live_budget_is_free_plus_own_reserved(two_cards):
 
 def test_a_live_card_wins_over_the_table_only_if_it_is_that_card(two_cards):
     assert resolve_target("RTX 3060").total_bytes == 8 * GIB
-    assert resolve_target("RTX 4060").card in CARDS
+    assert resolve_target("RTX 4060").gpu in KNOWN_GPUS
 
 
 def test_allocator_settings_come_from_the_environment(two_cards, monkeypatch):

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
 from lightning_memsize.micro_batches.peak_model import PeakModel
-from lightning_memsize.records.step_plan import Peak
+from lightning_memsize.records.step_plan import RehearsedPeak
 from tests import null_gpu
 from tests.micro_batches.faults import Remembering
 from tests.plan.trainer.runs import ROOM, Net, Ragged, memsize_warnings, pad, scaler, trainer_with, weights
@@ -28,7 +28,9 @@ COSTS = {
 @pytest.mark.parametrize("name", COSTS)
 def test_a_few_peaks_give_the_cost_of_other_shapes(name):
     cost, rehearsed = COSTS[name], [(32, 400, 20), (8, 400, 20), (32, 90, 60), (32, 20, 4), (32, 250, 90)]
-    model = PeakModel([Peak(((count, tuple(size)),), 5 * MIB + count * cost(*size)) for count, *size in rehearsed])
+    model = PeakModel(
+        [RehearsedPeak(((count, tuple(size)),), 5 * MIB + count * cost(*size)) for count, *size in rehearsed]
+    )
     for size in [(300, 70), (150, 30), (450, 100)]:
         assert model.constant_bytes + 20 * model.cost_of(size) == pytest.approx(5 * MIB + 20 * cost(*size), rel=0.03)
 

@@ -13,7 +13,7 @@ from lightning_memsize._compat.lightning_script import (
 )
 from lightning_memsize._compat.patching import Patch, ignore, patch
 from lightning_memsize.cli.script.hardware import Hardware
-from lightning_memsize.cli.script.run import Run
+from lightning_memsize.cli.script.run import ScriptRun
 from lightning_memsize.isolation import seal
 
 Arguments = dict[str, Any]
@@ -27,16 +27,16 @@ def _skip_load(*args: Any, **kwargs: Any) -> Arguments:
 
 @contextmanager
 def planned_fabric(
-    package: ModuleType, run: Run, read: Callable[[Arguments], Hardware], *, on_a_card: bool | None
+    package: ModuleType, run: ScriptRun, read: Callable[[Arguments], Hardware], *, on_a_gpu: bool | None
 ) -> Iterator[None]:
-    """`on_a_card` is None to leave that to the script."""
+    """`on_a_gpu` is None to leave that to the script."""
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")
 
     def rewrite(arguments: Arguments) -> Arguments:
         hardware = read(arguments)
         strategy, precision = hardware.strategy, hardware.precision
-        has_a_card = hardware.device not in ("cpu", "mps") if on_a_card is None else on_a_card
-        run.gpu.show(hardware.devices * has_a_card)
+        has_a_gpu = hardware.device not in ("cpu", "mps") if on_a_gpu is None else on_a_gpu
+        run.gpu.show(hardware.devices * has_a_gpu)
         if "deepspeed" in str(strategy).lower():
             # Its engine is modelled, and casts the whole model.
             run.ranks.decided = hardware.parallelism
@@ -44,7 +44,7 @@ def planned_fabric(
             strategy, precision = "ddp", half or str(precision or "32-true").replace("mixed", "true")
         return {
             **arguments,
-            "accelerator": "cuda" if has_a_card else "cpu",
+            "accelerator": "cuda" if has_a_gpu else "cpu",
             "devices": hardware.devices,
             "num_nodes": hardware.num_nodes,
             "strategy": strategy,

@@ -27,8 +27,8 @@ from lightning_memsize.cli.script import execution
 from lightning_memsize.cli.script.fabric import planned_fabric
 from lightning_memsize.cli.script.fake_hardware import fake_hardware_arguments
 from lightning_memsize.cli.script.hardware import Hardware, hardware_of
-from lightning_memsize.cli.script.own_loop.start import Stop
-from lightning_memsize.cli.script.run import Run, set_environment
+from lightning_memsize.cli.script.own_loop.start import LoopStart
+from lightning_memsize.cli.script.run import ScriptRun, set_environment
 from lightning_memsize.cli.script.workloads import of_loop, of_trainer
 from lightning_memsize.cli.targets import Targets
 from lightning_memsize.cli.terminal import ERROR, complain, print_to_stderr, reset_signals
@@ -61,7 +61,7 @@ class Interception:
         self._targets = targets
         is_given = options.devices or options.num_nodes
         self._world_size = (options.devices or 1) * (options.num_nodes or 1) if is_given else None
-        self._run = Run(targets.shown, targets.shown_count, self._world_size, self._plan_loop, self._stray)
+        self._run = ScriptRun(targets.shown, targets.shown_count, self._world_size, self._plan_loop, self._stray)
         self._guesses: tuple[str, ...] = ()
         self._planning = False
         self._entered: Stage | None = None
@@ -76,7 +76,7 @@ class Interception:
                 self._patch(package, patches)
             for package in self._fabrics:
                 read = functools.partial(self._read, package)
-                patches.enter_context(planned_fabric(package, self._run, read, on_a_card=self._targets.wants_a_card))
+                patches.enter_context(planned_fabric(package, self._run, read, on_a_gpu=self._targets.wants_a_gpu))
             patches.enter_context(self._run)
             ending = execution.run(self._options, lambda error: self._run.loop and self._run.loop.end(error))
         if ending.is_our_fault:
@@ -149,7 +149,7 @@ class Interception:
     def _plan_trainer(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
         self._plan(lambda: of_trainer(trainer, hardware, callback, self._run, self._targets, self._options))
 
-    def _plan_loop(self, stop: Stop) -> NoReturn:
+    def _plan_loop(self, stop: LoopStart) -> NoReturn:
         self._plan(lambda: of_loop(stop, self._guesses, self._run, self._targets, self._options))
 
     def _plan(self, workloads: Callable[[], list[Workload]]) -> NoReturn:

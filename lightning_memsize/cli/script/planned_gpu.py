@@ -12,9 +12,9 @@ from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.origins import Origin, is_called_by_user, origin_of
 from lightning_memsize._compat.patching import Patch, answer, ignore, patches
 from lightning_memsize.memory.analysis.footprint import context_bytes
-from lightning_memsize.records.target import Card
+from lightning_memsize.records.target import GpuSpec
 
-_ABOUT_THE_CARD = ("get_device_capability", "get_device_name", "get_device_properties", "is_bf16_supported")
+_ABOUT_THE_GPU = ("get_device_capability", "get_device_name", "get_device_properties", "is_bf16_supported")
 _TENSOR_CLASSES = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Byte", "Bool")
 
 
@@ -36,8 +36,8 @@ class PlannedGpu:
         return original(*args, **kwargs)
 
     @contextmanager
-    def answering(self, card: Card) -> Iterator[None]:
-        memory = answer((card.total_bytes - context_bytes(card), card.total_bytes))
+    def answering(self, gpu: GpuSpec) -> Iterator[None]:
+        memory = answer((gpu.total_bytes - context_bytes(gpu), gpu.total_bytes))
         replacements: dict[tuple[Any, str], Callable[..., Any]] = {
             (torch.cuda, "device_count"): self._visible,
             (torch.cuda, "is_available"): lambda original: self._visible() > 0,
@@ -51,11 +51,11 @@ class PlannedGpu:
             (torch.accelerator, "is_available"): lambda original: torch.cuda.is_available() or original(),
             (torch.accelerator, "current_device_index"): answer(0),
             (torch.accelerator, "set_device_index"): ignore,
-            **{(torch.cuda, name): self._asked for name in _ABOUT_THE_CARD},
+            **{(torch.cuda, name): self._asked for name in _ABOUT_THE_GPU},
         }
         with patches(Effect.SCRIPT_GPU, replacements), ExitStack() as stack:
             for name in (f"{prefix}Tensor" for prefix in _TENSOR_CLASSES):
-                stack.enter_context(Patch(Effect.SCRIPT_GPU, torch.cuda, name, _on_the_card(getattr(torch, name))))
+                stack.enter_context(Patch(Effect.SCRIPT_GPU, torch.cuda, name, _on_the_gpu(getattr(torch, name))))
             yield
 
     def _accelerator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _is_importing_a_library() -> bool:
     return any(origin_of(frame.f_code.co_filename) is not Origin.USER for frame in imported)
 
 
-def _on_the_card(on_the_host: Any) -> Any:
+def _on_the_gpu(on_the_host: Any) -> Any:
     """In place of a class such as `torch.cuda.FloatTensor`."""
     make = partial(lambda *args: on_the_host(*args).cuda())
     vars(make).update(dtype=on_the_host.dtype, is_cuda=True)

@@ -36,7 +36,7 @@ _FSDP_SETTINGS = (
 class Wrapper(nn.Module):
     """What DDP's, FSDP's and DataParallel's wrappers become. They keep their class as a base, for `isinstance`."""
 
-    ranks: "Ranks"
+    ranks: "ScriptRanks"
     __setattr__, __setstate__ = nn.Module.__setattr__, nn.Module.__setstate__
     __getstate__ = nn.Module.__getstate__
     named_parameters, named_buffers = nn.Module.named_parameters, nn.Module.named_buffers
@@ -70,7 +70,7 @@ class Wrapper(nn.Module):
         return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
 
 
-class Ranks:
+class ScriptRanks:
     def __init__(self, world_size: int | None, gpu: PlannedGpu, ledger: Ledger) -> None:
         """A `world_size` overrules the script's own."""
         self.parallelism: Parallelism | None = None

@@ -20,14 +20,14 @@ from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.patching import patch, patches
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
-from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, Key, Pass, key_of, supply_from
-from lightning_memsize.cli.script.own_loop.loop import Loop
-from lightning_memsize.cli.script.own_loop.start import Stop, modules_and_loaders
+from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderIterator, LoaderKey, key_of, profile_from
+from lightning_memsize.cli.script.own_loop.loop import OwnLoopRehearsal
+from lightning_memsize.cli.script.own_loop.start import LoopStart, modules_and_loaders
 from lightning_memsize.cli.script.planned_gpu import PlannedGpu
-from lightning_memsize.cli.script.ranks import Ranks
+from lightning_memsize.cli.script.ranks import ScriptRanks
 from lightning_memsize.cli.script.set_up_mode import SetUpMode
 from lightning_memsize.cli.script.stored_weights import stored_weights
-from lightning_memsize.inputs.data.loader_profile import Supply
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.strategies import ddp_of
 from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.forking import Forked
@@ -44,35 +44,35 @@ from lightning_memsize.rehearsal.tracing.fake_cuda import Properties
 _MOST_PROBES = 12
 
 
-class Run:
+class ScriptRun:
     def __init__(
         self,
         target: Target,
         gpus: int,
         world_size: int | None,
-        on_loop: Callable[[Stop], NoReturn],
+        on_loop: Callable[[LoopStart], NoReturn],
         on_stray: Callable[[str], NoReturn],
     ) -> None:
         """The script sees `gpus` cards like the target. `on_stray` is told where it trains, if that is out of reach."""
         self.target, self.gpu, self.mode = target, PlannedGpu(gpus), SetUpMode(target)
-        self.ranks = Ranks(world_size, self.gpu, self.mode.context.ledger)
+        self.ranks = ScriptRanks(world_size, self.gpu, self.mode.context.ledger)
         self.fabric_strategy: Any = None
         self.has_a_trainer = False
         """A Lightning Trainer is at work or will be, so the script has no loop to look for."""
-        self.loop: Loop | None = None
+        self.loop: OwnLoopRehearsal | None = None
         """Set in a fork."""
         self._on_loop, self._on_stray = on_loop, on_stray
         self._home = os.getpid(), threading.get_ident()
         self._all, self._set_up, self._stepping = ExitStack(), ExitStack(), ExitStack()
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._supplies: dict[Key, tuple[Any, Supply | None]] = {}
-        self._probed: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._profiles: dict[LoaderKey, tuple[Any, LoaderProfile | None]] = {}
+        self._probed: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self._probes = 0
         self._is_stopped = False
 
-    def __enter__(self) -> "Run":
-        card, mode = self.target.card, self.mode
-        assert card is not None
+    def __enter__(self) -> "ScriptRun":
+        gpu, mode = self.target.gpu, self.mode
+        assert gpu is not None
         guards: dict[tuple[Any, str], Callable[..., Any]] = {
             backward_entry(): self._run_backward,
             (torch.Tensor, "backward"): self._before_backward,
@@ -88,9 +88,9 @@ class Run:
         ):
             self._all.enter_context(lasting)
         for layer in (
-            without_driver(Properties(card), 0),
+            without_driver(Properties(gpu), 0),
             faked_device(mode.context, mode.device_mode, mode.autocast),
-            self.gpu.answering(card),
+            self.gpu.answering(gpu),
         ):
             self._set_up.enter_context(layer)
         self._set_up.enter_context(patch(Effect.SCRIPT_LOOP, torch.nn.Module, "__call__", self._call))
@@ -109,7 +109,7 @@ class Run:
         self._all.close()
         forget_default_device()
 
-    def on_the_card(self) -> tuple[Block, ...]:
+    def on_the_gpu(self) -> tuple[Block, ...]:
         gc.collect()
         self.mode.context.drop_workspaces()
         return tuple(event.block for event in net_effect(self.mode.context.ledger.events) if type(event) is Alloc)
@@ -148,9 +148,13 @@ class Run:
 
     def _iterate(self, original: Callable[..., Any], loader: DataLoader) -> Any:
         is_ours = self._is_looking or (self.loop and not self.loop.is_scanning)
-        return Pass(loader, original, self._fetch) if is_ours else original(copy_loader(loader, pin_memory=False))
+        return (
+            LoaderIterator(loader, original, self._fetch)
+            if is_ours
+            else original(copy_loader(loader, pin_memory=False))
+        )
 
-    def _fetch(self, each: Pass) -> Any:
+    def _fetch(self, each: LoaderIterator) -> Any:
         if each not in self._probed and self._may_be_training:
             self._probed.add(each)
             self._stop(each.loader)
@@ -206,7 +210,7 @@ class Run:
         stop = None
         try:
             with self.mode.context.uncounted():
-                stop = Stop(
+                stop = LoopStart(
                     objects,
                     self._scan(loader, objects),
                     None if loader is None else key_of(loader),
@@ -226,29 +230,29 @@ class Run:
             self._is_stopped = False
         self._go_on(stop, forked)
 
-    def _scan(self, first: DataLoader | None, objects: list[Any]) -> dict[Key, Supply]:
+    def _scan(self, first: DataLoader | None, objects: list[Any]) -> dict[LoaderKey, LoaderProfile]:
         loaders = [each for each in (first, *objects) if isinstance(each, DataLoader) and "dataset" in vars(each)]
         for loader in loaders:
-            if key_of(loader) not in self._supplies:
-                self._supplies[key_of(loader)] = loader.dataset, supply_from(loader)
-        supplies = {key: self._supplies[key][1] for key in map(key_of, loaders)}
-        return {key: supply for key, supply in supplies.items() if supply}
+            if key_of(loader) not in self._profiles:
+                self._profiles[key_of(loader)] = loader.dataset, profile_from(loader)
+        profiles = {key: self._profiles[key][1] for key in map(key_of, loaders)}
+        return {key: profile for key, profile in profiles.items() if profile}
 
-    def _go_on(self, stop: Stop, child: Forked) -> None:
+    def _go_on(self, stop: LoopStart, child: Forked) -> None:
         """In a fork: swap the set-up's machinery for a rehearsal's."""
         assert stop.request is not None
         grad_enabled = torch.is_grad_enabled()
         self.mode.context.drop_workspaces()  # The rehearsal makes those of its own card.
-        loop = self.loop = Loop(stop, self.mode.context.ledger, self.ranks, self._living_optimizers)
+        loop = self.loop = OwnLoopRehearsal(stop, self.mode.context.ledger, self.ranks, self._living_optimizers)
         try:
             settle_inner_fork(child)
             seal.end_access()
             self.mode.is_off = True
             self._set_up.close()
-            card = stop.request.job.target.card or self.target.card
-            assert card is not None
-            self._set_up.enter_context(without_driver(Properties(card), self.gpu.count))
-            self._set_up.enter_context(self.gpu.answering(card))
+            gpu = stop.request.job.target.gpu or self.target.gpu
+            assert gpu is not None
+            self._set_up.enter_context(without_driver(Properties(gpu), self.gpu.count))
+            self._set_up.enter_context(self.gpu.answering(gpu))
             self._set_up.enter_context(rehearsing())
             loop.start()
             torch.set_grad_enabled(grad_enabled)

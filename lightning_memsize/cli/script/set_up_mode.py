@@ -20,7 +20,7 @@ from lightning_memsize.records.trace import SETUP, EmptyCache, Phase
 from lightning_memsize.rehearsal.kernels import device_rules
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.rehearsal.placing import forget_weights
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import FACTORIES, FROM_DATA, DeviceMode, tensor_class_of
 from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks, is_hollow
@@ -45,7 +45,7 @@ class SetUpMode(TorchFunctionMode):
 
     def __init__(self, target: Target) -> None:
         super().__init__()
-        context = self.context = Context(target, torch.device("cuda", 0), ignore, generous=True)
+        context = self.context = TraceContext(target, torch.device("cuda", 0), ignore, thresholds_pass=True)
         context.hollowing, context.ledger.category = self.hollowing, "buffers"
         # Unlike Lightning, a script does not empty the cache once it is set up. The replay would, if it found no mark.
         context.ledger.events += [Phase(SETUP), EmptyCache()]
@@ -68,7 +68,7 @@ class SetUpMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._stands_aside:
             return function(*args, **kwargs)
-        if self._concerns_the_card(function, args, kwargs):
+        if self._concerns_the_gpu(function, args, kwargs):
             with self.hollowing():
                 return function(*args, **kwargs)
         if function is torch.empty and self._is_too_much(args, kwargs):
@@ -80,7 +80,7 @@ class SetUpMode(TorchFunctionMode):
         kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)
 
-    def _concerns_the_card(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    def _concerns_the_gpu(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
         if function is Tensor.cuda or (self.has_hollowed and (_any_hollow(args) or _any_hollow(kwargs.values()))):
             return True
         if function is torch.device:
@@ -105,8 +105,8 @@ class SetUpMode(TorchFunctionMode):
         return size_bytes > _SMALL_BYTES and self._weight_bytes > REAL_WEIGHT_BYTES
 
     @contextmanager
-    def hollowing(self, *, as_the_card: bool = False) -> Iterator[None]:
-        """Inside this, every new tensor is hollow. `as_the_card` adds its autocast and its choice of kernels."""
+    def hollowing(self, *, as_the_gpu: bool = False) -> Iterator[None]:
+        """Inside this, every new tensor is hollow. `as_the_gpu` adds its autocast and its choice of kernels."""
         if self._stands_aside:
             yield
             return
@@ -116,7 +116,7 @@ class SetUpMode(TorchFunctionMode):
         self.is_hollowing = self.has_hollowed = True
         try:
             with ExitStack() as stack:
-                if as_the_card:
+                if as_the_gpu:
                     rules = device_rules(context.target, ignore, self.autocast, direct_readers(context), lambda: False)
                     stack.enter_context(rules)
                 stack.enter_context(self._recorder)
@@ -138,7 +138,7 @@ class SetUpMode(TorchFunctionMode):
                 outputs = tree_map_only(_Shape, lambda shape: shape.empty(), self._outputs[key])
                 forget_blanks(outputs)
             return outputs
-        with self.hollowing(as_the_card=True):
+        with self.hollowing(as_the_gpu=True):
             forget_weights(module, self.context)
             outputs = original(module, *args, **kwargs)
             self._calls[key] += 1

@@ -19,20 +19,20 @@ def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *ar
     """torch would put the storages on the GPU from C++. Here they are read on the host, and the tensors then moved."""
     if callable(map_location) or str(map_location) in ("cpu", "meta"):
         return original(file, map_location, *args, **kwargs)
-    on_the_card = set()
+    on_the_gpu = set()
 
     def place(storage: torch.UntypedStorage, saved: str) -> torch.UntypedStorage:
         if str(map_location.get(saved, saved) if isinstance(map_location, dict) else map_location or saved) != "cpu":
-            on_the_card.add(storage.data_ptr())
+            on_the_gpu.add(storage.data_ptr())
         return storage
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cuda() if tensor.untyped_storage().data_ptr() in on_the_card else tensor
+        return tensor.cuda() if tensor.untyped_storage().data_ptr() in on_the_gpu else tensor
 
     loaded = original(file, place, *args, **kwargs)
     if isinstance(loaded, torch.nn.Module):
-        return loaded.cuda() if on_the_card else loaded
-    return tree_map_only(torch.Tensor, moved, loaded) if on_the_card else loaded
+        return loaded.cuda() if on_the_gpu else loaded
+    return tree_map_only(torch.Tensor, moved, loaded) if on_the_gpu else loaded
 
 
 def _tensors_of(value: Any) -> Iterator[torch.Tensor]:

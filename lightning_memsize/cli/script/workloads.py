@@ -8,12 +8,12 @@ from lightning_memsize._compat.classes import package_of
 from lightning_memsize.callback import MemSizeCallback, options_of
 from lightning_memsize.cli.options import KEEP_WRITES, CommandError, Options
 from lightning_memsize.cli.script.hardware import Hardware
-from lightning_memsize.cli.script.own_loop.start import Stop
-from lightning_memsize.cli.script.run import Run
+from lightning_memsize.cli.script.own_loop.start import LoopStart
+from lightning_memsize.cli.script.run import ScriptRun
 from lightning_memsize.cli.targets import ASSUMED, ASSUMED_GPU, Targets, resolved
 from lightning_memsize.cli.terminal import complain
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.inputs.data.scan import Scan
+from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.inputs.data.workload import Workload, workload_of
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.inputs.strategies import parallelism_of
@@ -26,7 +26,12 @@ _NO_LOADER = "The loop takes its batches from no DataLoader, so the batch that i
 
 
 def of_trainer(
-    trainer: Any, hardware: Hardware, callback: MemSizeCallback | None, run: Run, targets: Targets, options: Options
+    trainer: Any,
+    hardware: Hardware,
+    callback: MemSizeCallback | None,
+    run: ScriptRun,
+    targets: Targets,
+    options: Options,
 ) -> list[Workload]:
     """The script's own `callback` gives the defaults. This ends the `run`."""
     own = options_of(callback or MemSizeCallback())
@@ -48,7 +53,7 @@ def of_trainer(
             example_batch=own.example_batch,
             consume_streams=True,
             # Nothing will train, so a loader that the callback must leave alone may be read.
-            scan=own.scan if own.scan.items else Scan(),
+            scan=own.scan if own.scan.items else ScanLimits(),
         )
     if workload.job.unread and workload.job.unread.kind == "unreadable" and not options.keep_writes:
         complain(f"the data could not be read. {KEEP_WRITES}")
@@ -56,18 +61,20 @@ def of_trainer(
         cause = sentence(workload.job.unread or "The batch holds no tensor.")
         raise CommandError(f"--batch-size cannot be applied. {cause}")
     workload = workload.replace(parallelism=hardware.parallelism, notes=(*notes, *workload.job.notes))
-    workload = workload.replace(stands_alone=True, follows_compile="always", on_the_card=run.on_the_card())
+    workload = workload.replace(stands_alone=True, follows_compile="always", on_the_gpu=run.on_the_gpu())
     run.close()
     resident_bytes = bytes_on_host(trainer.lightning_module)
     return [workload.replace(target=resolved(device, resident_bytes, hardware.devices)) for device in devices]
 
 
-def of_loop(stop: Stop, guesses: tuple[str, ...], run: Run, targets: Targets, options: Options) -> list[Workload]:
+def of_loop(
+    stop: LoopStart, guesses: tuple[str, ...], run: ScriptRun, targets: Targets, options: Options
+) -> list[Workload]:
     parallelism = run.parallelism
     if options.strategy and not stop.strategy:
         parallelism = replace(parallelism_of(options.strategy, parallelism.world_size), has_own_stream=False)
-    devices = targets.named or [targets.shown if stop.is_on_the_card else resolved("cpu")]
-    if stop.is_on_the_card and not devices[0].card:
+    devices = targets.named or [targets.shown if stop.is_on_the_gpu else resolved("cpu")]
+    if stop.is_on_the_gpu and not devices[0].gpu:
         raise CommandError(f"The script moves its model to a GPU, so it cannot be planned for {devices[0].name}.")
     workload = stop.workload(devices[0], parallelism)
     precision = parse_precision(options.precision) if options.precision and not stop.strategy else stop.precision
@@ -79,14 +86,14 @@ def of_loop(stop: Stop, guesses: tuple[str, ...], run: Run, targets: Targets, op
         raise CommandError("--batch-size cannot be applied. The script's loop takes its batches from no DataLoader.")
     if options.stage not in (None, "fit"):
         raise CommandError(f"--stage {options.stage} is for Lightning's Trainer, and the script has a loop of its own.")
-    notes = [ASSUMED] * (stop.is_on_the_card and not targets.named and not targets.real_gpus)
+    notes = [ASSUMED] * (stop.is_on_the_gpu and not targets.named and not targets.real_gpus)
     notes += [*guesses, *[_NO_LOADER] * (workload.main is None)]
     workload = workload.replace(precision=precision, budget=options.budget, follows_compile="always")
     ranks, resident_bytes = options.devices or parallelism.world_size, bytes_on_host(stop.root)
     return [
         workload.replace(
             target=resolved("cpu", resident_bytes, ranks) if target.kind == "cpu" else target,
-            notes=(*notes, *[_LEFT_ON_THE_CPU] * bool(target.card and not stop.is_on_the_card)),
+            notes=(*notes, *[_LEFT_ON_THE_CPU] * bool(target.gpu and not stop.is_on_the_gpu)),
         )
         for target in devices
     ]

@@ -19,7 +19,7 @@ from lightning_memsize.inputs.batches import (
     rows_of,
     tensors_in,
 )
-from lightning_memsize.records.step_plan import Form, SampleSizes
+from lightning_memsize.records.step_plan import BatchForm, SampleSizes
 
 Rows = slice | list[int]
 _LISTS = (list, tuple)
@@ -27,9 +27,9 @@ _LISTS = (list, tuple)
 _FEWEST_SAMPLES = 5
 
 
-def form_of(batch: Any, expected: int | None) -> Form | None:
+def form_of(batch: Any, expected: int | None) -> BatchForm | None:
     """Return how the batch holds its samples, or None if it cannot be cut. `expected` is the loader's batch size."""
-    order: tuple[Form, ...] = ("listed",) if listed_samples(batch) else ("stacked", "listed", "samples")
+    order: tuple[BatchForm, ...] = ("listed",) if listed_samples(batch) else ("stacked", "listed", "samples")
     sizes = {form: size for form in order if (size := size_in(batch, form)) and can_be_cut(batch, form, size)}
     if "listed" in sizes and sizes["listed"] == sizes.get("stacked") and _lists_samples(batch, sizes["listed"]):
         del sizes["stacked"]
@@ -42,7 +42,7 @@ def form_of(batch: Any, expected: int | None) -> Form | None:
     return next(iter(sizes), None)
 
 
-def size_in(batch: Any, form: Form) -> int | None:
+def size_in(batch: Any, form: BatchForm) -> int | None:
     """Return the number of samples that the batch has if it is of this form."""
     if form == "samples":
         return len(batch) if type(batch) in _LISTS else None
@@ -85,7 +85,7 @@ def _lists_samples(batch: Any, size: int) -> bool:
     )
 
 
-def can_be_cut(batch: Any, form: Form, size: int) -> bool:
+def can_be_cut(batch: Any, form: BatchForm, size: int) -> bool:
     """Return whether `take` gets a part of everything in the batch, other than single numbers."""
     if form == "samples":
         return all(_outline(sample) == _outline(batch[0]) for sample in batch)
@@ -114,7 +114,7 @@ def _outline(sample: Any) -> Any:
     return type(sample)
 
 
-def _has_rows(part: Any, form: Form, size: int, *, outermost: bool) -> bool:
+def _has_rows(part: Any, form: BatchForm, size: int, *, outermost: bool) -> bool:
     """Return whether this part of a batch has one entry for each sample."""
     if isinstance(part, torch.Tensor):
         return part.layout is torch.strided and not part.is_nested and part.shape[:1] == (size,)
@@ -127,7 +127,7 @@ def _has_rows(part: Any, form: Form, size: int, *, outermost: bool) -> bool:
     return is_a(part, "TensorDictBase") and part.batch_size[:1] == (size,)
 
 
-def take(batch: Any, form: Form, size: int, rows: Rows) -> Any:
+def take(batch: Any, form: BatchForm, size: int, rows: Rows) -> Any:
     """Return a batch of some of these `size` samples, in containers of its own. A slice gives views of the tensors."""
     if form == "samples":
         return _items(batch, rows)
@@ -169,7 +169,7 @@ def rebatch(batch: Any, size: int, new_size: int) -> Any:
     return take(batch, form, size, rows) if form and size_in(batch, form) == size else rows_of(batch, size, rows)
 
 
-def sample_sizes(batch: Any, form: Form | None, size: int | None) -> SampleSizes:
+def sample_sizes(batch: Any, form: BatchForm | None, size: int | None) -> SampleSizes:
     """Return the size of each sample. A batch that cannot be cut counts as one."""
     if form is None or not size:
         return ((1, _elements(batch)),)

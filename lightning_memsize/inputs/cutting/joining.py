@@ -11,7 +11,7 @@ import torch
 
 from lightning_memsize._compat.objects import PLAIN
 from lightning_memsize.inputs.batches import tensors_in
-from lightning_memsize.records.additivity import Key, Rule, Tokens
+from lightning_memsize.records.additivity import JoinRule, Tokens, ValueKey
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 _MOST_FIELDS = 16
@@ -23,13 +23,13 @@ class Joiner:
 
     sizes: Sequence[int]
     tokens: Sequence[int] | None = None
-    rules: Mapping[Key, Rule] = dataclasses.field(default_factory=dict)
-    on_unknown: Callable[[Key], None] = lambda key: None
+    rules: Mapping[ValueKey, JoinRule] = dataclasses.field(default_factory=dict)
+    on_unknown: Callable[[ValueKey], None] = lambda key: None
     """Is told of each value that could only be guessed."""
     keeps_all: bool = False
     """Such a value becomes a list of all of them, as predictions must lose nothing."""
 
-    def join(self, key: Key, values: Sequence[Any]) -> Any:
+    def join(self, key: ValueKey, values: Sequence[Any]) -> Any:
         first, kind = values[0], type(values[0])
         if len(values) == 1:
             return first
@@ -47,14 +47,14 @@ class Joiner:
         may_be_same = rule == "same" or not _can_be_added(values)
         return first if may_be_same and kind in PLAIN and len(set(values)) == 1 else self._guess(key, values)
 
-    def _add(self, values: Sequence[Any], rule: Rule) -> Any:
+    def _add(self, values: Sequence[Any], rule: JoinRule) -> Any:
         if rule == "sum":
             return sum(values)
         counts = self.tokens if rule == "tokens" and self.tokens and any(self.tokens) else self.sizes
         # A mean over no tokens is not a number.
         return sum(value * (count / sum(counts)) for value, count in zip(values, counts, strict=True) if count)
 
-    def _guess(self, key: Key, values: Sequence[Any]) -> Any:
+    def _guess(self, key: ValueKey, values: Sequence[Any]) -> Any:
         self.on_unknown(key)
         if self.keeps_all:
             return list(values)
@@ -62,7 +62,7 @@ class Joiner:
             return values[-1]
         return self._add(values, "mean" if _is_fractional(values[0]) else "sum")
 
-    def _join_arrays(self, key: Key, values: Sequence[Any]) -> Any:
+    def _join_arrays(self, key: ValueKey, values: Sequence[Any]) -> Any:
         first, rule = values[0], self.rules.get(key)
         if rule == "same" and all(each.shape == first.shape and bool((each == first).all()) for each in values):
             return first
@@ -71,7 +71,7 @@ class Joiner:
             return self._guess(key, values)
         return torch.cat(list(values)) if isinstance(first, torch.Tensor) else np.concatenate(values)
 
-    def _join_lists(self, key: Key, values: Sequence[Any]) -> Any:
+    def _join_lists(self, key: ValueKey, values: Sequence[Any]) -> Any:
         first, kind = values[0], type(values[0])
         pairs = zip(values, self.sizes, strict=True)
         are_fields = all(_is_array_of(item, size) for items, size in pairs for item in items)
@@ -83,7 +83,7 @@ class Joiner:
         fields = [self.join((*key, index), field) for index, field in enumerate(zip(*values, strict=True))]
         return kind(*fields) if hasattr(first, "_fields") else kind(fields)
 
-    def _join_fields(self, key: Key, values: Sequence[Any], fields: list[Any]) -> Any:
+    def _join_fields(self, key: ValueKey, values: Sequence[Any], fields: list[Any]) -> Any:
         whole = copy.copy(values[0])
         for name in fields:
             value = self.join((*key, name), [_field(each, name) for each in values])
@@ -96,7 +96,7 @@ class Joiner:
         return rows > 0 and all(len(each) == rows * size for each, size in zip(values, self.sizes, strict=True))
 
 
-def leaves_of(key: Key, value: Any, samples: int) -> Iterator[tuple[Key, Any]]:
+def leaves_of(key: ValueKey, value: Any, samples: int) -> Iterator[tuple[ValueKey, Any]]:
     """Yield what `Joiner.join` would look up a rule for. A list with an item for each sample is not entered."""
     if (fields := _fields_of(value)) is not None:
         for name in fields:

@@ -40,7 +40,7 @@ def sized_for(size: int, whole: int, trainer: Any) -> Iterator[None]:
             holder["batch_size"] = whole
 
 
-def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def tensors_by_name(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Every tensor that a module holds, by name, apart from those of metrics and batch norms."""
     found: dict[str, torch.Tensor] = {}
     seen: set[int] = set()

@@ -13,14 +13,14 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.cutting.forms import rebatch
-from lightning_memsize.records.job import Deferred
-from lightning_memsize.records.schedule import Epoch, Queue
+from lightning_memsize.records.job import LazyBatch
+from lightning_memsize.records.schedule import EpochProfile, PrefetchQueue
 
 _BATCHES_DRAWN, _MOST_DRAWN = 256, 256
 Sized = Callable[[int | None], Any]
 
 
-class Spread(NamedTuple):
+class SizeSpread(NamedTuple):
     """How the sizes of a loader's batches vary."""
 
     sizes: tuple[int, ...]
@@ -41,7 +41,7 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Supply:
+class LoaderProfile:
     """Builds batches like those of one loader, with any number of samples."""
 
     size: int | None
@@ -56,29 +56,29 @@ class Supply:
     """Of the worst batch at `size`, or 0 when that is not known."""
     ranks: int = 1
     drops_last: bool = False
-    spread: Spread | None = None
+    spread: SizeSpread | None = None
     others: tuple[tuple[Sized, ...], ...] = ()
-    """See `Epoch.others`."""
-    reloaded: tuple[tuple[int, Supply], ...] = ()
+    """See `EpochProfile.others`."""
+    reloaded: tuple[tuple[int, LoaderProfile], ...] = ()
     """From each of these epochs on, the loader is another."""
     limit: int | float = 1.0
     """The Trainer's, on the number of batches."""
-    queue: Queue | None = None
+    queue: PrefetchQueue | None = None
     may_vary: bool = False
     """Its `collate_fn` would take samples of other shapes."""
     whole: Any = None
     """The batch that others are cut from, where the samples are not known one by one."""
 
-    def epoch(self, size: int | None) -> Epoch:
+    def epoch(self, size: int | None) -> EpochProfile:
         """What one rank's pass over the loader is like at this batch size."""
         if not (size and self.size and self.samples):
-            return Epoch()
+            return EpochProfile()
         full, rest = divmod(math.ceil(self.samples / self.ranks), size)
         rest = 0 if self.drops_last or not full else rest
         batches, ratio = max(full + bool(rest), 1), Fraction(size, self.size)
         length = math.ceil(self.limit / ratio) if isinstance(self.limit, int) else int(self.limit * batches)
         largest_bytes = max([self.input_bytes, *(each.input_bytes for _, each in self.reloaded)])
-        epoch = Epoch(
+        epoch = EpochProfile(
             batches,
             rest / size or 1.0,
             length=max(min(length, batches), 1),
@@ -95,11 +95,11 @@ class Supply:
         return self.size and math.ceil(self.size * ratio)
 
 
-def supply_of_batch(batch: Any, size: int | None) -> Supply:
-    return Supply(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch), whole=batch)
+def profile_of_batch(batch: Any, size: int | None) -> LoaderProfile:
+    return LoaderProfile(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch), whole=batch)
 
 
 def resize_share(batch: Any, count: int | None, size: int | None, new_size: int | None) -> Any:
     """Resize a batch of `count` samples in the proportion in which the loader's fullest batch is resized."""
-    batch = batch.build() if isinstance(batch, Deferred) else batch
+    batch = batch.build() if isinstance(batch, LazyBatch) else batch
     return rebatch(batch, count, math.ceil(count * new_size / size)) if count and size and new_size else batch

@@ -26,11 +26,11 @@ from lightning_memsize._compat.objects import shallow_copy
 from lightning_memsize._compat.patching import ignore, patch
 from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of
-from lightning_memsize.inputs.data.loader_profile import Supply, supply_of_batch
-from lightning_memsize.inputs.data.scan import Scan, is_map_style, supply_of
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
+from lightning_memsize.inputs.data.scan import ScanLimits, is_map_style, profile_of
 from lightning_memsize.inputs.trainer_settings import queue_of
-from lightning_memsize.records.job import Deferred
-from lightning_memsize.records.schedule import Builder, Epoch
+from lightning_memsize.records.job import LazyBatch
+from lightning_memsize.records.schedule import Builder, EpochProfile
 
 
 class StreamError(Exception):
@@ -38,8 +38,8 @@ class StreamError(Exception):
 
 
 @dataclass(frozen=True)
-class Feed:
-    supplies: tuple[Supply, ...]
+class BatchSource:
+    profiles: tuple[LoaderProfile, ...]
     assemble: Callable[[list[Any]], Any] | None = None
     """Puts one batch of each loader into the structure that the step gets. None when the loaders take turns."""
     most: int | None = None
@@ -48,26 +48,28 @@ class Feed:
     @property
     def size(self) -> int | None:
         """The batch size, which for several loaders is the largest."""
-        return max((supply.size for supply in self.supplies if supply.size), default=None)
+        return max((profile.size for profile in self.profiles if profile.size), default=None)
 
     @property
     def varies(self) -> bool:
-        return any(supply.first for supply in self.supplies)
+        return any(profile.first for profile in self.profiles)
 
     @property
     def is_divisible(self) -> bool:
         """Whether its size counts samples, unlike the first dimension of one graph, which counts nodes."""
-        wholes = [each for each in self.supplies if each.whole is not None and not isinstance(each.whole, Deferred)]
+        wholes = [each for each in self.profiles if each.whole is not None and not isinstance(each.whole, LazyBatch)]
         return all(form_of(each.whole, each.size) for each in wholes)
 
-    def batches(self, size: int | None = None, *, first: bool = False) -> tuple[Deferred, ...]:
+    def batches(self, size: int | None = None, *, first: bool = False) -> tuple[LazyBatch, ...]:
         """What `Job.batches` holds at this batch size: the worst batches, or the first."""
         batches = []
-        for supply in self.supplies:
-            own = supply.size_at(self.ratio(size))
-            build = partial((first and supply.first) or supply.worst, own)
-            epoch = supply.epoch(own)
-            batches.append(Deferred(build, Epoch(length=epoch.length, queues=epoch.queues) if first else epoch, own))
+        for profile in self.profiles:
+            own = profile.size_at(self.ratio(size))
+            build = partial((first and profile.first) or profile.worst, own)
+            epoch = profile.epoch(own)
+            batches.append(
+                LazyBatch(build, EpochProfile(length=epoch.length, queues=epoch.queues) if first else epoch, own)
+            )
         if (assemble := self.assemble) is None:
             return tuple(batches)
 
@@ -92,7 +94,7 @@ class Feed:
             reloaded=tuple((first, partial(together, [each.at(first) for each in epochs])) for first in reloads),
             queues=tuple(queue for each in epochs for queue in each.queues),
         )
-        return (Deferred(partial(together, [None] * len(batches)), epoch, batches[0].size),)
+        return (LazyBatch(partial(together, [None] * len(batches)), epoch, batches[0].size),)
 
     def ratio(self, size: int | None) -> Fraction:
         return Fraction(size, self.size) if size and self.size else Fraction(1)
@@ -110,7 +112,7 @@ class Loaders:
     """The Trainer's, on the batches of each."""
 
     def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
-        """The largest batch size, as `Feed.size` counts it, that every loader can fill."""
+        """The largest batch size, as `BatchSource.size` counts it, that every loader can fill."""
         counts = [
             math.ceil(count / ranks) * max(filter(None, sizes)) // size
             for count, size, ranks in zip(samples, sizes, self.ranks, strict=True)
@@ -148,19 +150,19 @@ def _assemble(structure: Any, batches: list[Any]) -> Any:
     return _filled(structure, batches).iterables
 
 
-def feed_of(loaders: Loaders, scan: Scan, *, consume_streams: bool = False) -> Feed:
+def batch_source_of(loaders: Loaders, scan: ScanLimits, *, consume_streams: bool = False) -> BatchSource:
     if not (consume_streams or all(map(is_map_style, loaders.each))):
         raise StreamError("the data is a stream")
-    supplies = [
-        supply_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
+    profiles = [
+        profile_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
         for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)
     ]
-    pairs = zip(supplies, loaders.each, strict=True)
-    supplies = [replace(supply, limit=loaders.limit, queue=queue_of(loader)) for supply, loader in pairs]
-    most = loaders.most([supply.samples for supply in supplies], [supply.size for supply in supplies])
-    return Feed(tuple(supplies), loaders.assemble, most)
+    pairs = zip(profiles, loaders.each, strict=True)
+    profiles = [replace(profile, limit=loaders.limit, queue=queue_of(loader)) for profile, loader in pairs]
+    most = loaders.most([profile.samples for profile in profiles], [profile.size for profile in profiles])
+    return BatchSource(tuple(profiles), loaders.assemble, most)
 
 
-def _taken_from(stream: Any) -> Supply:
+def _taken_from(stream: Any) -> LoaderProfile:
     batch = next(iter(stream))
-    return supply_of_batch(batch, batch_size_of(batch))
+    return profile_of_batch(batch, batch_size_of(batch))

@@ -15,7 +15,7 @@ from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.data.reading import reading_data
 from lightning_memsize.inputs.data.scan import declared_size, draw, index_batches, iterates_itself
 from lightning_memsize.isolation.sealed import run_sealed
-from lightning_memsize.records.choice import Choice, even_edges
+from lightning_memsize.records.choice import BatchChoice, even_edges
 
 # Lightning stores what it is given back in a user's CombinedLoader, so a reload can meet one of our copies.
 _ORIGINAL = "_memsize_original"
@@ -86,7 +86,7 @@ class RegroupedBatches(_Wrapper):
         return math.ceil(sum(size * times for size, times in self._lengths()) / self.batch_size)
 
 
-def original_of(loader: Any) -> Any:
+def unresized(loader: Any) -> Any:
     return getattr(loader, "__dict__", {}).get(_ORIGINAL, loader)
 
 
@@ -94,7 +94,7 @@ def is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def resized(loader: DataLoader, choice: Choice, *, alone: bool) -> DataLoader:
+def resized(loader: DataLoader, choice: BatchChoice, *, alone: bool) -> DataLoader:
     """The loader with its batch size changed in the proportion of `choice`. `alone`: it is its loop's only one."""
     batches = untracked(loader.batch_sampler)
     is_plain = type(batches) is BatchSampler
@@ -139,7 +139,9 @@ def _with_size(batches: Any, size: int) -> Any:
     return clone if longest <= size and (longest > before) == (size > batches.batch_size) else None
 
 
-def obstacle_in(loader: DataLoader, choice: Choice, *, alone: bool, shapes_vary: bool, training: bool) -> str | None:
+def obstacle_in(
+    loader: DataLoader, choice: BatchChoice, *, alone: bool, shapes_vary: bool, training: bool
+) -> str | None:
     """Why this loader cannot be resized, as the end of a sentence. Call it in a sealed process."""
     if loader.batch_sampler is None:
         return "its DataLoader has batch_size=None, so the dataset makes the batches"

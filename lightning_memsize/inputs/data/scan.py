@@ -34,7 +34,7 @@ from lightning_memsize.inputs.batches import (
     tensor_bytes,
     tensors_in,
 )
-from lightning_memsize.inputs.data.loader_profile import Sized, Spread, Supply, resize_share
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, Sized, SizeSpread, resize_share
 from lightning_memsize.inputs.data.mixes import Draws, Ladder, worst_total
 from lightning_memsize.inputs.data.values import COUNTING, Extremes
 
@@ -51,7 +51,7 @@ _LADDER_STEP = 1.3
 
 
 @dataclass(frozen=True)
-class Scan:
+class ScanLimits:
     """How much of a dataset is read in search of its largest sample."""
 
     items: int = 256
@@ -81,7 +81,7 @@ def iterates_itself(loader: DataLoader) -> bool:
     return type(loader).__iter__ is not DataLoader.__iter__
 
 
-def supply_of(loader: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
+def profile_of(loader: DataLoader, scan: ScanLimits, ranks: int = 1) -> LoaderProfile:
     """Scan a loader whose samples `ranks` processes will share."""
     deadline = time.monotonic() + scan.seconds
     if loader.batch_sampler is None:
@@ -90,10 +90,10 @@ def supply_of(loader: DataLoader, scan: Scan, ranks: int = 1) -> Supply:
     size = max(map(len, batches))
     if any(len(batch) != size for batch in batches[:-1]) and declared_size(loader) != size:
         return _from_whole_batches(loader, batches, scan, deadline)
-    supply = _from_samples(loader, batches, size, scan, deadline, ranks)
-    supply = replace(supply, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
-    share = math.ceil((supply.samples or size) / ranks)
-    return replace(supply, size=share, input_bytes=supply.input_bytes * share // size) if share < size else supply
+    profile = _from_samples(loader, batches, size, scan, deadline, ranks)
+    profile = replace(profile, ranks=ranks, drops_last=bool(getattr(loader.batch_sampler, "drop_last", False)))
+    share = math.ceil((profile.samples or size) / ranks)
+    return replace(profile, size=share, input_bytes=profile.input_bytes * share // size) if share < size else profile
 
 
 def declared_size(loader: DataLoader) -> int | None:
@@ -133,8 +133,8 @@ def _covers_dataset(loader: DataLoader) -> bool:
 
 
 def _from_samples(
-    loader: DataLoader, batches: list[Sequence[Any]], size: int, scan: Scan, deadline: float, ranks: int
-) -> Supply:
+    loader: DataLoader, batches: list[Sequence[Any]], size: int, scan: ScanLimits, deadline: float, ranks: int
+) -> LoaderProfile:
     keys, draws = _order_of(loader, batches, size, scan.epochs, ranks)
     places = batches[0] if isinstance(keys, range) else range(len(batches[0]))
     leaders, extremes = _Leaders(), Extremes()
@@ -172,14 +172,14 @@ def _from_samples(
         return builder(choose(size), None) if iterates_itself(loader) else partial(_mixed, collate, choose)
 
     largest, sizes = leaders.largest, tuple(map(int, leaders.ladder.sizes.values()))
-    supply = Supply(size, builder(first, None), None, draws.samples, len(sizes), largest.size_bytes * size)
+    profile = LoaderProfile(size, builder(first, None), None, draws.samples, len(sizes), largest.size_bytes * size)
     if not leaders.vary:
         mixes = () if iterates_itself(loader) else tuple(tuple(map(mixed, each)) for each in extremes.mixes(draws))
-        return replace(supply, others=mixes, may_vary=not is_stacked or size == 1)
-    spread = Spread(sizes, "padded", builder([leaders.smallest], None)) if min(sizes) < max(sizes) else None
-    supply = replace(supply, first=supply.worst, spread=spread)
+        return replace(profile, others=mixes, may_vary=not is_stacked or size == 1)
+    spread = SizeSpread(sizes, "padded", builder([leaders.smallest], None)) if min(sizes) < max(sizes) else None
+    profile = replace(profile, first=profile.worst, spread=spread)
     if spread is None or not _sums(loader, largest, leaders.smallest):
-        return replace(supply, worst=builder(leaders.batch(), largest))
+        return replace(profile, worst=builder(leaders.batch(), largest))
     # A batch that was seen is the least that the worst can be.
     seen_mean = sum(item.elements for item in first) / size
     heads = [(float(item.elements), item) for item in leaders.longest()]
@@ -188,7 +188,7 @@ def _from_samples(
         return max(worst_total(leaders.ladder.sizes, count, draws), seen_mean * count, largest.elements)
 
     return replace(
-        supply,
+        profile,
         worst=mixed(lambda count: leaders.ladder.mix(count, draws, total(count), heads)),
         input_bytes=int(largest.size_bytes * total(size) / largest.elements),
         spread=spread._replace(kind="summed", worst_total=total),
@@ -234,7 +234,7 @@ def _sums(loader: DataLoader, largest: _Item, smallest: _Item) -> bool:
     return large - mixed > (largest.size_bytes - smallest.size_bytes) / 2 > 0
 
 
-def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, deadline: float) -> Supply:
+def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: ScanLimits, deadline: float) -> LoaderProfile:
     """Scan by batch, for a sampler that fills each up to a number of tokens or a dataset that yields whole ones."""
     batched = loader.batch_sampler is not None
     extremes = [max(batches, key=len), min(batches[:-1], key=len)] if batched else []
@@ -260,8 +260,8 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: Scan, dead
     size = max(map(len, batches)) if batched else largest.key
     samples = sum(map(len, batches)) if batched else size and size * len(batches)
     varies = first.shapes != largest.shapes
-    spread = Spread(tuple(sizes), "batches", partial(resize_share, smallest.value, smallest.key, size))
-    return Supply(
+    spread = SizeSpread(tuple(sizes), "batches", partial(resize_share, smallest.value, smallest.key, size))
+    return LoaderProfile(
         size,
         partial(resize_share, largest.value, largest.key, size),
         partial(resize_share, first.value, first.key, size) if varies else None,

@@ -13,11 +13,11 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.inputs.batches import batch_size_of, has_dimension
 from lightning_memsize.inputs.cutting.owners import holders_of
-from lightning_memsize.inputs.data.loader_profile import Supply, resize_share, supply_of_batch
-from lightning_memsize.inputs.data.loaders import Feed, Loaders, StreamError, feed_of, loaders_of
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch, resize_share
+from lightning_memsize.inputs.data.loaders import BatchSource, Loaders, StreamError, batch_source_of, loaders_of
 from lightning_memsize.inputs.data.reading import Unreadable, reading_data
 from lightning_memsize.inputs.data.reloading import is_reloaded, with_later_epochs
-from lightning_memsize.inputs.data.scan import Scan
+from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation import seal
 from lightning_memsize.records.job import Job
@@ -28,15 +28,15 @@ from lightning_memsize.units import Budget
 
 VALIDATION = "validation"
 """The role of the validation loop inside `fit`. The main loop's role is the stage."""
-_DEFAULT_SCAN = Scan()
+_DEFAULT_SCAN = ScanLimits()
 
 
 @dataclass(frozen=True)
 class Workload:
     job: Job
     """The run as it was requested, with its worst batches."""
-    main: Feed | None = None
-    validation: Feed | None = None
+    main: BatchSource | None = None
+    validation: BatchSource | None = None
     loaders: dict[str, Loaders] = dataclasses.field(default_factory=dict)
     """Those that were read, by role: the stage, or "validation"."""
 
@@ -74,7 +74,7 @@ def workload_of(
     budget: Budget | None = None,
     example_batch: Any = None,
     consume_streams: bool = False,
-    scan: Scan = _DEFAULT_SCAN,
+    scan: ScanLimits = _DEFAULT_SCAN,
     resizing: bool = False,
     skipped: Collection[str] = (),
 ) -> Workload:
@@ -86,9 +86,9 @@ def workload_of(
     job = dataclasses.replace(job_of(trainer, target, budget), may_resize=resizing)
     loaders: dict[str, Loaders] = {}
     notes: list[Note] = []
-    scan = dataclasses.replace(scan, epochs=(job.course.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
+    scan = dataclasses.replace(scan, epochs=(job.schedule.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
 
-    def read(role: str, scan: Scan) -> Feed | Failure:
+    def read(role: str, scan: ScanLimits) -> BatchSource | Failure:
         try:
             if scan.items == 0:
                 raise StreamError("scan_items=0")
@@ -96,46 +96,48 @@ def workload_of(
                 raise StreamError("this system cannot keep data code from writing files")
             with reading_data():
                 found = loaders_of(trainer, role)
-                feed = feed_of(found, scan, consume_streams=consume_streams)
+                batch_source = batch_source_of(found, scan, consume_streams=consume_streams)
         except (StreamError, Unreadable) as error:
             return Failure("stream", str(error))
         except Exception as error:
             return Failure("unreadable", describe(error))
         loaders[role] = found
         if not is_reloaded(trainer, role):
-            return feed
-        later = with_later_epochs(feed, trainer, role, scan)
+            return batch_source
+        later = with_later_epochs(batch_source, trainer, role, scan)
         notes.extend([] if later else [Omission("reloaded")])
-        return later or feed
+        return later or batch_source
 
-    main: Feed | Failure | None
+    main: BatchSource | Failure | None
     if job.stage in skipped:
         main = None
     elif example_batch is None:
         main = read(job.stage, scan)
     else:
-        main = _example_feed(example_batch, read(job.stage, Scan(min(scan.items, 1))) if resizing else None)
+        main = _example_feed(example_batch, read(job.stage, ScanLimits(min(scan.items, 1))) if resizing else None)
     validates = job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped
     validation = read(VALIDATION, scan) if validates else None
     job = dataclasses.replace(job, notes=tuple(notes))
-    if isinstance(validation, Feed):
+    if isinstance(validation, BatchSource):
         job = dataclasses.replace(job, validation_batches=validation.batches())
     elif validation is not None:
         job, validation = dataclasses.replace(job, validation_fallback=Omission("validation_unread")), None
-    if not isinstance(main, Feed):
+    if not isinstance(main, BatchSource):
         return Workload(dataclasses.replace(job, unread=main), None, validation, loaders)
     job = dataclasses.replace(job, batches=main.batches(), batch_size=main.size)
     return Workload(job, main, validation, loaders)
 
 
-def _example_feed(example: Any, real: Feed | Failure | None) -> Feed:
+def _example_feed(example: Any, real: BatchSource | Failure | None) -> BatchSource:
     """Batches like the example. When the `real` loader is to be resized, they follow its size."""
     count = batch_size_of(example)
-    if not isinstance(real, Feed) or real.size is None:
-        return Feed((supply_of_batch(example, count),))
+    if not isinstance(real, BatchSource) or real.size is None:
+        return BatchSource((profile_of_batch(example, count),))
     if has_dimension(example, real.size):
-        return Feed((Supply(real.size, partial(resize_share, example, count, real.size)),), most=real.most)
-    return Feed((dataclasses.replace(supply_of_batch(example, count), size=real.size),), most=real.most)
+        return BatchSource(
+            (LoaderProfile(real.size, partial(resize_share, example, count, real.size)),), most=real.most
+        )
+    return BatchSource((dataclasses.replace(profile_of_batch(example, count), size=real.size),), most=real.most)
 
 
 def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
@@ -143,4 +145,4 @@ def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
     size = job.batch_size or batch_size or batch_size_of(job.batches)
     if not job.batches or size is None:
         return Workload(job)
-    return Workload(job, Feed(tuple(supply_of_batch(batch, size) for batch in job.batches)))
+    return Workload(job, BatchSource(tuple(profile_of_batch(batch, size) for batch in job.batches)))

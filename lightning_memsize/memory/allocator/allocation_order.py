@@ -17,7 +17,7 @@ from lightning_memsize.records.trace import (
 )
 
 
-class Schedule:
+class AllocationOrder:
     """A trace's allocations and frees. A position counts the changes so far, so 0 is the empty device."""
 
     def __init__(self, trace: Trace, *, until_reusable: bool = False) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import islice
 
-from lightning_memsize.memory.allocator.allocation_order import Schedule
+from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.replay import Replayer
 from lightning_memsize.memory.allocator.whole_run import variants_of, whole_run
-from lightning_memsize.records.schedule import Course
+from lightning_memsize.records.schedule import RunSchedule
 from lightning_memsize.records.trace import Block, Event, Trace
 from lightning_memsize.units import MIB
 
@@ -27,29 +27,29 @@ _STRAY_ROOM = 20 * MIB
 
 def needs_of(
     trace: Trace,
-    course: Course,
+    schedule: RunSchedule,
     before: Sequence[Event],
-    replayer_of: Callable[[Schedule], Replayer],
+    replayer_of: Callable[[AllocationOrder], Replayer],
     floor_bytes: int,
     room_bytes: int,
 ) -> tuple[int, int]:
     """What the allocator reserves in this much room, and the capacity needed. Its tensors alone take `floor_bytes`."""
     variants = list(variants_of(trace))
-    fixed_run = cache(lambda variant: whole_run(variants[variant], course, before))
+    fixed_run = cache(lambda variant: whole_run(variants[variant], schedule, before))
 
     def replayed(draw: int, strays: int = 0) -> tuple[int, int]:
         variant = draw % len(variants)
-        run = whole_run(variants[variant], course, before, draw) if course.is_random else fixed_run(variant)
+        run = whole_run(variants[variant], schedule, before, draw) if schedule.is_random else fixed_run(variant)
         replayer = replayer_of(_with_strays(run, strays, random.Random(draw)) if strays else run)
         if strays and replayer.survives(room_bytes + strays * _STRAY_ROOM):
             return 0, 0
         here = None if strays else replayer.within(room_bytes)
         least_bytes = floor_bytes if here else max(floor_bytes, room_bytes + 1)
         # With random batches success at one capacity may be luck, so the run is given what its worst moment takes.
-        needed = replayer.capacity_from(least_bytes) if course.is_random else replayer.least_capacity(least_bytes - 1)
+        needed = replayer.capacity_from(least_bytes) if schedule.is_random else replayer.least_capacity(least_bytes - 1)
         return (here or replayer.roomy).reserved_bytes, needed
 
-    if not course.is_random:
+    if not schedule.is_random:
         needs = list(map(replayed, range(len(variants))))
         if max(needed for _, needed in needs) <= room_bytes < max(reserved for reserved, _ in needs) * _CLOSE:
             draws = range(_DRAWS_WITH_STRAYS * len(variants))
@@ -69,7 +69,7 @@ def _tail(needs: list[int], variants: int) -> int:
     return max(*needs, math.ceil(max(map(statistics.fmean, groups)) + _DEVIATIONS * deviation))
 
 
-def _with_strays(run: Schedule, count: int, picker: random.Random) -> Schedule:
+def _with_strays(run: AllocationOrder, count: int, picker: random.Random) -> AllocationOrder:
     """The run with a few small tensors that the trace does not know, as logging and libraries make.
 
     They take little room, but can push a lasting tensor into a large segment. A run that only fits without is lucky.

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator
 
 from lightning_memsize.memory.allocator.caching import SMALL_REQUEST_BYTES
-from lightning_memsize.records.target import Piece, Segment
+from lightning_memsize.records.target import Segment, SegmentBlock
 from lightning_memsize.records.trace import Alloc, Block, Event, Free, Trace
 
 HELD = "already on the GPU"
 
 
-def held_pieces(segments: Collection[Segment], trace: Trace) -> set[Piece]:
+def held_pieces(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock]:
     """Without the module's own tensors, and the libraries' workspaces that an earlier run left for this one."""
     allocated = (event.block for event in trace.events if type(event) is Alloc) if segments else ()
     workspaces = [block.size_bytes for block in allocated if block.category == "workspace" and not block.optional]
@@ -24,7 +24,7 @@ def held_pieces(segments: Collection[Segment], trace: Trace) -> set[Piece]:
     return held
 
 
-def layout_of(segments: Collection[Segment], held: Collection[Piece]) -> Iterator[Event]:
+def layout_of(segments: Collection[Segment], held: Collection[SegmentBlock]) -> Iterator[Event]:
     """Events that leave an empty allocator with these pieces in use, and the same gaps beside them."""
     gaps = []
     for segment in segments:

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 
-from lightning_memsize.memory.allocator.allocation_order import Schedule
+from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.caching import CachingAllocator, Chunk, simulated_driver
 from lightning_memsize.memory.allocator.expandable import ExpandableAllocator
 from lightning_memsize.memory.allocator.settings import Settings
@@ -24,7 +24,7 @@ class Replay:
 
 
 class Replayer:
-    def __init__(self, schedule: Schedule, settings: Settings, torch_version: tuple[int, int]) -> None:
+    def __init__(self, schedule: AllocationOrder, settings: Settings, torch_version: tuple[int, int]) -> None:
         self._schedule = schedule
         self._settings = settings
         # From 2.14 ties go to the oldest segment (pytorch/pytorch#183591). Before, they go to the lowest address,

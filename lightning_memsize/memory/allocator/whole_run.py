@@ -13,16 +13,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lightning_memsize.memory.allocator.allocation_order import Schedule
+from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.caching import segment_bytes
-from lightning_memsize.records.schedule import Course, Epoch
+from lightning_memsize.records.schedule import EpochProfile, RunSchedule
 from lightning_memsize.records.trace import (
     Alloc,
     Block,
     EmptyCache,
     Event,
     Free,
-    Needs,
+    NeedsWorkspace,
     Phase,
     Retire,
     Section,
@@ -45,7 +45,7 @@ class _Piece(NamedTuple):
     events: list[Event]
 
 
-class WholeRun(Schedule):
+class WholeRun(AllocationOrder):
     """A schedule that grows by pieces, each of which may be played many times and in any order."""
 
     def __init__(self, lasting: dict[Block, Any], exponents: dict[Any, float]) -> None:
@@ -72,7 +72,7 @@ class WholeRun(Schedule):
             elif type(event) is Free and event.block in retired:
                 if (index := retired.pop(event.block)) is not None:
                     changes.append(~index)
-            elif isinstance(event, Alloc | Free | Needs):
+            elif isinstance(event, Alloc | Free | NeedsWorkspace):
                 block = event.block
                 key = self._lasting.get(block, block)
                 if type(event) is Free:
@@ -138,15 +138,15 @@ def _freed_at_once(event: Event) -> Event:
     return Free(event.block) if type(event) is Retire else event
 
 
-def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
+def whole_run(variant: Variant, schedule: RunSchedule, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
     """The run, after the events that came `before` it. If its batches vary at random, each `draw` differs."""
     sections = _sections(variant.trace.events)
     setup, *training = sections["training"]
     clearing, *inference = sections.get("inference", [_Piece(None, [])])
-    epochs = [*course.inference, *[Epoch()] * (len(inference) - len(course.inference))]
+    epochs = [*schedule.inference, *[EpochProfile()] * (len(inference) - len(schedule.inference))]
     steady = [piece for piece in training if piece.step and piece.step.steady]
-    exponents = _exponents(steady, sections.get("smaller training", []), course.training.smaller_share)
-    exponents |= _exponents(steady, [_Piece(None, variant.trace.least_events)], course.training.least_share)
+    exponents = _exponents(steady, sections.get("smaller training", []), schedule.training.smaller_share)
+    exponents |= _exponents(steady, [_Piece(None, variant.trace.least_events)], schedule.training.least_share)
     for piece, smaller, epoch in zip(inference, sections.get("smaller inference", [])[1:], epochs, strict=False):
         exponents |= _exponents([piece], [smaller], epoch.smaller_share)
     inference_end, epoch_end = (sections.get(name, []) for name in ("inference end", "epoch end"))
@@ -168,14 +168,14 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
         run.changes += late
 
     run = WholeRun(lasting, exponents)
-    shares, *draws = (_shares(epoch, draw) for epoch in (course.training, *epochs))
+    shares, *draws = (_shares(epoch, draw) for epoch in (schedule.training, *epochs))
     # Lightning empties the cache once the strategy is set up. One that does more after that marks the place.
     emptying = [] if any(isinstance(event, EmptyCache) for event in setup.events) else [EmptyCache()]
     run.play(_Piece(None, [*before, *setup.events, *emptying]))
-    if course.sanity_batches or not training:
-        evaluate(run, draws, course.sanity_batches if training else math.inf)
+    if schedule.sanity_batches or not training:
+        evaluate(run, draws, schedule.sanity_batches if training else math.inf)
     cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
-    for steps in _epochs(course, affordable, bool(inference)) if training else ():
+    for steps in _epochs(schedule, affordable, bool(inference)) if training else ():
         for batches, last_share in steps:
             _optimizer_step(run, next(cycles), batches, shares, last_share)
         evaluate(run, draws)
@@ -184,10 +184,10 @@ def whole_run(variant: Variant, course: Course, before: Sequence[Event] = (), dr
     return run
 
 
-def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[tuple[int, float]]]:
+def _epochs(schedule: RunSchedule, affordable: int, validates: bool) -> Iterator[list[tuple[int, float]]]:
     """For each epoch, its optimizer steps: how many batches each has, and the share of the last of them."""
-    epoch, accumulate = course.training, course.accumulate
-    count = min(course.epochs or _MOST_EPOCHS, _MOST_EPOCHS if affordable >= _MOST_EPOCHS * 2 else 2)
+    epoch, accumulate = schedule.training, schedule.accumulate
+    count = min(schedule.epochs or _MOST_EPOCHS, _MOST_EPOCHS if affordable >= _MOST_EPOCHS * 2 else 2)
     count = count if validates or epoch.last_share < 1 else 1
     most = max(affordable // count, 2 if count > 1 else 3)
     most = most if epoch.varies else min(most, _MOST_STEPS * _MOST_EPOCHS // count)
@@ -195,7 +195,7 @@ def _epochs(course: Course, affordable: int, validates: bool) -> Iterator[list[t
     steps = [(accumulate, 1.0)] * min(full, most - 1) + [(rest + 1, epoch.last_share)]
     # The rehearsed steps are always played, however short the run is.
     steps = steps if len(steps) * count > 1 else steps * 2
-    left = max(course.steps or count * (full + 2), 2)
+    left = max(schedule.steps or count * (full + 2), 2)
     for _ in range(count):
         yield steps if left > full else [(accumulate, 1.0)] * min(left, most)
         if (left := left - full - 1) <= 0:
@@ -220,7 +220,7 @@ def _optimizer_step(
     run.play(last, next(shares) * last_share)
 
 
-def _shares(epoch: Epoch, draw: int) -> Iterator[float]:
+def _shares(epoch: EpochProfile, draw: int) -> Iterator[float]:
     """Random batches, each followed by the worst. A long run meets that order sooner or later, and it fails first."""
     picker = random.Random(draw)
     shares = picker.sample(epoch.shares, len(epoch.shares))
@@ -244,7 +244,7 @@ def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
             pieces.append(_Piece(event, []))
         elif isinstance(event, Phase | EmptyCache):
             pieces[-1].events.append(event)
-        elif isinstance(event, Alloc | Free | Needs | Retire) and event.block.size_bytes:
+        elif isinstance(event, Alloc | Free | NeedsWorkspace | Retire) and event.block.size_bytes:
             if event.block in freed:
                 continue
             # Other streams finish with a batch's blocks before the next batch, whatever that is.

@@ -39,7 +39,7 @@ def _on_the_host(single: Trace, needs: HostNeeds, job: Job) -> dict[Ceiling, flo
 
 
 def _in_kernels(single: Trace, job: Job) -> dict[Ceiling, float]:
-    if job.target.card is None:
+    if job.target.gpu is None:
         return {}
     blocks = [event.block for event in single.events if type(event) is Alloc and len(event.block.shape) >= 4]
     blocks = [block for block in blocks if block.category in ("activations", "inputs", "temporaries")]

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_memsize.memory.allocator.allocation_order import Schedule
+from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.capacity import needs_of
 from lightning_memsize.memory.allocator.held import HELD, held_pieces, layout_of
 from lightning_memsize.memory.allocator.replay import Replayer
 from lightning_memsize.memory.allocator.settings import parse_settings
 from lightning_memsize.records.figures import LiveTensor, Moment
-from lightning_memsize.records.schedule import Course
-from lightning_memsize.records.target import Card, Target
+from lightning_memsize.records.schedule import RunSchedule
+from lightning_memsize.records.target import GpuSpec, Target
 from lightning_memsize.records.trace import CATEGORIES, HOOKS, NOTABLE_HOOK_BYTES, PHASES, Alloc, Block, Trace
 from lightning_memsize.units import GIB, MIB, format_bytes
 
@@ -27,7 +27,7 @@ HEAP_REQUEST_BYTES = 32 * MIB
 # Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
 # the worst run, since the same run grows by very different amounts from one time to the next.
 HEAP_SLACK = 1.3
-_ANY_COURSE = Course()
+_ANY_SCHEDULE = RunSchedule()
 _TIMELINE_MOMENTS = 300
 _LARGEST_TENSORS = 10
 
@@ -50,7 +50,7 @@ class Footprint:
 class Usage:
     """What a schedule holds over time, given the bytes that each block really takes."""
 
-    def __init__(self, schedule: Schedule, sizes: Sequence[int]) -> None:
+    def __init__(self, schedule: AllocationOrder, sizes: Sequence[int]) -> None:
         self._schedule = schedule
         self._sizes = sizes
         self._levels = schedule.levels(sizes)
@@ -122,55 +122,59 @@ class Usage:
 
 
 def measure(
-    trace: Trace, target: Target, ranks: int = 1, course: Course = _ANY_COURSE, host: dict[str, int] | None = None
+    trace: Trace,
+    target: Target,
+    ranks: int = 1,
+    schedule: RunSchedule = _ANY_SCHEDULE,
+    host: dict[str, int] | None = None,
 ) -> Footprint:
-    """The memory of one device of `ranks`, over a run that takes this `course`. A CPU also has the `host` to hold."""
-    if target.card is None:
-        return _on_host(Schedule(trace), target, dict(host or {}) if target.kind == "cpu" else {})
-    return _on_card(trace, target, target.card, ranks, course)
+    """The memory of one device of `ranks`, over a run that takes this `schedule`. A CPU also has the `host` to hold."""
+    if target.gpu is None:
+        return _on_host(AllocationOrder(trace), target, dict(host or {}) if target.kind == "cpu" else {})
+    return _on_gpu(trace, target, target.gpu, ranks, schedule)
 
 
-def context_bytes(card: Card) -> int:
+def context_bytes(gpu: GpuSpec) -> int:
     """The CUDA context once its kernels are loaded, which is outside the allocator.
 
     Reports: 300 to 400 MB (pytorch/pytorch#107667), 426 MiB on an RTX 6000 Ada, 863 MiB on an A100
     (erees.dev/transformer-memory), and up to 1 GB on an H100.
     """
-    return GIB if card.capability == (8, 0) or card.capability >= (9, 0) else 512 * MIB
+    return GIB if gpu.capability == (8, 0) or gpu.capability >= (9, 0) else 512 * MIB
 
 
-def _on_card(trace: Trace, target: Target, card: Card, ranks: int, course: Course) -> Footprint:
+def _on_gpu(trace: Trace, target: Target, gpu: GpuSpec, ranks: int, schedule: RunSchedule) -> Footprint:
     settings = parse_settings(target.allocator_config)
     nccl_bytes = NCCL_BYTES if ranks > 1 else 0
     # What a live card's process has set up is already missing from its free memory.
-    outside = {"context": 0 if target.live else context_bytes(card), "nccl": 0 if target.has_nccl else nccl_bytes}
+    outside = {"context": 0 if target.live else context_bytes(gpu), "nccl": 0 if target.has_nccl else nccl_bytes}
     room_bytes = target.free_bytes - sum(outside.values())
     held = held_pieces(target.segments, trace)
     held_bytes = sum(piece.size_bytes for piece in held)
 
     # The peak is that on an otherwise empty card, so that it does not move with what other processes hold.
     steps = replace(trace, events=[Alloc(Block(held_bytes, "buffers", name=HELD)), *trace.events])
-    replayer = Replayer(Schedule(steps, until_reusable=True), settings, target.torch_version)
-    alone = replayer.within(card.total_bytes - context_bytes(card) - nccl_bytes) or replayer.roomy
-    schedule = Schedule(steps)
-    usage = Usage(schedule, alone.granted_bytes)
+    replayer = Replayer(AllocationOrder(steps, until_reusable=True), settings, target.torch_version)
+    alone = replayer.within(gpu.total_bytes - context_bytes(gpu) - nccl_bytes) or replayer.roomy
+    order = AllocationOrder(steps)
+    usage = Usage(order, alone.granted_bytes)
 
-    floor_bytes = max(schedule.levels([0 if block.optional else block.size_bytes for block in schedule.blocks]))
+    floor_bytes = max(order.levels([0 if block.optional else block.size_bytes for block in order.blocks]))
     reserved_bytes, capacity_bytes = needs_of(
         trace,
-        course,
+        schedule,
         list(layout_of(target.segments, held)),
         partial(Replayer, settings=settings, torch_version=target.torch_version),
         floor_bytes,
         room_bytes,
     )
     notes = settings.notes
-    if held_bytes > card.total_bytes // 100:
+    if held_bytes > gpu.total_bytes // 100:
         notes += (f"The {format_bytes(held_bytes)} that this process already holds on the GPU is counted as buffers.",)
     return _footprint(usage, max(reserved_bytes, usage.peak_bytes), capacity_bytes, outside, notes)
 
 
-def _on_host(schedule: Schedule, target: Target, outside: dict[str, int]) -> Footprint:
+def _on_host(schedule: AllocationOrder, target: Target, outside: dict[str, int]) -> Footprint:
     usage = Usage(schedule, [block.size_bytes for block in schedule.blocks])
     notes = ("The MPS allocator is not modelled: sizes and overhead follow the CPU's rules.",)
     churned = [0] * len(schedule.blocks)

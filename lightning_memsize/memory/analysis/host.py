@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Growth, Omission
-from lightning_memsize.records.schedule import Epoch
+from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.units import FP32_BYTES, format_bytes
 
@@ -24,8 +24,10 @@ class _State(NamedTuple):
 
 def host_needs(single: Trace, job: Job) -> HostNeeds:
     """From the trace of the whole model on one device."""
-    state, course = _State(single.highest_bytes("parameters"), single.highest_bytes("optimizer_state")), job.course
-    main, *others = (course.training, *course.inference) if job.stage == "fit" else course.inference or [Epoch()]
+    state, schedule = _State(single.highest_bytes("parameters"), single.highest_bytes("optimizer_state")), job.schedule
+    main, *others = (
+        (schedule.training, *schedule.inference) if job.stage == "fit" else schedule.inference or [EpochProfile()]
+    )
     queues = [_queued(main, single.input_bytes, job), *(_queued(each, 0, job) for each in others)]
     # The queues are used up by the end of an epoch, so only validation within one finds that of training full.
     overlap = job.loop is not None and not 0 < job.loop.validations <= 1
@@ -53,7 +55,7 @@ def shortages(needs: HostNeeds, job: Job) -> Iterator[Omission]:
         yield Omission("shared_short", format_bytes(shared_bytes), format_bytes(host.shared_bytes))
 
 
-def _queued(epoch: Epoch, input_bytes: int, job: Job) -> tuple[int, int]:
+def _queued(epoch: EpochProfile, input_bytes: int, job: Job) -> tuple[int, int]:
     """What a loop's loaders hold, and how much of that is shared (torch/utils/data/dataloader.py)."""
     total_bytes = shared_bytes = 0
     for workers, prefetch, pinned, batch_bytes in epoch.queues:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_memsize._compat.gpu_state import CardState, card_state, requested_bytes
+from lightning_memsize._compat.gpu_state import GpuState, gpu_state, requested_bytes
 from lightning_memsize._compat.out_of_memory import is_on_the_host
 from lightning_memsize.inputs.devices import torch_version
 from lightning_memsize.inputs.host_memory import host_memory
@@ -21,7 +21,7 @@ _SHORTAGE_FIX = "a smaller batch with more accumulation, lower precision, or act
 
 
 @dataclass(frozen=True)
-class Scene:
+class OomContext:
     """Where the run was."""
 
     phase: str
@@ -34,7 +34,7 @@ class Scene:
     ranks: int = 1
 
 
-def account(error: BaseException, scene: Scene, device: torch.device) -> str:
+def account(error: BaseException, scene: OomContext, device: torch.device) -> str:
     where = f"Out of memory in {scene.phase}, on rank {scene.rank} at step {scene.step}"
     if scene.shapes:
         where += ", with a batch of shape " + ", ".join(str(list(shape)) for shape in scene.shapes)
@@ -45,7 +45,7 @@ def account(error: BaseException, scene: Scene, device: torch.device) -> str:
     return "\n  ".join(filter(None, lines))
 
 
-def _comparison(scene: Scene) -> str:
+def _comparison(scene: OomContext) -> str:
     measured = format_bytes(max(scene.measured.values())) if scene.measured else "nothing"
     if scene.estimate is None:
         return f"No peak was predicted for this device; measured {measured} before the failure."
@@ -55,22 +55,22 @@ def _comparison(scene: Scene) -> str:
     )
 
 
-def _cause(error: BaseException, scene: Scene, device: torch.device) -> tuple[str, str]:
+def _cause(error: BaseException, scene: OomContext, device: torch.device) -> tuple[str, str]:
     text = " ".join(str(error).split())
     request_bytes = requested_bytes(text)
     asked = f"{format_bytes(request_bytes)} more was asked for" if request_bytes else "an allocation failed"
     if is_on_the_host(error):
         available = format_bytes(host_memory().available_bytes)
         return f"shortage of host memory: {asked}, with {available} available", _SHORTAGE_FIX
-    state = card_state(text, device, scene.ranks)
+    state = gpu_state(text, device, scene.ranks)
     if state is None:
         return f"shortage: {asked}", _SHORTAGE_FIX
     # The run needs this much, whatever became of this request.
     need_bytes = max(state.allocated_bytes + request_bytes, scene.estimate.peak_bytes if scene.estimate else 0)
-    return _on_card(state, request_bytes, need_bytes, asked)
+    return _on_gpu(state, request_bytes, need_bytes, asked)
 
 
-def _on_card(state: CardState, request_bytes: int, need_bytes: int, asked: str) -> tuple[str, str]:
+def _on_gpu(state: GpuState, request_bytes: int, need_bytes: int, asked: str) -> tuple[str, str]:
     room_bytes = state.reserved_bytes + state.free_bytes
     limit_bytes = state.allowed_bytes or state.total_bytes
     is_capped = limit_bytes < room_bytes

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.plan.search.probe import Probe, Seen, probe
-from lightning_memsize.records.additivity import Additivity, Doubt, Key, Rule, Tokens
+from lightning_memsize.records.additivity import Additivity, Caveat, JoinRule, Tokens, ValueKey
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal.tracing.dependence import Flow, Term
 from lightning_memsize.rehearsal.tracing.source_lines import definition_line
@@ -19,8 +19,8 @@ _MULTIPLES = (1, 4, 8)
 def additivity_of(workload: Workload) -> Additivity:
     """Return that of the workload's main loop."""
     job = workload.job
-    known = Additivity(doubts=tuple(_batch_norm(job)))
-    unchecked = replace(known, doubts=(*known.doubts, Doubt("unchecked")))
+    known = Additivity(caveats=tuple(_batch_norm(job)))
+    unchecked = replace(known, caveats=(*known.caveats, Caveat("unchecked")))
     if not (workload.main and workload.batch_size):
         return unchecked
     plain = probe(workload, workload.batch_size, None)
@@ -28,7 +28,7 @@ def additivity_of(workload: Workload) -> Additivity:
         return unchecked
     primes = (prime for prime in _PRIMES if all(number % prime for number in plain.numbers if number))
     # Loaders of different sizes keep their proportions, and each must get a multiple of the prime.
-    unit = workload.batch_size // math.gcd(*(supply.size or 0 for supply in workload.main.supplies))
+    unit = workload.batch_size // math.gcd(*(profile.size or 0 for profile in workload.main.profiles))
     probes = (probe(workload, prime * times * unit, prime) for prime, times in zip(primes, _MULTIPLES, strict=False))
     prime = next((each for each in probes if each and not each.is_ambiguous), None)
     if prime is None:
@@ -64,28 +64,28 @@ def _with_loss(known: Additivity, plain: Probe, prime: Probe, job: Job) -> Addit
     step = definition_line(job.module.training_step)
     per_token = next((term.per_token for term in loss.terms if term.per_token is not None), None)
     if loss.kind in ("mixed", "part"):
-        doubt = loss.doubt or Doubt("selection", step)
+        caveat = loss.caveat or Caveat("selection", step)
     elif loss.terms == {Term()}:
         if not _has_unseen_padding(plain, prime):
             return known
-        doubt = Doubt("tokens", step)
+        caveat = Caveat("tokens", step)
     elif loss.terms == {Term(1)}:
         if plain.factors == prime.factors:
             return replace(known, loss="sum")
-        doubt = Doubt("tokens", step)
+        caveat = Caveat("tokens", step)
     elif per_token is not None:
-        doubt = Doubt("tokens", per_token or step)
+        caveat = Caveat("tokens", per_token or step)
         if known.tokens and _is_per_token(loss):
-            return replace(known, loss="tokens", unless_cut=(doubt,))
+            return replace(known, loss="tokens", unless_cut=(caveat,))
     else:
-        doubt = Doubt("not_mean", step)
-    return replace(known, doubts=(*known.doubts, doubt))
+        caveat = Caveat("not_mean", step)
+    return replace(known, caveats=(*known.caveats, caveat))
 
 
 def _with_values(known: Additivity, plain: Probe, prime: Probe) -> Additivity:
     """Add the rule of each value that the step logs or returns."""
-    rules: dict[Key, Rule] = {}
-    doubts = list(known.doubts)
+    rules: dict[ValueKey, JoinRule] = {}
+    caveats = list(known.caveats)
     for key, calls in prime.values.items():
         is_constant = [each.number for each in calls] == [each.number for each in plain.values.get(key, ())]
         found = {_rule(each, known.tokens, prime.size, is_constant=is_constant) for each in calls}
@@ -95,8 +95,8 @@ def _with_values(known: Additivity, plain: Probe, prime: Probe) -> Additivity:
         )
         if rule is not None and not is_suspect:
             rules[key] = rule
-        doubts += [flow.doubt for each in calls if each.has_rows for flow in each.flows if _mixes_samples(flow)]  # type: ignore[misc]
-    return replace(known, rules=rules, doubts=tuple(dict.fromkeys(doubts)))
+        caveats += [flow.caveat for each in calls if each.has_rows for flow in each.flows if _mixes_samples(flow)]  # type: ignore[misc]
+    return replace(known, rules=rules, caveats=tuple(dict.fromkeys(caveats)))
 
 
 def _is_divided(plain: Probe, prime: Probe) -> bool:
@@ -112,10 +112,10 @@ def _is_multiple(number: float, size: int) -> bool:
 
 
 def _mixes_samples(flow: Flow) -> bool:
-    return flow.kind == "mixed" and flow.doubt is not None and flow.doubt.kind == "compares"
+    return flow.kind == "mixed" and flow.caveat is not None and flow.caveat.kind == "compares"
 
 
-def _rule(seen: Seen, tokens: Tokens | None, size: int, *, is_constant: bool) -> Rule | None:
+def _rule(seen: Seen, tokens: Tokens | None, size: int, *, is_constant: bool) -> JoinRule | None:
     if seen.has_rows:
         return "rows"
     if seen.flows:
@@ -126,7 +126,7 @@ def _rule(seen: Seen, tokens: Tokens | None, size: int, *, is_constant: bool) ->
     return "sum" if seen.number and seen.number % size == 0 else None
 
 
-def _rule_of_flow(flow: Flow, tokens: Tokens | None) -> Rule | None:
+def _rule_of_flow(flow: Flow, tokens: Tokens | None) -> JoinRule | None:
     if flow.kind == "constant":
         return "same"
     if flow.kind != "total":
@@ -139,15 +139,15 @@ def _rule_of_flow(flow: Flow, tokens: Tokens | None) -> Rule | None:
 
 
 def _with_state(known: Additivity, prime: Probe, job: Job) -> Additivity:
-    kept, doubts, unless_cut = set(), list(known.doubts), list(known.unless_cut)
+    kept, caveats, unless_cut = set(), list(known.caveats), list(known.unless_cut)
     for name, (line, is_steady) in prime.changes.items():
         # Putting back a change that only some calls make could lose it.
         if is_steady and job.parallelism.keeps_weights_whole and prime.times[name] == prime.calls:
             kept.add(name)
-        (unless_cut if name in kept else doubts).append(Doubt("state", line, name))
-    return replace(known, kept=frozenset(kept), doubts=tuple(doubts), unless_cut=tuple(unless_cut))
+        (unless_cut if name in kept else caveats).append(Caveat("state", line, name))
+    return replace(known, kept=frozenset(kept), caveats=tuple(caveats), unless_cut=tuple(unless_cut))
 
 
-def _batch_norm(job: Job) -> list[Doubt]:
+def _batch_norm(job: Job) -> list[Caveat]:
     is_training = job.stage == "fit" and any(is_batch_norm(part) and part.training for part in job.module.modules())
-    return [Doubt("batch_norm")] if is_training else []
+    return [Caveat("batch_norm")] if is_training else []

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Literal
 
-from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import Workload, workload_of_job
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.changes import with_expandable_segments
 from lightning_memsize.plan.search.fixes import fixes_for
-from lightning_memsize.records.notes import Later, describe
+from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import nothing_fits, worded
 
@@ -30,20 +30,22 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
     return (evaluation.with_notes(messages.CUT_SHORT) if is_cut_short else evaluation).grounded()
 
 
-def _with_the_data(evaluation: Evaluation, feed: Feed) -> Evaluation:
+def _with_the_data(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
     """Say how much of the dataset was seen. A first batch that needs more than the worst takes its place."""
     job = evaluation.job
-    seen, total = (sum(getattr(supply, name) or 0 for supply in feed.supplies) for name in ("seen", "samples"))
-    if not feed.varies:
-        by_values = Later("values") in evaluation.records
-        is_open = seen < total and (by_values or any(supply.may_vary for supply in feed.supplies))
+    seen, total = (
+        sum(getattr(profile, name) or 0 for profile in batch_source.profiles) for name in ("seen", "samples")
+    )
+    if not batch_source.varies:
+        by_values = LatePeak("values") in evaluation.records
+        is_open = seen < total and (by_values or any(profile.may_vary for profile in batch_source.profiles))
         return evaluation.with_notes(messages.partly_seen(seen, total)) if is_open else evaluation
     size = job.cut.batch_size if job.cut else job.batch_size
-    first = evaluate(replace(job, batches=feed.batches(size, first=True)))
+    first = evaluate(replace(job, batches=batch_source.batches(size, first=True)))
     if first.failed:
         return evaluation
     worst = first if first.estimate.peak_bytes > evaluation.estimate.peak_bytes else evaluation
-    summed = any(supply.spread and supply.spread.kind == "summed" for supply in feed.supplies)
+    summed = any(profile.spread and profile.spread.kind == "summed" for profile in batch_source.profiles)
     return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate, summed=summed))
 
 

@@ -19,7 +19,7 @@ from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.memory.allocator.settings import parse_settings
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.structure import Structure
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Compiled, FixKind, Setting
@@ -66,7 +66,7 @@ def changes_for(evaluation: Evaluation, structure: Structure) -> list[Change]:
 
 def smaller_batch(workload: Workload, structure: Structure, size: int) -> Change:
     job, requested = workload.job, workload.job.batch_size or workload.batch_size or size
-    factor = Choice(requested, requested).split_to(size).factor if job.accumulates else 1
+    factor = BatchChoice(requested, requested).split_to(size).factor if job.accumulates else 1
     accumulate = job.accumulate_grad_batches * factor
 
     def apply(changed: Job) -> Job:
@@ -83,7 +83,7 @@ def smaller_validation(workload: Workload, size: int) -> Change:
 
 def _precisions(job: Job) -> Iterator[Change]:
     # bfloat16 is native from compute capability 8.0 on. Weights kept in float16 do not train stably.
-    half = "bf16" if job.target.card is None or job.target.card.capability >= (8, 0) else "16"
+    half = "bf16" if job.target.gpu is None or job.target.gpu.capability >= (8, 0) else "16"
     options: dict[FixKind, str] = {}
     if job.precision == "64-true":
         options["single_precision"] = "32-true"
@@ -134,7 +134,7 @@ def _optimizer(evaluation: Evaluation) -> Iterator[Change]:
     # Lightning refuses to clip for an optimizer that unscales the gradients itself, as fused ones do.
     if not (job.loop and job.loop.arguments["gradient_clip_val"] and job.precision == "16-mixed"):
         yield _change("fused_optimizer", group="optimizer", edit_optimizer=_fuse)
-    if job.target.card and job.parallelism.keeps_weights_whole:
+    if job.target.gpu and job.parallelism.keeps_weights_whole:
         yield _change("8_bit_optimizer", is_exact=False, group="optimizer", edit_optimizer=_as_8_bit)
 
 
@@ -182,7 +182,7 @@ def sharding(job: Job, structure: Structure, world_size: int) -> Change | None:
             own.fsdp, shards=world_size if own.fsdp.shards == own.world_size else min(own.fsdp.shards, world_size)
         )
         return _change("own_sharding", own.name, parallelism=replace(own, world_size=world_size, fsdp=fsdp))
-    if own.kind not in ("single", "ddp", "fsdp") or not job.target.card or structure.is_quantized:
+    if own.kind not in ("single", "ddp", "fsdp") or not job.target.gpu or structure.is_quantized:
         return None
     policy: Any = CustomPolicy(lambda module: is_a(module, *structure.kinds)) if structure.blocks else None
     # Without Lightning, nothing derives FSDP's own precision from the run's.
@@ -208,7 +208,7 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
         for name in names:
             module.get_submodule(name).compile()
 
-    is_worth_it = job.target.card and job.stage == "fit" and fusible_bytes >= _WORTH_COMPILING_BYTES
+    is_worth_it = job.target.gpu and job.stage == "fit" and fusible_bytes >= _WORTH_COMPILING_BYTES
     if is_worth_it and names and not _is_compiled(evaluation):
         kinds = " and ".join(structure.kinds)
         what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)

@@ -6,12 +6,12 @@ from functools import reduce
 from itertools import combinations
 from typing import NamedTuple
 
-from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import peaks_in, search
 from lightning_memsize.plan.search.changes import Change, changes_for, compiling, smaller_batch, smaller_validation
-from lightning_memsize.plan.search.limits import fewest_devices, smallest_card
+from lightning_memsize.plan.search.limits import fewest_devices, smallest_gpu
 from lightning_memsize.plan.search.structure import structure_of
 from lightning_memsize.records.choice import splits_of
 from lightning_memsize.records.job import Job
@@ -182,16 +182,16 @@ class _Adviser:
         pools = [self._all_of(pool) for pool in self._pools()]
         traced = [each for each in self._results.values() if each.cause is None]
         found = NothingFits(self._estimate.device, min(each.estimate.required_bytes for each in traced))
-        for changes in ((), pools[0]) if self._job.target.card else ():
+        for changes in ((), pools[0]) if self._job.target.gpu else ():
             if (known := self._evaluate(*changes)).cause is None:
                 known = replace(known, job=self._with(changes))
-                card, devices = smallest_card(known), fewest_devices(known, self._structure)
-                if card or (devices and devices.count):
-                    return replace(found, settings=tuple(each.setting for each in changes), card=card, devices=devices)
+                gpu, devices = smallest_gpu(known), fewest_devices(known, self._structure)
+                if gpu or (devices and devices.count):
+                    return replace(found, settings=tuple(each.setting for each in changes), gpu=gpu, devices=devices)
         return found
 
 
-def _sizes_of(feed: Feed | None, size: int | None, least: int) -> list[int]:
-    if feed is None or feed.size is None or not feed.is_divisible:
+def _sizes_of(batch_source: BatchSource | None, size: int | None, least: int) -> list[int]:
+    if batch_source is None or batch_source.size is None or not batch_source.is_divisible:
         return []
-    return [each for each in splits_of(size or feed.size) if each >= least]
+    return [each for each in splits_of(size or batch_source.size) if each >= least]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from fractions import Fraction
 
-from lightning_memsize.gpus import CARDS
+from lightning_memsize.gpus import KNOWN_GPUS
 from lightning_memsize.inputs.batches import extent_of
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.devices import planned
@@ -12,7 +12,7 @@ from lightning_memsize.plan.search.batch_size import largest_batch, search
 from lightning_memsize.plan.search.changes import sharding
 from lightning_memsize.plan.search.structure import Structure, structure_of
 from lightning_memsize.records.figures import Limits
-from lightning_memsize.records.job import Deferred
+from lightning_memsize.records.job import LazyBatch
 from lightning_memsize.records.notes import Devices
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.trace import PHASES
@@ -23,7 +23,7 @@ _COUNTS = (*range(2, 65), *range(72, 1025, 8))
 _LONGEST_SEQUENCE, _LARGEST_SIDE = 1 << 20, 1 << 14
 # Networks halve their images up to five times.
 _TOKENS_STEP, _PIXELS_STEP = 64, 32
-_MOST_CARDS = 3
+_MOST_GPUS = 3
 _SHARDED = ("parameters", "gradients", "optimizer_state")
 
 
@@ -32,7 +32,7 @@ def limits_of(workload: Workload, known: Evaluation) -> Limits:
     if known.cause is not None:
         return Limits()
     structure, devices = structure_of(known.job), None
-    if known.job.target.card:
+    if known.job.target.gpu:
         devices = fewest_devices(known, structure)
     extent = _largest_extent(known, structure)
     return Limits(
@@ -55,7 +55,7 @@ def _largest_extent(known: Evaluation, structure: Structure) -> tuple[int, ...]:
     """Zeros if not even the smallest fits, and nothing if that cannot be told."""
     job = known.job
     batch = next(iter(job.batches), None)
-    if not (extent := extent_of(batch.build() if isinstance(batch, Deferred) else batch)):
+    if not (extent := extent_of(batch.build() if isinstance(batch, LazyBatch) else batch)):
         return ()
     step, most = (
         (_TOKENS_STEP, structure.longest or _LONGEST_SEQUENCE) if len(extent) == 1 else (_PIXELS_STEP, _LARGEST_SIDE)
@@ -94,17 +94,17 @@ def fewest_devices(known: Evaluation, structure: Structure) -> Devices | None:
     return None if found.failure else Devices(counts[found.size], widest.setting) if found.size else Devices(0)
 
 
-def smallest_card(known: Evaluation) -> str | None:
+def smallest_gpu(known: Evaluation) -> str | None:
     """Of the listed ones that can do what this one can, up to bfloat16."""
-    job, own = known.job, known.job.target.card
+    job, own = known.job, known.job.target.gpu
     assert own is not None
-    able = (card for card in CARDS if card.capability >= min(own.capability, (8, 0)))
+    able = (gpu for gpu in KNOWN_GPUS if gpu.capability >= min(own.capability, (8, 0)))
     required_bytes, tries = known.estimate.required_bytes, 0
-    for card in sorted(able, key=lambda card: card.total_bytes):
-        if card.total_bytes < required_bytes or (tries := tries + 1) > _MOST_CARDS:
+    for gpu in sorted(able, key=lambda gpu: gpu.total_bytes):
+        if gpu.total_bytes < required_bytes or (tries := tries + 1) > _MOST_GPUS:
             continue
-        target = replace(planned(card), allocator_config=job.target.allocator_config)
+        target = replace(planned(gpu), allocator_config=job.target.allocator_config)
         if (result := evaluate(replace(job, target=target, budget=None))).estimate.fits and not result.cause:
-            return card.name
-        required_bytes = max(result.estimate.required_bytes, card.total_bytes + 1)
+            return gpu.name
+        required_bytes = max(result.estimate.required_bytes, gpu.total_bytes + 1)
     return None

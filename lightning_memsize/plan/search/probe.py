@@ -16,9 +16,9 @@ from lightning_memsize._compat.torch_tensors import has_storage, no_torch_functi
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.inputs.cutting.forms import form_of, holds_graphs
 from lightning_memsize.inputs.cutting.joining import counted_tokens, leaves_of
-from lightning_memsize.inputs.cutting.owners import state_of
+from lightning_memsize.inputs.cutting.owners import tensors_by_name
 from lightning_memsize.inputs.data.workload import Workload
-from lightning_memsize.records.additivity import Key, Tokens
+from lightning_memsize.records.additivity import Tokens, ValueKey
 from lightning_memsize.records.trace import STEPS
 from lightning_memsize.rehearsal.rehearse import rehearse
 from lightning_memsize.rehearsal.tracing.dependence import CONSTANT, Dependence, Flow, Term
@@ -44,7 +44,7 @@ class Probe:
     size: int
     calls: int = 0
     loss: Flow = CONSTANT
-    values: dict[Key, list[Seen]] = field(default_factory=lambda: defaultdict(list))
+    values: dict[ValueKey, list[Seen]] = field(default_factory=lambda: defaultdict(list))
     may_be_cut: bool = True
     is_ambiguous: bool = False
     writes_batch: bool = False
@@ -142,7 +142,7 @@ class _Prober:
         for key, value in leaves_of(("output",), output, self._prime or self._size):
             self._see(key, value)
 
-    def _see(self, key: Key, value: Any) -> None:
+    def _see(self, key: ValueKey, value: Any) -> None:
         if isinstance(value, torch.Tensor) and has_storage(value) and value.layout is torch.strided:
             flow = self.mode.flow_of(value)
             has_rows = bool(self._prime and value.dim() and len(value) % self._prime == 0)
@@ -171,7 +171,7 @@ class _Prober:
     def _compare(self, module: torch.nn.Module, before: dict[str, Any]) -> None:
         """Note each tensor whose change matters: the step reads it, or checkpoints hold it."""
         stored = module.state_dict(keep_vars=True).keys()
-        for name, tensor in state_of(module).items():
+        for name, tensor in tensors_by_name(module).items():
             if name not in before:
                 continue
             uses, storage = self.mode.uses[id(before[name])], tensor.untyped_storage()
@@ -197,7 +197,7 @@ class _Prober:
 
 
 def _storages(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: tensor.untyped_storage() for name, tensor in state_of(module).items() if has_storage(tensor)}
+    return {name: tensor.untyped_storage() for name, tensor in tensors_by_name(module).items() if has_storage(tensor)}
 
 
 def _counters(tensors: list[torch.Tensor], ignored: set[float]) -> Iterator[Tokens]:

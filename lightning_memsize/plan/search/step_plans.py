@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from lightning_memsize.plan.estimator import ExplainedEstimate
 from lightning_memsize.plan.search.batch_size import outside_bytes
 from lightning_memsize.records.additivity import Additivity
-from lightning_memsize.records.choice import Choice
-from lightning_memsize.records.step_plan import Peak, StepPlan
+from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
 
@@ -24,21 +24,23 @@ def _resident_bytes(estimate: Estimate, role: str) -> int:
     return gradient_bytes + sum(estimate.breakdown.get(name, 0) for name in _RESIDENT)
 
 
-def peak_of(result: ExplainedEstimate, role: str) -> Peak | None:
+def peak_of(result: ExplainedEstimate, role: str) -> RehearsedPeak | None:
     """Return None if the step was not traced, or ran on several micro-batches, any of which may have set the peak."""
     estimate, phases = result.estimate, phases_of(role)
     inputs = result.inputs.get(phases[0])
     if result.failed or inputs is None or phases[0] not in estimate.phases or len(inputs.micro_batches) > 1:
         return None
     peak_bytes = max(estimate.phases.get(phase, 0) for phase in phases)
-    return Peak(inputs.micro_batches[0], max(peak_bytes - _resident_bytes(estimate, role) - inputs.input_bytes, 1))
+    return RehearsedPeak(
+        inputs.micro_batches[0], max(peak_bytes - _resident_bytes(estimate, role) - inputs.input_bytes, 1)
+    )
 
 
 def step_plan(
     role: str,
     final: ExplainedEstimate,
     others: Iterable[ExplainedEstimate],
-    choice: Choice | None,
+    choice: BatchChoice | None,
     additivity: Additivity,
 ) -> StepPlan:
     """`final` is the estimate of the run as it will go, and `others` are those of other sizes and batches."""

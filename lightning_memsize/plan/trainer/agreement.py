@@ -10,9 +10,9 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.plan.trainer.proposal import Proposal
 from lightning_memsize.plan.trainer.sizing import Choices
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 
-_NO_CHOICE = Choice(0, 0, 0)
+_NO_CHOICE = BatchChoice(0, 0, 0)
 
 
 class Vote(NamedTuple):
@@ -45,7 +45,7 @@ def gather(trainer: Trainer, vote: Vote, roles: Sequence[str]) -> list[Vote]:
         choices, loaders = {}, {}
         for role in roles:
             *sizes, loaders[role] = islice(numbers, len(by_role[0]))
-            if (choice := Choice(*sizes)) != _NO_CHOICE:
+            if (choice := BatchChoice(*sizes)) != _NO_CHOICE:
                 choices[role] = choice
         return Vote._make([*found, choices, loaders])
 
@@ -68,7 +68,7 @@ def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
         # Ranks that asked for different sizes would not keep the same number of batches.
         alike &= len({choice.requested for choice in known}) == 1
     if not any(choice.resizes for choice in agreed.values()):
-        kept = {role: Choice(choice.requested, choice.requested) for role, choice in own.choices.items()}
+        kept = {role: BatchChoice(choice.requested, choice.requested) for role, choice in own.choices.items()}
         return replace(own, choices=kept)
     if not alike:
         return Proposal(agreed, obstacle="the ranks have different batch sizes")

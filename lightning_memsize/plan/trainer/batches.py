@@ -8,23 +8,23 @@ from lightning_memsize._compat.lightning_loaders import declared_batch_size, loo
 from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
-from lightning_memsize.micro_batches.loop import Loop, Observer, Passed
+from lightning_memsize.micro_batches.loop import LoopState, Observer, Passed
 from lightning_memsize.micro_batches.runner import Runner
 from lightning_memsize.plan.trainer.batch_watch import is_too_large, warning_for
 from lightning_memsize.plan.trainer.outcome import Outcome
-from lightning_memsize.plan.trainer.request import Request
+from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.records.notes import describe
-from lightning_memsize.records.step_plan import Peak, StepPlan
+from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.result import Estimate
 
 
 class LiveBatches:
     """Has a Chooser for each role that has been planned, and under the actions that scale a Runner to follow them."""
 
-    def __init__(self, request: Request, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
+    def __init__(self, request: PlanRequest, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
         self._request, self._observer, self._deliver = request, observer, deliver
         self._runner: Runner | None = None
-        self._loops: dict[str, Loop] = {}
+        self._loops: dict[str, LoopState] = {}
         self._choosers: dict[str, Chooser] = {}
         self._estimate: Estimate | None = None
         self._has_warned = False
@@ -46,7 +46,7 @@ class LiveBatches:
         self,
         plans: Mapping[str, StepPlan],
         estimate: Estimate | None,
-        rehearse: Callable[[str, Any], Peak | None] | None,
+        rehearse: Callable[[str, Any], RehearsedPeak | None] | None,
     ) -> None:
         self._estimate = estimate or self._estimate
         for role, plan in plans.items():

@@ -7,8 +7,8 @@ from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize.inputs.data.reading import reading_data
 from lightning_memsize.inputs.data.resizing import obstacle_in
 from lightning_memsize.plan.trainer.sizing import Choices, Sizer
-from lightning_memsize.records.additivity import Doubt
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.additivity import Caveat
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.notes import describe
 from lightning_memsize.records.trace import STEPS
 
@@ -27,10 +27,10 @@ def obstacle_to_resizing(sizer: Sizer, choices: Choices) -> str | None:
     return None
 
 
-def _in_loaders(sizer: Sizer, role: str, choice: Choice) -> str | None:
+def _in_loaders(sizer: Sizer, role: str, choice: BatchChoice) -> str | None:
     if role not in sizer.workload.loaders:
         return "its loader has no batch size that can be set"
-    loaders, varies = sizer.workload.loaders[role].each, sizer.feeds[role].varies
+    loaders, varies = sizer.workload.loaders[role].each, sizer.batch_sources[role].varies
     for loader in loaders:
         try:
             with reading_data():
@@ -44,7 +44,7 @@ def _in_loaders(sizer: Sizer, role: str, choice: Choice) -> str | None:
     return None
 
 
-def _in_training(sizer: Sizer, choice: Choice) -> str | None:
+def _in_training(sizer: Sizer, choice: BatchChoice) -> str | None:
     trainer, accumulates_more = sizer.trainer, choice.factor > 1
     obstacles = {
         "manual optimization ignores accumulate_grad_batches": accumulates_more and not sizer.workload.job.accumulates,
@@ -63,7 +63,7 @@ def has_callback(trainer: Any, class_name: str) -> bool:
     return any(is_a(callback, class_name) for callback in trainer.callbacks)
 
 
-def once_for_each_batch(trainer: Any, role: str, choice: Choice) -> list[Doubt]:
+def once_for_each_batch(trainer: Any, role: str, choice: BatchChoice) -> list[Caveat]:
     """Return what a loader of this new size makes run more or less often.
 
     A training batch that is split is meant to give the same result, so there everything is named that cannot.
@@ -79,4 +79,4 @@ def once_for_each_batch(trainer: Any, role: str, choice: Choice) -> list[Doubt]:
         owners = [owner for owner in (module, trainer.datamodule) if owner is not None]
         names += [f"`{hook}`" for hook in _TRANSFER_HOOKS if any(overrides(owner, hook) for owner in owners)]
         names += _IN_EVERY_RUN
-    return [Doubt("per_batch", subject=name) for name in names]
+    return [Caveat("per_batch", subject=name) for name in names]

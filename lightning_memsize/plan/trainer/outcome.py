@@ -9,8 +9,8 @@ from lightning_memsize.plan.trainer.agreement import Vote
 from lightning_memsize.plan.trainer.obstacles import has_callback, once_for_each_batch
 from lightning_memsize.plan.trainer.planner import Plan
 from lightning_memsize.plan.trainer.proposal import Proposal
-from lightning_memsize.plan.trainer.request import Request
-from lightning_memsize.records.notes import Growth, Later, Note, Omission
+from lightning_memsize.plan.trainer.request import PlanRequest
+from lightning_memsize.records.notes import Growth, LatePeak, Note, Omission
 from lightning_memsize.records.step_plan import StepPlan
 from lightning_memsize.records.trace import HOOKS
 from lightning_memsize.report import messages
@@ -40,7 +40,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Circumstances:
     """Where a rank stands when it announces a plan."""
 
     accumulation: int
@@ -55,16 +55,16 @@ class Setting:
 class Announcer:
     """Decides what this rank says about each plan of a run. A problem is announced once."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PlanRequest) -> None:
         self._request = request
         self._has_warned = False
         self._told: set[str] = set()
 
-    def advice(self, setting: Setting) -> Advice:
+    def advice(self, setting: Circumstances) -> Advice:
         return "never" if not setting.speaks else "always" if self._request.options.advice else "if_short"
 
     def outcome(
-        self, plan: Plan, proposal: Proposal, votes: Sequence[Vote], setting: Setting, *, is_final: bool
+        self, plan: Plan, proposal: Proposal, votes: Sequence[Vote], setting: Circumstances, *, is_final: bool
     ) -> Outcome:
         """Return what to say. Unless it `is_final`, another plan follows."""
         result = plan.result
@@ -90,7 +90,7 @@ class Announcer:
             outcome.warnings.append(" ".join(news))
         return outcome
 
-    def _changes(self, plan: Plan, setting: Setting) -> tuple[list[str], list[str]]:
+    def _changes(self, plan: Plan, setting: Circumstances) -> tuple[list[str], list[str]]:
         """Return notes on what became of each batch size, and those on how the result differs, which are warned of."""
         trainer = self._request.trainer
         notes: list[str] = []
@@ -100,12 +100,12 @@ class Announcer:
                 continue
             additivity = plan.steps.get(role, StepPlan()).additivity
             is_split = role == "fit" and choice.factor > 1
-            doubts = [*(additivity.doubts if choice.cuts or is_split else ()), *(additivity.unless_cut * is_split)]
-            doubts += once_for_each_batch(trainer, role, choice) if choice.resizes else []
-            note = messages.changed(role, choice, setting.accumulation, trainer.world_size, is_same=not doubts)
+            caveats = [*(additivity.caveats if choice.cuts or is_split else ()), *(additivity.unless_cut * is_split)]
+            caveats += once_for_each_batch(trainer, role, choice) if choice.resizes else []
+            note = messages.changed(role, choice, setting.accumulation, trainer.world_size, is_same=not caveats)
             (differences if is_split and not choice.exact else notes).append(note)
-            if doubts:
-                differences.append(differs(choice.step_size, choice.requested, doubts, is_resized=not choice.cuts))
+            if caveats:
+                differences.append(differs(choice.step_size, choice.requested, caveats, is_resized=not choice.cuts))
         return notes, differences
 
     def _error(
@@ -114,7 +114,7 @@ class Announcer:
         proposal: Proposal,
         votes: Sequence[Vote],
         elsewhere: list[str],
-        setting: Setting,
+        setting: Circumstances,
     ) -> str | None:
         if proposal.smallest is not None:
             return messages.hopeless(proposal.smallest)
@@ -125,7 +125,7 @@ class Announcer:
             return " ".join(filter(None, [*problems, self._way_out(result, setting)]))
         return None
 
-    def _warning(self, result: ExplainedEstimate, proposal: Proposal, setting: Setting) -> str:
+    def _warning(self, result: ExplainedEstimate, proposal: Proposal, setting: Circumstances) -> str:
         parts = [shortfall(result.estimate)] if result.estimate.fits is False else []
         if proposal.obstacle and (parts or any(choice.changes for choice in proposal.choices.values())):
             parts.append(messages.by_hand(proposal.obstacle, proposal.choices, self._accumulation()))
@@ -136,7 +136,7 @@ class Announcer:
         parts += [sentence(note) for note in result.records if _is_alarming(note)]
         return " ".join(filter(None, parts))
 
-    def _way_out(self, result: ExplainedEstimate, setting: Setting) -> str:
+    def _way_out(self, result: ExplainedEstimate, setting: Circumstances) -> str:
         is_too_late = self._request.options.scales or setting.run_has_started
         is_automatic = self._request.trainer.lightning_module.automatic_optimization
         can_scale = not is_too_late and (self._request.stage != "fit" or is_automatic)
@@ -160,4 +160,4 @@ def _is_alarming(note: Note) -> bool:
 def _is_about_later(note: Note) -> bool:
     if isinstance(note, Omission):
         return note.is_evidence or note.kind in ("callbacks", "hook_stopped", "later_stopped", "reloaded")
-    return isinstance(note, Later | Growth)
+    return isinstance(note, LatePeak | Growth)

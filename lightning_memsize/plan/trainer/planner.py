@@ -12,11 +12,11 @@ from lightning_memsize.plan.estimator import ExplainedEstimate
 from lightning_memsize.plan.search.assessment import Advice, assess
 from lightning_memsize.plan.search.step_plans import peak_of, step_plan
 from lightning_memsize.plan.trainer.proposal import Proposal, cuts_for, last_resort, propose
-from lightning_memsize.plan.trainer.request import Request
+from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.plan.trainer.sizing import Choices, Sizer
 from lightning_memsize.records.additivity import Additivity
-from lightning_memsize.records.step_plan import Peak, StepPlan
+from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.rehearsal.rehearse import preload
 
 
@@ -52,7 +52,9 @@ class Planner:
     ranks on the loaders' sizes, which a sealed process cannot do.
     """
 
-    def __init__(self, request: Request, read: Callable[[], Workload], resume: Resume | None, loaders: Choices) -> None:
+    def __init__(
+        self, request: PlanRequest, read: Callable[[], Workload], resume: Resume | None, loaders: Choices
+    ) -> None:
         self._request, self._read, self._resume, self._loaders = request, read, resume, loaders
         self._proposal = Proposal()
 
@@ -69,7 +71,7 @@ class Planner:
         if options.scales:
             grow = may_grow and options.action == "maximize"
             self._proposal = propose(sizer, grow=grow, largest=options.max_batch_size)
-            if self._proposal.smallest is not None and self._has_the_card:
+            if self._proposal.smallest is not None and self._has_the_gpu:
                 self._proposal = last_resort(sizer) or self._proposal
         else:
             self._proposal = Proposal(sizer.start)
@@ -92,7 +94,7 @@ class Planner:
             choices,
             steps,
             frozenset(awaited if can_wait else ()),
-            any(feed.varies for feed in sizer.feeds.values()) and not final.failed,
+            any(batch_source.varies for batch_source in sizer.batch_sources.values()) and not final.failed,
         )
 
     def _choices_with(self, loaders: Choices) -> Choices:
@@ -111,22 +113,22 @@ class Planner:
             return {}
         others = [*sizer.evaluations.values(), *(sizer.at_other_shapes() if options.scales else ())]
         plans = {}
-        for role in sizer.feeds:
+        for role in sizer.batch_sources:
             may_cut = options.scales and not obstacle_to_cutting(sizer.workload.job.module, role)
             additivity = sizer.additivity(role) if may_cut else Additivity(may_be_cut=False)
             additivity = replace(additivity, may_be_cut=False) if sizer.refuses_cuts(role) else additivity
             plan = step_plan(role, final, others, choices.get(role), additivity)
-            plans[role] = replace(plan, has_the_card=self._has_the_card)
+            plans[role] = replace(plan, has_the_gpu=self._has_the_gpu)
         if main := plans.get(sizer.stage):
             plans[sizer.stage] = replace(main, largest=options.max_batch_size)
         return plans
 
     @property
-    def _has_the_card(self) -> bool:
+    def _has_the_gpu(self) -> bool:
         target = self._sizer.workload.job.target
         return self._request.options.budget is None and target.live and target.kind == "cuda"
 
-    def peak(self) -> Peak | None:
+    def peak(self) -> RehearsedPeak | None:
         return peak_of(self._sizer.at(self._sizer.start), self._sizer.stage)
 
     def static_terms(self) -> ExplainedEstimate:
@@ -134,7 +136,7 @@ class Planner:
 
 
 def sealed_planner(
-    request: Request, read: Callable[[], Workload], resume: Resume | None = None, loaders: Choices | None = None
+    request: PlanRequest, read: Callable[[], Workload], resume: Resume | None = None, loaders: Choices | None = None
 ) -> Sealed[Planner]:
     """Return a Planner to use in a `with` block. `read` is called in its process."""
     preload()

@@ -19,18 +19,18 @@ from lightning_memsize.plan.estimator import ExplainedEstimate
 from lightning_memsize.plan.resident import bytes_on_host
 from lightning_memsize.plan.trainer.agreement import Vote, agree, gather, speaks
 from lightning_memsize.plan.trainer.batches import LiveBatches
-from lightning_memsize.plan.trainer.outcome import Announcer, Outcome, Setting
+from lightning_memsize.plan.trainer.outcome import Announcer, Circumstances, Outcome
 from lightning_memsize.plan.trainer.planner import Draft, Plan, Planner, sealed_planner
 from lightning_memsize.plan.trainer.proposal import Proposal
-from lightning_memsize.plan.trainer.request import Request
+from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.plan.trainer.scaling import Scaling
 from lightning_memsize.plan.trainer.setup_hook import SetupHook
 from lightning_memsize.plan.trainer.sizing import Choices
 from lightning_memsize.plan.trainer.workloads import Workloads
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.notes import Failure, describe
-from lightning_memsize.records.step_plan import Peak
+from lightning_memsize.records.step_plan import RehearsedPeak
 from lightning_memsize.records.target import Target
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import sentence
@@ -45,7 +45,7 @@ class Preflight:
     that in a sealed process. A failure of its own never raises. It gives a partial estimate and one warning.
     """
 
-    def __init__(self, request: Request, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
+    def __init__(self, request: PlanRequest, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
         self.choices: Choices = {}
         self.for_worst_case = request.options.example_batch is not None
         self.used_bytes = 0
@@ -54,7 +54,7 @@ class Preflight:
         self._is_for_later = False
         self._announcer = Announcer(request)
         self._batches = LiveBatches(request, observer, deliver)
-        self._setting = Setting(accumulation=request.trainer.accumulate_grad_batches)
+        self._setting = Circumstances(accumulation=request.trainer.accumulate_grad_batches)
         self._workloads: Workloads | None = None
         self._scaling: Scaling | None = None
         self._resume: Resume | None = None
@@ -162,7 +162,7 @@ class Preflight:
         trainer, options = self._request.trainer, self._request.options
         device = trainer.strategy.root_device if options.device is None else options.device
         target = resolve_target(device, bytes_on_host(trainer.lightning_module), trainer.num_devices)
-        if target.card is not None and target.card.capability < (8, 0) and may_have_asked_for_fp16(trainer):
+        if target.gpu is not None and target.gpu.capability < (8, 0) and may_have_asked_for_fp16(trainer):
             self._setting = replace(self._setting, notes=(messages.fp16_assumed(target.name),))
             return Workloads(self._request, target, "16-mixed")
         return Workloads(self._request, target)
@@ -211,7 +211,7 @@ class Preflight:
         plan = plan._replace(choices=self.choices)
         return self._announcer.outcome(plan, proposal, votes or [], self._setting, is_final=is_final)
 
-    def _rehearse(self, role: str, batch: Any) -> Peak | None:
+    def _rehearse(self, role: str, batch: Any) -> RehearsedPeak | None:
         """Each is in a new sealed process. One that lived on would keep the memory that the run has since freed."""
         trainer = self._request.trainer
         if self._workloads is None or not parallelism_of(trainer.strategy, trainer.world_size).keeps_weights_whole:
@@ -237,10 +237,10 @@ class Preflight:
 
     def _continue_checkpoint(self) -> list[str]:
         resume, self._resume, choice = self._resume, None, self.choices.get("fit")
-        doubt = resume and choice and resume.continue_with(choice.delivered)
-        return [doubt] if doubt else []
+        caveat = resume and choice and resume.continue_with(choice.delivered)
+        return [caveat] if caveat else []
 
-    def checkpoint_loaded(self, checkpoint: dict[str, Any], saved: Choice | None) -> None:
+    def checkpoint_loaded(self, checkpoint: dict[str, Any], saved: BatchChoice | None) -> None:
         self._resume = Resume(self._request.trainer, checkpoint, saved)
         # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
         if not self._hook.pending:

@@ -15,7 +15,7 @@ from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.plan.trainer.obstacles import obstacle_to_resizing
 from lightning_memsize.plan.trainer.sizing import Choices, Sizer
-from lightning_memsize.records.choice import Choice, cuts_of, splits_of
+from lightning_memsize.records.choice import BatchChoice, cuts_of, splits_of
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.report.sentences import sentence
 from lightning_memsize.result import Estimate
@@ -154,19 +154,19 @@ class _Search:
         ceiling = next((name for name, most in self._ceilings.items() if size == most and self._grow), None)
         return Proposal(choices, obstacle=obstacle_to_resizing(self._sizer, resized), ceiling=ceiling)
 
-    def _smaller(self, role: str, start: Choice, size: int) -> Choice:
+    def _smaller(self, role: str, start: BatchChoice, size: int) -> BatchChoice:
         return start.split_to(size) if role in self._resized else start.cut_into(math.ceil(start.batch_size / size))
 
     def _smaller_sizes(self, role: str, size: int) -> list[int]:
         return splits_of(size) if role in self._resized else cuts_of(size)
 
-    def _main_at(self, size: int) -> Choice:
+    def _main_at(self, size: int) -> BatchChoice:
         start = self._start[self._stage]
         if size > start.batch_size or (self._grow and self._stage in self._resized):
-            return Choice(start.requested, size)
+            return BatchChoice(start.requested, size)
         return self._smaller(self._stage, start, size)
 
-    def _with_main(self, main: Choice, others: Choices) -> Choices:
+    def _with_main(self, main: BatchChoice, others: Choices) -> Choices:
         """Where validation shares the module's `batch_size`, its loader follows, and keeps the size of its steps."""
         choices = {**others, self._stage: main}
         if self._has_shared_size and main.resizes:
@@ -214,10 +214,10 @@ class _Search:
 
     def _most(self) -> int | None:
         """Return the largest size that the data fills, and of which a limit such as 0.1 still leaves a whole batch."""
-        feeds = self._sizer.feeds
-        sizes = [feeds[self._stage].most]
+        batch_sources = self._sizer.batch_sources
+        sizes = [batch_sources[self._stage].most]
         for role in [self._stage, *([VALIDATION] if self._has_shared_size else [])]:
-            share, most = getattr(self._sizer.trainer, LIMITS[role], None), feeds[role].most
+            share, most = getattr(self._sizer.trainer, LIMITS[role], None), batch_sources[role].most
             if most and isinstance(share, float) and 0 < share < 1:
                 batches = math.ceil(1 / share)
                 sizes.append(max(most // (batches if batches * share >= 1 else batches + 1), 1))

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_memsize.inputs.data.scan import Scan
+from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.isolation.time_limit import TimeLimit
 from lightning_memsize.report.progress import while_planning
@@ -24,7 +24,7 @@ class PlanOptions:
     device: Device | None
     example_batch: Any
     advice: bool
-    scan: Scan
+    scan: ScanLimits
     time_limit: float | None
     max_batch_size: int | None
 
@@ -34,7 +34,7 @@ class PlanOptions:
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     trainer: Trainer
     stage: str
     options: PlanOptions

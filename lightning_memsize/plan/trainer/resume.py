@@ -7,13 +7,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_loaders import batch_progress_in, has_loader_state, repeats_last_batch
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 
 
 class Resume:
     """What planning needs of a checkpoint. It holds none of its tensors."""
 
-    def __init__(self, trainer: Trainer, checkpoint: dict[str, Any], saved: Choice | None) -> None:
+    def __init__(self, trainer: Trainer, checkpoint: dict[str, Any], saved: BatchChoice | None) -> None:
         self.saved = saved
         self.progress = batch_progress_in(checkpoint)
         """Part of the checkpoint itself, which Lightning reads after the optimizers are built."""
@@ -21,12 +21,12 @@ class Resume:
         """A loader saved its position, in a form that only it can read, so the batch size must stay."""
         self.repeats = repeats_last_batch(trainer)
 
-    def continue_with(self, choice: Choice) -> str | None:
+    def continue_with(self, choice: BatchChoice) -> str | None:
         """Count the batches already done in the new size, so that the epoch has as many samples left as it had.
 
         Returns a warning if a loader's own position is in the old size.
         """
-        saved = self.saved or Choice(choice.requested, choice.requested)
+        saved = self.saved or BatchChoice(choice.requested, choice.requested)
         if self.progress is None or not (saved.resizes or choice.resizes):
             return None
         ratio = Fraction(saved.batch_size, choice.batch_size)

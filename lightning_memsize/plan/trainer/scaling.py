@@ -22,9 +22,9 @@ from lightning_memsize._compat.lightning_strategies import deepspeed_config
 from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.inputs.cutting.owners import holders_of, holds_size
-from lightning_memsize.inputs.data.resizing import SplitBatches, is_stateful, original_of, resized
+from lightning_memsize.inputs.data.resizing import SplitBatches, is_stateful, resized, unresized
 from lightning_memsize.inputs.data.scan import is_map_style
-from lightning_memsize.records.choice import Choice
+from lightning_memsize.records.choice import BatchChoice
 
 # Kept on the Trainer, as plain data: {setting: (the user's value, ours)}.
 _ORIGINALS = "_memsize_originals"
@@ -47,7 +47,7 @@ class Scaling:
     So the user's hooks build what they always do, wherever they keep the size, and nothing can build it back.
     """
 
-    def __init__(self, trainer: Trainer, module: LightningModule, stage: str, choices: dict[str, Choice]) -> None:
+    def __init__(self, trainer: Trainer, module: LightningModule, stage: str, choices: dict[str, BatchChoice]) -> None:
         self._trainer = trainer
         self._stage = stage
         self._choices = {role: choice for role, choice in choices.items() if choice.resizes}
@@ -73,7 +73,7 @@ class Scaling:
         if self._main and not self._main.exact:
             self._apply()
 
-    def _configure_deepspeed(self, config: dict[str, Any], choice: Choice) -> None:
+    def _configure_deepspeed(self, config: dict[str, Any], choice: BatchChoice) -> None:
         """It checks that its sizes agree."""
         accumulation = self._trainer.accumulate_grad_batches
         sizes = {
@@ -90,7 +90,7 @@ class Scaling:
         shown = {
             (trainer, "accumulate_grad_batches"): self._requested("accumulate_grad_batches"),
             (loop, "max_batches"): math.ceil(loop.max_batches / self._factor),
-            (combined, "flattened"): list(map(original_of, combined.flattened)),
+            (combined, "flattened"): list(map(unresized, combined.flattened)),
         }
         for (owner, name), value in shown.items():
             self._hidden.append((owner, name, getattr(owner, name)))
@@ -122,7 +122,7 @@ class Scaling:
             combined = detach_combined_loader(loop_of(self._trainer, role))
             # Lightning has stored our copies in it, and a user's own CombinedLoader outlives the run.
             if combined is not None and combined.iterables is not combined.flattened[0]:
-                combined.flattened = [original_of(loader) for loader in combined.flattened]
+                combined.flattened = [unresized(loader) for loader in combined.flattened]
         self._set_holders(scaled=False)
         if self._validates_every is not None:
             self._trainer.val_check_batch = self._validates_every * self._factor
@@ -233,7 +233,7 @@ class Scaling:
     def _take(self, role: str, alone: bool, taken: list[Any], process: Callable[[Any], Any], loader: Any) -> Any:
         if role not in self._choices:
             return process(loader)
-        original = original_of(loader)
+        original = unresized(loader)
         if not is_map_style(original) or original.batch_sampler is None:
             raise _ResizeError("it has no batch sampler over a map-style dataset")
         try:

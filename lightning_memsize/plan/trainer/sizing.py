@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memsize.inputs.cutting.owners import state_of
-from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.inputs.cutting.owners import tensors_by_name
+from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import VALIDATION, Workload
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, evaluate
@@ -15,10 +15,10 @@ from lightning_memsize.plan.search.additivity import additivity_of
 from lightning_memsize.plan.search.step_plans import phases_of
 from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.records.additivity import Additivity
-from lightning_memsize.records.choice import Choice
-from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.job import Job, LazyBatch
 
-Choices = dict[str, Choice]
+Choices = dict[str, BatchChoice]
 """By role: the stage, and in `fit` also "validation"."""
 
 
@@ -29,9 +29,15 @@ class Sizer:
         """`loaders` are those that the run has resized already."""
         self.trainer, self.workload, self.resume = trainer, workload, resume
         self.stage = workload.job.stage
-        feeds = {self.stage: workload.main, VALIDATION: workload.validation}
-        self.feeds: dict[str, Feed] = {role: feed for role, feed in feeds.items() if feed}
-        self.start: Choices = {role: Choice(feed.size, feed.size) for role, feed in self.feeds.items() if feed.size}
+        batch_sources = {self.stage: workload.main, VALIDATION: workload.validation}
+        self.batch_sources: dict[str, BatchSource] = {
+            role: batch_source for role, batch_source in batch_sources.items() if batch_source
+        }
+        self.start: Choices = {
+            role: BatchChoice(batch_source.size, batch_source.size)
+            for role, batch_source in self.batch_sources.items()
+            if batch_source.size
+        }
         """The loaders' sizes: as requested, or as this run or the one that it resumes has set them."""
         self.start |= {role: choice for role, choice in loaders.items() if role in self.start}
         self.evaluations: dict[object, Evaluation] = {}
@@ -56,11 +62,15 @@ class Sizer:
         """Return a workload whose main loop is the one of this role."""
         if role == self.stage:
             return self.workload
-        feed = self.feeds[role]
+        batch_source = self.batch_sources[role]
         job = replace(
-            self.workload.job, stage="validate", batches=feed.batches(), batch_size=feed.size, transferred=False
+            self.workload.job,
+            stage="validate",
+            batches=batch_source.batches(),
+            batch_size=batch_source.size,
+            transferred=False,
         )
-        return Workload(replace(job, validation_batches=(), validation_fallback=None), feed)
+        return Workload(replace(job, validation_batches=(), validation_fallback=None), batch_source)
 
     def can_cut(self, role: str) -> bool:
         if obstacle_to_cutting(self.workload.job.module, role):
@@ -76,12 +86,15 @@ class Sizer:
 
     def at_other_shapes(self) -> list[Evaluation]:
         """Return estimates for the first and the smallest batches, where the shapes of samples vary."""
-        if not any(feed.varies for feed in self.feeds.values()):
+        if not any(batch_source.varies for batch_source in self.batch_sources.values()):
             return []
         job = self._job_at(self.start)
         names = {self.stage: "batches", VALIDATION: "validation_batches"}
-        sizes = {role: self.start[role].batch_size if role in self.start else None for role in self.feeds}
-        first = {names[role]: feed.batches(sizes[role], first=True) for role, feed in self.feeds.items()}
+        sizes = {role: self.start[role].batch_size if role in self.start else None for role in self.batch_sources}
+        first = {
+            names[role]: batch_source.batches(sizes[role], first=True)
+            for role, batch_source in self.batch_sources.items()
+        }
         smallest = {name: tuple(map(_smallest, getattr(job, name), batches)) for name, batches in first.items()}
         return [evaluate(replace(job, **batches)) for batches in (first, smallest)]  # type: ignore[arg-type]
 
@@ -90,8 +103,8 @@ class Sizer:
         return job_at(self.workload, choices, self.additivity(self.stage).kept if main and main.cuts else frozenset())
 
 
-def _smallest(worst: object, first: Deferred) -> Deferred:
-    smaller = worst.epoch.smaller if isinstance(worst, Deferred) else None
+def _smallest(worst: object, first: LazyBatch) -> LazyBatch:
+    smaller = worst.epoch.smaller if isinstance(worst, LazyBatch) else None
     return replace(first, build=smaller or first.build)
 
 
@@ -113,5 +126,5 @@ def job_at(workload: Workload, choices: Choices, kept: frozenset[str] = frozense
 
 def _keep(names: frozenset[str], module: torch.nn.Module) -> None:
     """Count the copies from which these tensors are put back before each micro-batch."""
-    for index, tensor in enumerate(tensor for name, tensor in state_of(module).items() if name in names):
+    for index, tensor in enumerate(tensor for name, tensor in tensors_by_name(module).items() if name in names):
         module.register_buffer(f"kept for micro-batches {index}", tensor.detach().clone(), persistent=False)

@@ -8,11 +8,11 @@ from typing import Any
 from lightning_memsize._compat.lightning_loaders import count_turns, declared_batch_size, loop_of
 from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of, size_in
-from lightning_memsize.inputs.data.loader_profile import supply_of_batch
-from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.inputs.data.loader_profile import profile_of_batch
+from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import VALIDATION, Workload, workload_of, workload_of_job
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
-from lightning_memsize.plan.trainer.request import Request
+from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.scaling import Scaling
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.target import Target
@@ -22,7 +22,7 @@ from lightning_memsize.records.target import Target
 class Workloads:
     """Nothing that is read from the data outlives its process. So planning during the run reads again what it needs."""
 
-    request: Request
+    request: PlanRequest
     target: Target
     precision: str | None = None
     """In place of the Trainer's own."""
@@ -49,7 +49,9 @@ class Workloads:
         if VALIDATION in arrived:
             batches, size = self._for_each_loader(VALIDATION, arrived[VALIDATION])
             workload = workload.replace(validation_batches=batches, validation_fallback=Omission("validation_unread"))
-            workload = replace(workload, validation=Feed(tuple(supply_of_batch(batch, size) for batch in batches)))
+            workload = replace(
+                workload, validation=BatchSource(tuple(profile_of_batch(batch, size) for batch in batches))
+            )
         return workload
 
     def without_data(self, cause: Failure) -> Workload:

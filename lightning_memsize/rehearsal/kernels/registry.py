@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from lightning_memsize.records.notes import Note
-from lightning_memsize.records.target import Card, Target
+from lightning_memsize.records.target import GpuSpec, Target
 
 POINTWISE = "<pointwise>"
 """Stands for every op with torch's `pointwise` tag that has no rule of its own."""
@@ -32,9 +32,9 @@ class OpCall:
         return self.arguments[name]
 
     @property
-    def card(self) -> Card:
-        assert self.target.card is not None
-        return self.target.card
+    def gpu(self) -> GpuSpec:
+        assert self.target.gpu is not None
+        return self.target.gpu
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,5 +26,5 @@ def omission_for(name: str, target: Target) -> Omission | None:
     name = name.partition(".")[0]
     if is_unknown(name):
         return Omission("unknown_op", name)
-    libraries = (library for library, ops in _LIBRARIES.items() if target.card and ops.fullmatch(name))
+    libraries = (library for library, ops in _LIBRARIES.items() if target.gpu and ops.fullmatch(name))
     return next((Omission("library_workspace", library) for library in libraries), None)

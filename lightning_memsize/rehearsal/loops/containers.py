@@ -18,10 +18,10 @@ from lightning_memsize.units import round_up
 
 _STATE = ("parameters", "gradients", "optimizer_state", "workspace")
 _DEEPEST = 3
-Origin = tuple[str, str, int]
+BlockKind = tuple[str, str, int]
 
 
-def origin_of(block: Block) -> Origin:
+def kind_of(block: Block) -> BlockKind:
     return block.dtype, block.source, block.size_bytes
 
 
@@ -43,20 +43,20 @@ def squash(events: list[Event], since: int) -> None:
     events[since:end] = net_effect(events[since:end])
 
 
-def left_by(events: Iterable[Event]) -> Counter[Origin]:
+def left_by(events: Iterable[Event]) -> Counter[BlockKind]:
     """How many more blocks of each origin there are after these events, apart from the training state."""
-    left: Counter[Origin] = Counter()
+    left: Counter[BlockKind] = Counter()
     for event in net_effect(events):
         if isinstance(event, Alloc | Free) and event.block.category not in _STATE:
-            left[origin_of(event.block)] += 1 if type(event) is Alloc else -1
+            left[kind_of(event.block)] += 1 if type(event) is Alloc else -1
     return left
 
 
-def bytes_in(blocks: Counter[Origin], *, on_a_card: bool) -> int:
-    return sum(round_up(origin[-1], MIN_BLOCK_BYTES if on_a_card else 1) * count for origin, count in blocks.items())
+def bytes_in(blocks: Counter[BlockKind], *, on_a_gpu: bool) -> int:
+    return sum(round_up(origin[-1], MIN_BLOCK_BYTES if on_a_gpu else 1) * count for origin, count in blocks.items())
 
 
-class Place(NamedTuple):
+class ContainerRef(NamedTuple):
     """Where a list, or a tensor that may be replaced by a longer one, is kept."""
 
     name: str
@@ -71,24 +71,24 @@ class Place(NamedTuple):
             return len(value) if is_sized else 0
 
 
-def places_in(owners: Iterable[tuple[str, Any]]) -> dict[str, tuple[Place, int]]:
+def places_in(owners: Iterable[tuple[str, Any]]) -> dict[str, tuple[ContainerRef, int]]:
     """Each place that the owners' attributes lead to, with its length."""
     seen: set[int] = set()
 
-    def inside(name: str, owner: Any, depth: int) -> Iterator[Place]:
+    def inside(name: str, owner: Any, depth: int) -> Iterator[ContainerRef]:
         seen.add(id(owner))
         attributes = attributes_of(owner)
         for key in [key for key in attributes if key not in MODULE_INTERNALS]:
             yield from visit(f"{name}.{key}", attributes, key, depth)
 
-    def visit(name: str, holder: Any, key: Any, depth: int) -> Iterator[Place]:
+    def visit(name: str, holder: Any, key: Any, depth: int) -> Iterator[ContainerRef]:
         value = holder[key]
         kind = type(value)
         if kind in PLAIN or id(value) in seen:
             return
         if issubclass(kind, list | deque) or kind is torch.Tensor:
             seen.add(id(value))
-            yield Place(name, holder, key)
+            yield ContainerRef(name, holder, key)
         elif depth < _DEEPEST and issubclass(kind, dict) and len(value) <= LONGEST:
             for inner in list(value):
                 label = f"{name.removesuffix('._buffers')}.{inner}" if key == "_buffers" else f"{name}[{inner!r}]"
@@ -112,10 +112,10 @@ def counters_in(owners: Iterable[Any]) -> dict[tuple[int, str], int]:
     return {(index, key): value for index, (key, value) in pairs if type(value) is int}
 
 
-class Pile:
+class GrowingContainer:
     """A place that gets longer with each batch. It holds the last batch's items, so drop it soon."""
 
-    def __init__(self, place: Place, gained: int, start: int) -> None:
+    def __init__(self, place: ContainerRef, gained: int, start: int) -> None:
         self.place, self.gained, self._start = place, gained, start
         value = place.holder[place.key]
         self.is_tensor = isinstance(value, torch.Tensor)

@@ -9,14 +9,14 @@ import torch
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import CutOff, Untraceable
-from lightning_memsize.records.job import Deferred
-from lightning_memsize.records.notes import Later
+from lightning_memsize.records.job import LazyBatch
+from lightning_memsize.records.notes import LatePeak
 from lightning_memsize.records.trace import HOOKS, Section
 from lightning_memsize.rehearsal.loops.containers import counters_in
-from lightning_memsize.rehearsal.loops.epoch_runner import Epochs
+from lightning_memsize.rehearsal.loops.epoch_runner import EpochRunner
 from lightning_memsize.rehearsal.loops.position import Point
-from lightning_memsize.rehearsal.loops.rehearsed_epochs import Route, Visit, least_steps, worst_route
-from lightning_memsize.rehearsal.loops.step_runner import Steps
+from lightning_memsize.rehearsal.loops.rehearsed_epochs import CandidateRun, RehearsedEpoch, least_steps, worst_route
+from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.rehearsal.tracing.source_lines import definition_line
 
 LBFGS = (
@@ -30,21 +30,21 @@ _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 _END_HOOKS = ("on_validation_epoch_end", "on_train_epoch_end")
 
 
-class Tour:
-    def __init__(self, steps: Steps) -> None:
+class EpochPlanner:
+    def __init__(self, steps: StepRunner) -> None:
         self.has_trained = False
         """The main stage was traced, whatever becomes of validation."""
-        self._steps, self._job, self._trace, self._calendar = steps, steps.job, steps.trace, steps.calendar
-        self._epochs, self._events = Epochs(steps), steps.context.ledger.events
-        self._visits: list[Visit] = []
+        self._steps, self._job, self._trace, self._run_position = steps, steps.job, steps.trace, steps.run_position
+        self._epochs, self._events = EpochRunner(steps), steps.context.ledger.events
+        self._visits: list[RehearsedEpoch] = []
         self._micro_batches = self._job.cut.micro_batches if self._job.cut and self._job.accumulates else 1
-        self._change: Later | None = None
+        self._change: LatePeak | None = None
         """The latest that the start of an epoch made."""
         self._counts_epochs = False
         """The hooks at an epoch's end keep a count."""
 
     def run(self) -> None:
-        with self._steps.luck.installed():
+        with self._steps.random_choices.installed():
             self._first_visit()
             while (epoch := self._next_epoch()) is not None:
                 with self._epochs.later(f"Epoch {epoch:,}"):
@@ -53,12 +53,12 @@ class Tour:
                     break
             route = worst_route(self._events[:], self._visits, self._epochs.ties)
             self._describe(route)
-            if self._job.target.card and not (route.visit.why and route.visit.why.cause == "loader"):
+            if self._job.target.gpu and not (route.visit.why and route.visit.why.cause == "loader"):
                 self._add_smaller_batches(route)
 
     def _first_visit(self) -> None:
         job, steps, epochs = self._job, self._steps, self._epochs
-        visit = Visit(self._calendar.first.epoch, epochs.here(), None)
+        visit = RehearsedEpoch(self._run_position.first.epoch, epochs.here(), None)
         if job.stage == "fit":
             if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in real_optimizers(steps.trainer)):
                 line = definition_line(job.optimizer or type(steps.module).configure_optimizers)
@@ -73,19 +73,23 @@ class Tour:
     def _later_visit(self, epoch: int) -> None:
         self._steps.module.zero_grad()
         self._walk_to(epoch)
-        self._calendar.start_epoch()
-        visit = Visit(epoch, self._epochs.here(), None)
+        self._run_position.start_epoch()
+        visit = RehearsedEpoch(epoch, self._epochs.here(), None)
         self._start_epoch(epoch, *_START_HOOKS[-1:])
-        visit.why = self._change or Later("epoch", epoch)
+        visit.why = self._change or LatePeak("epoch", epoch)
         if reloads := [first for first in self._reloads() if first <= epoch]:
-            visit.why = max(Later("loader", max(reloads)), self._change or Later("loader"), key=lambda why: why.number)
+            visit.why = max(
+                LatePeak("loader", max(reloads)), self._change or LatePeak("loader"), key=lambda why: why.number
+            )
         self._epochs.begin(visit)
         self._finish(visit)
 
-    def _finish(self, visit: Visit) -> None:
-        epochs, calendar = self._epochs, self._calendar
+    def _finish(self, visit: RehearsedEpoch) -> None:
+        epochs, run_position = self._epochs, self._run_position
         if self._job.stage == "fit" and self._job.looks_ahead:
-            epochs.go_on(visit, to_the_end=calendar.drifts and visit.epoch == calendar.last.epoch and self._has_an_end)
+            epochs.go_on(
+                visit, to_the_end=run_position.drifts and visit.epoch == run_position.last.epoch and self._has_an_end
+            )
         counters = counters_in(epochs.owners)
         epochs.evaluate(visit)
         epochs.end(visit)
@@ -97,7 +101,7 @@ class Tour:
     def _start_epoch(self, epoch: int, *names: str) -> None:
         """Run these hooks, and notice what they change."""
         steps, trainer = self._steps, self._steps.trainer
-        self._calendar.move(Point(epoch), trainer.steps_done)
+        self._run_position.move(Point(epoch), trainer.steps_done)
         accumulation = trainer.accumulate_grad_batches = max(trainer.accumulate_grad_batches // self._micro_batches, 1)
         if steps.hooks.exist(*names):
             frozen = [(name, each) for name, each in steps.module.named_parameters() if not each.requires_grad]
@@ -106,11 +110,11 @@ class Tour:
             now = counters_in(self._epochs.owners)
             self._counts_epochs |= any(value and value != counters.get(key, value) for key, value in now.items())
             if thawed := [name.rpartition(".")[0] for name, each in frozen if each.requires_grad]:
-                self._change = Later("unfreezing", epoch, _common_owner(thawed))
+                self._change = LatePeak("unfreezing", epoch, _common_owner(thawed))
             elif trainer.accumulate_grad_batches > accumulation == 1:
-                self._change = Later("accumulation", epoch)
+                self._change = LatePeak("accumulation", epoch)
         if steps.module.automatic_optimization:
-            self._calendar.steps_per_batch = 1 / trainer.accumulate_grad_batches
+            self._run_position.steps_per_batch = 1 / trainer.accumulate_grad_batches
         trainer.accumulate_grad_batches *= self._micro_batches
 
     @property
@@ -119,17 +123,17 @@ class Tour:
 
     @property
     def _keeps_changing(self) -> bool:
-        return self._calendar.follows_every_epoch or self._counts_epochs or self._change is not None
+        return self._run_position.follows_every_epoch or self._counts_epochs or self._change is not None
 
     def _reloads(self) -> list[int]:
-        course = self._job.course
-        return [first for loader in (course.training, *course.inference) for first, _ in loader.reloaded]
+        schedule = self._job.schedule
+        return [first for loader in (schedule.training, *schedule.inference) for first, _ in loader.reloaded]
 
     def _next_epoch(self) -> int | None:
-        calendar, epochs, now = self._calendar, self._epochs, self._visits[-1].epoch
-        if self._job.stage != "fit" or not self._job.looks_ahead or now >= (last := calendar.last.epoch):
+        run_position, epochs, now = self._run_position, self._epochs, self._visits[-1].epoch
+        if self._job.stage != "fit" or not self._job.looks_ahead or now >= (last := run_position.last.epoch):
             return None
-        mark = calendar.next_after(Point(now, calendar.batches))
+        mark = run_position.next_after(Point(now, run_position.batches))
         wanted = [first for first in (*self._reloads(), mark.epoch if mark else now) if now < first <= last]
         if self._has_an_end and (self._keeps_changing or epochs.ticks or epochs.may_leak(last - now)):
             wanted.append(last)
@@ -146,7 +150,7 @@ class Tour:
         # They ran with no batch before them.
         self._trace.notes[:] = notes
 
-    def _describe(self, route: Route) -> None:
+    def _describe(self, route: CandidateRun) -> None:
         trace, visit, steps = self._trace, route.visit, self._steps
         trace.events, trace.parameters = route.events, visit.parameters
         trace.accumulation = visit.accumulation * (visit.accumulation != self._job.accumulate_grad_batches)
@@ -158,30 +162,30 @@ class Tour:
         whys = [None if is_at_a_step else visit.why, route.why or self._epochs.chance]
         leaks = (each for one in self._visits for each in one.growths if each.is_leak)
         growths = {(each.phase, each.holder): each for each in (*visit.growths, *leaks)}
-        notes = [*whys, Later("end", subject=ends[section]) if is_at_end else None, *growths.values()]
+        notes = [*whys, LatePeak("end", subject=ends[section]) if is_at_end else None, *growths.values()]
         trace.notes[:0] = filter(None, notes)
         if any(steps.labels.optimizer_steps[key] == count for key, count in steps.assumed.items()):
             trace.note("An optimizer did not step twice in the rehearsal, so its steps are assumed.")
 
-    def _add_smaller_batches(self, route: Route) -> None:
+    def _add_smaller_batches(self, route: CandidateRun) -> None:
         """Where a loader also yields smaller batches than the planned one, run one of those."""
-        job, steps, course = self._job, self._steps, self._job.course
+        job, steps, schedule = self._job, self._steps, self._job.schedule
         phase, planned = self._epochs.phase, job.validation_batches if job.stage == "fit" else job.batches
 
         def infer() -> None:
-            pairs = zip(course.inference, planned, strict=True)
-            templates = [steps.template(Deferred(each.smaller) if each.smaller else batch) for each, batch in pairs]
+            pairs = zip(schedule.inference, planned, strict=True)
+            templates = [steps.template(LazyBatch(each.smaller) if each.smaller else batch) for each, batch in pairs]
             with steps.evaluating(phase):
                 steps.infer(phase, templates, 1)
 
         def train() -> None:
-            assert course.training.smaller is not None
-            steps.cycle(steps.template(Deferred(course.training.smaller)), 1, steady=False)
+            assert schedule.training.smaller is not None
+            steps.cycle(steps.template(LazyBatch(schedule.training.smaller)), 1, steady=False)
 
-        self._calendar.move(Point(route.visit.epoch), steps.trainer.steps_done)
-        if any(each.smaller for each in course.inference):
+        self._run_position.move(Point(route.visit.epoch), steps.trainer.steps_done)
+        if any(each.smaller for each in schedule.inference):
             self._add(Section("smaller inference"), infer)
-        if course.training.smaller:
+        if schedule.training.smaller:
             self._add(Section("smaller training"), train)
 
     def _add(self, section: Section, run: Callable[[], None]) -> None:

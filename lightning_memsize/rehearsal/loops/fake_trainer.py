@@ -12,7 +12,7 @@ from lightning_memsize._compat.lightning_steps import entry_point_loader
 from lightning_memsize._compat.patching import answer, ignore, patch
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
-from lightning_memsize.rehearsal.loops.position import Calendar
+from lightning_memsize.rehearsal.loops.position import RunPosition
 
 # Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
 BATCHES_PER_EPOCH = 100_000
@@ -29,7 +29,7 @@ class _Length:
         return BATCHES_PER_EPOCH
 
 
-def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Callable[..., None]) -> Any:
+def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_hook: Callable[..., None]) -> Any:
     """`on_hook` gets the name and the last arguments of each callback hook that Lightning calls inside a step."""
     arguments = job.loop.arguments if job.loop else {"max_epochs": DEFAULT_EPOCHS, "max_steps": -1}
     training, validation = job.loop.loaders if job.loop else (None, None)
@@ -41,11 +41,11 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
         train_dataloader = property(lambda self: _Length() if training is None else training)
         val_dataloaders = property(lambda self: validation)
         callback_metrics: Any = None
-        is_last_batch = property(lambda self: calendar.is_last_batch())
+        is_last_batch = property(lambda self: run_position.is_last_batch())
 
         @property
         def current_epoch(self) -> int:
-            return calendar.epoch()
+            return run_position.epoch()
 
         @property
         def steps_done(self) -> int:
@@ -53,7 +53,7 @@ def fake_trainer(package: ModuleType, job: Job, calendar: Calendar, on_hook: Cal
 
         @property
         def global_step(self) -> int:
-            return calendar.step(self.steps_done)
+            return run_position.step(self.steps_done)
 
     def passing_on(name: str) -> Callable[..., None]:
         return lambda self, trainer, module, *args: on_hook(name, *args)

@@ -11,16 +11,16 @@ from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
 from lightning_memsize.rehearsal.loops.containers import (
-    Origin,
-    Pile,
-    Place,
+    BlockKind,
+    ContainerRef,
+    GrowingContainer,
     bytes_in,
+    kind_of,
     left_by,
     net_effect,
-    origin_of,
     squash,
 )
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.units import KIB, MIB, round_up
 
 # Growth is followed if it comes to this much, and to this share of what is held anyway.
@@ -31,15 +31,15 @@ _MOST_REAL_BYTES = 16 * MIB
 _RESOLUTION = 1.05
 # What stops growing after fewer batches than this was only being set up.
 _FEW = 3
-Places = Callable[[], dict[str, tuple[Place, int]]]
+Places = Callable[[], dict[str, tuple[ContainerRef, int]]]
 
 
 @dataclass
-class Rate:
+class BatchGain:
     """What one batch left."""
 
-    blocks: Counter[Origin] = field(default_factory=Counter)
-    piles: list[Pile] = field(default_factory=list)
+    blocks: Counter[BlockKind] = field(default_factory=Counter)
+    piles: list[GrowingContainer] = field(default_factory=list)
     device_bytes: int = 0
 
     @property
@@ -51,10 +51,10 @@ class Rate:
         return self.device_bytes + self.host_bytes
 
 
-class Collector:
+class GrowthTracker:
     """The growth of one loop. Blocks that were never made stand for the batches that were not run."""
 
-    def __init__(self, phase: str, context: Context, places: Places, ties: dict[Block, list[Block]]) -> None:
+    def __init__(self, phase: str, context: TraceContext, places: Places, ties: dict[Block, list[Block]]) -> None:
         """`ties` gets, for a real block, those that are freed with it."""
         self.growth: Growth | None = None
         self.earlier: list[Block] = []
@@ -64,7 +64,7 @@ class Collector:
         self._phase, self._context, self._places, self._ties = phase, context, places, ties
         self._events = context.ledger.events
         self._starts: dict[str, int] = {}
-        self._rate = Rate()
+        self._rate = BatchGain()
         self._anchors: list[Block] = []
         self._left: dict[str, int] = {}
         self._has_a_limit = False
@@ -102,7 +102,7 @@ class Collector:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        self._rate, self._batch_bytes = Rate(), 0
+        self._rate, self._batch_bytes = BatchGain(), 0
         if self._has_a_limit:
             yield
             return
@@ -115,15 +115,15 @@ class Collector:
             rate.device_bytes = max(self._bytes_of(rate.blocks), 0)
         for name, (place, length) in self._places().items():
             if (gained := length - before.get(name, 0)) > 0:
-                pile = Pile(place, gained, self._starts.get(name, 0))
+                pile = GrowingContainer(place, gained, self._starts.get(name, 0))
                 rate.piles += [pile] if pile.size_bytes else []
         self._batch_bytes = rate.size_bytes
 
     def _unit_bytes(self, size_bytes: int) -> int:
-        return round_up(size_bytes, MIN_BLOCK_BYTES) if self._context.target.card else size_bytes
+        return round_up(size_bytes, MIN_BLOCK_BYTES) if self._context.target.gpu else size_bytes
 
-    def _bytes_of(self, blocks: Counter[Origin]) -> int:
-        return bytes_in(blocks, on_a_card=bool(self._context.target.card))
+    def _bytes_of(self, blocks: Counter[BlockKind]) -> int:
+        return bytes_in(blocks, on_a_gpu=bool(self._context.target.gpu))
 
     def matters(self, batches: float) -> bool:
         if (size_bytes := self._batch_bytes * batches) < _LEAST_BYTES:
@@ -145,7 +145,7 @@ class Collector:
             pile.fill(max(bound - to_come, 1))
         squash(self._events, since)
         if bound < min(count, _FEW):
-            self._rate, self._batch_bytes = Rate(), 0
+            self._rate, self._batch_bytes = BatchGain(), 0
             return False
         self._stand_in(bound, to_come, length)
         self._has_a_limit, self._batch_bytes = bound < count, self._batch_bytes * (bound == count)
@@ -199,9 +199,9 @@ class Collector:
         alive = self._alive()
         for anchor in self._anchors:
             self._events += map(Free, self._ties.pop(anchor, ()) if anchor in alive else ())
-        by_origin: dict[Origin, list[Block]] = {}
+        by_origin: dict[BlockKind, list[Block]] = {}
         for block in alive:
-            by_origin.setdefault(origin_of(block), []).append(block)
+            by_origin.setdefault(kind_of(block), []).append(block)
         self._anchors, skipped = [], max(batches - length - self._carried, 0) if self.lasted else 0
         for origin, each in self._rate.blocks.items():
             real = by_origin.get(origin, [])
@@ -230,8 +230,8 @@ class Collector:
         # Growth that is too small for one epoch is kept in mind too, since it may never be cleared.
         self._left = {pile.place.name: pile.place.length for pile in rate.piles}
         if not batches:
-            self._anchors = [each for each in self._alive() if rate.blocks[origin_of(each)] > 0] if rate.blocks else []
-        self._rate = Rate()
+            self._anchors = [each for each in self._alive() if rate.blocks[kind_of(each)] > 0] if rate.blocks else []
+        self._rate = BatchGain()
 
     def forget(self) -> None:
         """Clear the lists, as a hook that could not be rehearsed presumably would have."""

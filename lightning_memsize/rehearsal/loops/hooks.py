@@ -18,7 +18,7 @@ from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Alloc, Trace
 from lightning_memsize.rehearsal.loops.containers import net_effect
 from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
-from lightning_memsize.rehearsal.tracing.context import Context, LeavesTheDevice
+from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
 from lightning_memsize.units import MIB
 
@@ -39,8 +39,10 @@ def held_by(callback: Any, *, on_the_cpu: bool) -> list[torch.Tensor]:
     return weights + (tensors_in(values, objects=False) if on_the_cpu else [])
 
 
-class Hooks:
-    def __init__(self, trainer: Any, callbacks: list[Any], context: Context, trace: Trace, watchdog: Watchdog) -> None:
+class HookRunner:
+    def __init__(
+        self, trainer: Any, callbacks: list[Any], context: TraceContext, trace: Trace, watchdog: Watchdog
+    ) -> None:
         self.callbacks = callbacks
         self.has_stopped = False
         """Some hook did not reach its end."""
@@ -148,7 +150,7 @@ class Hooks:
         return Omission(kind, subject, cause_of(error), _WORKING_COPIES * self.grown_bytes)
 
 
-def needs_tracing(error: BaseException, context: Context) -> bool:
+def needs_tracing(error: BaseException, context: TraceContext) -> bool:
     """Whether the code was at work on tensors, and did not just miss something of a real run."""
     return type(error) is CutOff or isinstance(error, Untraceable) or str(error) in context.failed_ops
 

@@ -6,7 +6,7 @@ from typing import Any
 from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.cutting.forms import form_of, sample_sizes, size_in, take
 from lightning_memsize.isolation.state import Untraceable
-from lightning_memsize.records.choice import Choice, even_edges
+from lightning_memsize.records.choice import BatchChoice, even_edges
 from lightning_memsize.records.step_plan import SampleSizes, StepInputs
 
 _MOST_RUN = 3
@@ -21,7 +21,7 @@ def inputs_of(batch: Any, expected: int | None) -> StepInputs:
 class MicroBatches:
     """A batch that is cut evenly."""
 
-    def __init__(self, batch: Any, cut: Choice) -> None:
+    def __init__(self, batch: Any, cut: BatchChoice) -> None:
         form = form_of(batch, cut.batch_size)
         whole = form and size_in(batch, form)
         if form is None or not whole:

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_memsize._compat.origins import Origin, origin_of
 
-Unit = Literal["epoch", "step", "batch"]
+CounterKind = Literal["epoch", "step", "batch"]
 _STRICT = ("__le__", "__gt__")
 _EQUALITY = ("__eq__", "__ne__")
 
@@ -37,7 +37,7 @@ def _caller(depth: int) -> FrameType | None:
     return frame
 
 
-class Calendar:
+class RunPosition:
     def __init__(self, first: Point, first_step: int, batches: int, epochs: int, steps: int) -> None:
         """An epoch has this many `batches`. `epochs` and `steps` are the Trainer's limits, the second 0 for none."""
         self.first, self.batches = first, batches
@@ -53,7 +53,7 @@ class Calendar:
         """Batches that were singled out before that, and will be again in the next epoch."""
         self._first_step, self._limits = first_step, (epochs, steps)
         self._offset = self._step_of_batch = first_step
-        self._marks: dict[Any, tuple[Unit, int, int]] = {}
+        self._marks: dict[Any, tuple[CounterKind, int, int]] = {}
         self._recurring: set[Any] = set()
         self._met: set[Any] = set()
         self._seen_before: set[Any] = set()
@@ -108,17 +108,17 @@ class Calendar:
 
     def start_batch(self, index: int, steps_done: int) -> int:
         self.point, self._step_of_batch = self.point._replace(batch=index), self._offset + steps_done
-        return Reading(index, self, "batch")
+        return TrackedCounter(index, self, "batch")
 
     def step(self, steps_done: int) -> int:
-        return Reading(self._offset + steps_done, self, "step")
+        return TrackedCounter(self._offset + steps_done, self, "step")
 
     def is_last_batch(self) -> bool:
-        self.compared(Reading(self.point.batch, self, "batch"), "__ge__", self.batches - 1, _caller(2))
+        self.compared(TrackedCounter(self.point.batch, self, "batch"), "__ge__", self.batches - 1, _caller(2))
         return self.point.batch >= self.batches - 1
 
     def epoch(self) -> int:
-        reading, frame = Reading(self.point.epoch, self, "epoch"), _caller(1)
+        reading, frame = TrackedCounter(self.point.epoch, self, "epoch"), _caller(1)
         while frame is not None and frame.f_code.co_name == "current_epoch":
             frame = frame.f_back
         if _counts(frame):
@@ -135,10 +135,10 @@ class Calendar:
         wanted = (each for site, each in points.items() if site not in self._seen_before or each.epoch == done.epoch)
         return min((each for each in wanted if done < each <= self.last and each.batch < self.batches), default=None)
 
-    def explained(self, reading: "Reading") -> None:
+    def explained(self, reading: "TrackedCounter") -> None:
         self._unexplained.discard(reading.origin)
 
-    def compared(self, reading: "Reading", name: str, other: float, frame: FrameType | None) -> None:
+    def compared(self, reading: "TrackedCounter", name: str, other: float, frame: FrameType | None) -> None:
         if frame is None or not (_counts(frame) and math.isfinite(other)):
             return
         self.explained(reading)
@@ -161,22 +161,28 @@ class Calendar:
                 self._marks[site] = reading.unit, self.point.epoch, now + ahead
 
 
-class Reading(int):
+class TrackedCounter(int):
     """A number from the calendar. It stays one through sums and remainders."""
 
-    calendar: Calendar
-    unit: Unit
+    run_position: RunPosition
+    unit: CounterKind
     period: int
     origin: object
 
-    def __new__(cls, value: int, calendar: Calendar, unit: Unit, period: int = 0, origin: object = None) -> "Reading":
+    def __new__(
+        cls, value: int, run_position: RunPosition, unit: CounterKind, period: int = 0, origin: object = None
+    ) -> "TrackedCounter":
         self = super().__new__(cls, value)
-        self.calendar, self.unit, self.period, self.origin = calendar, unit, period, origin or object()
+        self.run_position, self.unit, self.period, self.origin = run_position, unit, period, origin or object()
         return self
 
     def _derived(self, value: Any, period: int = 0) -> Any:
         is_whole = type(value) is int
-        return Reading(value, self.calendar, self.unit, period or self.period, self.origin) if is_whole else value
+        return (
+            TrackedCounter(value, self.run_position, self.unit, period or self.period, self.origin)
+            if is_whole
+            else value
+        )
 
     def __add__(self, other: Any) -> Any:
         return self._derived(int.__add__(self, other))
@@ -190,15 +196,15 @@ class Reading(int):
         if type(other) is not int or other < 2:
             return int.__mod__(self, other)
         if self.unit != "epoch" and _counts(_caller(1)):
-            self.calendar.periods.add(other)
+            self.run_position.periods.add(other)
         return self._derived(int.__mod__(self, other), other)
 
     def __bool__(self) -> bool:
-        self.calendar.compared(self, "__ne__", 0, _caller(1))
+        self.run_position.compared(self, "__ne__", 0, _caller(1))
         return self.real != 0
 
     def __format__(self, spec: str) -> str:
-        self.calendar.explained(self)
+        self.run_position.explained(self)
         return format(self.real, spec)
 
     def __str__(self) -> str:
@@ -208,24 +214,24 @@ class Reading(int):
         return int, (self.real,)
 
 
-def _comparing(name: str) -> Callable[[Reading, Any], Any]:
-    def compare(self: Reading, other: Any) -> Any:
+def _comparing(name: str) -> Callable[[TrackedCounter, Any], Any]:
+    def compare(self: TrackedCounter, other: Any) -> Any:
         if type(other) in (int, float):
-            self.calendar.compared(self, name, other, _caller(1))
+            self.run_position.compared(self, name, other, _caller(1))
         return getattr(int, name)(self, other)
 
     return compare
 
 
 def _computing(name: str) -> Callable[..., Any]:
-    def compute(self: Reading, *others: Any) -> Any:
-        self.calendar.drifts |= self.unit in ("epoch", "step") and _counts(_caller(1))
+    def compute(self: TrackedCounter, *others: Any) -> Any:
+        self.run_position.drifts |= self.unit in ("epoch", "step") and _counts(_caller(1))
         return getattr(int, name)(self, *others)
 
     return compute
 
 
 for _name in ("__lt__", "__ge__", *_STRICT, *_EQUALITY):
-    setattr(Reading, _name, _comparing(_name))
+    setattr(TrackedCounter, _name, _comparing(_name))
 for _name in ("mul", "rmul", "truediv", "rtruediv", "floordiv", "rsub", "pow", "rpow", "float", "hash"):
-    setattr(Reading, f"__{_name}__", _computing(f"__{_name}__"))
+    setattr(TrackedCounter, f"__{_name}__", _computing(f"__{_name}__"))

@@ -22,7 +22,7 @@ _FUNCTIONS = {
 _NUMBERS = (int, float, np.number)
 
 
-class Luck:
+class RandomChoices:
     def __init__(self, evaluator: Evaluator) -> None:
         """The `evaluator` does the same for torch's draws."""
         self.line = ""
@@ -47,7 +47,7 @@ class Luck:
 
     def installed(self) -> AbstractContextManager[None]:
         return patches(
-            Effect.LUCK, {(module, name): self._draw for module in _FUNCTIONS for name in _FUNCTIONS[module]}
+            Effect.RANDOM_CHOICES, {(module, name): self._draw for module in _FUNCTIONS for name in _FUNCTIONS[module]}
         )
 
     def _draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_memsize.records.notes import Growth, Later
+from lightning_memsize.records.notes import Growth, LatePeak
 from lightning_memsize.records.trace import (
     SETUP,
     Alloc,
@@ -24,22 +24,22 @@ from lightning_memsize.rehearsal.loops.containers import net_effect
 _HIGHER = 1.002
 
 
-class Stretch(NamedTuple):
+class EventRange(NamedTuple):
     """Where some steps lie among the events, and why they were run."""
 
     start: int
     end: int
-    why: Later | None = None
+    why: LatePeak | None = None
 
 
 @dataclass
-class Visit:
+class RehearsedEpoch:
     epoch: int
     start: int
-    why: Later | None
-    training: list[Stretch] = field(default_factory=list)
+    why: LatePeak | None
+    training: list[EventRange] = field(default_factory=list)
     """The first starts the epoch. Each of the others may follow it."""
-    closing: Stretch = Stretch(0, 0)  # noqa: RUF009
+    closing: EventRange = EventRange(0, 0)  # noqa: RUF009
     """Validation, or the steps of another stage, and the end of the epoch."""
     earlier: list[Block] = field(default_factory=list)
     """What the epochs that were skipped have left."""
@@ -48,13 +48,13 @@ class Visit:
     parameters: list[Parameter] = field(default_factory=list)
 
 
-class Route(NamedTuple):
+class CandidateRun(NamedTuple):
     """A run that goes straight to one visit, and within it to one stretch."""
 
-    visit: Visit
-    why: Later | None
+    visit: RehearsedEpoch
+    why: LatePeak | None
     events: list[Event]
-    stretch: Stretch | None
+    stretch: EventRange | None
     peaks: dict[str, int]
     """By section."""
 
@@ -63,14 +63,14 @@ class Route(NamedTuple):
         return max(self.peaks.values())
 
 
-def worst_route(events: list[Event], visits: list[Visit], ties: dict[Block, list[Block]]) -> Route:
+def worst_route(events: list[Event], visits: list[RehearsedEpoch], ties: dict[Block, list[Block]]) -> CandidateRun:
     """`ties` has, for a block, those that are freed with it."""
     worst = None
     for visit in visits:
         best = None
         for stretch in visit.training or [None]:  # type: ignore[list-item]
             joined = _joined(events, visits[0].start, visit, stretch, ties)
-            route = Route(visit, stretch and stretch.why, joined, stretch, _peaks(joined))
+            route = CandidateRun(visit, stretch and stretch.why, joined, stretch, _peaks(joined))
             if best is None or route.peaks[""] > best.peaks[""] * _HIGHER:
                 best = route
         if best and (worst is None or best.peak_bytes > worst.peak_bytes * _HIGHER):
@@ -79,10 +79,10 @@ def worst_route(events: list[Event], visits: list[Visit], ties: dict[Block, list
     return worst
 
 
-def least_steps(events: list[Event], visits: list[Visit], route: Route) -> tuple[float, list[Event]]:
+def least_steps(events: list[Event], visits: list[RehearsedEpoch], route: CandidateRun) -> tuple[float, list[Event]]:
     """The steady steps with the fewest activations, and what share of the route's those are."""
 
-    def weighed(stretch: Stretch) -> tuple[int, list[Event]]:
+    def weighed(stretch: EventRange) -> tuple[int, list[Event]]:
         part = events[stretch.start : stretch.end]
         first = next(at for at, each in enumerate(part) if type(each) is Step and each.steady)
         made = [each for each in part[first:] if type(each) is Alloc]
@@ -96,7 +96,7 @@ def least_steps(events: list[Event], visits: list[Visit], route: Route) -> tuple
 
 
 def _joined(
-    events: list[Event], begin: int, visit: Visit, stretch: Stretch | None, ties: dict[Block, list[Block]]
+    events: list[Event], begin: int, visit: RehearsedEpoch, stretch: EventRange | None, ties: dict[Block, list[Block]]
 ) -> list[Event]:
     """The events from the start of the run, with only the net effect of those that the route skips."""
     renamed: dict[Block, Block] = {}

@@ -20,14 +20,14 @@ from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 from lightning_memsize.records.trace import SETUP, Alloc, Trace
 from lightning_memsize.rehearsal.hollowing import Hollower, hollow_scripted
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, take_place_of
-from lightning_memsize.rehearsal.loops.hooks import Hooks, held_by
+from lightning_memsize.rehearsal.loops.hooks import HookRunner, held_by
 from lightning_memsize.rehearsal.loops.plain import PlainModule
-from lightning_memsize.rehearsal.loops.position import Calendar, Point
-from lightning_memsize.rehearsal.loops.step_runner import Steps
+from lightning_memsize.rehearsal.loops.position import Point, RunPosition
+from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.rehearsal.placing import materialise, move
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.ranks.rank import Rank
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 from lightning_memsize.rehearsal.tracing.labels import Labels
@@ -35,22 +35,22 @@ from lightning_memsize.rehearsal.tracing.labels import Labels
 _EXPERTS = re.compile(r"expert|moe|router", re.IGNORECASE)
 
 
-class Loop:
+class ModuleSetUp:
     def __init__(
-        self, job: Job, trace: Trace, context: Context, device_mode: DeviceMode, labels: Labels, watchdog: Watchdog
+        self, job: Job, trace: Trace, context: TraceContext, device_mode: DeviceMode, labels: Labels, watchdog: Watchdog
     ) -> None:
         self._job, self._trace = job, trace
         self._context, self._device_mode, self._labels, self._watchdog = context, device_mode, labels, watchdog
         self._package = package_of(job.module)
         self._trainer: Any = None
-        self._hooks: Hooks | None = None
+        self._hooks: HookRunner | None = None
 
-    def set_up(self, rank: Rank) -> Steps:
+    def set_up(self, rank: Rank) -> StepRunner:
         """Make the module hollow, move it to the device and build its optimizers."""
         job, context, labels = self._job, self._context, self._labels
         labels.start(SETUP)
-        calendar = _calendar_of(job)
-        trainer = self._trainer = fake_trainer(self._package, job, calendar, self._on_hook)
+        run_position = _run_position_of(job)
+        trainer = self._trainer = fake_trainer(self._package, job, run_position, self._on_hook)
         trainer.state.fn = self._package.trainer.states.TrainerFn(job.stage)
         if job.loop is not None:
             take_place_of(job.module.trainer, trainer)
@@ -67,7 +67,7 @@ class Loop:
             held = hollower.modules[known:]
         resident = hollower.resident
         self._trace.counted_addresses |= hollower.addresses
-        others = (block for block in job.on_the_card if block not in hollower.blocks)
+        others = (block for block in job.on_the_gpu if block not in hollower.blocks)
         context.ledger.events += (Alloc(replace(block, category="buffers")) for block in others)
         del hollower  # It would keep tensors alive that the move frees.
         module = (
@@ -79,7 +79,7 @@ class Loop:
 
         # Without a Trainer nothing else would fetch what the module needs to build itself.
         # What a strategy splits is counted by its model, from the move on.
-        counts = job.target.card and job.parallelism.keeps_weights_whole
+        counts = job.target.gpu and job.parallelism.keeps_weights_whole
         with nullcontext() if counts else context.uncounted():
             rank.prepare(root)
             if job.loop is None and next(module.parameters(), None) is None:
@@ -99,10 +99,10 @@ class Loop:
         labels.watch(root, vars(root).get(UNITS, []))
         context.has_experts = any(_EXPERTS.search(f"{name} {kind}") for name, kind in self._trace.modules.items())
         self._trace.frozen_at_first = frozenset(each.name for each in self._trace.parameters if not each.trainable)
-        self._hooks = Hooks(trainer, callbacks, context, self._trace, self._watchdog)
+        self._hooks = HookRunner(trainer, callbacks, context, self._trace, self._watchdog)
         if job.stage == "fit":
             self._build_optimizers()
-        return Steps(job, self._trace, context, labels, self._watchdog, self._hooks, calendar)
+        return StepRunner(job, self._trace, context, labels, self._watchdog, self._hooks, run_position)
 
     def _on_hook(self, name: str, *args: Any) -> None:
         if name == "on_before_optimizer_step":
@@ -133,8 +133,8 @@ class Loop:
             self._labels.label_state(optimizer)
 
 
-def _calendar_of(job: Job) -> Calendar:
-    course, loop = job.course, job.loop
-    epochs = course.epochs or (sys.maxsize if course.steps else DEFAULT_EPOCHS)
+def _run_position_of(job: Job) -> RunPosition:
+    schedule, loop = job.schedule, job.loop
+    epochs = schedule.epochs or (sys.maxsize if schedule.steps else DEFAULT_EPOCHS)
     first, step = Point(loop.epoch if loop else 0), loop.step if loop else 0
-    return Calendar(first, step, course.training.length or BATCHES_PER_EPOCH, epochs, course.steps)
+    return RunPosition(first, step, schedule.training.length or BATCHES_PER_EPOCH, epochs, schedule.steps)

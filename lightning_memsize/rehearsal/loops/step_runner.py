@@ -17,18 +17,18 @@ from lightning_memsize.inputs.cutting.joining import Joiner
 from lightning_memsize.inputs.cutting.owners import sized_for
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.job import Deferred, Job
+from lightning_memsize.records.job import Job, LazyBatch
 from lightning_memsize.records.notes import PREDICTIONS
 from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Step, Trace
 from lightning_memsize.rehearsal.hollowing import hollow_copy
-from lightning_memsize.rehearsal.loops.containers import Place, places_in
-from lightning_memsize.rehearsal.loops.hooks import Hooks
+from lightning_memsize.rehearsal.loops.containers import ContainerRef, places_in
+from lightning_memsize.rehearsal.loops.hooks import HookRunner
 from lightning_memsize.rehearsal.loops.micro_batches import MicroBatches, inputs_of
-from lightning_memsize.rehearsal.loops.position import Calendar
-from lightning_memsize.rehearsal.loops.random_choices import Luck
+from lightning_memsize.rehearsal.loops.position import RunPosition
+from lightning_memsize.rehearsal.loops.random_choices import RandomChoices
 from lightning_memsize.rehearsal.tracing import sparse
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
 from lightning_memsize.rehearsal.tracing.labels import Labels
 
@@ -39,19 +39,19 @@ _FLAGS = {"validation": "validating", "test": "testing", "predict": "predicting"
 Around = Callable[[], AbstractContextManager[object]]
 
 
-class Steps:
+class StepRunner:
     def __init__(
         self,
         job: Job,
         trace: Trace,
-        context: Context,
+        context: TraceContext,
         labels: Labels,
         watchdog: Watchdog,
-        hooks: Hooks,
-        calendar: Calendar,
+        hooks: HookRunner,
+        run_position: RunPosition,
     ) -> None:
         self.job, self.trace, self.context, self.labels = job, trace, context, labels
-        self.hooks, self.calendar, self.luck = hooks, calendar, Luck(context.evaluator)
+        self.hooks, self.run_position, self.random_choices = hooks, run_position, RandomChoices(context.evaluator)
         self.trainer, self.module = hooks.trainer, hooks.trainer.lightning_module
         self.batches_run = 0
         """Of training."""
@@ -61,22 +61,22 @@ class Steps:
         self._results = SimpleNamespace(kept=[])
         self._loaded: Any = None
 
-    def places(self) -> dict[str, tuple[Place, int]]:
+    def places(self) -> dict[str, tuple[ContainerRef, int]]:
         """Wherever batches may leave something."""
         callbacks = ((type(each).__name__, each) for each in self.hooks.callbacks)
         found = places_in([*self.module.named_modules(prefix="self"), *callbacks])
-        results = Place(PREDICTIONS, vars(self._results), "kept")
+        results = ContainerRef(PREDICTIONS, vars(self._results), "kept")
         return {**found, PREDICTIONS: (results, results.length)}
 
     def template(self, batch: Any) -> Any:
         with self.context.uncounted():
-            return stretched(batch.build() if isinstance(batch, Deferred) else batch, self.job.stretch)
+            return stretched(batch.build() if isinstance(batch, LazyBatch) else batch, self.job.stretch)
 
     def _fetch(self, template: Any, loader_index: int, main: bool, *, moves: bool = True) -> Any:
         """A new batch on the device. The first that is `main` is the one that the trace describes."""
         context, ledger = self.context, self.context.ledger
         self._watchdog.restart()
-        self.luck.start_batch()
+        self.random_choices.start_batch()
         context.workspaces_of_step.clear()
         is_first = main and not self.trace.input_bytes
         category, ledger.category = ledger.category, "inputs"
@@ -144,7 +144,7 @@ class Steps:
             return
         is_main = self.job.stage != "fit" or phase != "validation"
         first = (self.job.batches if is_main else self.job.validation_batches)[0]
-        expected = first.size if isinstance(first, Deferred) else self.job.batch_size if is_main else None
+        expected = first.size if isinstance(first, LazyBatch) else self.job.batch_size if is_main else None
         with self.context.paused():
             self._keep_if_largest(phase, inputs_of(batch, expected))
 
@@ -163,7 +163,7 @@ class Steps:
         iterator = self._iterator(template, index, 0, True) if self.job.takes_iterator() else None
         batch = None if iterator else self._fetch(template, 0, main=True)
         lightning_steps.set_batch_index(self.trainer, index)
-        shown = self.calendar.start_batch(shown, self.trainer.steps_done)
+        shown = self.run_position.start_batch(shown, self.trainer.steps_done)
         hooks.around_the_step("on_train_batch_start", batch, shown)
         output = self._step(
             "forward", lambda samples: lightning_steps.train_on(self.trainer, samples, index, shown, iterator), batch
@@ -177,7 +177,7 @@ class Steps:
         job, is_automatic = self.job, self.module.automatic_optimization
         accumulate = self.trainer.accumulate_grad_batches if is_automatic else 1
         # The batches in the middle are like the last, unless ranks reduce in that one.
-        middle = min(1, accumulate - 1) if job.target.card and job.parallelism.world_size > 1 else 0
+        middle = min(1, accumulate - 1) if job.target.gpu and job.parallelism.world_size > 1 else 0
         micro_batches = job.cut.micro_batches if job.cut and is_automatic else 1
         for offset in sorted({0, middle, accumulate - 1}):
             if offset:
@@ -193,7 +193,7 @@ class Steps:
         if not self.module.automatic_optimization:
             return self._train_manually(template, around_last)
         index = self.cycle(template, 0, steady=False)
-        self.calendar.is_steady = True
+        self.run_position.is_steady = True
         return self.cycle(template, index, steady=True, around_last=around_last)
 
     def _train_manually(self, template: Any, around: Around) -> int:
@@ -210,7 +210,7 @@ class Steps:
             if any(counts[id(each)] == 0 for each in optimizers):
                 first_steady = min(len(starts) + 1, _MOST_MANUAL_BATCHES - 1)
             else:
-                self.calendar.is_steady |= bool(starts)
+                self.run_position.is_steady |= bool(starts)
             run()
         idle = [each for each in optimizers if counts[id(each)] < 2]
         for _ in range(2 if idle else 0):
@@ -222,7 +222,7 @@ class Steps:
                 )
                 optimizer.step()
                 self.assumed[id(optimizer)] = counts[id(optimizer)]
-        self.calendar.is_steady = True
+        self.run_position.is_steady = True
         for position in range(starts[min(first_steady, len(starts) - 1)], len(events)):
             if type(events[position]) is Step:
                 events[position] = Step(steady=True, syncs=True)

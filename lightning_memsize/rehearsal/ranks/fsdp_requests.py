@@ -31,7 +31,7 @@ _UNMODELLED_CONTROLS = {
 
 
 @dataclass(eq=False)
-class Request:
+class ShardingRequest:
     """The modules that share one form a unit."""
 
     shards: int
@@ -45,14 +45,14 @@ class Request:
     ignored: frozenset[nn.Parameter] = frozenset()
 
 
-def fsdp2_request(arguments: dict[str, Any], world_size: int) -> Request:
+def fsdp2_request(arguments: dict[str, Any], world_size: int) -> ShardingRequest:
     """Read the arguments of `fully_shard`."""
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
     mesh, policy, reshard = arguments["mesh"], arguments["mp_policy"], arguments["reshard_after_forward"]
     if reshard is inspect.signature(fully_shard).parameters["reshard_after_forward"].default:
         reshard = None
-    return Request(
+    return ShardingRequest(
         shards=world_size if mesh is None else mesh.shape[-1],
         # A number reshards over that many ranks only. Staying gathered is the safe side of that.
         reshard_after_forward=None if reshard is None else reshard is True,
@@ -76,7 +76,7 @@ def mark_fully_sharded(world_size: int, note: Callable[[Note], None], arguments:
     return modules
 
 
-def mark(module: nn.Module, request: Request, note: Callable[[Note], None]) -> None:
+def mark(module: nn.Module, request: ShardingRequest, note: Callable[[Note], None]) -> None:
     from torch.distributed.fsdp import FSDPModule
 
     vars(module)[MARK] = request
@@ -97,10 +97,10 @@ def _control(note: Callable[[Note], None], module: nn.Module, name: str, /, *arg
         note(Omission("fsdp_control", name))
 
 
-def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:
+def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, ShardingRequest]:
     """By module name, from intercepted calls or from a module that is really sharded."""
-    requests: dict[str, Request] = {}
-    by_unit: dict[object, Request] = {}
+    requests: dict[str, ShardingRequest] = {}
+    by_unit: dict[object, ShardingRequest] = {}
     for name, module in root.named_modules():
         if MARK in vars(module):
             requests[name] = vars(module)[MARK]
@@ -109,12 +109,12 @@ def fsdp2_requests(root: nn.Module, world_size: int) -> dict[str, Request]:
     return requests
 
 
-def fsdp1_request(job: Job, options: Fsdp, overrides: dict[str, Any], *, root: bool = False) -> Request:
+def fsdp1_request(job: Job, options: Fsdp, overrides: dict[str, Any], *, root: bool = False) -> ShardingRequest:
     """Read the strategy's arguments, and those that a policy or `wrap` overrides for one module."""
     sharding = overrides["sharding_strategy"].name if overrides.get("sharding_strategy") else options.sharding_strategy
     mixed = overrides.get("mixed_precision", mixed_precision(job, options))
     offload = overrides.get("cpu_offload")
-    request = Request(
+    request = ShardingRequest(
         shards=1 if sharding == "NO_SHARD" else options.shards if options.shards > 1 else job.parallelism.world_size,
         reshard_after_forward=False if sharding in _STAYS_GATHERED else None,
         offload=offload.offload_params if offload else options.cpu_offload,
@@ -131,7 +131,7 @@ def fsdp1_request(job: Job, options: Fsdp, overrides: dict[str, Any], *, root: b
     )
 
 
-def fsdp1_requests(root: nn.Module, job: Job, options: Fsdp) -> dict[str, Request]:
+def fsdp1_requests(root: nn.Module, job: Job, options: Fsdp) -> dict[str, ShardingRequest]:
     names = {module: name for name, module in root.named_modules()}
     requests = {name: vars(module)[MARK] for module, name in names.items() if MARK in vars(module)}
     # Lightning leaves a module alone once any part of it has been wrapped by hand.

@@ -12,16 +12,16 @@ from torch.utils.checkpoint import checkpoint
 from lightning_memsize._compat.torch_tensors import local_part
 from lightning_memsize.inputs.batches import map_arrays
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import STEPS, Unit, lineage_of
+from lightning_memsize.records.trace import STEPS, FsdpUnit, lineage_of
 from lightning_memsize.rehearsal.placing import materialise
-from lightning_memsize.rehearsal.ranks.fsdp_requests import Request, fsdp1_requests, fsdp2_requests, picked_by
+from lightning_memsize.rehearsal.ranks.fsdp_requests import ShardingRequest, fsdp1_requests, fsdp2_requests, picked_by
 
 # Where the module keeps its units. They are read before its parameters change dtype.
 UNITS = "_memsize_units"
 TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
-def units_of(module: nn.Module, job: Job) -> list[Unit]:
+def units_of(module: nn.Module, job: Job) -> list[FsdpUnit]:
     """The units that the strategy would make of a module, which is only read."""
     return list(_units(module, job))
 
@@ -55,11 +55,11 @@ def wrap_in_units(root: nn.Module, job: Job) -> None:
                     setattr(module, method, _casting(getattr(module, method), request))
 
 
-def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
+def _units(root: nn.Module, job: Job) -> dict[FsdpUnit, ShardingRequest]:
     options = job.parallelism.fsdp
     requests = fsdp1_requests(root, job, options) if options else fsdp2_requests(root, job.parallelism.world_size)
     order = {name: index for index, (name, _) in enumerate(root.named_modules())}
-    members: dict[Request, list[str]] = {}
+    members: dict[ShardingRequest, list[str]] = {}
     # Children before parents, and siblings in order.
     for name in sorted(
         requests, key=lambda name: [*(order[part] for part in lineage_of(name) if part in order), len(order)]
@@ -79,7 +79,7 @@ def _units(root: nn.Module, job: Job) -> dict[Unit, Request]:
         dtypes = [parameter.dtype for parameter in owned.values()]
         stored = converted or max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
         compute = request.param_dtype or stored
-        unit = Unit(
+        unit = FsdpUnit(
             modules=tuple(names),
             shapes={name: tuple(local_part(parameter).shape) for name, parameter in owned.items()},
             shards=request.shards,
@@ -112,7 +112,7 @@ def _cast_buffers(modules: list[nn.Module], dtype: torch.dtype | None) -> None:
                 setattr(module, name, buffer.to(dtype))
 
 
-def _casting(function: Callable[..., Any], request: Request) -> Callable[..., Any]:
+def _casting(function: Callable[..., Any], request: ShardingRequest) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _cast((args, kwargs), request.input_dtype)

@@ -21,7 +21,7 @@ from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     MARK,
-    Request,
+    ShardingRequest,
     fsdp1_request,
     fsdp2_requests,
     mark,
@@ -38,7 +38,7 @@ class Rank:
         self._trace = trace
         self._root: nn.Module | None = None
         self._mesh: Any = None
-        self._sharded: dict[str, Request] = {}
+        self._sharded: dict[str, ShardingRequest] = {}
         self._names = {id(weight): name for name, weight in job.module.named_parameters()}
         self.unsharded: dict[int, torch.Tensor] = {}
 
@@ -76,7 +76,7 @@ class Rank:
         stack.callback(self._finish)
         if parallelism.kind == "model_parallel":
             self._mesh = getattr(self._job.module, "device_mesh", None)
-            kind = "cuda" if self._job.target.card else "cpu"
+            kind = "cuda" if self._job.target.gpu else "cpu"
             if self._mesh is None or (*self._mesh.shape, self._mesh.device_type) != (*parallelism.mesh_shape, kind):
                 self._mesh = torch_distributed.mesh_without_devices(kind, parallelism.mesh_shape)
             stack.enter_context(torch_distributed.unseeded_dtensors())

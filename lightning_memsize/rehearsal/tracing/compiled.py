@@ -19,7 +19,7 @@ from lightning_memsize._compat.torch_dispatch import backward_entry
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.trace import GRAPH_POOL, Alloc, Free
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, forget_blanks
 from lightning_memsize.rehearsal.tracing.recorder import Recorder
@@ -40,7 +40,7 @@ def _moves(argument: object) -> bool:
 
 
 class _Graphs:
-    def __init__(self, context: Context, watchdog: Watchdog, cache_bytes: int) -> None:
+    def __init__(self, context: TraceContext, watchdog: Watchdog, cache_bytes: int) -> None:
         self._context, self._watchdog, self._cache_bytes = context, watchdog, cache_bytes
         self._level = self._peak = self._counted = 0
 
@@ -132,7 +132,7 @@ class _Graphs:
 
 
 @contextmanager
-def followed_compile(context: Context, watchdog: Watchdog, cache_bytes: int) -> Iterator[None]:
+def followed_compile(context: TraceContext, watchdog: Watchdog, cache_bytes: int) -> Iterator[None]:
     """`cache_bytes` is the size of the card's L2 cache."""
     graphs = _Graphs(context, watchdog, cache_bytes)
     dynamo.never_enter(Recorder.__torch_dispatch__.__code__, DeviceMode.__torch_function__.__code__)

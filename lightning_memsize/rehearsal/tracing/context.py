@@ -32,7 +32,7 @@ class LeavesTheDevice(Exception):
     """A hook plots, or takes a large tensor to NumPy or Python. It would spend long on values that are made up."""
 
 
-class Context:
+class TraceContext:
     """Says where tensors are, what they hold, and whether new ones count."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Context:
         device: torch.device,
         note: Callable[[Note], None],
         *,
-        generous: bool,
+        thresholds_pass: bool,
         ledger: Ledger | None = None,
     ) -> None:
         self.target, self.note = target, note
@@ -49,7 +49,7 @@ class Context:
         """The one that hollow tensors claim to be on."""
         self.ledger = ledger or Ledger()
         self.real_tensors = RealTensors(self.ledger, target)
-        self.evaluator = Evaluator(generous=generous)
+        self.evaluator = Evaluator(thresholds_pass=thresholds_pass)
         self.recording: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         """The recorder's mode. A handler enters it again to spell an op out in others."""
         self.showing_devices: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext

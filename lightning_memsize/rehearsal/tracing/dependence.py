@@ -12,7 +12,7 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import DispatchMode, Op, parameters_of, schema_of, tree_leaves
 from lightning_memsize._compat.torch_tensors import has_storage, intercepts_dispatch, no_torch_function
-from lightning_memsize.records.additivity import Doubt
+from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
 
 _SUMS = {"sum", "nansum", "mm", "addmm", "bmm", "mv", "dot", "index_add", "scatter_add", "bincount", "count_nonzero"}
@@ -39,7 +39,7 @@ class Flow(NamedTuple):
     kind: Literal["constant", "rows", "part", "total", "mixed"]
     """Free of the batch; each sample on its own; from some of the samples; added up over them; or none of those."""
     terms: frozenset[Term] = frozenset({Term()})
-    doubt: Doubt | None = None
+    caveat: Caveat | None = None
     row: int | None = None
     """For a part: the one sample that it is from, or _SEVERAL."""
 
@@ -50,8 +50,8 @@ class Flow(NamedTuple):
 CONSTANT, _ROWS = Flow("constant"), Flow("rows")
 
 
-def _doubted(kind: Any, cause: Any) -> Flow:
-    return Flow(kind, doubt=Doubt(cause, current_line()))
+def _with_caveat(kind: Any, cause: Any) -> Flow:
+    return Flow(kind, caveat=Caveat(cause, current_line()))
 
 
 class Dependence(DispatchMode):
@@ -163,7 +163,7 @@ class Dependence(DispatchMode):
             return mixed
         is_masked = name == "index" and any(tensor.dtype is torch.bool for tensor in inputs[1:])
         if (is_masked or name in _SELECTS_BY_VALUE) and any(flow.kind != "constant" for flow in flows):
-            return _doubted("part", "selection")
+            return _with_caveat("part", "selection")
         if name.startswith("nll_loss") and arguments.get("reduction") == _MEAN:
             return self._classification(arguments, flows[0])
         if self.has_samples(output):
@@ -213,7 +213,7 @@ class Dependence(DispatchMode):
         if scores.kind != "rows":
             return scores
         if arguments.get("weight") is not None:
-            return _doubted("mixed", "not_mean")
+            return _with_caveat("mixed", "not_mean")
         return Flow("total") if is_plain else Flow("total").times(1, current_line())
 
     def _per_sample(self, name: str, arguments: dict[str, Any], flows: list[Flow], output: torch.Tensor) -> Flow:
@@ -221,7 +221,7 @@ class Dependence(DispatchMode):
         is_squared = self._is_multiple(output.numel() / (self._prime or 1))
         has_several = any(flow.row == _SEVERAL for flow in flows)
         if is_squared or has_several or "total" in kinds or name == "randperm" or self._runs_across(name, arguments):
-            return _doubted("mixed", "compares")
+            return _with_caveat("mixed", "compares")
         if "part" in kinds and "rows" not in kinds and name not in _GATHERS_PARTS:
             return _from_parts(flows)
         return next((flow for flow in flows if flow.kind == "rows" and flow != _ROWS), _ROWS)
@@ -244,13 +244,15 @@ def _reduced(name: str, reduction: int | None, rows: list[Flow]) -> Flow:
         return total.times(1)
     if name == "mean" or reduction == _MEAN or "loss" in name or "cross_entropy" in name:
         return total
-    return _doubted("part", "selection") if name == "view" or name in _SELECTS else _doubted("mixed", "not_mean")
+    return (
+        _with_caveat("part", "selection") if name == "view" or name in _SELECTS else _with_caveat("mixed", "not_mean")
+    )
 
 
 def _from_parts(flows: list[Flow]) -> Flow:
     rows = {flow.row for flow in flows} - {None}
-    doubt = next((flow.doubt for flow in flows if flow.doubt), None)
-    return Flow("part", doubt=doubt, row=_SEVERAL if len(rows) > 1 else next(iter(rows), None))
+    caveat = next((flow.caveat for flow in flows if flow.caveat), None)
+    return Flow("part", caveat=caveat, row=_SEVERAL if len(rows) > 1 else next(iter(rows), None))
 
 
 def _from_totals(name: str, inputs: list[torch.Tensor], flows: list[Flow]) -> Flow:
@@ -261,7 +263,7 @@ def _from_totals(name: str, inputs: list[torch.Tensor], flows: list[Flow]) -> Fl
     if len(totals) == 1 and (name in ("mul", "view") or is_count or (name == "div" and flows[0].kind == "total")):
         return totals[0]
     if name not in _LINEAR:
-        return _doubted("mixed", "not_mean")
+        return _with_caveat("mixed", "not_mean")
     # A penalty on the weights adds up as a mean does.
     counted = (flow for flow, tensor in zip(flows, inputs, strict=True) if flow.kind == "total" or tensor.requires_grad)
     return Flow("total", frozenset(term for flow in counted for term in flow.terms))

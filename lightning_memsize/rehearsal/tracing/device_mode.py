@@ -26,7 +26,7 @@ from lightning_memsize._compat.torch_tensors import (
     subclasses_handle_functions,
     wrapper_maker,
 )
-from lightning_memsize.rehearsal.tracing.context import Context, LeavesTheDevice
+from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import slot_of
 
 _CPU = torch.device("cpu")
@@ -60,7 +60,7 @@ def _getter(name: str) -> Function:
 
 
 class DeviceMode(TorchFunctionMode):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: TraceContext) -> None:
         super().__init__()
         self._context, self._device = context, (device := context.device)
         context.showing_devices = self.resumed
@@ -151,7 +151,7 @@ class DeviceMode(TorchFunctionMode):
     def _is_target(self, device: torch.device) -> bool:
         if device.type == self._device.type == "cuda" and device.index not in (None, 0, self._device.index):
             self._context.note("The step uses more than one GPU. All of its tensors are counted on one.")
-        if self._context.target.card:
+        if self._context.target.gpu:
             return device.type != "cpu"  # Code that picks this machine's MPS would pick the card on another.
         # MPS shares the host's memory, and is rehearsed as a CPU. So is a run on a GPU that is planned for a CPU.
         return True

@@ -9,7 +9,7 @@ import torch
 from lightning_memsize._compat.torch_dispatch import Op, aten_op, tree_map_only
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.rehearsal.kernels import bind
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import Slot, slot_of
 from lightning_memsize.rehearsal.tracing.op_plans import OpInfo
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
@@ -50,7 +50,7 @@ def applies(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors
     return info.reads_values or info.name == "_pack_padded_sequence"
 
 
-def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if info.name == "nonzero":
         return _nonzero(context, args[0])
     if info.name == "index.Tensor":
@@ -72,7 +72,12 @@ def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _new(
-    context: Context, like: torch.Tensor, value: Value | None, beside: torch.Tensor, name: str, guessed_rows: int = 0
+    context: TraceContext,
+    like: torch.Tensor,
+    value: Value | None,
+    beside: torch.Tensor,
+    name: str,
+    guessed_rows: int = 0,
 ) -> torch.Tensor:
     layout = Layout.of(like)
     tensor, slot = context.ledger.hollow(layout, value)
@@ -82,7 +87,7 @@ def _new(
     return tensor
 
 
-def _nonzero(context: Context, mask: torch.Tensor) -> torch.Tensor:
+def _nonzero(context: TraceContext, mask: torch.Tensor) -> torch.Tensor:
     real, contents = context.read(mask)
     ref = Ref(mask, context.slot(mask).value)
     inputs = [ref]
@@ -114,7 +119,7 @@ def guessed_rows(info: OpInfo, tensors: list[torch.Tensor], slots: list[Slot], s
     return max(lengths)
 
 
-def keep_samples_apart(context: Context, permutation: torch.Tensor) -> None:
+def keep_samples_apart(context: TraceContext, permutation: torch.Tensor) -> None:
     """Have successive shuffles of a selection in which everything passed start at opposite ends.
 
     Selections that really exclude each other, as positives and negatives do, are the same here. Random samples of
@@ -128,7 +133,7 @@ def keep_samples_apart(context: Context, permutation: torch.Tensor) -> None:
         context.slot(permutation).value = Source(order, Layout.of(order))
 
 
-def _index(context: Context, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
+def _index(context: TraceContext, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
     """As the real kernel does it: each mask becomes the positions of its True elements."""
     positions: list[torch.Tensor | None] = []
     for index in indices:
@@ -138,7 +143,7 @@ def _index(context: Context, tensor: torch.Tensor, indices: list[torch.Tensor | 
         return aten.index.Tensor(tensor, positions)
 
 
-def _pack(context: Context, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[Any, ...]:
+def _pack(context: TraceContext, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> tuple[Any, ...]:
     real = context.read(lengths)[0]
     # Left real, because RNN kernels read it through a pointer.
     batch_sizes = (real[None, :] > torch.arange(int(real.max()))[:, None]).sum(1)
@@ -150,7 +155,7 @@ def _pack(context: Context, padded: torch.Tensor, lengths: torch.Tensor, batch_f
     return _new(context, like, value, padded, "pack_padded_sequence"), batch_sizes
 
 
-def _unique(context: Context, info: OpInfo, arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+def _unique(context: TraceContext, info: OpInfo, arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     """The outputs of `unique` for values that depend on the weights, which may all differ."""
     context.note_guessed_shapes()
     tensor = arguments["self"]
@@ -168,7 +173,7 @@ def can_run_for_real(info: OpInfo, tensors: list[torch.Tensor]) -> bool:
     return info.op.namespace in ("aten", "torchvision") and small and bool(tensors) and not info.schema.written
 
 
-def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_for_real(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the CPU kernel on the arguments' contents, to learn its answer or the shapes of its results."""
     if info.schema.written:
         raise Untraceable("the shape of its `out=` argument depends on values")
@@ -193,7 +198,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
     if guessed and info.base_name in ("allclose", "equal") and args[0].is_floating_point():
         # Made-up values cannot tell an assertion that holds from a loop that has yet to converge.
         context.branched = True
-        return context.evaluator.generous and (info.base_name == "allclose" or args[0].shape == args[1].shape)
+        return context.evaluator.thresholds_pass and (info.base_name == "allclose" or args[0].shape == args[1].shape)
     if guessed and info.name == "torchvision::nms":
         args = (*args[:2], 1.0)  # No box suppresses another.
     result = info.op(*args, **kwargs)
@@ -207,7 +212,7 @@ def run_for_real(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: 
     return result if isinstance(result, int | float) else tree_map_only(torch.Tensor, hollow, result)
 
 
-def direct_readers(context: Context) -> dict[Op, Callable[..., Any]]:
+def direct_readers(context: TraceContext) -> dict[Op, Callable[..., Any]]:
     """Kernels, for `kernels.device_rules`, that hand such ops real tensors in place of hollow ones."""
 
     def kernel(op: Op, names: tuple[str, ...], proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

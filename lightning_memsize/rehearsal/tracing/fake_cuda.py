@@ -14,7 +14,7 @@ from lightning_memsize._compat.patching import Patch, answer, ignore, patch, pat
 from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize._compat.transformers_host import accelerator_flags
 from lightning_memsize.gpus import cache_bytes_of, threads_per_multiprocessor
-from lightning_memsize.records.target import Card
+from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.records.trace import EmptyCache
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.rehearsal.tracing.hollow import Ledger
@@ -23,12 +23,12 @@ from lightning_memsize.rehearsal.tracing.hollow import Ledger
 class Properties:
     """What `get_device_properties` returns. Properties that memory does not depend on, such as clocks, are 0."""
 
-    def __init__(self, card: Card) -> None:
-        self.name, self.total_memory, self.multi_processor_count = card.name, card.total_bytes, card.multiprocessors
-        self.major, self.minor = card.capability
+    def __init__(self, gpu: GpuSpec) -> None:
+        self.name, self.total_memory, self.multi_processor_count = gpu.name, gpu.total_bytes, gpu.multiprocessors
+        self.major, self.minor = gpu.capability
         self.warp_size, self.regs_per_multiprocessor, self.max_threads_per_block = 32, 65536, 1024
-        self.max_threads_per_multi_processor = threads_per_multiprocessor(card)
-        self.gcnArchName, self.L2_cache_size = card.name, cache_bytes_of(card)
+        self.max_threads_per_multi_processor = threads_per_multiprocessor(gpu)
+        self.gcnArchName, self.L2_cache_size = gpu.name, cache_bytes_of(gpu)
 
     def __getattr__(self, name: str) -> int:
         return 0
@@ -64,7 +64,7 @@ def idle_accelerator() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
+def fake_cuda(gpu: GpuSpec, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
     def build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with (
             patch(Effect.FAKE_CUDA, torch.cuda, "is_available", answer(True)),
@@ -77,7 +77,7 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         original()
 
     def supports_bf16(original: Any, including_emulation: bool = True) -> bool:
-        return including_emulation or card.capability >= (8, 0)
+        return including_emulation or gpu.capability >= (8, 0)
 
     replacements: dict[tuple[object, str], Callable[..., Any]] = {
         (torch.autocast, "__init__"): build_autocast,
@@ -94,10 +94,10 @@ def fake_cuda(card: Card, index: int, ledger: Ledger, autocast: CudaAutocast) ->
         # Keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
         cudnn_check(): answer(False),
         (torch.cuda, "is_bf16_supported"): supports_bf16,
-        (torch.cuda, "get_device_capability"): answer(card.capability),
-        (torch.cuda, "get_device_name"): answer(card.name),
-        (torch.cuda, "get_device_properties"): answer(Properties(card)),
-        (torch.cuda, "mem_get_info"): answer((card.total_bytes, card.total_bytes)),
+        (torch.cuda, "get_device_capability"): answer(gpu.capability),
+        (torch.cuda, "get_device_name"): answer(gpu.name),
+        (torch.cuda, "get_device_properties"): answer(Properties(gpu)),
+        (torch.cuda, "mem_get_info"): answer((gpu.total_bytes, gpu.total_bytes)),
         # What a graph captures is rehearsed as it is captured, and a replay allocates nothing.
         **dict.fromkeys(product([torch.cuda.graph], ("__init__", "__enter__", "__exit__")), ignore),
         **dict.fromkeys(product([torch.cuda.CUDAGraph], ("capture_begin", "capture_end", "replay", "reset")), ignore),

@@ -10,7 +10,7 @@ import torch
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch, answer, ignore, patch
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 
 # torch hands streams out from a pool of this size. Lower numbers than the first are those of the strategies.
 _POOL, _FIRST = 32, 100
@@ -19,7 +19,7 @@ _REAL_GENERATOR = torch.Generator
 
 
 class _Planned(threading.local):
-    context: Context
+    context: TraceContext
     current: "Stream"
     numbers: Iterator[int]
 
@@ -105,7 +105,7 @@ def _replaced(owner: Any, name: str, fake: type, make: Callable[..., Any]) -> Pa
 
 
 @contextlib.contextmanager
-def fake_streams(context: Context) -> Iterator[None]:
+def fake_streams(context: TraceContext) -> Iterator[None]:
     _planned.context, _planned.numbers = context, itertools.count()
     default = _planned.current = Stream(stream_id=0)
     functions: dict[str, Callable[..., Any]] = {

@@ -11,13 +11,13 @@ from lightning_memsize._compat.torch_dispatch import Op, has_python_kernel, run_
 from lightning_memsize._compat.torch_tensors import no_torch_function, torch_function_state
 from lightning_memsize.rehearsal.kernels.registry import WRITTEN_OUT
 from lightning_memsize.rehearsal.kernels.unknown import is_unknown
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 from lightning_memsize.rehearsal.tracing.op_plans import OpInfo
 
 
 class Foreign:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: TraceContext) -> None:
         self._context = context
         self._kernels: dict[OpInfo, Callable[..., Any] | None] = {}
         self._on_return: Callable[[], None] | None = None
@@ -63,7 +63,7 @@ class Foreign:
         return NotImplemented
 
 
-def run_in_place_of_a_kernel(context: Context, code: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def run_in_place_of_a_kernel(context: TraceContext, code: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with context.as_the_step_sees_it():
         result = code(*args, **kwargs)
     forget_blanks(result)

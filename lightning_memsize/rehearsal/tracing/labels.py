@@ -25,13 +25,13 @@ from lightning_memsize.records.trace import (
     Enter,
     Event,
     Exit,
+    FsdpUnit,
     GradientReady,
     Parameter,
     Phase,
     Trace,
-    Unit,
 )
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, dtype_name
 
@@ -54,7 +54,7 @@ def companions_of(weight: torch.Tensor) -> list[torch.Tensor]:
 
 
 class Labels:
-    def __init__(self, context: Context, device_mode: DeviceMode, trace: Trace, *, sees_all_modules: bool) -> None:
+    def __init__(self, context: TraceContext, device_mode: DeviceMode, trace: Trace, *, sees_all_modules: bool) -> None:
         """Hooks on all modules would end up in compiled graphs. Without them, only FSDP's units are followed."""
         self._sees_all_modules = sees_all_modules
         self._context, self._device_mode, self._trace = context, device_mode, trace
@@ -81,7 +81,7 @@ class Labels:
             self.emit(Phase(phase))
         self._context.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
 
-    def watch(self, root: torch.nn.Module, units: list[Unit]) -> None:
+    def watch(self, root: torch.nn.Module, units: list[FsdpUnit]) -> None:
         self._root = root
         for name in () if self._sees_all_modules else {name for unit in units for name in unit.modules}:
             # A graph breaks at these, as it does at FSDP's own.

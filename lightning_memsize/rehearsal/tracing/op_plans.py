@@ -86,7 +86,7 @@ class Given(NamedTuple):
     position: int
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     result: Any
     layouts: tuple[Layout, ...]
     steps: tuple[ScratchStep, ...]
@@ -117,17 +117,17 @@ def to_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
-class Planner:
+class OpPlanner:
     def __init__(self, target: Target, note: Callable[[Note], None]) -> None:
         self._target, self._note = target, note
-        self._plans: dict[Any, Plan] = {}
+        self._plans: dict[Any, OpPlan] = {}
         self._infos: dict[int, OpInfo] = {}
 
     def info(self, op: Op) -> OpInfo:
         # By its id, since an op is hashed in Python.
         return self._infos.get(id(op)) or self._infos.setdefault(id(op), OpInfo(op))
 
-    def plan(self, info: OpInfo, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool = True) -> Plan:
+    def plan(self, info: OpInfo, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool = True) -> OpPlan:
         # An op without a dtype argument follows the default, and an RNN keeps its workspace only for backward.
         key = (info, key, spell, torch.get_default_dtype(), torch.is_grad_enabled())
         plan = self._plans.get(key)
@@ -135,7 +135,7 @@ class Planner:
             plan = self._plans[key] = self._work_out(info, args, kwargs, spell)
         return plan
 
-    def _work_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool) -> Plan:
+    def _work_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool) -> OpPlan:
         if omission := omission_for(info.name, self._target):
             self._note(omission)
         kind = self._target.kind
@@ -143,7 +143,7 @@ class Planner:
         rule, spelling = OUTPUTS.get((kind, info.name)), SPELLED.get((kind, info.name)) if spell else None
         portable = info.portable_key if spell and kind == "cuda" and not (scratch or rule or spelling) else None
         if info.in_place and not (scratch or spelling or portable):
-            return Plan(Given(0) if info.schema.returns else None, (), ())
+            return OpPlan(Given(0) if info.schema.returns else None, (), ())
 
         args, kwargs, given = _on_meta(info, args, kwargs)
         shapes = [tensor.shape for tensor in given]
@@ -178,7 +178,7 @@ class Planner:
 
         template = tree_map_only(torch.Tensor, describe, tuple(result) if isinstance(result, tuple) else result)
         formula = flop_registry.get(info.op.overloadpacket)
-        return Plan(
+        return OpPlan(
             template,
             tuple(layouts),
             _complete(steps, len(layouts)),

@@ -20,13 +20,13 @@ from lightning_memsize._compat.torch_tensors import (
 )
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.trace import Alloc, Block, Free, Needs
+from lightning_memsize.records.trace import Alloc, Block, Free, NeedsWorkspace
 from lightning_memsize.rehearsal.kernels.registry import Output, Temporary, Workspace
 from lightning_memsize.rehearsal.tracing import dynamic, sparse
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.foreign import Foreign, run_in_place_of_a_kernel
 from lightning_memsize.rehearsal.tracing.hollow import Slot, slot_of
-from lightning_memsize.rehearsal.tracing.op_plans import META, Fresh, OpInfo, Plan, Planner, filled, signature
+from lightning_memsize.rehearsal.tracing.op_plans import META, Fresh, OpInfo, OpPlan, OpPlanner, filled, signature
 from lightning_memsize.rehearsal.tracing.remembering import remember
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
 from lightning_memsize.rehearsal.tracing.values import Call, Layout, Result
@@ -41,10 +41,10 @@ _HANDLERS = (sparse, dynamic)
 class Recorder(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, context: Context, watchdog: Watchdog) -> None:
+    def __init__(self, context: TraceContext, watchdog: Watchdog) -> None:
         super().__init__()
         self._context, self._ledger = context, context.ledger
-        self._planner = Planner(context.target, context.note)
+        self._planner = OpPlanner(context.target, context.note)
         self._watchdog, self._foreign = watchdog, Foreign(context)
         self._node: int | None = None
         self._node_sources: dict[int | None, str] = {}
@@ -119,7 +119,7 @@ class Recorder(DispatchMode):
         return self._carry_out(info, plan, tensors, args, kwargs)
 
     def _carry_out(
-        self, info: OpInfo, plan: Plan, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, info: OpInfo, plan: OpPlan, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         for index, layout in plan.resized:
             self._resize(tensors[index], torch.empty_strided(layout.shape, layout.stride, device="meta"))
@@ -143,7 +143,7 @@ class Recorder(DispatchMode):
             return made[0][0]
         return filled(result, [tensor for tensor, _ in made], tensors)
 
-    def _allocate(self, info: OpInfo, plan: Plan, outputs: list[Slot]) -> None:
+    def _allocate(self, info: OpInfo, plan: OpPlan, outputs: list[Slot]) -> None:
         if not plan.steps:
             return
         ledger = self._ledger
@@ -183,7 +183,7 @@ class Recorder(DispatchMode):
             block = self._workspaces[key] = Block(workspace.size_bytes, "workspace", name=workspace.library)
             events.append(Alloc(block))
         elif block not in self._context.workspaces_of_step:
-            events.append(Needs(block))
+            events.append(NeedsWorkspace(block))
         self._context.workspaces_of_step.add(block)
 
     def _watch_for_reuse(

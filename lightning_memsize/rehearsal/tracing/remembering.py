@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lightning_memsize.rehearsal.tracing.hollow import Slot
-from lightning_memsize.rehearsal.tracing.op_plans import OpInfo, Plan
+from lightning_memsize.rehearsal.tracing.op_plans import OpInfo, OpPlan
 from lightning_memsize.rehearsal.tracing.values import Call, Ref, Result, map_arguments
 
 # They take only the shape of their tensor argument, so their result is known even if it is not.
@@ -19,7 +19,7 @@ _KEEP_VALUES = {"_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale
 
 def remember(
     info: OpInfo,
-    plan: Plan,
+    plan: OpPlan,
     tensors: list[torch.Tensor],
     slots: list[Slot],
     outputs: list[Slot],

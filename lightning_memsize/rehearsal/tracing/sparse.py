@@ -15,7 +15,7 @@ from lightning_memsize._compat.torch_dispatch import call_aten, next_node_number
 from lightning_memsize._compat.torch_tensors import inner_tensors, no_torch_function, sparse_tensor
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.rehearsal.kernels import bind
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.op_plans import OpInfo
 
 # They read or set only the tensor's description.
@@ -37,13 +37,13 @@ def applies(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors
     return info.name.startswith("_sparse_coo") or any(tensor.layout is not torch.strided for tensor in tensors)
 
 
-def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = info.base_name
     if name in _DESCRIPTIVE:
         return info.op(*args, **kwargs)
     if any(isinstance(arg, Tensor) and arg.layout not in (torch.strided, torch.sparse_coo) for arg in args):
         raise Untraceable("of the sparse layouts, only COO is modelled")
-    if context.target.card:
+    if context.target.gpu:
         context.note("Sparse ops are counted as a CPU runs them, without the buffers of cuSPARSE.")
     with context.recording:
         if name.startswith("_foreach_"):
@@ -61,7 +61,7 @@ def run(context: Context, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str,
         return args[0]
 
 
-def _compute(context: Context, name: str, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def _compute(context: TraceContext, name: str, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     first, operands = args[0], [arg for arg in args if isinstance(arg, Tensor) and arg.dim()]
     if name == "clone" and _is_being_stored(first):
         indices, values = inner_tensors(first)
@@ -114,7 +114,7 @@ def _multiply(left: Tensor, right: Tensor, through_zeros: bool) -> Tensor:
     return stages[-1].copy_(dense[:1, :1]) if dense.numel() else stages[-1]
 
 
-def _coalesce(context: Context, tensor: Tensor) -> Tensor:
+def _coalesce(context: TraceContext, tensor: Tensor) -> Tensor:
     """The result keeps room for every entry, however many of them merge."""
     indices, values = inner_tensors(tensor)
     sizes = tensor.shape[: tensor.sparse_dim()]
@@ -161,7 +161,7 @@ def _bag_gradient(arguments: dict[str, Any]) -> Tensor:
     )
 
 
-def accumulate(context: Context, weights: Iterable[Tensor], batches: int) -> None:
+def accumulate(context: TraceContext, weights: Iterable[Tensor], batches: int) -> None:
     """Turn each sparse gradient of one batch into that of `batches` others, which are not rehearsed.
 
     A sparse gradient grows with every batch. Real batches differ, so each is assumed to reach other rows.

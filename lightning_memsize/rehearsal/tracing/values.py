@@ -120,8 +120,8 @@ def _mapped(kind: type, convert: Callable[[Any], Any], values: Iterable[Any]) ->
 class Evaluator:
     """Computes contents. Call it with all torch modes switched off."""
 
-    def __init__(self, *, generous: bool) -> None:
-        self.generous = generous
+    def __init__(self, *, thresholds_pass: bool) -> None:
+        self.thresholds_pass = thresholds_pass
         """Let every made-up score pass its threshold, which mostly takes the branch that needs more memory."""
         self.overruled = False
         """Being generous has changed the result of a comparison."""
@@ -191,7 +191,7 @@ class Evaluator:
             low, end = (0, *args[:-1])[-2:] if name == "randint" else (0.01, 1.99)
             outputs[0].fill_(end - 1 if self.draws_high else low)
             guessed, self.has_drawn = name == "rand", True
-        elif compares_guess and self.generous and outputs[0].numel() > 1:
+        elif compares_guess and self.thresholds_pass and outputs[0].numel() > 1:
             self.overruled |= not outputs[0].all()
             outputs[0].fill_(True)
         storages = [_laid_out(*pair) for pair in zip(outputs, call.layouts, strict=False)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_memsize.memory.analysis.footprint import MARGIN, measure
-from lightning_memsize.records.target import Card, Target
+from lightning_memsize.records.target import GpuSpec, Target
 from lightning_memsize.records.trace import CATEGORIES, SETUP, Alloc, Block, EmptyCache, Free, Phase, Step, Trace
 from lightning_memsize.units import GIB, MIB
 
@@ -19,7 +19,7 @@ CONTEXT = 512 * MIB
 def card(room_mib=20_000, **options):
     """A named card that has this much room beside its context."""
     total = room_mib * MIB + CONTEXT
-    return Target("cuda", "card", total, total, Card("card", total, (8, 6), 82), **{"live": False, **options})
+    return Target("cuda", "card", total, total, GpuSpec("card", total, (8, 6), 82), **{"live": False, **options})
 
 
 def block(size_mib, category="activations", **options):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from lightning_memsize import GPU
-from lightning_memsize.gpus import find_card
-from lightning_memsize.inputs.data.loaders import Feed
-from lightning_memsize.inputs.data.scan import Scan, supply_of
+from lightning_memsize.gpus import find_gpu
+from lightning_memsize.inputs.data.loaders import BatchSource
+from lightning_memsize.inputs.data.scan import ScanLimits, profile_of
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.plan.estimator import evaluate
@@ -22,7 +22,10 @@ from tests.plan.search.language import Language, loader, peak_with
 def evaluated(mib, width, batch_size, length):
     with torch.device("meta"):
         module = Language(width)
-    feed, target = Feed((supply_of(loader(batch_size, length), Scan()),), most=32), GPU("small", mib * MIB, "8.9", 58)
+    feed, target = (
+        BatchSource((profile_of(loader(batch_size, length), ScanLimits()),), most=32),
+        GPU("small", mib * MIB, "8.9", 58),
+    )
     job = Job(module, feed.batches(), resolve_target(target), validation_batches=feed.batches(), batch_size=batch_size)
     return evaluate(job), Workload(job, feed, feed)
 
@@ -48,7 +51,7 @@ def test_if_nothing_fits_a_card_and_a_count_are_named_that_do(emulator):
     run, mib = (8192, 2, 128), 22000
     estimate = assess(*evaluated(mib, *run), "if_short").estimate
     found = re.search(r"As it is, the run fits on one (.*), or on (\d+) x small with (.*)\.", estimate.notes[0])
-    card, count = find_card(found[1]), int(found[2])
+    card, count = find_gpu(found[1]), int(found[2])
     assert estimate.notes[0].startswith("No set of changes fits on small") and not any(
         fix.fits for fix in estimate.advice
     )

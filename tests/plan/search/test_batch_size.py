@@ -12,7 +12,7 @@ from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search import batch_size as search
 from lightning_memsize.plan.search.batch_size import largest_batch
-from lightning_memsize.records.choice import Choice, splits_of
+from lightning_memsize.records.choice import BatchChoice, splits_of
 from lightning_memsize.records.job import Job
 from tests.plan.trainer.runs import Net, batch_of, budget_for
 
@@ -63,7 +63,7 @@ def test_splits_are_divisors_unless_those_are_far_apart():
     assert splits_of(37) == [1, 3, 4, 5, 6, 7, 9, 12, 18, 37]
     for size in range(1, 300):
         for smaller in splits_of(size):
-            assert abs(Choice(size, size).split_to(smaller).factor * smaller - size) <= smaller / 2
+            assert abs(BatchChoice(size, size).split_to(smaller).factor * smaller - size) <= smaller / 2
 
 
 def test_rebatch_keeps_the_structure():

@@ -7,35 +7,37 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_memsize._compat.lightning_loaders import copy_loader
-from lightning_memsize.inputs.data.loader_profile import Supply
-from lightning_memsize.inputs.data.loaders import Loaders, feed_of
-from lightning_memsize.inputs.data.scan import Scan, declared_size
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile
+from lightning_memsize.inputs.data.loaders import Loaders, batch_source_of
+from lightning_memsize.inputs.data.scan import ScanLimits, declared_size
 
 PASS_BATCHES = 4
 """Of a pass without training. The third is like any later one, even if the loader works one batch ahead."""
-Key = tuple[int, int | None]
+LoaderKey = tuple[int, int | None]
 
 
-def key_of(loader: DataLoader) -> Key:
+def key_of(loader: DataLoader) -> LoaderKey:
     """The same for a loader that is built anew each epoch, and for the copies that Fabric and Accelerate make."""
     return id(loader.dataset), declared_size(loader)
 
 
-def supply_from(loader: DataLoader) -> Supply | None:
+def profile_from(loader: DataLoader) -> LoaderProfile | None:
     """Of what DataLoader's own `__iter__` yields, below that of a subclass. None if it cannot be read."""
     plain = object.__new__(DataLoader)
     vars(plain).update(vars(copy_loader(loader, pin_memory=False)))
     try:
-        supply = feed_of(Loaders([plain], None, [1], 1.0), Scan(), consume_streams=True).supplies[0]
+        profile = batch_source_of(Loaders([plain], None, [1], 1.0), ScanLimits(), consume_streams=True).profiles[0]
     except Exception:
         return None
-    return replace(supply, queue=supply.queue and supply.queue._replace(pinned=loader.pin_memory))
+    return replace(profile, queue=profile.queue and profile.queue._replace(pinned=loader.pin_memory))
 
 
-class Pass:
+class LoaderIterator:
     """One pass over a loader. The real one starts only if its batches are wanted."""
 
-    def __init__(self, loader: DataLoader, start: Callable[..., Iterator[Any]], fetch: Callable[["Pass"], Any]) -> None:
+    def __init__(
+        self, loader: DataLoader, start: Callable[..., Iterator[Any]], fetch: Callable[["LoaderIterator"], Any]
+    ) -> None:
         self.loader, self.key, self._start, self._fetch = loader, key_of(loader), start, fetch
         self.count = 0
         self.length: int | None = None
@@ -44,7 +46,7 @@ class Pass:
         """A count of the model's work, which rises if the pass runs it."""
         self._real: Iterator[Any] | None = None
 
-    def __iter__(self) -> "Pass":
+    def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:

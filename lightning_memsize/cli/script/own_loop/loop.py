@@ -12,20 +12,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.imports import adapted
 from lightning_memsize._compat.patching import patch
-from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, Key, Pass
+from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderIterator, LoaderKey
 from lightning_memsize.cli.script.own_loop.feeding import Feeder
 from lightning_memsize.cli.script.own_loop.loop_end import at_end_of_loop
 from lightning_memsize.cli.script.own_loop.preparing import prepare
-from lightning_memsize.cli.script.own_loop.sections import Evaluation, Round, Sections, bytes_left
-from lightning_memsize.cli.script.own_loop.start import Findings, Stop, has_weights_on_the_card
-from lightning_memsize.cli.script.ranks import Ranks
+from lightning_memsize.cli.script.own_loop.sections import EvaluationPass, Sections, UpdateCycle, bytes_left
+from lightning_memsize.cli.script.own_loop.start import Findings, LoopStart, has_weights_on_the_gpu
+from lightning_memsize.cli.script.ranks import ScriptRanks
 from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.isolation.channel import answer_and_exit
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.job import Attempted
+from lightning_memsize.records.job import AttemptResult
 from lightning_memsize.records.notes import Omission
-from lightning_memsize.records.schedule import Epoch
+from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import SETUP, Section, Step, Trace
 from lightning_memsize.rehearsal.attempt import concluded, machinery
 from lightning_memsize.rehearsal.compiling import fresh_compiler
@@ -33,7 +33,7 @@ from lightning_memsize.rehearsal.loops.epoch_planner import LBFGS
 from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
 from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
 from lightning_memsize.rehearsal.loops.step_runner import hold_training_state
-from lightning_memsize.rehearsal.tracing.context import Context, LeavesTheDevice
+from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import Ledger
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
 
@@ -44,29 +44,35 @@ _MOST_BATCHES = 1024
 _MOST_ROUNDS = 6
 
 
-class Loop:
-    def __init__(self, stop: Stop, ledger: Ledger, ranks: Ranks, optimizers: Callable[[], list[Any]]) -> None:
+class OwnLoopRehearsal:
+    def __init__(
+        self, stop: LoopStart, ledger: Ledger, ranks: ScriptRanks, optimizers: Callable[[], list[Any]]
+    ) -> None:
         assert stop.request is not None
         self._stop, self._optimizers = stop, optimizers
-        self._job, self._manner, self._trial, self._is_probe = stop.request
+        self._job, self._attempt_options, self._trial, self._is_probe = stop.request
         self._trace, self._found, self._watchdog = Trace(), Findings(), Watchdog()
-        device = torch.device("cuda", 0) if self._job.target.card else torch.device("cpu")
-        self._context = Context(
-            self._job.target, device, self._trace.note, generous=self._manner.generous, ledger=ledger
+        device = torch.device("cuda", 0) if self._job.target.gpu else torch.device("cpu")
+        self._context = TraceContext(
+            self._job.target,
+            device,
+            self._trace.note,
+            thresholds_pass=self._attempt_options.thresholds_pass,
+            ledger=ledger,
         )
         self._feeder = Feeder(stop, self._job, self._context, self._found, places=not self._is_probe)
         self._stack = ExitStack()
-        self._rounds: list[Round] = []
+        self._rounds: list[UpdateCycle] = []
         self._steady: int | None = None
         """The index of the round that a long run repeats."""
         self._steps: Counter[int] = Counter()
         """Of each optimizer, in this round."""
         self._stepping: list[Any] = []
         self._stepped: set[int] = set()
-        self._recent: list[Pass] = []
+        self._recent: list[LoaderIterator] = []
         """The passes that the work in hand has its batches from."""
-        self._training: list[Pass] = []
-        self._evaluations: dict[Pass, Evaluation] = {}
+        self._training: list[LoaderIterator] = []
+        self._evaluations: dict[LoaderIterator, EvaluationPass] = {}
         self._work_at_fetch = self._fetched = 0
         self._has_called = self._is_in_backward = self._is_in_trial = False
         self._has_gone_on = False
@@ -80,10 +86,10 @@ class Loop:
     def start(self) -> None:
         """Put the machinery on, for as long as this process lives."""
         job, stack, optimizers = self._job, self._stack, self._optimizers()
-        if self._manner.compiles:
+        if self._attempt_options.compiles:
             stack.enter_context(fresh_compiler())
         parts = stack.enter_context(
-            machinery(job, self._trace, self._context, self._watchdog, compiles=self._manner.compiles)
+            machinery(job, self._trace, self._context, self._watchdog, compiles=self._attempt_options.compiles)
         )
         self._labels = labels = parts.labels
         labels.phase = SETUP
@@ -94,7 +100,7 @@ class Loop:
         labels.watch(self._stop.root, self._trace.units or [])
         self._trace.optimizers = [type(each).__name__ for each in optimizers]
         self._trace.frozen_at_first = frozenset(each.name for each in self._trace.parameters if not each.trainable)
-        if self._manner.static:
+        if self._attempt_options.static:
             with suppress(Exception):
                 hold_training_state(labels, self._stop.root, optimizers)
             self._trace.events = self._context.ledger.events[:]
@@ -102,7 +108,7 @@ class Loop:
         stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
         stack.enter_context(register_optimizer_step_post_hook(self._after_update))
         stack.enter_context(adapted({"transformers.trainer_callback": [self._evaluating_early]}))
-        self._rounds.append(Round(self._context.ledger.position()))
+        self._rounds.append(UpdateCycle(self._context.ledger.position()))
         labels.start("forward")
 
     def _see_call(self, module: torch.nn.Module, args: Any) -> None:
@@ -123,7 +129,7 @@ class Loop:
 
         return patch(Effect.SCRIPT_LOOP, callbacks.DefaultFlowCallback, "on_step_end", on_step_end)
 
-    def fetch(self, each: Pass) -> Any:
+    def fetch(self, each: LoaderIterator) -> Any:
         self._watchdog.restart()
         self._context.workspaces_of_step.clear()
         each.length = each.length or self._feeder.epoch(each).batches
@@ -149,12 +155,12 @@ class Loop:
             is_first = not self._found.training or each.key == self._found.training[0]
             self._rounds[-1].fetches += is_first
         else:
-            evaluation = self._evaluations.setdefault(each, Evaluation(each.key, each.length))
+            evaluation = self._evaluations.setdefault(each, EvaluationPass(each.key, each.length))
             evaluation.fetches.append(self._context.ledger.position())
         self._labels.start("forward" if trains else "validation")
         return self._feeder.batch(each, trains=trains)
 
-    def _trains(self, each: Pass) -> bool:
+    def _trains(self, each: LoaderIterator) -> bool:
         """A guess until its first backward. transformers' Trainer leaves eval mode only once it has a batch."""
         probed = self._stop.findings
         if each in self._training or (each.key in probed.training and each.key not in probed.evaluated):
@@ -166,7 +172,7 @@ class Loop:
         known = self._found.training or probed.training
         return not known or each.key in known
 
-    def _end(self, each: Pass, has_worked: bool) -> None:
+    def _end(self, each: LoaderIterator, has_worked: bool) -> None:
         if has_worked:
             self._recent = [other for other in self._recent if other is not each]
         if evaluation := self._evaluations.get(each):
@@ -174,7 +180,7 @@ class Loop:
             if not self._training:
                 self._labels.start("forward")
 
-    def _try(self, key: Key) -> Any:
+    def _try(self, key: LoaderKey) -> Any:
         self._is_in_trial = True
         self._stop.root.eval()
         torch.set_grad_enabled(False)
@@ -212,13 +218,13 @@ class Loop:
             if self._steady is None:
                 found.training = list(dict.fromkeys(each.key for each in self._training))
         if self._is_probe and found.outcome != "trains":
-            has_moved = has_weights_on_the_card(stop.root) != stop.is_on_the_card
+            has_moved = has_weights_on_the_gpu(stop.root) != stop.is_on_the_gpu
             if (
                 has_moved
                 or self._set_up != (self._ranks.parallelism, len(self._optimizers()))
                 or stop.trigger not in (None, *found.training)
             ):
-                self._reply(Attempted(self._trace))
+                self._reply(AttemptResult(self._trace))
         found.outcome = "trains"
 
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -257,7 +263,7 @@ class Loop:
         done, events = self._rounds[-1], self._context.ledger.events
         done.end = self._context.ledger.position()
         self._fetched += done.fetches
-        self._rounds.append(Round(done.end))
+        self._rounds.append(UpdateCycle(done.end))
         if self._job.clear_gradients_first:
             self._stop.root.zero_grad()
         count = len(self._rounds) - 1
@@ -275,7 +281,7 @@ class Loop:
     def reach_trainer(self) -> NoReturn:
         if self._steady is None:
             self._found.outcome = "trainer"
-            self._reply(Attempted(self._trace))
+            self._reply(AttemptResult(self._trace))
         self._finish(is_over=True)
 
     def _leave_loop(self, error: BaseException | None) -> NoReturn:
@@ -314,7 +320,7 @@ class Loop:
             trace.note("The loop ends before its second optimizer step, which often needs more than the first.")
         steady = len(rounds) - 1 if self._steady is None else self._steady
         sections = Sections(self._context.ledger.events[:end])
-        epoch = self._feeder.epoch(self._training[0]) if self._training else Epoch()
+        epoch = self._feeder.epoch(self._training[0]) if self._training else EpochProfile()
         sections.train(rounds, steady, epoch, is_over=is_over)
         if not self._is_in_trial:
             sections.evaluate(list(self._evaluations.values()), rounds[steady].end)
@@ -325,5 +331,5 @@ class Loop:
         found.accumulation = trace.accumulation
         found.evaluated = [each.key for each in self._evaluations.values()]
 
-    def _reply(self, attempted: Attempted) -> NoReturn:
+    def _reply(self, attempted: AttemptResult) -> NoReturn:
         answer_and_exit(lambda: (attempted, self._found))

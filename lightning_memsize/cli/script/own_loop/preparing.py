@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import ignore, patch
-from lightning_memsize.cli.script.own_loop.start import Stop
+from lightning_memsize.cli.script.own_loop.start import LoopStart
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
@@ -19,14 +19,16 @@ from lightning_memsize.rehearsal.attempt import Parts
 from lightning_memsize.rehearsal.loops.containers import squash
 from lightning_memsize.rehearsal.placing import forget_weights, materialise
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import is_hollow
 
 # Phase and EmptyCache.
 _OPENING_EVENTS = 2
 
 
-def prepare(stop: Stop, job: Job, optimizers: list[Any], trace: Trace, context: Context, parts: Parts) -> None:
+def prepare(
+    stop: LoopStart, job: Job, optimizers: list[Any], trace: Trace, context: TraceContext, parts: Parts
+) -> None:
     root, is_changed = stop.root, job.precision != stop.precision or not job.parallelism.keeps_weights_whole
     if job.target.kind == "cpu":
         state = tensors_in([list(each.state.values()) for each in optimizers])
@@ -36,10 +38,10 @@ def prepare(stop: Stop, job: Job, optimizers: list[Any], trace: Trace, context: 
         _set_precision(stop, job)
     if job.edit_module is not None:
         job.edit_module(root)
-    if job.target.card and (is_changed or not stop.is_on_the_card):
+    if job.target.gpu and (is_changed or not stop.is_on_the_gpu):
         materialise(root)
         root.to(context.device)
-    if job.target.card and not stop.is_on_the_card:
+    if job.target.gpu and not stop.is_on_the_gpu:
         parts.device_mode.default_device = context.device
     if is_changed:
         # The real run would not have had these weights on the device as they were.
@@ -56,7 +58,7 @@ def prepare(stop: Stop, job: Job, optimizers: list[Any], trace: Trace, context: 
     forget_weights(root, context)
 
 
-def _count_on_the_host(tensor: torch.Tensor, context: Context) -> None:
+def _count_on_the_host(tensor: torch.Tensor, context: TraceContext) -> None:
     if not (nn.parameter.is_lazy(tensor) or is_hollow(tensor)):
         with context.paused():
             tensor.data = context.adopt(tensor)
@@ -64,7 +66,7 @@ def _count_on_the_host(tensor: torch.Tensor, context: Context) -> None:
         context.ledger.place(tensor)
 
 
-def _set_precision(stop: Stop, job: Job) -> None:
+def _set_precision(stop: LoopStart, job: Job) -> None:
     name: Any = job.precision
     is_mixed, is_half = name.endswith("-mixed"), name in ("16-true", "bf16-true")
     plugin = MixedPrecision(name, job.target.kind) if is_mixed else HalfPrecision(name) if is_half else Precision()

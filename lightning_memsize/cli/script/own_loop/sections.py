@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, Key
+from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderKey
 from lightning_memsize.records.notes import Growth
-from lightning_memsize.records.schedule import Epoch
+from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
-from lightning_memsize.rehearsal.loops.containers import bytes_in, left_by, net_effect, origin_of
+from lightning_memsize.rehearsal.loops.containers import bytes_in, kind_of, left_by, net_effect
 from lightning_memsize.rehearsal.loops.epoch_runner import MANY_BATCHES
 from lightning_memsize.units import MIB
 
@@ -15,7 +15,7 @@ _JOINING = ("cat", "stack")
 
 
 @dataclass
-class Round:
+class UpdateCycle:
     """The work from one step of every optimizer to the next. Positions are among the ledger's events."""
 
     start: int
@@ -32,17 +32,17 @@ class Round:
 
 
 @dataclass
-class Evaluation:
+class EvaluationPass:
     """A pass over a loader that trains nothing."""
 
-    key: Key
+    key: LoaderKey
     length: int | None
     fetches: list[int] = field(default_factory=list)
     end: int = 0
 
 
 def bytes_left(events: list[Event]) -> int:
-    return bytes_in(left_by(events), on_a_card=True)
+    return bytes_in(left_by(events), on_a_gpu=True)
 
 
 class Sections:
@@ -52,7 +52,7 @@ class Sections:
         self._before: defaultdict[int, list[Event]] = defaultdict(list)
         self._ties: defaultdict[Block, list[Block]] = defaultdict(list)
 
-    def train(self, rounds: list[Round], steady: int, epoch: Epoch, *, is_over: bool) -> None:
+    def train(self, rounds: list[UpdateCycle], steady: int, epoch: EpochProfile, *, is_over: bool) -> None:
         """`steady` is the index of the round that a long run repeats."""
         for each in rounds[: steady + 1]:
             self._add_steps(each, steady=each is rounds[steady])
@@ -71,7 +71,7 @@ class Sections:
         length = epoch.batches and epoch.batches // last.accumulation
         self._carry("training", first.start, first.end, length, steady + 1, may_leak=not is_over, one_after=one_after)
 
-    def evaluate(self, evaluations: list[Evaluation], since: int) -> None:
+    def evaluate(self, evaluations: list[EvaluationPass], since: int) -> None:
         """Training is steady at the position `since`. The first long pass after that is the run's validation."""
         long = [each for each in evaluations if len(each.fetches) >= PASS_BATCHES]
         if first := next((each for each in long if each.fetches[0] >= since), None):
@@ -82,7 +82,7 @@ class Sections:
         for each in long:
             self._carry("validation", each.fetches[2], each.fetches[3], each.length, PASS_BATCHES)
 
-    def _add_steps(self, each: Round, *, steady: bool) -> None:
+    def _add_steps(self, each: UpdateCycle, *, steady: bool) -> None:
         starts = [each.start, *each.backward_ends[: each.accumulation - 1]]
         for start in starts:
             self._before[start] += [Step(steady, syncs=start == starts[-1]), Phase("forward")]
@@ -112,7 +112,7 @@ class Sections:
         if unit_bytes * (length or MANY_BATCHES) < MIB:
             return
         made = (event.block for event in net_effect(part) if type(event) is Alloc)
-        anchor = max((block for block in made if left[origin_of(block)] > 0), key=lambda block: block.size_bytes)
+        anchor = max((block for block in made if left[kind_of(block)] > 0), key=lambda block: block.size_bytes)
         is_leak = may_leak and not any(type(event) is Free and event.block is anchor for event in self._events[end:])
         uncounted = MANY_BATCHES * (is_leak or not length)
         self.growths.append(
@@ -134,8 +134,8 @@ class Sections:
         What a batch leaves has one of the sizes in `units`.
         """
         blocks = [(at, event.block) for at, event in enumerate(self._events) if type(event) is Alloc]
-        usual = {origin_of(block) for at, block in blocks if at < since}
-        new = [block for at, block in blocks if at >= since and block.shape and origin_of(block) not in usual]
+        usual = {kind_of(block) for at, block in blocks if at < since}
+        new = [block for at, block in blocks if at >= since and block.shape and kind_of(block) not in usual]
         new = [block for block in new if not block.module]
         joined = [each for each in new if each.name in _JOINING and any(each.size_bytes % unit == 0 for unit in units)]
         most = {block.source: block.shape[0] for block in sorted(joined, key=lambda block: block.shape[0])}

@@ -12,13 +12,13 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
-from lightning_memsize.cli.script.own_loop.batches import Key
-from lightning_memsize.inputs.data.loader_profile import Supply
-from lightning_memsize.inputs.data.loaders import Feed
+from lightning_memsize.cli.script.own_loop.batches import LoaderKey
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile
+from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.forking import fork
-from lightning_memsize.records.job import Attempted, Job, Manner
+from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
 from lightning_memsize.records.notes import Framework, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
@@ -37,8 +37,8 @@ class Findings:
 
     outcome: Literal["trains", "not yet", "trainer"] = "not yet"
     """It "trains" from this point, or is "not yet" set up, or goes on to Lightning's Trainer."""
-    training: list[Key] = field(default_factory=list)
-    evaluated: list[Key] = field(default_factory=list)
+    training: list[LoaderKey] = field(default_factory=list)
+    evaluated: list[LoaderKey] = field(default_factory=list)
     late: list[tuple[int | None, int | None]] = field(default_factory=list)
     """The batch size and the samples of each loader that it built only later."""
     accumulation: int = 1
@@ -49,34 +49,36 @@ class Findings:
     framework: Framework = "torch"
 
 
-class Request(NamedTuple):
+class ForkRequest(NamedTuple):
     job: Job
-    manner: Manner
-    trial: Key | None = None
+    attempt_options: AttemptOptions
+    trial: LoaderKey | None = None
     """A loader whose batch is to go through the training step without gradients."""
     is_probe: bool = False
     """It is only to see what the script does, and nothing is placed on the device."""
 
 
-class Late(NamedTuple):
+class LateBatch(NamedTuple):
     """In place of a batch of a loader that does not exist yet."""
 
     size: int | None
 
 
-class Stop:
-    def __init__(self, objects: list[Any], supplies: dict[Key, Supply], trigger: Key | None, strategy: Any) -> None:
+class LoopStart:
+    def __init__(
+        self, objects: list[Any], profiles: dict[LoaderKey, LoaderProfile], trigger: LoaderKey | None, strategy: Any
+    ) -> None:
         """`objects` are the script's modules and loaders, and `strategy` is its Fabric's."""
-        self.supplies, self.trigger, self.strategy = supplies, trigger, strategy
+        self.profiles, self.trigger, self.strategy = profiles, trigger, strategy
         self.loaders = [each for each in objects if isinstance(each, DataLoader)]
         self.parts = _models_among([each for each in objects if isinstance(each, nn.Module)])
-        self.is_on_the_card = any(map(has_weights_on_the_card, self.parts))
-        self.parts = [part for part in self.parts if has_weights_on_the_card(part) or not self.is_on_the_card]
+        self.is_on_the_gpu = any(map(has_weights_on_the_gpu, self.parts))
+        self.parts = [part for part in self.parts if has_weights_on_the_gpu(part) or not self.is_on_the_gpu]
         self.root = self.parts[0] if len(self.parts) == 1 else nn.ModuleDict(_named(self.parts))
         self.findings = Findings()
-        self.validation: list[Key] = []
+        self.validation: list[LoaderKey] = []
         """The loaders of `Job.validation_batches`, before the late ones."""
-        self.request: Request | None = None
+        self.request: ForkRequest | None = None
         """What the latest fork is for."""
 
     @property
@@ -104,19 +106,19 @@ class Stop:
     def probe(self, target: Target, parallelism: Parallelism) -> Findings:
         """Let the script go on in a fork, to see what its loaders are for."""
         job = Job(self.root, (), target, parallelism=parallelism, own_loop=self)
-        self.findings = self._fork(Request(job, Manner(), is_probe=True))[1]
+        self.findings = self._fork(ForkRequest(job, AttemptOptions(), is_probe=True))[1]
         datasets = {key[0] for key in self.findings.training}
-        others = [key for key in self.supplies if key[0] not in datasets]
-        self.validation = [key for key in dict.fromkeys([*self.findings.evaluated, *others]) if key in self.supplies]
+        others = [key for key in self.profiles if key[0] not in datasets]
+        self.validation = [key for key in dict.fromkeys([*self.findings.evaluated, *others]) if key in self.profiles]
         return self.findings
 
     def workload(self, target: Target, parallelism: Parallelism) -> Workload:
         found, main = self.findings, None
-        if supplies := tuple(self.supplies[key] for key in found.training if key in self.supplies):
-            main = Feed(supplies, list if len(supplies) > 1 else None, supplies[0].samples)
-        late = [Supply(size, Late, samples=samples) for size, samples in found.late]
-        others = (*(self.supplies[key] for key in self.validation), *late)
-        validation = Feed(others) if others else None
+        if profiles := tuple(self.profiles[key] for key in found.training if key in self.profiles):
+            main = BatchSource(profiles, list if len(profiles) > 1 else None, profiles[0].samples)
+        late = [LoaderProfile(size, LateBatch, samples=samples) for size, samples in found.late]
+        others = (*(self.profiles[key] for key in self.validation), *late)
+        validation = BatchSource(others) if others else None
         job = Job(
             self.root,
             main.batches() if main else (),
@@ -131,14 +133,16 @@ class Stop:
         )
         return Workload(job, main, validation)
 
-    def attempt(self, job: Job, manner: Manner) -> Attempted:
-        first, found = self._fork(Request(job, manner))
-        if manner.static or first.trace.failure or set(self.validation) <= set(found.evaluated):
+    def attempt(self, job: Job, attempt_options: AttemptOptions) -> AttemptResult:
+        first, found = self._fork(ForkRequest(job, attempt_options))
+        if attempt_options.static or first.trace.failure or set(self.validation) <= set(found.evaluated):
             return first
         if (key := self._unreached(job, found)) is None:
             first.trace.note(_SMALLER)
             return first
-        second = None if found.works_ahead or not found.training else self._fork(Request(job, manner, key))[0]
+        second = (
+            None if found.works_ahead or not found.training else self._fork(ForkRequest(job, attempt_options, key))[0]
+        )
         if second is None or second.trace.failure:
             dataset = next(loader.dataset for loader in self.loaders if id(loader.dataset) == key[0])
             first.trace.note(Omission("loader_unreached", type(dataset).__name__))
@@ -148,27 +152,27 @@ class Stop:
             worst.trace.note(note)
         return worst
 
-    def _unreached(self, job: Job, found: Findings) -> Key | None:
+    def _unreached(self, job: Job, found: Findings) -> LoaderKey | None:
         """The largest loader that the rehearsal did not come to, unless training's batches are as large."""
 
-        def size_bytes(key: Key, batch: Any) -> float:
-            supply = self.supplies[key]
-            return supply.input_bytes * (batch.size or 1) / (supply.size or 1)
+        def size_bytes(key: LoaderKey, batch: Any) -> float:
+            profile = self.profiles[key]
+            return profile.input_bytes * (batch.size or 1) / (profile.size or 1)
 
         pairs = zip(self.validation, job.validation_batches, strict=False)
         sizes = {key: size_bytes(key, batch) for key, batch in pairs if key not in found.evaluated}
-        keys = [key for key in self.findings.training if key in self.supplies]
+        keys = [key for key in self.findings.training if key in self.profiles]
         trained_bytes = size_bytes(keys[0], job.batches[0]) if keys else 0
         return max((key for key in sizes if sizes[key] > trained_bytes), key=sizes.__getitem__, default=None)
 
-    def _fork(self, request: Request) -> tuple[Attempted, Findings]:
+    def _fork(self, request: ForkRequest) -> tuple[AttemptResult, Findings]:
         """In the child this raises Forked, for whoever stopped the script to let it go on."""
         self.request = request
         with closing(fork()) as child:
             try:
                 return child.receive()
             except ChildFailed as error:
-                return Attempted(Trace(failure=error.failure)), Findings("trains")
+                return AttemptResult(Trace(failure=error.failure)), Findings("trains")
 
 
 def modules_and_loaders() -> list[Any]:
@@ -176,7 +180,7 @@ def modules_and_loaders() -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), nn.Module | DataLoader)]
 
 
-def has_weights_on_the_card(module: nn.Module) -> bool:
+def has_weights_on_the_gpu(module: nn.Module) -> bool:
     return any(blocks_of(weight) for weight in module.parameters() if not nn.parameter.is_lazy(weight))
 
 

@@ -16,13 +16,13 @@ from lightning_memsize.records.trace import (
     EmptyCache,
     Event,
     Free,
+    FsdpUnit,
     GradientReady,
     Phase,
     Retire,
     Section,
     Step,
     Trace,
-    Unit,
 )
 
 # FSDP allocates on side streams, and the CUDA allocator keeps a pool for each.
@@ -36,18 +36,18 @@ class Sharding(Holder, ABC):
 
     step_is_forward = False
 
-    def __init__(self, trace: Trace, units: list[Unit], job: Job) -> None:
+    def __init__(self, trace: Trace, units: list[FsdpUnit], job: Job) -> None:
         super().__init__()
         self.trace = trace
         self.units = units
         self.job = job
         self.parameters = {parameter.name: parameter for parameter in trace.parameters}
-        self.prefetched_by: dict[Unit, Unit] = {}
+        self.prefetched_by: dict[FsdpUnit, FsdpUnit] = {}
         self._unit_of = {name: unit for unit in units for name in unit.shapes}
         # The single device's `.grad` tensors: when the last of a unit's is dropped, so is the unit's shard.
-        self._gradients: dict[Block, Unit] = {}
-        self._gradient_counts: Counter[Unit] = Counter()
-        self._written: dict[Unit, dict[str, None]] = {}
+        self._gradients: dict[Block, FsdpUnit] = {}
+        self._gradient_counts: Counter[FsdpUnit] = Counter()
+        self._written: dict[FsdpUnit, dict[str, None]] = {}
         # Blocks that another stream may still be using, oldest first, and how many have ever been.
         self._retired: deque[Block] = deque()
         self.retirements = 0
@@ -56,34 +56,34 @@ class Sharding(Holder, ABC):
         self._infers = False
 
     @abstractmethod
-    def local_numel(self, unit: Unit) -> dict[str, int]:
+    def local_numel(self, unit: FsdpUnit) -> dict[str, int]:
         """How many elements of each parameter the fullest rank updates."""
 
     @abstractmethod
-    def shard_sizes(self, unit: Unit) -> dict[str, int]:
+    def shard_sizes(self, unit: FsdpUnit) -> dict[str, int]:
         """The elements of each tensor that stores the unit's shard, padding included, by name."""
 
     @abstractmethod
-    def wrap(self, unit: Unit) -> None:
+    def wrap(self, unit: FsdpUnit) -> None:
         """Replace a unit's "weights to wrap" by its shard."""
 
     @abstractmethod
-    def pre_forward(self, unit: Unit) -> None: ...
+    def pre_forward(self, unit: FsdpUnit) -> None: ...
 
     @abstractmethod
-    def post_forward(self, unit: Unit) -> None: ...
+    def post_forward(self, unit: FsdpUnit) -> None: ...
 
     @abstractmethod
-    def recompute(self, unit: Unit) -> None: ...
+    def recompute(self, unit: FsdpUnit) -> None: ...
 
     @abstractmethod
-    def pre_backward(self, unit: Unit) -> None: ...
+    def pre_backward(self, unit: FsdpUnit) -> None: ...
 
     @abstractmethod
-    def post_backward(self, unit: Unit) -> None: ...
+    def post_backward(self, unit: FsdpUnit) -> None: ...
 
     @abstractmethod
-    def end_backward(self, unfinished: list[Unit]) -> None: ...
+    def end_backward(self, unfinished: list[FsdpUnit]) -> None: ...
 
     @abstractmethod
     def start_step(self) -> None: ...
@@ -192,32 +192,32 @@ class Sharding(Holder, ABC):
         # Lightning reads a flag that the ranks share before each training batch, which waits for the device.
         self.wait()
 
-    def take_written(self, unit: Unit) -> list[str]:
+    def take_written(self, unit: FsdpUnit) -> list[str]:
         """The unit's parameters that have been given a gradient since the last call."""
         return list(self._written.pop(unit, ()))
 
-    def offloads(self, unit: Unit) -> bool:
+    def offloads(self, unit: FsdpUnit) -> bool:
         """Whether the unit's shard leaves the device, which it cannot when the device is the host."""
         return unit.offload and self.job.target.kind != "cpu"
 
-    def shard_numel(self, unit: Unit) -> int:
+    def shard_numel(self, unit: FsdpUnit) -> int:
         return sum(self.shard_sizes(unit).values())
 
-    def whole_numel(self, unit: Unit) -> int:
+    def whole_numel(self, unit: FsdpUnit) -> int:
         return self.shard_numel(unit) * unit.shards
 
-    def keep_shard(self, unit: Unit) -> None:
+    def keep_shard(self, unit: FsdpUnit) -> None:
         if not self.offloads(unit):
             for name, numel in self.shard_sizes(unit).items():
                 self.events.append(Alloc(Block(numel * unit.stored_itemsize, "parameters", unit.modules[0], name)))
 
     def hold(
-        self, role: str, unit: Unit, size_bytes: int, *, category: Category = "communication", stream: int = 0
+        self, role: str, unit: FsdpUnit, size_bytes: int, *, category: Category = "communication", stream: int = 0
     ) -> None:
         stream = stream if self.job.target.kind == "cuda" else 0
         self.place(role, Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream), unit)
 
-    def retire(self, role: str, unit: Unit) -> None:
+    def retire(self, role: str, unit: FsdpUnit) -> None:
         """Release what a second stream has used. At worst it can be reused only once the host has waited."""
         if self.job.target.kind != "cuda":
             self.release(role, unit)
@@ -232,16 +232,16 @@ class Sharding(Holder, ABC):
         while len(self._retired) > later:
             self.events.append(Free(self._retired.popleft()))
 
-    def drop_gradient_shard(self, unit: Unit) -> None:
+    def drop_gradient_shard(self, unit: FsdpUnit) -> None:
         self.release("gradient shard", unit)
 
-    def collective(self, unit: Unit, whole_bytes: int) -> None:
+    def collective(self, unit: FsdpUnit, whole_bytes: int) -> None:
         """Count the copy of the whole tensor that gloo works in (ProcessGroupGloo.cpp). NCCL needs none."""
         if self.job.target.kind == "cpu" and unit.shards > 1:
             self.hold("copy in gloo", unit, whole_bytes)
             self.release("copy in gloo", unit)
 
-    def keep_gradient_shard(self, unit: Unit, numel: int) -> None:
+    def keep_gradient_shard(self, unit: FsdpUnit, numel: int) -> None:
         """The end of a reduction: cast its output to the stored dtype, then keep it or add it to the last one."""
         keep = not self.holds("gradient shard", unit)
         role = "gradient shard" if keep else "new gradient shard"

@@ -11,26 +11,26 @@ from lightning_memsize.records.trace import (
     Event,
     Exit,
     Free,
+    FsdpUnit,
     GradientReady,
     Phase,
     Section,
     Step,
-    Unit,
 )
 
 
 class Hook(NamedTuple):
     name: Literal["pre_forward", "post_forward", "recompute", "pre_backward", "post_backward"]
-    unit: Unit
+    unit: FsdpUnit
 
 
 class EndOfBackward(NamedTuple):
-    unfinished: list[Unit]
+    unfinished: list[FsdpUnit]
     """The units that backward worked on to the very end, innermost first."""
 
 
 def with_hooks(
-    events: list[Event], units: list[Unit], *, step_is_forward: bool, prefetched_by: dict[Unit, Unit]
+    events: list[Event], units: list[FsdpUnit], *, step_is_forward: bool, prefetched_by: dict[FsdpUnit, FsdpUnit]
 ) -> Iterator[Event | Hook | EndOfBackward]:
     """With `step_is_forward`, the root's forward is the whole step, as Lightning arranges for FSDP1.
 
@@ -50,7 +50,7 @@ def with_hooks(
             yield Hook("post_forward", root)
 
     @cache
-    def around(module: str) -> tuple[Unit, ...]:
+    def around(module: str) -> tuple[FsdpUnit, ...]:
         outer = around(module.rpartition(".")[0]) if module else ()
         return (*outer, by_module[module]) if module in by_module else outer
 
@@ -75,7 +75,7 @@ def with_hooks(
 
     def backward(part: list[Event]) -> Iterator[Event | Hook | EndOfBackward]:
         # A unit is done when autograd leaves it for the last time, with all its gradients written.
-        done_before: dict[Unit, int] = {}
+        done_before: dict[FsdpUnit, int] = {}
         upcoming = len(part)
         for index, event in reversed(list(enumerate(part))):
             if isinstance(event, Backward):
@@ -84,13 +84,13 @@ def with_hooks(
                 upcoming = index
             elif isinstance(event, GradientReady) and event.parameter.name in by_parameter:
                 done_before.setdefault(by_parameter[event.parameter.name], upcoming)
-        done: dict[int, list[Unit]] = {}
+        done: dict[int, list[FsdpUnit]] = {}
         if root:
             done_before[root] = len(part)
         for unit in sorted(done_before, key=rank.__getitem__):
             index = max(done_before[unit], done_before.get(prefetched_by.get(unit, unit), 0))
             done.setdefault(index, []).append(unit)
-        started: set[Unit] = set()
+        started: set[FsdpUnit] = set()
         for index, event in enumerate(part):
             yield from (Hook("post_backward", unit) for unit in done.get(index, ()))
             yield event

@@ -9,7 +9,7 @@ from lightning_memsize.memory.parallel.fsdp.base import COPY_STREAM, GATHER_STRE
 from lightning_memsize.memory.parallel.ranks import distinct_ranks
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Fsdp
-from lightning_memsize.records.trace import Enter, Trace, Unit
+from lightning_memsize.records.trace import Enter, FsdpUnit, Trace
 from lightning_memsize.units import round_up
 
 # Each parameter starts at a multiple of this in the flat one (_get_aligned_numel).
@@ -23,7 +23,7 @@ class Fsdp1(Sharding):
 
     step_is_forward = True
 
-    def __init__(self, trace: Trace, units: list[Unit], job: Job, options: Fsdp) -> None:
+    def __init__(self, trace: Trace, units: list[FsdpUnit], job: Job, options: Fsdp) -> None:
         super().__init__(trace, units, job)
         self.options = options
         self._spans = {unit: _spans(unit) for unit in units}
@@ -34,28 +34,28 @@ class Fsdp1(Sharding):
         order = [by_module[name] for name in dict.fromkeys(entered) if name in by_module]
         self._next_forward = dict(pairwise(order)) if options.forward_prefetch else {}
         self.prefetched_by = {later: earlier for earlier, later in self._next_forward.items()}
-        self._awaiting_backward: dict[Unit, Unit | None] = {}
-        self._last_forward: Unit | None = None
-        self._prefetched: set[Unit] = set()
+        self._awaiting_backward: dict[FsdpUnit, FsdpUnit | None] = {}
+        self._last_forward: FsdpUnit | None = None
+        self._prefetched: set[FsdpUnit] = set()
         self._frees: deque[int] = deque()
 
     def _trainable_numel(self, rank: int) -> int:
         overlaps = (item for unit in self.units for item in self._overlaps(unit, rank).items())
         return sum(numel for name, numel in overlaps if self.parameters[name].trainable)
 
-    def _overlaps(self, unit: Unit, rank: int) -> dict[str, int]:
+    def _overlaps(self, unit: FsdpUnit, rank: int) -> dict[str, int]:
         size = self.shard_numel(unit)
         low = rank % unit.shards * size
         return {name: max(0, min(b, low + size) - max(a, low)) for name, (a, b) in self._spans[unit].items()}
 
-    def local_numel(self, unit: Unit) -> dict[str, int]:
+    def local_numel(self, unit: FsdpUnit) -> dict[str, int]:
         return self._overlaps(unit, self._rank)
 
-    def shard_sizes(self, unit: Unit) -> dict[str, int]:
+    def shard_sizes(self, unit: FsdpUnit) -> dict[str, int]:
         _, end = next(reversed(self._spans[unit].values()), (0, 0))
         return {"FSDP shard": round_up(end, unit.shards) // unit.shards} if end else {}
 
-    def wrap(self, unit: Unit) -> None:
+    def wrap(self, unit: FsdpUnit) -> None:
         if unit.shards == 1 and not self.offloads(unit):
             self.keep_shard(unit)
             self.release("weights to wrap", unit)
@@ -72,29 +72,29 @@ class Fsdp1(Sharding):
         self._prefetched.clear()
         self._last_forward = None
 
-    def pre_forward(self, unit: Unit) -> None:
+    def pre_forward(self, unit: FsdpUnit) -> None:
         if unit not in self._prefetched:
             self._unshard(unit)
         self._prefetch(self._next_forward.get(unit))
 
-    def post_forward(self, unit: Unit) -> None:
+    def post_forward(self, unit: FsdpUnit) -> None:
         if not unit.shapes:
             return
         self._awaiting_backward.setdefault(unit, self._last_forward)
         self._last_forward = unit
         self._reshard(unit, free=unit.reshard_after_forward is None and unit.modules != ("",))
 
-    def recompute(self, unit: Unit) -> None:
+    def recompute(self, unit: FsdpUnit) -> None:
         if unit.shards > 1 and not self.holds("gathered weights", unit):
             self._unshard(unit)
 
-    def pre_backward(self, unit: Unit) -> None:
+    def pre_backward(self, unit: FsdpUnit) -> None:
         if unit not in self._prefetched:
             self._unshard(unit)
         if self.options.backward_prefetch == "BACKWARD_PRE":
             self._prefetch_previous(unit)
 
-    def post_backward(self, unit: Unit) -> None:
+    def post_backward(self, unit: FsdpUnit) -> None:
         written = self.take_written(unit)
         if written:
             self._flatten_gradients(unit, written)
@@ -112,7 +112,7 @@ class Fsdp1(Sharding):
             self.release("gradient to send", unit)
             self.retire("flat gradient", unit)
 
-    def _flatten_gradients(self, unit: Unit, written: list[str]) -> None:
+    def _flatten_gradients(self, unit: FsdpUnit, written: list[str]) -> None:
         """The backward of the split into views fills in zeros for the frozen and the unused, and concatenates.
 
         It runs where the split did, on the stream that gathers.
@@ -133,10 +133,10 @@ class Fsdp1(Sharding):
         self.retire("whole gradients", unit)
         self.release("gradient to add", unit)
 
-    def _frees_in_backward(self, unit: Unit) -> bool:
+    def _frees_in_backward(self, unit: FsdpUnit) -> bool:
         return self.syncs or unit.reshard_after_forward is None
 
-    def end_backward(self, unfinished: list[Unit]) -> None:
+    def end_backward(self, unfinished: list[FsdpUnit]) -> None:
         for unit in unfinished:
             self.post_backward(unit)
         if self.syncs and any(map(self.offloads, self.units)):
@@ -148,7 +148,7 @@ class Fsdp1(Sharding):
             if self.offloads(unit):
                 self.release("gradient shard", unit)
 
-    def drop_gradient_shard(self, unit: Unit) -> None:
+    def drop_gradient_shard(self, unit: FsdpUnit) -> None:
         on_two_streams = _reduces_in_place(unit) or "HYBRID" in self.options.sharding_strategy
         (self.retire if on_two_streams else self.release)("gradient shard", unit)
 
@@ -159,21 +159,21 @@ class Fsdp1(Sharding):
                 for itemsize in dict.fromkeys([unit.compute_itemsize, unit.stored_itemsize]):
                     self._touch("space to gather in", unit, self.whole_numel(unit) * itemsize)
 
-    def _touch(self, role: str, unit: Unit, size_bytes: int, stream: int = 0) -> None:
+    def _touch(self, role: str, unit: FsdpUnit, size_bytes: int, stream: int = 0) -> None:
         self.hold(role, unit, size_bytes, stream=stream)
         self.release(role, unit)
 
-    def _prefetch_previous(self, unit: Unit) -> None:
+    def _prefetch_previous(self, unit: FsdpUnit) -> None:
         previous = self._awaiting_backward.get(unit)
         if previous in self._awaiting_backward:
             self._prefetch(previous)
 
-    def _prefetch(self, unit: Unit | None) -> None:
+    def _prefetch(self, unit: FsdpUnit | None) -> None:
         if unit and unit not in self._prefetched:
             self._unshard(unit)
             self._prefetched.add(unit)
 
-    def _unshard(self, unit: Unit) -> None:
+    def _unshard(self, unit: FsdpUnit) -> None:
         if not unit.shapes:
             return
         numel = self.shard_numel(unit)
@@ -195,7 +195,7 @@ class Fsdp1(Sharding):
         if casts and unit.shards > 1:
             self.retire("shard to send", unit)
 
-    def _reshard(self, unit: Unit, *, free: bool) -> None:
+    def _reshard(self, unit: FsdpUnit, *, free: bool) -> None:
         self._prefetched.discard(unit)
         self.retire("shard to send", unit)
         if free and unit.shapes and unit.shards > 1:
@@ -204,11 +204,11 @@ class Fsdp1(Sharding):
                 self._frees.append(self.retirements)
 
 
-def _reduces_in_place(unit: Unit) -> bool:
+def _reduces_in_place(unit: FsdpUnit) -> bool:
     return unit.shards == 1 and unit.compute_itemsize == unit.reduce_itemsize == unit.stored_itemsize
 
 
-def _spans(unit: Unit) -> dict[str, tuple[int, int]]:
+def _spans(unit: FsdpUnit) -> dict[str, tuple[int, int]]:
     """Where each parameter lies in the flat one."""
     spans, end = {}, 0
     for name, shape in unit.shapes.items():

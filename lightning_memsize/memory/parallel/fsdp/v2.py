@@ -4,33 +4,33 @@ from math import prod
 
 from lightning_memsize.memory.parallel.fsdp.base import GATHER_STREAM, Sharding
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.trace import Trace, Unit
+from lightning_memsize.records.trace import FsdpUnit, Trace
 from lightning_memsize.units import round_up
 
 
 class Fsdp2(Sharding):
     """Each parameter is cut along its first dimension. Collectives go through flat buffers, which are freed late."""
 
-    def __init__(self, trace: Trace, units: list[Unit], job: Job) -> None:
+    def __init__(self, trace: Trace, units: list[FsdpUnit], job: Job) -> None:
         super().__init__(trace, units, job)
         self._sizes = {
             unit: {name: _shard(shape, unit.shards) for name, shape in unit.shapes.items()} for unit in units
         }
-        self._running: list[Unit] = []
+        self._running: list[FsdpUnit] = []
         # Units share buffers and prefetch only under a common outermost unit.
-        self._root_of: dict[Unit, Unit] = {}
-        self._finished: dict[Unit, Unit] = {}
-        self._previous: dict[Unit, Unit | None] = {}
-        self._reducing: dict[Unit, Unit] = {}
-        self._copied_out: Unit | None = None
+        self._root_of: dict[FsdpUnit, FsdpUnit] = {}
+        self._finished: dict[FsdpUnit, FsdpUnit] = {}
+        self._previous: dict[FsdpUnit, FsdpUnit | None] = {}
+        self._reducing: dict[FsdpUnit, FsdpUnit] = {}
+        self._copied_out: FsdpUnit | None = None
 
-    def local_numel(self, unit: Unit) -> dict[str, int]:
+    def local_numel(self, unit: FsdpUnit) -> dict[str, int]:
         return self._sizes[unit]
 
-    def shard_sizes(self, unit: Unit) -> dict[str, int]:
+    def shard_sizes(self, unit: FsdpUnit) -> dict[str, int]:
         return self._sizes[unit]
 
-    def wrap(self, unit: Unit) -> None:
+    def wrap(self, unit: FsdpUnit) -> None:
         self.keep_shard(unit)
         self.release("weights to wrap", unit)
 
@@ -38,7 +38,7 @@ class Fsdp2(Sharding):
         self._finished.clear()
         self._previous.clear()
 
-    def pre_forward(self, unit: Unit) -> None:
+    def pre_forward(self, unit: FsdpUnit) -> None:
         self._running.append(unit)
         self._root_of.setdefault(unit, self._running[0])
         if self._start_gather(unit):
@@ -47,7 +47,7 @@ class Fsdp2(Sharding):
             self._copy_out(unit)
             self._copied_out = unit
 
-    def post_forward(self, unit: Unit) -> None:
+    def post_forward(self, unit: FsdpUnit) -> None:
         if unit in self._running:
             self._running.remove(unit)
         root = self._root_of.get(unit, unit)
@@ -59,17 +59,17 @@ class Fsdp2(Sharding):
         if not self._running:
             self._release_copied_out()
 
-    def recompute(self, unit: Unit) -> None:
+    def recompute(self, unit: FsdpUnit) -> None:
         if self._start_gather(unit):
             self._copy_out(unit)
             self.release("gather buffer", unit)
 
-    def pre_backward(self, unit: Unit) -> None:
+    def pre_backward(self, unit: FsdpUnit) -> None:
         self.recompute(unit)
         if previous := self._previous.get(unit):
             self._start_gather(previous)
 
-    def post_backward(self, unit: Unit) -> None:
+    def post_backward(self, unit: FsdpUnit) -> None:
         if not unit.shapes:
             return
         self.release("gathered weights", unit)
@@ -84,7 +84,7 @@ class Fsdp2(Sharding):
             if self.offloads(unit):
                 self.release("gradient shard", unit)
 
-    def end_backward(self, unfinished: list[Unit]) -> None:
+    def end_backward(self, unfinished: list[FsdpUnit]) -> None:
         # No input of these needs a gradient, so they wait for the final callback, which starts from the outside.
         for unit in reversed(unfinished):
             self.post_backward(unit)
@@ -93,7 +93,7 @@ class Fsdp2(Sharding):
                 self.release(role, unit)
         self._reducing.clear()
 
-    def _start_gather(self, unit: Unit) -> bool:
+    def _start_gather(self, unit: FsdpUnit) -> bool:
         """Gather into a buffer, and return whether there is anything to copy out."""
         if not unit.shapes or self.holds("gathered weights", unit):
             return False
@@ -108,7 +108,7 @@ class Fsdp2(Sharding):
             self.release("shard to send", unit)
         return True
 
-    def _copy_out(self, unit: Unit) -> None:
+    def _copy_out(self, unit: FsdpUnit) -> None:
         for numel in self._sizes[unit].values():
             self.hold("gathered weights", unit, numel * unit.shards * unit.compute_itemsize)
 

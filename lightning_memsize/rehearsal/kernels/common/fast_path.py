@@ -54,14 +54,14 @@ def restore_padding(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
     if tokens.is_nested or call["output_size"] is None:
         return proceed()
     # The CPU pads each sequence, stacks them and pads the stack (nested/NestedTensorMath.cpp).
-    stages = [tokens.new_empty(call["output_size"]) for _ in range(1 if call.target.card else 3)]
+    stages = [tokens.new_empty(call["output_size"]) for _ in range(1 if call.target.gpu else 3)]
     return stages[-1]
 
 
 def _is_fused(call: OpCall) -> bool:
     query, heads = call["query"], call["num_head"]
     plain = query is call["key"] is call["value"] and call["mask"] is None and not call["need_weights"]
-    if not (call.target.card and plain and call["embed_dim"] // heads % _CUDA_ALIGNMENT == 0):
+    if not (call.target.gpu and plain and call["embed_dim"] // heads % _CUDA_ALIGNMENT == 0):
         return False
     split = query.unflatten(2, (heads, -1)).transpose(1, 2)
     arguments = dict.fromkeys(("query", "key", "value"), split)
@@ -86,7 +86,7 @@ def _heads(call: OpCall) -> torch.Tensor:
         packed = torch.cat([torch.matmul(x, part.t()) for x, part in zip(inputs, weight.chunk(3), strict=True)], 2)
     batch, length = _padded_size(query) or query.shape[:2]
     stages = [packed]
-    if _padded_size(query) and call.target.card:
+    if _padded_size(query) and call.target.gpu:
         length = round_up(length, _CUDA_ALIGNMENT)
     elif _padded_size(query):
         stages.append(packed.new_empty((batch, length, 3 * width)))
@@ -97,7 +97,7 @@ def _softmax(call: OpCall, scores: torch.Tensor) -> torch.Tensor:
     """In place, unless there is a mask or, on a CPU, padding to leave out."""
     if call["mask"] is not None:
         stages = [call["mask"].to(torch.bool), torch.empty_like(scores)]
-    elif _padded_size(call["query"]) and not call.target.card:
+    elif _padded_size(call["query"]) and not call.target.gpu:
         # One sequence at a time, each cut out into a copy and given a result of its own.
         stages = [scores.new_empty((2, call["num_head"], *scores.shape[1:])), torch.empty_like(scores)]
     else:

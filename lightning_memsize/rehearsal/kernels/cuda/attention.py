@@ -40,7 +40,7 @@ def _why_none_is_fused(call: OpCall) -> str | None:
     if _differ(tensors, 1) and not (call["enable_gqa"] or one_key_head):
         return "its inputs are broadcast over heads"
     # AOTriton's kernels for Radeon cards have long been experimental, and older cards have none.
-    major, experimental = call.card.capability[0], os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
+    major, experimental = call.gpu.capability[0], os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
     if is_rocm(call) and major != 9 and not (major >= 11 and experimental):
         return "ROCm is not known to have a fused kernel switched on for this card"
     return None
@@ -56,7 +56,7 @@ def _trains(call: OpCall) -> bool:
 
 def _flash_serves(call: OpCall) -> bool:
     query, key, width = call["query"], call["key"], call["query"].size(-1)
-    capability = call.card.capability
+    capability = call.gpu.capability
     # Cards with little shared memory cannot run the backward kernel for the widest heads.
     cramped = (8, 6) <= capability <= (8, 9) or capability[0] == 12
     too_wide = width > 192 and (width <= 224 or call["dropout_p"] > 0)
@@ -73,7 +73,7 @@ def _flash_serves(call: OpCall) -> bool:
 
 
 def _why_not_efficient(call: OpCall) -> str | None:
-    query, capability, mask = call["query"], call.card.capability, call["attn_mask"]
+    query, capability, mask = call["query"], call.gpu.capability, call["attn_mask"]
     if not torch.backends.cuda.mem_efficient_sdp_enabled():
         return "the fused kernels that could serve it are switched off"
     if query.dtype is torch.float64 or (query.dtype is torch.bfloat16 and capability < (8, 0)):
@@ -94,10 +94,10 @@ def _why_not_efficient(call: OpCall) -> str | None:
 
 def _cudnn_takes_heads(call: OpCall, widths: tuple[int, int]) -> bool:
     """Wider heads came with the cuDNN that each release bundles."""
-    version, recent = call.target.torch_version, call.card.capability[0] in (9, 10)
+    version, recent = call.target.torch_version, call.gpu.capability[0] in (9, 10)
     if recent and version >= (2, 14) and max(widths) <= 256 and (widths == (256, 256) or not _trains(call)):
         return True
-    if call.card.capability == (9, 0) and (2, 11) <= version < (2, 14):
+    if call.gpu.capability == (9, 0) and (2, 11) <= version < (2, 14):
         return max(widths) <= 256
     return max(widths) <= 128 or (recent and widths == (192, 128) and version >= (2, 11))
 
@@ -108,7 +108,7 @@ def _cudnn_serves(call: OpCall) -> bool:
     return bool(
         torch.backends.cuda.cudnn_sdp_enabled()
         and not is_rocm(call)
-        and call.card.capability >= (8, 0)
+        and call.gpu.capability >= (8, 0)
         and query.dtype in _HALVES
         and all(width % 8 == 0 for width in widths)
         and _cudnn_takes_heads(call, widths)
@@ -124,7 +124,7 @@ def _priority(call: OpCall) -> list[str]:
     order = [name for name in dict.fromkeys(attention_priority()) if name in _DEFAULT_ORDER]
     version = call.target.torch_version
     # The wheels of 2.10 bundle a cuDNN that torch considers too old to put first.
-    cudnn_first = call.card.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
+    cudnn_first = call.gpu.capability[0] in (9, 10) and (version == (2, 9) or version >= (2, 11))
     if order == _DEFAULT_ORDER and cudnn_first and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
         return ["cudnn", *order]
     return order

@@ -46,7 +46,7 @@ def flash(call: OpCall) -> Iterator[ScratchStep]:
     """With too few queries to fill the card the keys are split, and each part gets an fp32 output."""
     batch, heads, length, width = call["query"].shape
     key_blocks = math.ceil(call["key"].size(2) / (256 if width <= 64 else 128 if width <= 128 else 64))
-    splits = _flash_splits(batch * heads * math.ceil(length / 64), 2 * call.card.multiprocessors, key_blocks)
+    splits = _flash_splits(batch * heads * math.ceil(length / 64), 2 * call.gpu.multiprocessors, key_blocks)
     if splits > 1 and not call["dropout_p"]:
         yield from (Temporary(splits * batch * heads * length * n * FP32_BYTES) for n in (1, _flash_width(width)))
 
@@ -56,7 +56,7 @@ def flash_backward(call: OpCall) -> Iterator[ScratchStep]:
     batch, heads, length, width = call["query"].shape
     rows = batch * heads * round_up(length, 128)
     # To be deterministic, each multiprocessor that shares a head adds up a gradient of its own.
-    copies = math.ceil(call.card.multiprocessors / (batch * heads)) if must_be_deterministic() else 1
+    copies = math.ceil(call.gpu.multiprocessors / (batch * heads)) if must_be_deterministic() else 1
     yield from (contiguous(call[name].transpose(1, 2)) for name in ("grad_out", "out"))
     yield from map(Output, range(3))
     yield Temporary(rows * FP32_BYTES)
@@ -88,7 +88,7 @@ def _efficient_workspace(call: OpCall) -> Temporary:
     """The query's gradient is added up in tiles, each with a lock, and those of wide keys and values beside it."""
     batch, heads, length, width = call["query"].shape
     widths, half = (width, call["value"].size(-1)), call["query"].element_size() < FP32_BYTES
-    ampere = call.card.capability >= (8, 0)
+    ampere = call.gpu.capability >= (8, 0)
     rows = 128 if max(widths) > 64 and (half or ampere) else 64
     columns = 128 if half and ampere and 64 < max(widths) <= _WIDEST_IN_REGISTERS else 64
     size_bytes = math.ceil(length / rows) * math.ceil(width / columns) * (rows * columns * FP32_BYTES + _LOCK_BYTES)

@@ -33,7 +33,7 @@ _SMALLEST_WORKSPACE_BYTES = 32 * MIB
 
 def _lacks_cudnn(call: OpCall) -> bool:
     """cuDNN convolves bf16 only from capability 8.0."""
-    return not torch.backends.cudnn.enabled or (call["input"].dtype is torch.bfloat16 and call.card.capability < (8, 0))
+    return not torch.backends.cudnn.enabled or (call["input"].dtype is torch.bfloat16 and call.gpu.capability < (8, 0))
 
 
 def _unfolded(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep]:
@@ -55,7 +55,7 @@ def _format(call: OpCall) -> torch.memory_format:
 
 def _has_tensor_cores(call: OpCall) -> bool:
     first = {torch.float16: (7, 0), torch.bfloat16: (8, 0), torch.float32: (8, 0)}.get(call["input"].dtype)
-    return first is not None and call.card.capability >= first
+    return first is not None and call.gpu.capability >= first
 
 
 def _workspace(call: OpCall, output: torch.Tensor) -> Temporary:

@@ -22,11 +22,11 @@ _MASKS = (torch.bool, torch.uint8)
 
 def _adds_atomically(call: OpCall, runs: int, pieces: int, width: int) -> bool:
     """From torch 2.11, where too few rows would leave the card idle (pytorch/pytorch#172454)."""
-    card, threads = call.target.card, round_up(width, _WARP)
-    if card is None or call.target.torch_version < (2, 11) or torch.are_deterministic_algorithms_enabled():
+    gpu, threads = call.target.gpu, round_up(width, _WARP)
+    if gpu is None or call.target.torch_version < (2, 11) or torch.are_deterministic_algorithms_enabled():
         return False
     blocks = math.ceil(runs * threads / max(min(threads, _THREADS_PER_BLOCK), 1))
-    return blocks < card.multiprocessors * _BUSY_BLOCKS and pieces > blocks * _BUSY_BLOCKS
+    return blocks < gpu.multiprocessors * _BUSY_BLOCKS and pieces > blocks * _BUSY_BLOCKS
 
 
 def _add_up_rows(call: OpCall, gradient: torch.Tensor, proceed: Callable[[], Any], *, bags: bool) -> torch.Tensor:

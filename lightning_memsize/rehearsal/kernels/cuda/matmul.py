@@ -27,10 +27,10 @@ def _workspace_bytes(call: OpCall) -> int:
     if pools := re.findall(r":(\d+):(\d+)", config):
         return sum(int(size) * KIB * int(count) for size, count in pools)
     if is_rocm(call):
-        return 128 * MIB if call.card.capability in ((9, 4), (9, 5)) else 32 * MIB
+        return 128 * MIB if call.gpu.capability in ((9, 4), (9, 5)) else 32 * MIB
     # Blackwell since pytorch/pytorch#175344.
     roomy = (9, 10, 12) if call.target.torch_version >= (2, 12) else (9,)
-    return 32 * MIB if call.card.capability[0] in roomy else 8 * MIB + 128 * KIB
+    return 32 * MIB if call.gpu.capability[0] in roomy else 8 * MIB + 128 * KIB
 
 
 def _workspaces(call: OpCall, *, lt: bool) -> Iterator[ScratchStep]:

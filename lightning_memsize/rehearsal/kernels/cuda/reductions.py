@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lightning_memsize.gpus import threads_per_multiprocessor
-from lightning_memsize.records.target import Card
+from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.rehearsal.kernels.cuda.scratch import accumulator_bytes
 from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
 
@@ -27,12 +27,12 @@ def _power_of_two_below(number: int, most: int) -> int:
     return min(1 << number.bit_length() - 1, most)
 
 
-def _staged_values(card: Card, rows: int, columns: int, vector: int) -> int:
+def _staged_values(gpu: GpuSpec, rows: int, columns: int, vector: int) -> int:
     threads, lanes = _MOST_THREADS // vector, columns // vector
     height = _power_of_two_below(rows, threads // _power_of_two_below(lanes, _WARP))
     width = _power_of_two_below(lanes, threads // height)
     values_per_thread, grid = math.ceil(rows / height), math.ceil(lanes / width)
-    full_grid = card.multiprocessors * (threads_per_multiprocessor(card) // (width * height))
+    full_grid = gpu.multiprocessors * (threads_per_multiprocessor(gpu) // (width * height))
     if values_per_thread < _MOST_VALUES_PER_THREAD or grid > full_grid:
         return 0
     fewest, most = (math.ceil(values_per_thread / n) for n in (_MOST_VALUES_PER_THREAD, _FEWEST_VALUES_PER_THREAD))
@@ -58,7 +58,7 @@ def _staging(call: OpCall, value_bytes: int) -> Temporary:
     while order and order[0] not in reduced and tensor.stride(order[0]) == run:
         run *= tensor.size(order.pop(0))
     vector = math.gcd(4, run, *map(tensor.stride, order))
-    return Temporary(_staged_values(call.card, rows, columns, vector) * value_bytes)
+    return Temporary(_staged_values(call.gpu, rows, columns, vector) * value_bytes)
 
 
 @scratch("cuda", "sum", "sum.dim_IntList", "mean", "mean.dim", "nansum", "prod", "prod.dim_int")

@@ -36,7 +36,7 @@ _CELLS = (_Cell("rnn_relu", 1, 2), _Cell("rnn_tanh", 1, 2), _Cell("lstm", 4, 5),
 
 def _cudnn_serves(call: OpCall, dtype: torch.dtype) -> bool:
     # bf16 needs cuDNN 9.13, which the wheels bundle from torch 2.11.
-    has_bfloat16 = call.target.torch_version >= (2, 11) and call.card.capability >= (8, 0)
+    has_bfloat16 = call.target.torch_version >= (2, 11) and call.gpu.capability >= (8, 0)
     return torch.backends.cudnn.enabled and (dtype is not torch.bfloat16 or has_bfloat16)
 
 

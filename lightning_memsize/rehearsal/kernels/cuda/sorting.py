@@ -47,9 +47,9 @@ def sort(call: OpCall) -> Iterator[ScratchStep]:
         yield Temporary(tensor.nbytes)
     if call.result[0].stride(dim) != 1:
         yield from map(Temporary, (tensor.nbytes, count * INDEX_BYTES))
-    if tensor.element_size() < 4 and call.card.capability < (9, 0):
+    if tensor.element_size() < 4 and call.gpu.capability < (9, 0):
         # Short keys take CUB's older sort there, with at most a counter for each thread of five full grids.
-        yield Temporary(5 * call.card.multiprocessors * threads_per_multiprocessor(call.card) * 4)
+        yield Temporary(5 * call.gpu.multiprocessors * threads_per_multiprocessor(call.gpu) * 4)
     if count == length or length >= _SHORTEST_ROW_SORTED_ALONE:
         yield from map(Temporary, (length * INDEX_BYTES, radix_sort_bytes(length, pair_bytes)))
     elif count // length < _FEWEST_ROWS_SORTED_APART:
@@ -70,7 +70,7 @@ def selection(call: OpCall) -> Iterator[ScratchStep]:
     length = tensor.size(call["dim"])
     rows = tensor.numel() // length
     if length >= next(shortest for most, shortest in _LONG_ROWS if rows <= most):
-        threads = call.card.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS
+        threads = call.gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS
         items_per_thread = min(max(math.ceil(tensor.numel() / threads), 4), 64)
         blocks = rows * math.ceil(length / (items_per_thread * _THREADS))
         yield from map(Temporary, (2 * rows * tensor.element_size(), 2 * rows * 4))

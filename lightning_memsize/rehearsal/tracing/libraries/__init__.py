@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning_memsize._compat.imports import adapted
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.libraries import (
     flash_attention,
     flex_attention,
@@ -16,7 +16,7 @@ from lightning_memsize.rehearsal.tracing.libraries import (
     pretrained,
 )
 
-_ADAPTERS: dict[str, list[Callable[[Any, Context], AbstractContextManager[object]]]] = {
+_ADAPTERS: dict[str, list[Callable[[Any, TraceContext], AbstractContextManager[object]]]] = {
     "triton.runtime": [launches.skipped],
     "bitsandbytes.functional": [paging.hollow_pages],
     "torch.nn.attention.flex_attention": [flex_attention.followed],
@@ -33,7 +33,7 @@ _ADAPTERS: dict[str, list[Callable[[Any, Context], AbstractContextManager[object
 }
 
 
-def adapted_libraries(context: Context) -> AbstractContextManager[None]:
+def adapted_libraries(context: TraceContext) -> AbstractContextManager[None]:
     def bound(adapter: Callable[..., AbstractContextManager[object]]) -> Callable[[Any], Any]:
         return lambda module: adapter(module, context)
 

@@ -10,7 +10,7 @@ from lightning_memsize._compat.attention import FLEX_OP, unfused_flex
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_compile import is_compiled_code
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 
@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
         return *unfused_flex()[1](*heads, output, sums, *gradients[:2], modify, joint, *rest, (), ())[:3], None, None
 
 
-def followed(module: Any, context: Context) -> AbstractContextManager[object]:
+def followed(module: Any, context: TraceContext) -> AbstractContextManager[object]:
     def attend(original: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
         outputs = _Attention.apply(query, key, value, is_compiled_code(caller_of="flex_attention"), options)
         forget_blanks(outputs)

@@ -15,7 +15,7 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch, patches
 from lightning_memsize._compat.transformers_host import BEAMS_GO_ON
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 # How many steps the model runs at each end.
@@ -24,7 +24,7 @@ _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 class _Generation:
-    def __init__(self, context: Context, forward: Callable[..., Any]) -> None:
+    def __init__(self, context: TraceContext, forward: Callable[..., Any]) -> None:
         self._context, self._forward = context, forward
         self.steps_left = 0
         self._steps = self._skipped = 0
@@ -76,7 +76,7 @@ def _lengthen(cache: Any, tokens: int) -> None:
 
 
 @contextmanager
-def shortened(utils: Any, context: Context) -> Iterator[None]:
+def shortened(utils: Any, context: TraceContext) -> Iterator[None]:
     running: list[_Generation] = []
 
     def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Silent, patches
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 from lightning_memsize.units import MIB
 
@@ -17,7 +17,7 @@ FLUSH_BYTES = 256 * MIB
 
 
 @contextmanager
-def skipped(runtime: Any, context: Context) -> Iterator[None]:
+def skipped(runtime: Any, context: TraceContext) -> Iterator[None]:
     tuned: set[Any] = set()
 
     def launch(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Silent:

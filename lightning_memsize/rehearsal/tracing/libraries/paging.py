@@ -8,11 +8,11 @@ import torch
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import ignore, patch
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 
 
 @contextmanager
-def hollow_pages(functional: Any, context: Context) -> Iterator[None]:
+def hollow_pages(functional: Any, context: TraceContext) -> Iterator[None]:
     def get_paged(original: Any, *shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> torch.Tensor:
         pages = torch.empty(shape, dtype=dtype, device="cpu")
         vars(pages).update(is_paged=True, page_deviceid=context.device.index)

@@ -11,7 +11,7 @@ import torch
 from lightning_memsize._compat import transformers_loading as names
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import answer, ignore, patches
-from lightning_memsize.rehearsal.tracing.context import Context
+from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 _WEIGHTS = ["*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.msgpack", "*.onnx", "*.pb", "*.gguf", "*.flashpack"]
@@ -20,7 +20,7 @@ Replacements = dict[tuple[Any, str], Callable[..., Any]]
 
 
 @contextmanager
-def _empty_weights(context: Context, model: Any) -> Iterator[dict[str, torch.Tensor]]:
+def _empty_weights(context: TraceContext, model: Any) -> Iterator[dict[str, torch.Tensor]]:
     with (context.hollowing or nullcontext)():
         tied = getattr(model, "all_tied_weights_keys", ())
         shapes = {name: each for name, each in model.state_dict().items() if name not in tied}
@@ -33,12 +33,14 @@ def _empty_weights(context: Context, model: Any) -> Iterator[dict[str, torch.Ten
         yield empty
 
 
-def _load(context: Context, original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    context: TraceContext, original: Callable[..., Any], model: Any, given: Any, *args: Any, **kwargs: Any
+) -> Any:
     with _empty_weights(context, model) as empty:
         return original(model, given or empty, *args, **kwargs)
 
 
-def _load_diffuser(context: Context, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_diffuser(context: TraceContext, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     _, files, name, _, *rest = args
     with _empty_weights(context, model) as empty:
         return original(
@@ -70,13 +72,13 @@ def _replacing(replacements: Replacements) -> AbstractContextManager[None]:
     return patches(Effect.LIBRARIES, present)
 
 
-def never_saved(class_name: str, modeling: Any, context: Context) -> AbstractContextManager[None]:
+def never_saved(class_name: str, modeling: Any, context: TraceContext) -> AbstractContextManager[None]:
     """Weights that were never loaded would only fill the scratch folder, or a repository on the Hub."""
     owner = getattr(modeling, class_name)
     return patches(Effect.LIBRARIES, {(owner, name): ignore for name in ("save_pretrained", "push_to_hub")})
 
 
-def in_transformers(modeling: Any, context: Context) -> AbstractContextManager[None]:
+def in_transformers(modeling: Any, context: TraceContext) -> AbstractContextManager[None]:
     loading = sys.modules.get("transformers.core_model_loading")
     replacements: Replacements = {
         # The dtype counts only if neither the caller nor the config names one.
@@ -91,7 +93,7 @@ def in_transformers(modeling: Any, context: Context) -> AbstractContextManager[N
     return _replacing(replacements | {(modeling, name): ignore for name in names.WARM_UP})
 
 
-def in_diffusers(modeling: Any, context: Context) -> AbstractContextManager[None]:
+def in_diffusers(modeling: Any, context: TraceContext) -> AbstractContextManager[None]:
     replacements: Replacements = {
         (modeling, names.DIFFUSERS_FIND_FILE): answer(""),
         (modeling, "load_state_dict"): answer({}),
@@ -103,7 +105,7 @@ def in_diffusers(modeling: Any, context: Context) -> AbstractContextManager[None
     return _replacing(replacements | {(modeling, name): ignore for name in ignored})
 
 
-def in_pipelines(pipelines: Any, context: Context) -> AbstractContextManager[None]:
+def in_pipelines(pipelines: Any, context: TraceContext) -> AbstractContextManager[None]:
     return _replacing(
         {(pipelines, "snapshot_download"): _download, (pipelines, names.PIPELINE_VARIANTS): answer({"": None})}
     )
