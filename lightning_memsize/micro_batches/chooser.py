@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from lightning_memsize.calibration import CLEARLY_BELOW_SHARE
 from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_sizes, size_in
 from lightning_memsize.micro_batches.gpu_room import Room
@@ -20,8 +21,6 @@ _SHAPES_REMEMBERED = 256
 _WORTH_EMPTYING = 1.1
 # The card counts as having more room than before once it has this many times as much.
 _MORE_ROOM = 1.05
-# A load that the search has ruled out also rules out those down to this share of it, as of a shorter batch.
-_CLEARLY_BELOW = 0.97
 Rehearse = Callable[[Any], RehearsedPeak | None]
 """Rehearses the step on a real batch."""
 
@@ -123,7 +122,7 @@ class Chooser:
         if choice is None or not choice.cuts or planned.form != "stacked" or self.plan.largest:
             return limit
         too_many = each[0].whole.size * choice.cut_into(choice.micro_batches - 1).step_size // choice.step_size
-        return max(min(limit, each[0].of(Span(0, too_many)) * _CLEARLY_BELOW), self.planned_load + 1)
+        return max(min(limit, each[0].of(Span(0, too_many)) * CLEARLY_BELOW_SHARE), self.planned_load + 1)
 
     def _loads(self, form: BatchForm | None, samples: SampleSizes, input_bytes: int) -> Loads:
         if (model := self.model) is None:

@@ -7,6 +7,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from lightning_memsize.calibration import CLOSE_LOADS_RATIO, RETREAT_SHARE, USABLE_ROOM_SHARE
 from lightning_memsize.micro_batches.gpu_room import Room
 from lightning_memsize.records.step_plan import StepPlan
 
@@ -15,12 +16,6 @@ _PEAKS_KEPT = 32
 _AGREEMENT = 0.03
 # Below this share of the room, a peak says little about the loads that matter.
 _TELLING_SHARE = 0.25
-# Even from an empty cache a step leaves gaps of its own, so it gets only this share of the room that is left.
-_USABLE_SHARE = 0.92
-# After a failure with no success below it to go by, the next load is at most this share of it.
-_RETREAT = 0.7
-# The search between a load that ran and one that failed ends once they are this close.
-_CLOSE = 1.1
 _WAIT_GROWTH, _LONGEST_WAIT = 4, 1024
 
 
@@ -70,7 +65,7 @@ class MeasuredLimit:
             self.value = self._planned
         else:
             self.value = max((plan.safe_bytes - plan.resident_bytes) / scale, load * is_proof)
-        self.with_empty_cache = _USABLE_SHARE * (room_bytes - pinned_bytes - plan.resident_bytes) / scale
+        self.with_empty_cache = USABLE_ROOM_SHARE * (room_bytes - pinned_bytes - plan.resident_bytes) / scale
         if abs(room_bytes - plan.most_bytes) > _AGREEMENT * plan.most_bytes:
             moved = self.value + (room_bytes - plan.most_bytes) * plan.safe_share / scale
             self.value = min(moved, max(self.value, self.with_empty_cache))
@@ -126,10 +121,10 @@ class Ceiling:
         if self._passed >= self._failed:
             self._passed = 0.0
         self._update()
-        self.value = min(self.value, max(load * share_that_fits * _USABLE_SHARE, self._passed))
+        self.value = min(self.value, max(load * share_that_fits * USABLE_ROOM_SHARE, self._passed))
 
     def _update(self) -> None:
-        if self._passed * _CLOSE >= self._failed:
+        if self._passed * CLOSE_LOADS_RATIO >= self._failed:
             self.value = self._passed
         else:
-            self.value = max(_RETREAT * self._failed, (self._passed + self._failed) / 2)
+            self.value = max(RETREAT_SHARE * self._failed, (self._passed + self._failed) / 2)

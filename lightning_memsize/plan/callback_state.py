@@ -32,6 +32,7 @@ class Address(NamedTuple):
 
 # The first release's pickles name these classes in modules that have since moved (Effect.OLD_MODULES).
 Options = Scan = _Fields
+Choice = BatchChoice
 sys.modules.update({f"lightning_memsize.planning.{name}": sys.modules[__name__] for name in _MOVED_MODULES})
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from typing_extensions import Self
 
+from lightning_memsize.calibration import COMPILED_EXCESS
 from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.memory.analysis.ceilings import Ceiling, room_to_grow
@@ -26,8 +27,6 @@ from lightning_memsize.units import GIB, format_bytes
 
 # For a named card, whose host is not known.
 _NOTABLE_HOST_BYTES = 8 * GIB
-# The most by which a published compiled run exceeds its eager estimate (tests/benchmarks/published_results.md).
-_COMPILED_EXCESS = 0.25
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def summarise(job: Job, single: Trace) -> Evaluation:
     footprint = measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
     if single.is_compiled:
         trace.note(Omission("compiled"))
-        overhead = {**footprint.overhead, COMPILE: (room_bytes := int(footprint.peak_bytes * _COMPILED_EXCESS))}
+        overhead = {**footprint.overhead, COMPILE: (room_bytes := int(footprint.peak_bytes * COMPILED_EXCESS))}
         footprint = replace(footprint, overhead=overhead, required_bytes=footprint.required_bytes + room_bytes)
     budget_bytes = resolve_budget(job.budget, job.target)
     gaps = [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]

@@ -230,15 +230,6 @@ class Trace:
     observed: Any = None
     """What `Job.observe` returned."""
 
-    def highest_bytes(self, category: Category) -> int:
-        """The most that blocks of this category take at once."""
-        changes = (
-            event.block.size_bytes if type(event) is Alloc else -event.block.size_bytes
-            for event in self.events
-            if (type(event) is Alloc or type(event) is Free) and event.block.category == category
-        )
-        return max(accumulate(changes, initial=0))
-
     def note(self, note: Note) -> None:
         if note not in self.notes:
             self.notes.append(note)

@@ -14,7 +14,7 @@ from lightning_memsize.isolation.device_memory import place_of
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.state import Untraceable, is_rehearsing
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
-from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
+from lightning_memsize.memory.trace_reading import peak_bytes_of
 from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
@@ -104,11 +104,6 @@ def _traced(job: Job) -> Trace:
     if trace.failure is None or trace.failure.in_validation:
         return trace
     return replace(static_trace(job, trace.failure), batch_size=trace.batch_size)
-
-
-def peak_bytes_of(trace: Trace) -> int:
-    schedule = AllocationOrder(trace)
-    return max(schedule.levels([block.size_bytes for block in schedule.blocks]))
 
 
 def static_trace(job: Job, failure: Failure) -> Trace:

@@ -33,11 +33,11 @@ from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.forking import Forked
 from lightning_memsize.isolation.sealed import settle_inner_fork
 from lightning_memsize.isolation.state import flags
+from lightning_memsize.memory.trace_reading import net_effect
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Alloc, Block
 from lightning_memsize.rehearsal.attempt import faked_device, rehearsing
-from lightning_memsize.rehearsal.loops.containers import net_effect
 from lightning_memsize.rehearsal.tracing.fake_cuda import Properties
 
 # Each costs a fork. From then on only a backward stops the script.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import islice
 
+from lightning_memsize.calibration import FRAGMENTATION_DEVIATIONS, UNTRACED_TENSOR_BYTES, UNTRACED_TENSORS
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.replay import Replayer
 from lightning_memsize.memory.allocator.whole_run import variants_of, whole_run
@@ -17,10 +18,7 @@ from lightning_memsize.units import MIB
 
 # How many orders of random batches are replayed, and how many if the verdict may hang on them.
 _DRAWS, _DRAWS_IF_CLOSE, _CLOSE = 6, 24, 1.25
-# What a draw needs is its worst moment, so it follows Gumbel's law for maxima. One draw in 300 lies this many standard
-# deviations above the mean.
-_DEVIATIONS = 4
-_DRAWS_WITH_STRAYS, _STRAYS, _STRAY_BYTES = 12, 3, (MIB, 16 * MIB)
+_DRAWS_WITH_STRAYS = 12
 # The segment that a stray may open. That much is the margin's to cover: what is looked for is the harm beyond it.
 _STRAY_ROOM = 20 * MIB
 
@@ -53,7 +51,7 @@ def needs_of(
         needs = list(map(replayed, range(len(variants))))
         if max(needed for _, needed in needs) <= room_bytes < max(reserved for reserved, _ in needs) * _CLOSE:
             draws = range(_DRAWS_WITH_STRAYS * len(variants))
-            failures = (need for draw in draws if (need := replayed(draw, _STRAYS))[1])
+            failures = (need for draw in draws if (need := replayed(draw, UNTRACED_TENSORS))[1])
             needs += islice(failures, 1)
         return needs[0][0], max(needed for _, needed in needs)
     needs = list(map(replayed, range(max(_DRAWS, 2 * len(variants)))))
@@ -66,7 +64,7 @@ def _tail(needs: list[int], variants: int) -> int:
     """What a far longer run needs, going by these draws, which took the variants in turn."""
     groups = [needs[start::variants] for start in range(variants)]
     deviation = math.sqrt(statistics.mean(statistics.variance(group) for group in groups))
-    return max(*needs, math.ceil(max(map(statistics.fmean, groups)) + _DEVIATIONS * deviation))
+    return max(*needs, math.ceil(max(map(statistics.fmean, groups)) + FRAGMENTATION_DEVIATIONS * deviation))
 
 
 def _with_strays(run: AllocationOrder, count: int, picker: random.Random) -> AllocationOrder:
@@ -81,6 +79,6 @@ def _with_strays(run: AllocationOrder, count: int, picker: random.Random) -> All
         start, end = sorted(int(len(run.changes) * picker.random() ** 3) for _ in range(2))
         run.changes.insert(end, ~len(run.blocks))
         run.changes.insert(start, len(run.blocks))
-        run.blocks.append(Block(picker.randint(*_STRAY_BYTES), "temporaries"))
+        run.blocks.append(Block(picker.randint(*UNTRACED_TENSOR_BYTES), "temporaries"))
         run.retirements = [(at + (at > start) + (at > end), index) for at, index in run.retirements]
     return run

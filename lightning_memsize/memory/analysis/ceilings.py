@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from lightning_memsize.calibration import USABLE_HOST_SHARE
 from lightning_memsize.memory.analysis.host import HostNeeds
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Trace
@@ -12,8 +13,6 @@ Ceiling = Literal["host", "shared_memory", "attention", "indexing", "max_batch_s
 _MOST_ATTENTION_ROWS = 65_535
 # Many of torch's kernels for images, as for upsampling, padding and pooling, index with 32 bits.
 _MOST_IMAGE_ELEMENTS = 2**31 - 1
-# The rest is for what no estimate sees, such as each worker's own copy of Python objects.
-_HOST_SHARE = 0.8
 # The process holds a batch, and the samples that it is collating the next one from.
 _BATCHES_IN_HAND = 2
 
@@ -28,13 +27,13 @@ def _on_the_host(single: Trace, needs: HostNeeds, job: Job) -> dict[Ceiling, flo
         return {}
     room: dict[Ceiling, float] = {}
     if host.shared_bytes is not None and needs.shared_bytes:
-        room["shared_memory"] = _HOST_SHARE * host.shared_bytes / (needs.shared_bytes * host.ranks)
+        room["shared_memory"] = USABLE_HOST_SHARE * host.shared_bytes / (needs.shared_bytes * host.ranks)
     # On a CPU the host is the device, and its memory is in the verdict.
     growing_bytes = (needs.terms.get("loaders", 0) + _BATCHES_IN_HAND * single.input_bytes) * host.ranks
     if job.target.kind != "cpu" and growing_bytes:
         others = {name: size for name, size in needs.terms.items() if name != "loaders"}
         fixed_bytes = sum(size * (1 if name == "checkpoint" else host.ranks) for name, size in others.items())
-        room["host"] = _HOST_SHARE * (host.free_bytes - fixed_bytes) / growing_bytes
+        room["host"] = USABLE_HOST_SHARE * (host.free_bytes - fixed_bytes) / growing_bytes
     return room
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lightning_memsize.calibration import HEAP_SLACK, LARGE_CONTEXT_BYTES, MARGIN, NCCL_BYTES, SMALL_CONTEXT_BYTES
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.capacity import needs_of
 from lightning_memsize.memory.allocator.held import HELD, held_pieces, layout_of
@@ -15,18 +16,11 @@ from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.schedule import RunSchedule
 from lightning_memsize.records.target import GpuSpec, Target
 from lightning_memsize.records.trace import CATEGORIES, HOOKS, NOTABLE_HOOK_BYTES, PHASES, Alloc, Block, Trace
-from lightning_memsize.units import GIB, MIB, format_bytes
+from lightning_memsize.units import MIB, format_bytes
 
-# Safety margin, as a share of the memory that the allocator needs. tests/benchmarks/README.md says what it covers.
-MARGIN = 0.03
-# One communicator took 544 to 688 MB on NVLink A100s (NVIDIA/nccl#964) and 1.6 GB elsewhere (NVIDIA/nccl#864).
-NCCL_BYTES = GIB
 # glibc maps requests from this size up on their own and gives them straight back (DEFAULT_MMAP_THRESHOLD_MAX in
 # malloc/malloc.c). Smaller ones leave holes in the heap when they are freed.
 HEAP_REQUEST_BYTES = 32 * MIB
-# Those holes, as a share of the peak of such tensors. tests/resident_memory.py measures it: this covers
-# the worst run, since the same run grows by very different amounts from one time to the next.
-HEAP_SLACK = 1.3
 _ANY_SCHEDULE = RunSchedule()
 _TIMELINE_MOMENTS = 300
 _LARGEST_TENSORS = 10
@@ -135,12 +129,9 @@ def measure(
 
 
 def context_bytes(gpu: GpuSpec) -> int:
-    """The CUDA context once its kernels are loaded, which is outside the allocator.
-
-    Reports: 300 to 400 MB (pytorch/pytorch#107667), 426 MiB on an RTX 6000 Ada, 863 MiB on an A100
-    (erees.dev/transformer-memory), and up to 1 GB on an H100.
-    """
-    return GIB if gpu.capability == (8, 0) or gpu.capability >= (9, 0) else 512 * MIB
+    """Return the size of the CUDA context, which is outside the allocator."""
+    is_large = gpu.capability == (8, 0) or gpu.capability >= (9, 0)
+    return LARGE_CONTEXT_BYTES if is_large else SMALL_CONTEXT_BYTES
 
 
 def _on_gpu(trace: Trace, target: Target, gpu: GpuSpec, ranks: int, schedule: RunSchedule) -> Footprint:

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from lightning_memsize.memory.analysis.forward_pass import ForwardPass, steady_forward
+from lightning_memsize.memory.trace_reading import peak_bytes_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Alloc, Enter, Exit, Trace
 
@@ -45,4 +46,4 @@ def _forward_bytes(forward: ForwardPass, *, mixed: bool) -> int:
 
 def _moments(trace: Trace, gradient_bytes: int) -> int:
     """Values that the optimizer holds for each trainable one: 2 for Adam, 1 for SGD with momentum, 0 without."""
-    return round(trace.highest_bytes("optimizer_state") / gradient_bytes) if gradient_bytes else 0
+    return round(peak_bytes_of(trace, "optimizer_state") / gradient_bytes) if gradient_bytes else 0

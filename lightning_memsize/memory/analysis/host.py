@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lightning_memsize.memory.trace_reading import peak_bytes_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Growth, Omission
 from lightning_memsize.records.schedule import EpochProfile
@@ -24,7 +25,10 @@ class _State(NamedTuple):
 
 def host_needs(single: Trace, job: Job) -> HostNeeds:
     """From the trace of the whole model on one device."""
-    state, schedule = _State(single.highest_bytes("parameters"), single.highest_bytes("optimizer_state")), job.schedule
+    state, schedule = (
+        _State(peak_bytes_of(single, "parameters"), peak_bytes_of(single, "optimizer_state")),
+        job.schedule,
+    )
     main, *others = (
         (schedule.training, *schedule.inference) if job.stage == "fit" else schedule.inference or [EpochProfile()]
     )

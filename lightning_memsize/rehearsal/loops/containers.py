@@ -12,6 +12,7 @@ from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, no_torch_function
 from lightning_memsize.inputs.batches import map_arrays
 from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
+from lightning_memsize.memory.trace_reading import net_effect
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 from lightning_memsize.units import round_up
@@ -23,18 +24,6 @@ BlockKind = tuple[str, str, int]
 
 def kind_of(block: Block) -> BlockKind:
     return block.dtype, block.source, block.size_bytes
-
-
-def net_effect(events: Iterable[Event]) -> list[Event]:
-    """The frees of older blocks, and the allocations that last."""
-    made: dict[Block, Event] = {}
-    frees: list[Event] = []
-    for event in events:
-        if type(event) is Alloc:
-            made[event.block] = event
-        elif type(event) is Free and made.pop(event.block, None) is None:
-            frees.append(event)
-    return [*frees, *made.values()]
 
 
 def squash(events: list[Event], since: int) -> None:

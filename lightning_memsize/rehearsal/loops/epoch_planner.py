@@ -9,6 +9,7 @@ import torch
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import CutOff, Untraceable
+from lightning_memsize.memory.trace_reading import TRAINING
 from lightning_memsize.records.job import LazyBatch
 from lightning_memsize.records.notes import LatePeak
 from lightning_memsize.records.trace import HOOKS, Section
@@ -157,7 +158,9 @@ class EpochPlanner:
         trace.least_share, trace.least_events = least_steps(self._events, self._visits, route)
         section = max(route.peaks, key=route.peaks.__getitem__)
         ends = {"inference end": self._epochs.phase, "epoch end": "training"}
-        is_at_end = section in ends and route.peak_bytes > 1.01 * max(route.peaks[""], route.peaks.get("inference", 0))
+        is_at_end = section in ends and route.peak_bytes > 1.01 * max(
+            route.peaks[TRAINING], route.peaks.get("inference", 0)
+        )
         is_at_a_step = route.why is not None and route.why.cause == "step"
         whys = [None if is_at_a_step else visit.why, route.why or self._epochs.chance]
         leaks = (each for one in self._visits for each in one.growths if each.is_leak)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
+from lightning_memsize.memory.trace_reading import net_effect
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Alloc, Block, Event, Free
 from lightning_memsize.rehearsal.loops.containers import (
@@ -17,7 +18,6 @@ from lightning_memsize.rehearsal.loops.containers import (
     bytes_in,
     kind_of,
     left_by,
-    net_effect,
     squash,
 )
 from lightning_memsize.rehearsal.tracing.context import TraceContext

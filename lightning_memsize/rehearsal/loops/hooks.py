@@ -9,14 +9,15 @@ import torch
 from lightning_memsize._compat.callbacks import AVERAGING, has_hook, has_hooks
 from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.patching import ignore
+from lightning_memsize.calibration import HOOK_WORKING_COPIES
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
+from lightning_memsize.memory.trace_reading import net_effect
 from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Alloc, Trace
-from lightning_memsize.rehearsal.loops.containers import net_effect
 from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
@@ -25,8 +26,6 @@ from lightning_memsize.units import MIB
 SECONDS_PER_HOOK = 10
 _LONGEST_MESSAGE = 220
 _LARGEST_COMPUTED_BYTES = 4 * MIB
-# What a hook may make of collected outputs. An exact AUROC, which sorts them, takes under 7 times their size.
-_WORKING_COPIES = 8
 
 
 def held_by(callback: Any, *, on_the_cpu: bool) -> list[torch.Tensor]:
@@ -147,7 +146,7 @@ class HookRunner:
         if type(error) is CutOff:
             self._too_slow.add(name)
         kind: Any = "hook_untraced" if needs_tracing(error, self._context) else "hook_stopped"
-        return Omission(kind, subject, cause_of(error), _WORKING_COPIES * self.grown_bytes)
+        return Omission(kind, subject, cause_of(error), HOOK_WORKING_COPIES * self.grown_bytes)
 
 
 def needs_tracing(error: BaseException, context: TraceContext) -> bool:

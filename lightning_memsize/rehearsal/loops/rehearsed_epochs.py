@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lightning_memsize.memory.trace_reading import TRAINING, net_effect, peaks_by_section
 from lightning_memsize.records.notes import Growth, LatePeak
 from lightning_memsize.records.trace import (
     SETUP,
@@ -15,10 +16,8 @@ from lightning_memsize.records.trace import (
     GradientReady,
     Parameter,
     Phase,
-    Section,
     Step,
 )
-from lightning_memsize.rehearsal.loops.containers import net_effect
 
 # A later point counts as higher from this many times the peak on, which a few more scalars do not make it.
 _HIGHER = 1.002
@@ -70,8 +69,8 @@ def worst_route(events: list[Event], visits: list[RehearsedEpoch], ties: dict[Bl
         best = None
         for stretch in visit.training or [None]:  # type: ignore[list-item]
             joined = _joined(events, visits[0].start, visit, stretch, ties)
-            route = CandidateRun(visit, stretch and stretch.why, joined, stretch, _peaks(joined))
-            if best is None or route.peaks[""] > best.peaks[""] * _HIGHER:
+            route = CandidateRun(visit, stretch and stretch.why, joined, stretch, peaks_by_section(joined))
+            if best is None or route.peaks[TRAINING] > best.peaks[TRAINING] * _HIGHER:
                 best = route
         if best and (worst is None or best.peak_bytes > worst.peak_bytes * _HIGHER):
             worst = best
@@ -146,19 +145,3 @@ def _bridge(skipped: list[Event], renamed: dict[Block, Block]) -> list[Event]:
         else:
             made.append(event)
     return [*(Free(block) for blocks in freed.values() for block in blocks), *made]
-
-
-def _peaks(events: list[Event]) -> dict[str, int]:
-    alive: set[Block] = set()
-    section, level, peaks = "", 0, {"": 0}
-    for event in events:
-        if type(event) is Alloc:
-            alive.add(event.block)
-            level += event.block.size_bytes
-            peaks[section] = max(peaks.get(section, 0), level)
-        elif type(event) is Free and event.block in alive:
-            alive.remove(event.block)
-            level -= event.block.size_bytes
-        elif type(event) is Section:
-            section = event.name
-    return peaks

@@ -18,7 +18,8 @@ from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_dispatch import backward_entry
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.trace import GRAPH_POOL, Alloc, Free
+from lightning_memsize.memory.trace_reading import LiveBytes
+from lightning_memsize.records.trace import GRAPH_POOL
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, forget_blanks
@@ -42,7 +43,8 @@ def _moves(argument: object) -> bool:
 class _Graphs:
     def __init__(self, context: TraceContext, watchdog: Watchdog, cache_bytes: int) -> None:
         self._context, self._watchdog, self._cache_bytes = context, watchdog, cache_bytes
-        self._level = self._peak = self._counted = 0
+        self._live = LiveBytes()
+        self._counted = 0
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         context = self._context
@@ -123,12 +125,9 @@ class _Graphs:
 
     def _below_the_peak(self) -> int:
         events = self._context.ledger.events
-        for event in events[self._counted :]:
-            if type(event) is Alloc or type(event) is Free:
-                self._level += event.block.size_bytes if type(event) is Alloc else -event.block.size_bytes
-                self._peak = max(self._peak, self._level)
+        self._live.add(events[self._counted :])
         self._counted = len(events)
-        return self._peak - self._level
+        return self._live.peak_bytes - self._live.level_bytes
 
 
 @contextmanager

@@ -20,12 +20,11 @@ from lightning_memsize._compat.torch_tensors import (
     storage_at,
 )
 from lightning_memsize._compat.zeros import map_zeros
+from lightning_memsize.calibration import GUESSED_LENGTH_DIVISOR
 from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free
 from lightning_memsize.rehearsal.tracing.values import Layout, Value, is_blank
 
 _SLOT = "lightning_memsize_slot"
-# Real routing changes from step to step, so a tensor whose length is a guess is counted one twentieth larger.
-_GUESS_ALLOWANCE = 20
 
 
 class Slot:
@@ -116,7 +115,7 @@ class Ledger:
         slot.on_target = True
         if layout.size_bytes:
             dtype = dtype_name(layout.dtype)
-            size_bytes = layout.size_bytes + (layout.size_bytes // _GUESS_ALLOWANCE if slot.guessed_rows else 0)
+            size_bytes = layout.size_bytes + (layout.size_bytes // GUESSED_LENGTH_DIVISOR if slot.guessed_rows else 0)
             slot.block = Block(size_bytes, self.category, self.module, name, layout.shape, dtype, source, self.stream)
             self.events.append(Alloc(slot.block))
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_memsize.memory.analysis.footprint import MARGIN, measure
+from lightning_memsize.calibration import MARGIN
+from lightning_memsize.memory.analysis.footprint import measure
 from lightning_memsize.records.target import GpuSpec, Target
 from lightning_memsize.records.trace import CATEGORIES, SETUP, Alloc, Block, EmptyCache, Free, Phase, Step, Trace
 from lightning_memsize.units import GIB, MIB

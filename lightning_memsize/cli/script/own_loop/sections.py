@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderKey
+from lightning_memsize.memory.trace_reading import net_effect
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
-from lightning_memsize.rehearsal.loops.containers import bytes_in, kind_of, left_by, net_effect
+from lightning_memsize.rehearsal.loops.containers import bytes_in, kind_of, left_by
 from lightning_memsize.rehearsal.loops.epoch_runner import MANY_BATCHES
 from lightning_memsize.units import MIB
 

@@ -18,12 +18,12 @@ from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.forking import fork
+from lightning_memsize.memory.trace_reading import peak_bytes_of
 from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
 from lightning_memsize.records.notes import Framework, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.rehearse import peak_bytes_of
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 
 _WRAPPERS = ("Wrapper", FABRIC_WRAPPER, "OptimizedModule")

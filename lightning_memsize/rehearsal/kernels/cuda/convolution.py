@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
+from lightning_memsize.calibration import SMALLEST_CONVOLUTION_WORKSPACE_BYTES
 from lightning_memsize.rehearsal.kernels.cuda.matmul import other_routines
 from lightning_memsize.rehearsal.kernels.layouts import contiguous, suggested_format
 from lightning_memsize.rehearsal.kernels.registry import (
@@ -26,9 +27,6 @@ from lightning_memsize.units import MIB
 
 # Tensor cores read eight 16-bit channels at a time.
 _FEWEST_CHANNELS = 8
-# In a recorded allocator trace, convolutions of up to 12 MiB took only kilobytes. Where that ends is a
-# judgement: this leaves a ResNet's allocated peak, which is right without any workspace, within 0.5%.
-_SMALLEST_WORKSPACE_BYTES = 32 * MIB
 
 
 def _lacks_cudnn(call: OpCall) -> bool:
@@ -74,7 +72,7 @@ def _workspace(call: OpCall, output: torch.Tensor) -> Temporary:
         and tensor.size(1) >= _FEWEST_CHANNELS
     )
     size_bytes = tensor.nbytes + output.nbytes
-    if not transposes or size_bytes < _SMALLEST_WORKSPACE_BYTES:
+    if not transposes or size_bytes < SMALLEST_CONVOLUTION_WORKSPACE_BYTES:
         return Temporary(0)
     cap = os.environ.get("CUDNN_CONV_WSCAP_DBG", "").strip()
     return Temporary(0 if cap.isdecimal() and size_bytes > int(cap) * MIB else size_bytes, optional=True)

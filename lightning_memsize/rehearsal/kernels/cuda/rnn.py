@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
+from lightning_memsize.calibration import CUDNN_RNN_SAVED_VECTORS
 from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import (
     OpCall,
@@ -25,13 +26,10 @@ from lightning_memsize.rehearsal.kernels.registry import (
 class _Cell(NamedTuple):
     name: str
     gates: int
-    saved: int
-    """Vectors of the hidden size that cuDNN keeps for each step, layer and direction."""
 
 
-# In the order of cudnnRNNMode_t. NVIDIA gives no formula for the reserve. With the outputs between layers, these
-# counts give the sizes that it printed for an LSTM and a GRU in pytorch/pytorch#2895.
-_CELLS = (_Cell("rnn_relu", 1, 2), _Cell("rnn_tanh", 1, 2), _Cell("lstm", 4, 5), _Cell("gru", 3, 6))
+# In the order of cudnnRNNMode_t.
+_CELLS = (_Cell("rnn_relu", 1), _Cell("rnn_tanh", 1), _Cell("lstm", 4), _Cell("gru", 3))
 
 
 def _cudnn_serves(call: OpCall, dtype: torch.dtype) -> bool:
@@ -99,7 +97,7 @@ def sequence_outputs(call: OpCall) -> tuple[torch.Tensor, ...]:
     tensor, hidden, layers = _by_step(call, call["input"]), call["hx"], call["num_layers"]
     output = tensor.new_empty((*tensor.shape[:-1], hidden.size(2) * (1 + call["bidirectional"])))
     between_layers = (layers - 1) * (2 if call["dropout"] else 1)
-    vectors = _CELLS[call["mode"]].saved * layers + between_layers if call["train"] else 0
+    vectors = CUDNN_RNN_SAVED_VECTORS[_CELLS[call["mode"]].name] * layers + between_layers if call["train"] else 0
     return (
         _by_step(call, output),
         hidden.new_empty(hidden.shape),

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_memsize.calibration import FEATURES_PER_INT8_OUTLIER
 from lightning_memsize.rehearsal.kernels.registry import written_out
 
 # Up to this many rows, every card multiplies without unpacking the weight. Some do so for more, and then need less.
 _MOST_FUSED_ROWS = 4
-# Dettmers et al. (2022), "LLM.int8()", find outliers in about one feature of a thousand.
-_FEATURES_PER_OUTLIER = 1000
 
 
 def _op(*names: str) -> Any:
@@ -95,7 +94,7 @@ def int8_quantize(values: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tenso
     if not threshold:
         return packed, scales, None
     _outliers = values.abs() >= threshold
-    return packed, scales, torch.arange(math.ceil(values.size(-1) / _FEATURES_PER_OUTLIER), device=values.device)
+    return packed, scales, torch.arange(math.ceil(values.size(-1) / FEATURES_PER_INT8_OUTLIER), device=values.device)
 
 
 @_op("int8_double_quant")
