@@ -59,3 +59,8 @@ def without_driver(properties: Any, count: int = 1) -> Iterator[None]:
         for (owner, name), value in values.items():
             stack.enter_context(Patch(Effect.NO_DRIVER, owner, name, value))
         yield
+
+
+def release_blas_workspaces() -> None:
+    """Free the workspaces that torch keeps for cuBLAS, which no public call does. It makes new ones on demand."""
+    torch._C._cuda_clearCublasWorkspaces()

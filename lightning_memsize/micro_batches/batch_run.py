@@ -30,6 +30,7 @@ from lightning_memsize.report import micro_batches as words
 T = TypeVar("T")
 # What cannot be made smaller is tried again this often, as another process may take memory only for a moment.
 _MOST_REPEATS = 5
+_REPEAT_AFTER_DEFRAGMENTING = 3
 
 
 @dataclass(eq=False)
@@ -70,6 +71,7 @@ class BatchRun:
         """The error with which the step refused a part of the batch."""
         self._first_random: RandomState | None = None
         self._is_agreed = self._empties_cache = False
+        self._must_defragment = False
         loop.batches += 1
         self.surely(loop.logs.start_batch)
 
@@ -158,6 +160,9 @@ class BatchRun:
 
     def free_memory(self) -> None:
         card.free_memory(self._device)
+        if self._must_defragment:
+            self._must_defragment = False
+            self.loop.defragment()
 
     def forward(self, micro: MicroBatch, step: Callable[[Any], Any]) -> bool:
         """Run the step on a micro-batch, and return whether that went through. If not, it has been undone."""
@@ -287,12 +292,13 @@ class BatchRun:
         self.loop.chooser.failed(self.loads.of(span), needed_bytes, was_emptied=self._empties_cache)
 
     def _obstacle_in(self, span: Span) -> str | None:
-        """What cannot be made smaller is tried again as it is, with the cache emptied."""
+        """What cannot be made smaller is tried again as it is: with the cache emptied, and then defragmented."""
         if span.size > 1 and self.can_cut:
             return None
         self._repeats[span] = self._repeats.get(span, 0) + 1
         if self._repeats[span] <= _MOST_REPEATS:
             card.settle(self._device)
+            self._must_defragment = self._repeats[span] == _REPEAT_AFTER_DEFRAGMENTING
             return None
         if self.loop.observer.leak_so_far():
             return words.LEAKING

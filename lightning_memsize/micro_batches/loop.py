@@ -11,6 +11,7 @@ from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_steps import module_internals
 from lightning_memsize.micro_batches.card import room_on
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
+from lightning_memsize.micro_batches.defragmenting import defragment, state_tensors_of
 from lightning_memsize.micro_batches.held_logs import HeldLogs
 from lightning_memsize.micro_batches.ranks import Ranks
 from lightning_memsize.micro_batches.snapshot import StateIndex
@@ -86,6 +87,16 @@ class Loop:
         if plan.peaks and not (plan.has_the_card and self.ranks.recover_alone):
             room = room._replace(size_bytes=min(room.size_bytes, plan.most_bytes))
         self.chooser.set_room(room if is_between_steps else room._replace(pinned_bytes=self.chooser.pinned_bytes))
+
+    def defragment(self) -> None:
+        """Pack the gradients and the optimizers' state on a GPU, unless the strategy has buffers that hold them."""
+        if self.device.type != "cuda" or self.ranks.is_sharded:
+            return
+        tensors = state_tensors_of(self.trainer.optimizers)
+        ddp = self.ranks.ddp
+        if ddp is None or not ddp.gradient_as_bucket_view:
+            tensors += [weight.grad for weight in self.weights if weight.grad is not None]
+        defragment(tensors, self.device)
 
     def end_batch(self) -> Passed | None:
         self.loads = None

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_memsize._compat import ranks_live
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_run import default_store
+from lightning_memsize.micro_batches import card
 from lightning_memsize.process.effects import Effect
 from lightning_memsize.process.patching import Patch, patch
 
@@ -39,6 +40,7 @@ class Ranks:
         self._are_several = trainer.world_size > 1
         self._has_met = not self._are_several
         self._joint_failures = 0
+        self._reductions = 0
         self.communicates = False
         """The step has been seen to communicate, which every rank sees in the same batch."""
         self.is_in_step = False
@@ -82,6 +84,23 @@ class Ranks:
         """A rank that has had no batch must still join the first exchange."""
         if not self._has_met:
             self.agree_on(1)
+
+    def end_reducing_batch(self) -> None:
+        """See to it that DDP's first buckets are freed when it rebuilds them, at the start of the next batch.
+
+        NCCL lets go of a collective's tensors in the first collective after its watchdog has seen that one finish. The
+        rebuild has a collective. If that comes too soon, the old buckets stay through all of the next micro-batches.
+        """
+        self._reductions += 1
+        if self.ddp is None:
+            return
+        # With a static graph DDP rebuilds them one step later, and with unused parameters never.
+        if self.ddp.static_graph:
+            rebuilds_next = self._reductions <= 2
+        else:
+            rebuilds_next = self._reductions == 1 and not self.ddp.find_unused_parameters
+        if rebuilds_next:
+            card.settle(self._trainer.strategy.root_device)
 
     def watching(self) -> AbstractContextManager[object]:
         """Around a forward pass: note whether the user's step communicates."""

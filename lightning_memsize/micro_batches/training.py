@@ -84,6 +84,9 @@ class TrainingRun(BatchRun):
             if waiting and self._has_recomputed:
                 waiting = self._cut_the_rest(waiting)
         whole = self._whole_result([results[micro] for micro in self.in_order])
+        ddp = self.loop.ranks.ddp
+        if ddp is not None and ddp.require_backward_grad_sync:
+            self.loop.ranks.end_reducing_batch()
         self.finish()
         return whole
 

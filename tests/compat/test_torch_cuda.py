@@ -1,9 +1,9 @@
-"""Fails when a private name behind `hide_gpus` in _compat/torch_cuda.py stops meaning what we rely on."""
+"""Fails when a private name in _compat/torch_cuda.py stops meaning what we rely on."""
 
 import pytest
 import torch
 
-from lightning_memsize._compat.torch_cuda import hide_gpus
+from lightning_memsize._compat.torch_cuda import hide_gpus, release_blas_workspaces
 from tests.null_gpu import has_context
 
 
@@ -33,3 +33,13 @@ def test_a_gpu_that_is_in_use_is_taken_for_not_started():
     assert torch._C._cudart.cudaMemGetInfo(0)[0] == free_bytes
     with pytest.raises(RuntimeError, match="while memory is planned"):
         torch.cuda.current_stream()
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("lasting_workspaces")
+def test_cublas_gives_its_workspace_back():
+    matrix = torch.ones(64, 64, device="cuda")
+    matrix @ matrix
+    with_workspace_bytes = torch.cuda.memory_allocated()
+    release_blas_workspaces()
+    assert torch.cuda.memory_allocated() < with_workspace_bytes
