@@ -21,6 +21,7 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_run import default_store
 from lightning_memsize._compat.patching import Patch, patch
+from lightning_memsize.micro_batches import gpu_room
 
 # How long a rank that has run out of memory waits for the others to do so at the same point.
 _WAIT_SECONDS = 20.0
@@ -39,6 +40,7 @@ class RankGroup:
         self._are_several = trainer.world_size > 1
         self._has_met = not self._are_several
         self._joint_failures = 0
+        self._reductions = 0
         self.communicates = False
         """The step has been seen to communicate, which every rank sees in the same batch."""
         self.is_in_step = False
@@ -82,6 +84,23 @@ class RankGroup:
         """A rank that has had no batch must still join the first exchange."""
         if not self._has_met:
             self.agree_on(1)
+
+    def end_reducing_batch(self) -> None:
+        """See to it that DDP's first buckets are freed when it rebuilds them, at the start of the next batch.
+
+        NCCL lets go of a collective's tensors in the first collective after its watchdog has seen that one finish. The
+        rebuild has a collective. If that comes too soon, the old buckets stay through all of the next micro-batches.
+        """
+        self._reductions += 1
+        if self.ddp is None:
+            return
+        # With a static graph DDP rebuilds them one step later, and with unused parameters never.
+        if self.ddp.static_graph:
+            rebuilds_next = self._reductions <= 2
+        else:
+            rebuilds_next = self._reductions == 1 and not self.ddp.find_unused_parameters
+        if rebuilds_next:
+            gpu_room.settle(self._trainer.strategy.root_device)
 
     def watching(self) -> AbstractContextManager[object]:
         """Around a forward pass: note whether the user's step communicates."""
