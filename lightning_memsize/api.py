@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightning_memsize._compat.classes import is_a, overrides
-from lightning_memsize._compat.torch_compile import compile_as, compiled_from
+from lightning_memsize._compat.torch_compile import compiled_from
 from lightning_memsize.errors import MemSizeWarning
 from lightning_memsize.inputs.arguments import count_devices, parse_choice, parse_precision, positive_integer
 from lightning_memsize.inputs.devices import Device, gpu_index_of, resolve_target
@@ -21,9 +21,11 @@ from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.plan.resident import bytes_on_host
 from lightning_memsize.plan.search.assessment import assess
+from lightning_memsize.records.edits import CompileLike
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import STAGES, Stage
+from lightning_memsize.rehearsal.options import RehearsalOptions
 from lightning_memsize.rehearsal.rehearse import preload
 from lightning_memsize.rehearsal.weights_only import weights_only
 from lightning_memsize.report.messages import partial_estimate
@@ -113,9 +115,7 @@ def estimate(
         optimizer=optimizer,
         loss_fn=loss_fn,
         gpu_index=gpu_index_of(device, module),
-        stands_alone=True,
-        follows_compile="always",
-        edit_module=None if eager is None else partial(compile_as, wrapper),
+        edits=() if eager is None else (CompileLike(wrapper),),
     )
     preload()
     with while_planning():
@@ -129,7 +129,8 @@ def estimate(
 
 
 def _assessed(job: Job, advice: bool) -> ExplainedEstimate:
-    return assess(evaluate(job), None, "always" if advice else "never").without_job()
+    evaluation = evaluate(job, RehearsalOptions(follows_compile="always"))
+    return assess(evaluation, None, "always" if advice else "never").without_job()
 
 
 def _access_for(module: torch.nn.Module) -> Access:

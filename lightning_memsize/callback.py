@@ -15,7 +15,6 @@ from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
 from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice, positive_integer
 from lightning_memsize.inputs.data.scan import ScanLimits
-from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
@@ -27,6 +26,7 @@ from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.preflight import Preflight
 from lightning_memsize.plan.trainer.request import PlanOptions, PlanRequest
 from lightning_memsize.plan.trainer.scaling import restore_settings
+from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.report import printing
 from lightning_memsize.result import Estimate, no_estimate

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import Advice, assess
 from lightning_memsize.plan.search.limits import limits_of
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
 from lightning_memsize.report.gpu_table import show_comparison
 from lightning_memsize.report.printing import show
@@ -48,7 +48,8 @@ def show_plan(rows: list[Row], options: Options) -> int:
 def row_of(workload: Workload, options: Options) -> Row:
     name = workload.job.target.name
     with progress(f"Tracing a step for {name}"):
-        result = evaluate(workload.at(options.batch_size) if options.batch_size else workload.job)
+        job = workload.at(options.batch_size) if options.batch_size else workload.job
+        result = evaluate(job, workload.options)
         advice: Advice = "always" if options.advice else "never" if options.table else "if_short"
         estimate = assess(result, workload, advice).estimate
     if not options.table:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_loaders import LIMITS, combined_loader, loop_of
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.records.job import Job, LoopSettings
+from lightning_memsize.records.job import Job, LoopSettings, RunProgress
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS, EpochProfile, PrefetchQueue
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
@@ -31,6 +31,7 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         loop=loop_settings_of(trainer),
+        progress=RunProgress("set-up"),
         gpu_index=trainer.strategy.root_device.index or 0,
     )
 

@@ -15,11 +15,13 @@ from lightning_memsize.memory.analysis.formulas import formulas_of
 from lightning_memsize.memory.analysis.host import host_needs, shortages
 from lightning_memsize.memory.analysis.layers import layers_of
 from lightning_memsize.memory.parallel import distribute
+from lightning_memsize.records.edits import CompileModules
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Growth, LatePeak, Note, Omission, TriedFix
 from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOptions
 from lightning_memsize.rehearsal.rehearse import rehearse, rehearse_compiled
 from lightning_memsize.report.sentences import holder_of, missing, on_the_host, paged, sentence
 from lightning_memsize.result import Estimate
@@ -71,23 +73,25 @@ class Evaluation(ExplainedEstimate):
 
     job: Job
     """As it was estimated."""
+    options: RehearsalOptions
+    """What to estimate a changed job with, so that the two estimates can be compared."""
 
     def without_job(self) -> ExplainedEstimate:
         return ExplainedEstimate(**{each.name: getattr(self, each.name) for each in fields(ExplainedEstimate)})
 
 
-def evaluate(job: Job) -> Evaluation:
+def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
     """Estimate a job. A step that cannot be traced gives a partial estimate, whose first note says why."""
     # A precision plugin that was built for the CPU is taken as it is.
     plugin_device = getattr(job.precision_plugin, "device", None)
     if job.precision == "16-mixed" and job.target.kind == "cpu" and plugin_device != "cpu":
         note = "On a CPU, Lightning runs 16-mixed as bf16-mixed."
         job = replace(job, precision="bf16-mixed", notes=(*job.notes, note))
-    trace = rehearse(job)
+    trace = rehearse(job, options)
     if job.validation_fallback and trace.failure and trace.failure.in_validation and not is_out_of_time():
         left_out = Omission("validation_untraced", detail=sentence(trace.failure))
-        return evaluate(replace(job, validation_batches=(), validation_fallback=left_out))
-    eager = summarise(job, trace)
+        return evaluate(replace(job, validation_batches=(), validation_fallback=left_out), options)
+    eager = summarise(job, trace, options)
     return _with_compile(eager, trace) if trace.is_compiled and not eager.failed else eager
 
 
@@ -96,18 +100,22 @@ def _with_compile(eager: Evaluation, trace: Trace) -> Evaluation:
     job, estimate = eager.job, eager.estimate
     lasting_bytes = sum(estimate.breakdown.get(name, 0) for name in ("parameters", "buffers", "optimizer_state"))
     is_clear = estimate.fits or lasting_bytes > estimate.budget_bytes
-    if job.follows_compile == "never" or (job.follows_compile == "if_in_doubt" and is_clear):
+    options = eager.options
+    if any(isinstance(edit, CompileModules) for edit in job.edits):
+        # What compiling would save is the very question.
+        options = replace(options, follows_compile="always")
+    if options.follows_compile == "never" or (options.follows_compile == "if_in_doubt" and is_clear):
         return eager
-    compiled = rehearse_compiled(job)
+    compiled = rehearse_compiled(job, options)
     if compiled.failure:
         left_out = Omission("compile_unfollowed", compiled.failure.detail)
-        return summarise(job, replace(trace, notes=[*trace.notes, left_out]))
-    result = summarise(replace(job, follows_compile="always"), compiled)
+        return summarise(job, replace(trace, notes=[*trace.notes, left_out]), options)
+    result = summarise(job, compiled, replace(options, follows_compile="always"))
     # A compiled graph does not say which layer a buffer belongs to.
     return replace(result, estimate=replace(result.estimate, layers=estimate.layers))
 
 
-def summarise(job: Job, single: Trace) -> Evaluation:
+def summarise(job: Job, single: Trace, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
     """Estimate a job from the trace of its step on one device."""
     trace = distribute(single, job)
     by_chance = any(isinstance(note, LatePeak) and note.cause in ("luck", "values") for note in single.notes)
@@ -174,8 +182,9 @@ def summarise(job: Job, single: Trace) -> Evaluation:
         frozenset(single.used_addresses),
         records=tuple(notes),
         inputs=single.inputs,
-        room_to_grow=room_to_grow(single, host, job) if job.may_resize else {},
+        room_to_grow=room_to_grow(single, host, job) if options.batch_is_adjustable else {},
         job=job,
+        options=options,
     )
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from lightning_memsize.records.batch_recipes import BatchRecipe
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.edits import ModuleEdit, OptimizerEdit
 from lightning_memsize.records.notes import Failure, Framework, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.schedule import EpochProfile, RunSchedule
 from lightning_memsize.records.target import Target
-from lightning_memsize.records.trace import STEPS, Block, Stage, Trace
+from lightning_memsize.records.trace import STEPS, Block, Stage
 from lightning_memsize.units import Budget
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 class LazyBatch:
     """A batch that is built once inside the rehearsal, where stacking or indexing real samples costs no memory."""
 
-    build: Callable[[], Any]
+    recipe: BatchRecipe
     epoch: EpochProfile = field(default_factory=EpochProfile)
     """Of the loader that it stands for."""
     size: int | None = None
@@ -54,35 +56,21 @@ class LoopSettings:
     may_stop_early: bool = False
 
 
-class AttemptOptions(NamedTuple):
-    """How one attempt at tracing a job goes about it."""
+class RunProgress(NamedTuple):
+    """How far the real run has come, so that a rehearsal does what is left and nothing twice."""
 
-    static: Literal["alone", "and the step"] | None = None
-    """Only hold what any step must: weights, gradients and optimizer state."""
-    thresholds_pass: bool = True
-    """Which of the two sets of placeholder values it takes."""
-    compiles: bool = False
-
-
-class AttemptResult(NamedTuple):
-    trace: Trace
-    misled: bool = False
-    """It failed after reading a made-up value, so other made-up values might get it through."""
-    branched: bool = False
-    """It took a branch that other made-up values would not, and the other one might need more memory."""
+    reached: Literal["nothing", "set-up", "sanity check", "main loop"] = "nothing"
+    """By "set-up" `configure_model` has run, by the sanity check `on_fit_start`, and then every start hook."""
+    batch_is_transferred: bool = False
+    """The job's `batches` come from `on_*_batch_start`, so the transfer hooks have run on them."""
 
 
-class OwnLoop(Protocol):
-    """A script that has stopped at the start of its own training loop."""
+class ScriptLoop(NamedTuple):
+    """A training loop that a script has written itself, and that runs the steps in Lightning's place."""
 
-    @property
-    def precisions(self) -> Collection[str]:
-        """Those that it can be switched to."""
-
-    @property
-    def framework(self) -> Framework: ...
-
-    def attempt(self, job: Job, attempt_options: AttemptOptions) -> AttemptResult: ...
+    framework: Framework
+    precisions: tuple[str, ...]
+    """The precisions that the loop can be switched to."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,8 +91,6 @@ class Job:
     """If set, validation that has no batches or fails on them is left out with this note, and is no failure."""
     unread: Failure | None = None
     """Why `batches` is empty."""
-    transferred: bool = False
-    """`batches` came from `on_*_batch_start`, so the transfer hooks have already run on them."""
     batch_size: int | None = None
     """Read from the batch when left out."""
     stretch: Fraction = Fraction(1)
@@ -119,44 +105,23 @@ class Job:
     accumulate_grad_batches: int = 1
     loop: LoopSettings | None = None
     """None without a Trainer."""
-    own_loop: OwnLoop | None = None
-    """It runs the steps in Lightning's place, on `module` itself."""
+    progress: RunProgress = field(default_factory=RunProgress)
+    script_loop: ScriptLoop | None = None
     on_the_gpu: tuple[Block, ...] = ()
     """What a script has put there before its Trainer starts, weights included."""
     gpu_index: int = 0
     """The number of the GPU that the step is shown, which is the one that the real run takes."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
-    stands_alone: bool = False
-    """No real run follows, so the rehearsal calls `configure_model`, which may fetch what it needs."""
-    follows_compile: Literal["always", "if_in_doubt", "never"] = "if_in_doubt"
-    """It takes long. Otherwise compiled code is counted as if it ran eagerly, with room for the difference."""
-    may_resize: bool = False
-    """The batch may yet change, so a step that fails halfway does not count against the run."""
-    started: int = 0
-    """How many of the start hooks, from `on_fit_start` on, the real run has been through."""
-    looks_ahead: bool = True
-    """Also rehearse what grows, and the later points of the run."""
-    edit_module: Callable[[torch.nn.Module], None] | None = None
-    """Applied to the module before the rehearsal, in its process."""
-    edit_optimizer: Callable[[torch.optim.Optimizer], None] | None = None
-    """Applied to each of the rehearsal's optimizers before its first step."""
-    observe: Callable[[], Any] | None = None
-    """Called once the rehearsal is over, in its process, for plain data that an edit has collected."""
+    edits: tuple[ModuleEdit, ...] = ()
+    optimizer_edit: OptimizerEdit | None = None
     clear_gradients_first: bool = False
     """Drop the last step's gradients before forward, not after it as Lightning does."""
     notes: tuple[Note, ...] = ()
 
-    def edited(self, edit: Callable[[torch.nn.Module], None]) -> Job:
-        """The same job with one more edit of the module, after those that it has."""
-        earlier = self.edit_module  # Not the job, whose batches would live as long.
-
-        def both(module: torch.nn.Module) -> None:
-            if earlier is not None:
-                earlier(module)
-            edit(module)
-
-        return replace(self, edit_module=both)
+    def edited(self, edit: ModuleEdit) -> Job:
+        """Return the same job with one more edit of the module, after those that it has."""
+        return replace(self, edits=(*self.edits, edit))
 
     @property
     def schedule(self) -> RunSchedule:
@@ -184,7 +149,7 @@ class Job:
 
     @property
     def framework(self) -> Framework | None:
-        return self.own_loop.framework if self.own_loop else None
+        return self.script_loop.framework if self.script_loop else None
 
     @property
     def accumulates(self) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from lightning_memsize.records.batch_recipes import BatchRecipe
 
 _ALIKE, _SIZES = 0.9, 16
-Builder = Callable[[], Any]
 DEFAULT_EPOCHS = 1000
 """Lightning's, when no limit is given."""
 
@@ -30,16 +30,16 @@ class EpochProfile:
     last_share: float = 1.0
     shares: tuple[float, ...] = ()
     """Those of batches drawn at random. Empty if all but the last are alike."""
-    smaller: Builder | None = None
+    smaller: BatchRecipe | None = None
     """Builds a batch of `smaller_share`. Rehearsing it shows how each tensor shrinks."""
     smaller_share: float = 1.0
     least_share: float = 1.0
     """Of the smallest steps, where the run has stages or chooses its sizes."""
     length: int | None = None
     """How many of the batches the Trainer's limit lets run."""
-    others: tuple[tuple[Builder, ...], ...] = ()
+    others: tuple[tuple[BatchRecipe, ...], ...] = ()
     """For each tensor of the batch: batches of the same shapes in which its lengths or masks are at their extremes."""
-    reloaded: tuple[tuple[int, Builder], ...] = ()
+    reloaded: tuple[tuple[int, BatchRecipe], ...] = ()
     """The worst batch from each of these epochs on, where the loader is built again and differs."""
     queues: tuple[PrefetchQueue, ...] = ()
 
@@ -47,7 +47,7 @@ class EpochProfile:
     def varies(self) -> bool:
         return bool(self.shares) or self.least_share < 1
 
-    def at(self, epoch: int) -> Builder | None:
+    def at(self, epoch: int) -> BatchRecipe | None:
         """What builds the worst batch of that epoch, if the loader has been reloaded by then."""
         return next((build for first, build in reversed(self.reloaded) if first <= epoch), None)
 

@@ -6,7 +6,7 @@ reads it without torch.
 
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from lightning_memsize.records.notes import Failure, Note
 from lightning_memsize.records.step_plan import StepInputs
@@ -227,8 +227,6 @@ class Trace:
     """Those that exist whole before the strategy is set up."""
     meta_weights: bool = False
     """The user's module was built on the meta device."""
-    observed: Any = None
-    """What `Job.observe` returned."""
 
     def note(self, note: Note) -> None:
         if note not in self.notes:

@@ -15,7 +15,7 @@ from lightning_memsize.isolation import watchdog as limits
 from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
@@ -25,6 +25,7 @@ from lightning_memsize.rehearsal.loops.epoch_planner import EpochPlanner
 from lightning_memsize.rehearsal.loops.hooks import cause_of
 from lightning_memsize.rehearsal.loops.set_up import ModuleSetUp
 from lightning_memsize.rehearsal.loops.step_runner import StepRunner
+from lightning_memsize.rehearsal.options import AttemptOptions, AttemptResult
 from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
 from lightning_memsize.rehearsal.threads import threads_inline
 from lightning_memsize.rehearsal.tracing.context import TraceContext
@@ -115,17 +116,20 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
                 device_mode,
                 labels,
             ):
-                steps = ModuleSetUp(job, trace, context, device_mode, labels, watchdog).set_up(rank)
-                if attempt_options.static:
-                    _hold_static_terms(steps, with_the_step=attempt_options.static == "and the step")
+                steps = ModuleSetUp(job, trace, context, device_mode, labels, watchdog).set_up(
+                    rank, attempt_options.inspector
+                )
+                if attempt_options.is_static:
+                    _hold_static_terms(steps, with_the_step=attempt_options.extent == "static terms and a step")
                 else:
-                    tour = EpochPlanner(steps)
+                    tour = EpochPlanner(steps, looks_ahead=attempt_options.extent == "whole run")
                     tour.run()
                 trace.used_addresses = context.real_tensors.addresses()
             result = concluded(trace, context)
         except BaseException as error:
             result = concluded(trace, context, error, in_validation=bool(tour and tour.has_trained))
-    trace.observed = job.observe() if job.observe else None
+    if attempt_options.inspector is not None:
+        return result._replace(inspected=attempt_options.inspector.result())
     return result
 
 

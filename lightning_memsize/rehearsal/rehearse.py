@@ -1,9 +1,10 @@
-"""Runs the user's step in a sealed process, on hollow tensors, and records what the real one would allocate."""
+"""Rehearsing a job: one attempt or several, each in a sealed process, and what is left to say when they fail."""
 
 import math
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,30 +16,35 @@ from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.state import Untraceable, is_rehearsing
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
 from lightning_memsize.memory.trace_reading import peak_bytes_of
-from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.ranks.fsdp_units import units_of, wrap_in_units
+from lightning_memsize.rehearsal.options import (
+    DEFAULT_OPTIONS,
+    AttemptOptions,
+    AttemptResult,
+    Inspector,
+    RehearsalOptions,
+)
+from lightning_memsize.rehearsal.ranks.fsdp_units import is_sharded_in_units, units_of
 from lightning_memsize.rehearsal.weights_only import weights_only
 
-_SHARDED = ("fsdp", "model_parallel")
 
-
-def rehearse(job: Job) -> Trace:
+def rehearse(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Trace:
     """Trace one rank's step as if it were alone. If that fails, the trace says why and holds the static terms."""
     job = _as_one_rank(job)
     if is_out_of_time():
         trace = replace(weights_only(job), failure=Failure("out_of_time"))
-    elif job.batches or job.own_loop:
-        trace = _traced(job)
+    elif job.batches or job.script_loop:
+        trace = _trace_or_static_terms(job, options)
     else:
-        trace = static_trace(job, job.unread or Failure("no_batch"))
+        trace = _static_trace(job, options, job.unread or Failure("no_batch"))
     _describe_module(trace, job)
     return trace
 
 
-def rehearse_compiled(job: Job) -> Trace:
-    """The same with `torch.compile` followed. If that fails, the trace holds nothing but the reason."""
+def rehearse_compiled(job: Job, options: RehearsalOptions) -> Trace:
+    """Trace the step with `torch.compile` followed. If that fails, the trace holds nothing but the reason."""
     from lightning_memsize.rehearsal.compiling import obstacle_to_compiling, preload_compiler
 
     if obstacle := obstacle_to_compiling(job):
@@ -46,7 +52,7 @@ def rehearse_compiled(job: Job) -> Trace:
     job = _as_one_rank(job)
     try:
         preload_compiler()
-        trace = _attempt(job, AttemptOptions(compiles=True)).trace
+        trace = _attempt(job, options, _first_attempt(options)._replace(compiles=True)).trace
     except Exception as error:
         return Trace(failure=Failure("machinery", f"{describe(error)}, with torch {torch.__version__}"))
     _describe_module(trace, job)
@@ -54,12 +60,22 @@ def rehearse_compiled(job: Job) -> Trace:
     return trace
 
 
-def _as_one_rank(job: Job) -> Job:
-    """The job whose activations on one device are those of a rank under this job's strategy."""
-    if zero := job.parallelism.zero:
-        # DeepSpeed casts the whole model and uses no autocast.
-        return replace(job, precision=zero.precision or job.precision.replace("mixed", "true"))
-    return job.edited(partial(wrap_in_units, job=job)) if job.parallelism.kind in _SHARDED else job
+def inspect_module(job: Job, options: RehearsalOptions, inspector: Inspector) -> Any:
+    """Return what the inspector learns of the module as a run sets it up, or None if it never gets that far."""
+    with suppress(Exception):
+        return _attempt(job, options, AttemptOptions("static terms", inspector=inspector)).inspected
+    return None
+
+
+def inspect_first_steps(job: Job, options: RehearsalOptions, inspector: Inspector) -> Any:
+    """Return what the inspector learns in the run's first steps, or None if they cannot be traced."""
+    if is_out_of_time():
+        return None
+    with suppress(Exception):
+        result = _best_attempt(_as_one_rank(job), options, AttemptOptions("first steps", inspector=inspector))
+        if result.trace.failure is None:
+            return result.inspected
+    return None
 
 
 def preload() -> None:
@@ -73,13 +89,72 @@ def preload() -> None:
         torch_dispatch.preload()
 
 
-def _attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
+def _as_one_rank(job: Job) -> Job:
+    """Return the job in the precision that a rank computes in. DeepSpeed casts the whole model, with no autocast."""
+    zero = job.parallelism.zero
+    if zero is None:
+        return job
+    return replace(job, precision=zero.precision or job.precision.replace("mixed", "true"))
+
+
+def _first_attempt(options: RehearsalOptions) -> AttemptOptions:
+    return AttemptOptions("first steps" if options.first_steps_only else "whole run")
+
+
+def _trace_or_static_terms(job: Job, options: RehearsalOptions) -> Trace:
+    try:
+        trace = _best_attempt(job, options, _first_attempt(options)).trace
+    except Exception as error:
+        failure = Failure("machinery", describe(error), versions=f"torch {torch.__version__}")
+        return _static_trace(job, options, failure)
+    if trace.failure is None or trace.failure.in_validation:
+        return trace
+    return replace(_static_trace(job, options, trace.failure), batch_size=trace.batch_size)
+
+
+def _best_attempt(job: Job, options: RehearsalOptions, attempt_options: AttemptOptions) -> AttemptResult:
+    """Make one attempt, and a second with the other placeholder values if those could change what happens."""
+    first = _attempt(job, options, attempt_options)
+    took_a_branch = first.branched and first.trace.failure is None
+    if not (first.misled or took_a_branch):
+        return first
+    second = _attempt(job, options, attempt_options._replace(thresholds_pass=False))
+    if second.trace.failure is not None:
+        return first
+    if first.misled or peak_bytes_of(second.trace) > peak_bytes_of(first.trace):
+        return second
+    return first
+
+
+def _static_trace(job: Job, options: RehearsalOptions, failure: Failure) -> Trace:
+    """Trace the weights, the gradients, the optimizer's state, and the step up to where it fails.
+
+    The result is a lower bound for any step that trains every unfrozen weight.
+    """
+    step_gets_somewhere = failure.kind == "untraceable" and bool(job.batches)
+    if step_gets_somewhere and not options.batch_is_adjustable:
+        attempt_options = AttemptOptions("static terms and a step")
+    else:
+        attempt_options = AttemptOptions("static terms")
+    # This attempt is short, and all that will be known of a run whose planning has run out of time.
+    deadline: AbstractContextManager[object] = nullcontext()
+    if failure.kind == "out_of_time":
+        deadline = deadline_at(math.inf)
+    with suppress(Exception), deadline:
+        trace = _attempt(job, options, attempt_options).trace
+        if trace.failure is None:
+            return replace(trace, failure=failure)
+    return replace(weights_only(job), failure=failure)
+
+
+def _attempt(job: Job, options: RehearsalOptions, attempt_options: AttemptOptions) -> AttemptResult:
     if is_rehearsing():
         raise Untraceable("it asks for an estimate itself")
+    assert (job.script_loop is None) == (options.script is None), "only its script can run a script's own loop"
     preload()
     try:
-        if job.own_loop:
-            return job.own_loop.attempt(job, attempt_options)
+        if options.script is not None:
+            return options.script.attempt(job, attempt_options)
         return run_sealed(partial(_attempt_here, job, attempt_options))
     except ChildFailed as error:
         return AttemptResult(Trace(failure=error.failure))
@@ -92,33 +167,6 @@ def _attempt_here(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     return attempt.attempt(job, attempt_options)
 
 
-def _traced(job: Job) -> Trace:
-    try:
-        trace, misled, branched = _attempt(job, AttemptOptions())
-        if misled or (branched and not trace.failure):
-            second = _attempt(job, AttemptOptions(thresholds_pass=False)).trace
-            if not second.failure and (misled or peak_bytes_of(second) > peak_bytes_of(trace)):
-                return second
-    except Exception as error:
-        return static_trace(job, Failure("machinery", describe(error), versions=f"torch {torch.__version__}"))
-    if trace.failure is None or trace.failure.in_validation:
-        return trace
-    return replace(static_trace(job, trace.failure), batch_size=trace.batch_size)
-
-
-def static_trace(job: Job, failure: Failure) -> Trace:
-    """Weights, gradients, optimizer state, and the step up to where it fails.
-
-    That is a lower bound for any step that trains every unfrozen weight.
-    """
-    # It is short, and all that will be known of a run whose planning has run out of time.
-    with suppress(Exception), deadline_at(math.inf) if failure.kind == "out_of_time" else nullcontext():
-        gets_somewhere = failure.kind == "untraceable" and job.batches and not job.may_resize
-        if not (trace := _attempt(job, AttemptOptions("and the step" if gets_somewhere else "alone")).trace).failure:
-            return replace(trace, failure=failure)
-    return replace(weights_only(job), failure=failure)
-
-
 def _describe_module(trace: Trace, job: Job) -> None:
     """Add what the strategies need to know of the user's module."""
     module = job.module
@@ -126,22 +174,35 @@ def _describe_module(trace: Trace, job: Job) -> None:
         name for name, part in module.named_modules() if getattr(part, "sparse", False) is True
     )
     trace.manual_optimization |= not getattr(module, "automatic_optimization", True)
-    if job.target.segments:
-        tensors = (each for each in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(each))
-        places = (place_of(part.untyped_storage()) for tensor in tensors for part in inner_tensors(tensor))
-        trace.counted_addresses |= {place.address for place in places if place.device_type == "cuda"}
     trace.meta_weights = any(weight.is_meta for weight in module.parameters())
+    if job.target.segments:
+        trace.counted_addresses |= _addresses_on_the_gpu(module)
     if job.parallelism.zero:
-        whole = (
-            name for name, each in module.named_parameters() if not each.is_meta and not deepspeed.whole_shape(each)
-        )
-        trace.early_weights = frozenset(whole)
-        trace.counted_addresses |= deepspeed.shard_addresses(module)
-        if deepspeed.has_stage_3_hooks(module):
-            trace.note(Omission("deepspeed_partitioned"))
-    if trace.units is None and job.parallelism.kind in _SHARDED:
+        _describe_for_deepspeed(trace, module)
+    if trace.units is None and is_sharded_in_units(job):
         try:
             trace.units = units_of(module, job)
         except Exception as error:
             # A wrap policy is the user's code, and may well be what stopped the rehearsal.
             trace.note(Omission("fsdp_units", describe(error)))
+
+
+def _addresses_on_the_gpu(module: torch.nn.Module) -> set[int]:
+    addresses = set()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            continue
+        for part in inner_tensors(tensor):
+            place = place_of(part.untyped_storage())
+            if place.device_type == "cuda":
+                addresses.add(place.address)
+    return addresses
+
+
+def _describe_for_deepspeed(trace: Trace, module: torch.nn.Module) -> None:
+    trace.early_weights = frozenset(
+        name for name, weight in module.named_parameters() if not weight.is_meta and not deepspeed.whole_shape(weight)
+    )
+    trace.counted_addresses |= deepspeed.shard_addresses(module)
+    if deepspeed.has_stage_3_hooks(module):
+        trace.note(Omission("deepspeed_partitioned"))

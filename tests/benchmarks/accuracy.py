@@ -18,6 +18,7 @@ from pathlib import Path
 
 from lightning_memsize import Estimate
 from lightning_memsize.plan.estimator import evaluate
+from lightning_memsize.rehearsal.options import RehearsalOptions
 from tests.benchmarks.sources import build
 
 MIB = 2**20
@@ -74,7 +75,7 @@ def rows_matching(*patterns):
 
 
 def run(row):
-    estimate = evaluate(build(row)).estimate
+    estimate = evaluate(build(row), RehearsalOptions(follows_compile="always")).estimate
     if estimate.method != "traced" or "compile" in estimate.overhead:
         raise RuntimeError(f"{row['id']}: {estimate.notes}")
     return Result(row, estimate)

@@ -27,7 +27,7 @@ from tests.benchmarks.loops import Passes, Training
 def job(module, batch, gpu, version, *, strategy="auto", devices=1, **options):
     target = dataclasses.replace(resolve_target(gpu), torch_version=version, allocator_config="")
     # None of the published loops validates before it trains.
-    options |= {"stands_alone": True, "sanity_batches": 0}
+    options |= {"sanity_batches": 0}
     return Job(module, (batch,), target, parallelism=parallelism_of(strategy, devices), **options)
 
 
@@ -304,6 +304,6 @@ def build(row):
     source = {function.__name__: function for function in _SOURCES}[row["id"].partition("/")[0].replace("-", "_")]
     with torch.device("meta"):
         built = source(row)
-    if not row["compile"]:
-        return built
-    return dataclasses.replace(built.edited(partial(_compile, row["compile"])), follows_compile="always")
+    if row["compile"]:
+        _compile(row["compile"], built.module)
+    return built

@@ -33,10 +33,10 @@ from lightning_memsize.cli.script.workloads import of_loop, of_trainer
 from lightning_memsize.cli.targets import Targets
 from lightning_memsize.cli.terminal import ERROR, complain, print_to_stderr, reset_signals
 from lightning_memsize.inputs.arguments import device_indices
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.channel import answer_and_exit
 from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.trace import STAGES, Stage
 
 _TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")

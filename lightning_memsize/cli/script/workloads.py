@@ -14,10 +14,11 @@ from lightning_memsize.cli.targets import ASSUMED, ASSUMED_GPU, Targets, resolve
 from lightning_memsize.cli.terminal import complain
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.data.scan import ScanLimits
-from lightning_memsize.inputs.data.workload import Workload, workload_of
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.plan.resident import bytes_on_host
+from lightning_memsize.plan.workload import Workload, workload_of
+from lightning_memsize.records.job import RunProgress
 from lightning_memsize.report.progress import progress
 from lightning_memsize.report.sentences import sentence
 
@@ -61,7 +62,9 @@ def of_trainer(
         cause = sentence(workload.job.unread or "The batch holds no tensor.")
         raise CommandError(f"--batch-size cannot be applied. {cause}")
     workload = workload.replace(parallelism=hardware.parallelism, notes=(*notes, *workload.job.notes))
-    workload = workload.replace(stands_alone=True, follows_compile="always", on_the_gpu=run.on_the_gpu())
+    # The script was stopped before `configure_model`.
+    workload = workload.replace(progress=RunProgress("nothing"), on_the_gpu=run.on_the_gpu())
+    workload = workload.with_options(follows_compile="always")
     run.close()
     resident_bytes = bytes_on_host(trainer.lightning_module)
     return [workload.replace(target=resolved(device, resident_bytes, hardware.devices)) for device in devices]
@@ -88,7 +91,7 @@ def of_loop(
         raise CommandError(f"--stage {options.stage} is for Lightning's Trainer, and the script has a loop of its own.")
     notes = [ASSUMED] * (stop.is_on_the_gpu and not targets.named and not targets.real_gpus)
     notes += [*guesses, *[_NO_LOADER] * (workload.main is None)]
-    workload = workload.replace(precision=precision, budget=options.budget, follows_compile="always")
+    workload = workload.replace(precision=precision, budget=options.budget).with_options(follows_compile="always")
     ranks, resident_bytes = options.devices or parallelism.world_size, bytes_on_host(stop.root)
     return [
         workload.replace(

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from lightning_memsize.inputs.batches import tensor_bytes
-from lightning_memsize.inputs.cutting.forms import rebatch
-from lightning_memsize.records.job import LazyBatch
+from lightning_memsize.records.batch_recipes import BatchRecipe, Resized
 from lightning_memsize.records.schedule import EpochProfile, PrefetchQueue
 
 _BATCHES_DRAWN, _MOST_DRAWN = 256, 256
-Sized = Callable[[int | None], Any]
+Sized = Callable[[int | None], BatchRecipe]
+"""Gives the recipe of one kind of batch at any batch size."""
 
 
 class SizeSpread(NamedTuple):
@@ -82,24 +82,18 @@ class LoaderProfile:
             batches,
             rest / size or 1.0,
             length=max(min(length, batches), 1),
-            others=tuple(tuple(partial(build, size) for build in builds) for builds in self.others),
-            reloaded=tuple((first, partial(each.worst, each.size_at(ratio))) for first, each in self.reloaded),
+            others=tuple(tuple(build(size) for build in builds) for builds in self.others),
+            reloaded=tuple((first, each.worst(each.size_at(ratio))) for first, each in self.reloaded),
             queues=(self.queue._replace(batch_bytes=int(largest_bytes * ratio)),) if self.queue else (),
         )
         if self.spread is None:
-            return replace(epoch, smaller=partial(self.worst, rest), smaller_share=rest / size) if rest else epoch
+            return replace(epoch, smaller=self.worst(rest), smaller_share=rest / size) if rest else epoch
         shares, least = self.spread.shares(size)
-        return replace(epoch, shares=shares, smaller=partial(self.spread.smallest, size), smaller_share=least)
+        return replace(epoch, shares=shares, smaller=self.spread.smallest(size), smaller_share=least)
 
     def size_at(self, ratio: Fraction) -> int | None:
         return self.size and math.ceil(self.size * ratio)
 
 
 def profile_of_batch(batch: Any, size: int | None) -> LoaderProfile:
-    return LoaderProfile(size, partial(resize_share, batch, size, size), input_bytes=tensor_bytes(batch), whole=batch)
-
-
-def resize_share(batch: Any, count: int | None, size: int | None, new_size: int | None) -> Any:
-    """Resize a batch of `count` samples in the proportion in which the loader's fullest batch is resized."""
-    batch = batch.build() if isinstance(batch, LazyBatch) else batch
-    return rebatch(batch, count, math.ceil(count * new_size / size)) if count and size and new_size else batch
+    return LoaderProfile(size, partial(Resized, batch, size, size), input_bytes=tensor_bytes(batch), whole=batch)

@@ -1,12 +1,9 @@
 """Feed: the batches of all the loaders of one loop."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
 from importlib import import_module
 from itertools import product
 from typing import Any
@@ -26,11 +23,13 @@ from lightning_memsize._compat.objects import shallow_copy
 from lightning_memsize._compat.patching import ignore, patch
 from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of
+from lightning_memsize.inputs.data.building import with_parts
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
 from lightning_memsize.inputs.data.scan import ScanLimits, is_map_style, profile_of
 from lightning_memsize.inputs.trainer_settings import queue_of
+from lightning_memsize.records.batch_recipes import BatchRecipe, Combined
 from lightning_memsize.records.job import LazyBatch
-from lightning_memsize.records.schedule import Builder, EpochProfile
+from lightning_memsize.records.schedule import EpochProfile
 
 
 class StreamError(Exception):
@@ -40,8 +39,8 @@ class StreamError(Exception):
 @dataclass(frozen=True)
 class BatchSource:
     profiles: tuple[LoaderProfile, ...]
-    assemble: Callable[[list[Any]], Any] | None = None
-    """Puts one batch of each loader into the structure that the step gets. None when the loaders take turns."""
+    structure: Any = None
+    """How one batch of each loader is put together for the step, as `Combined` has it. None if they take turns."""
     most: int | None = None
     """The largest batch size that the data can fill on one device."""
 
@@ -62,42 +61,49 @@ class BatchSource:
 
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[LazyBatch, ...]:
         """What `Job.batches` holds at this batch size: the worst batches, or the first."""
-        batches = []
-        for profile in self.profiles:
-            own = profile.size_at(self.ratio(size))
-            build = partial((first and profile.first) or profile.worst, own)
-            epoch = profile.epoch(own)
-            batches.append(
-                LazyBatch(build, EpochProfile(length=epoch.length, queues=epoch.queues) if first else epoch, own)
-            )
-        if (assemble := self.assemble) is None:
+        batches = [_lazy_batch(profile, profile.size_at(self.ratio(size)), first=first) for profile in self.profiles]
+        if self.structure is None:
             return tuple(batches)
-
-        def together(builds: Iterable[Builder | None]) -> Any:
-            return assemble([(build or batch.build)() for build, batch in zip(builds, batches, strict=True)])
-
-        def with_one(index: int, build: Builder) -> Builder:
-            return partial(together, [build if at == index else None for at in range(len(batches))])
-
-        epochs = [batch.epoch for batch in batches]
-        least = min(epochs, key=lambda epoch: epoch.smaller_share)
-        reloads = sorted({first for each in epochs for first, _ in each.reloaded})
-        epoch = replace(
-            least,
-            smaller=least.smaller and partial(together, [each.smaller for each in epochs]),
-            length=max((each.length for each in epochs if each.length), default=None),
-            others=tuple(
-                tuple(with_one(index, build) for build in builds)
-                for index, each in enumerate(epochs)
-                for builds in each.others
-            ),
-            reloaded=tuple((first, partial(together, [each.at(first) for each in epochs])) for first in reloads),
-            queues=tuple(queue for each in epochs for queue in each.queues),
-        )
-        return (LazyBatch(partial(together, [None] * len(batches)), epoch, batches[0].size),)
+        return (_combined(batches, self.structure),)
 
     def ratio(self, size: int | None) -> Fraction:
         return Fraction(size, self.size) if size and self.size else Fraction(1)
+
+
+def _lazy_batch(profile: LoaderProfile, size: int | None, *, first: bool) -> LazyBatch:
+    epoch = profile.epoch(size)
+    if not first:
+        return LazyBatch(profile.worst(size), epoch, size)
+    recipe_at = profile.first or profile.worst
+    return LazyBatch(recipe_at(size), EpochProfile(length=epoch.length, queues=epoch.queues), size)
+
+
+def _combined(batches: list[LazyBatch], structure: Any) -> LazyBatch:
+    """Return the batch that a step gets from several loaders at once, with an epoch that has all their variations."""
+
+    def together(replacements: list[BatchRecipe | None]) -> Combined:
+        pairs = zip(replacements, batches, strict=True)
+        return Combined(tuple(replacement or batch.recipe for replacement, batch in pairs), structure)
+
+    def with_one(loader_index: int, replacement: BatchRecipe) -> Combined:
+        return together([replacement if index == loader_index else None for index in range(len(batches))])
+
+    epochs = [batch.epoch for batch in batches]
+    others = []
+    for loader_index, epoch in enumerate(epochs):
+        for recipes in epoch.others:
+            others.append(tuple(with_one(loader_index, recipe) for recipe in recipes))
+    reloads = sorted({first for epoch in epochs for first, _ in epoch.reloaded})
+    least = min(epochs, key=lambda epoch: epoch.smaller_share)
+    combined_epoch = replace(
+        least,
+        smaller=together([epoch.smaller for epoch in epochs]) if least.smaller else None,
+        length=max((epoch.length for epoch in epochs if epoch.length), default=None),
+        others=tuple(others),
+        reloaded=tuple((first, together([epoch.at(first) for epoch in epochs])) for first in reloads),
+        queues=tuple(queue for epoch in epochs for queue in epoch.queues),
+    )
+    return LazyBatch(together([None] * len(batches)), combined_epoch, batches[0].size)
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ class Loaders:
     """What a loop will be given, found without starting any of it."""
 
     each: list[Any]
-    assemble: Callable[[list[Any]], Any] | None
+    structure: Any
     ranks: list[int]
     """How many ranks share each loader's samples."""
     limit: int | float
@@ -135,19 +141,8 @@ def loaders_of(trainer: Trainer, role: str, *, on_a_copy: bool = False) -> Loade
     each = list(source.flattened)
     shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
     ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
-    assemble = None if is_sequential(source) else partial(_assemble, _filled(source, [None] * len(each)))
-    return Loaders(each, assemble, ranks, getattr(trainer, LIMITS[role]))
-
-
-def _filled(combined: Any, parts: list[Any]) -> Any:
-    """A CombinedLoader of the same structure, with something else in the place of each loader."""
-    structure = copy.copy(combined)
-    structure.flattened = parts
-    return structure
-
-
-def _assemble(structure: Any, batches: list[Any]) -> Any:
-    return _filled(structure, batches).iterables
+    structure = None if is_sequential(source) else with_parts(source, [None] * len(each))
+    return Loaders(each, structure, ranks, getattr(trainer, LIMITS[role]))
 
 
 def batch_source_of(loaders: Loaders, scan: ScanLimits, *, consume_streams: bool = False) -> BatchSource:
@@ -160,7 +155,7 @@ def batch_source_of(loaders: Loaders, scan: ScanLimits, *, consume_streams: bool
     pairs = zip(profiles, loaders.each, strict=True)
     profiles = [replace(profile, limit=loaders.limit, queue=queue_of(loader)) for profile, loader in pairs]
     most = loaders.most([profile.samples for profile in profiles], [profile.size for profile in profiles])
-    return BatchSource(tuple(profiles), loaders.assemble, most)
+    return BatchSource(tuple(profiles), loaders.structure, most)
 
 
 def _taken_from(stream: Any) -> LoaderProfile:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,9 +34,11 @@ from lightning_memsize.inputs.batches import (
     tensor_bytes,
     tensors_in,
 )
-from lightning_memsize.inputs.data.loader_profile import LoaderProfile, Sized, SizeSpread, resize_share
+from lightning_memsize.inputs.data.building import build_batch, filled_up
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, Sized, SizeSpread
 from lightning_memsize.inputs.data.mixes import Draws, Ladder, worst_total
 from lightning_memsize.inputs.data.values import COUNTING, Extremes
+from lightning_memsize.records.batch_recipes import Collated, Resized
 
 T = TypeVar("T")
 
@@ -44,8 +46,6 @@ T = TypeVar("T")
 _MOST_INDICES = 200_000
 # Shuffling more takes seconds and gigabytes, so the first samples then stand for the first batch.
 _MOST_SHUFFLED = 1 << 22
-# Beyond this many samples, repeating rows is far quicker than stacking. No layer is likely to have this width.
-_MOST_STACKED = 8191
 _MOST_COMPARED = 2000
 _LADDER_STEP = 1.3
 
@@ -161,12 +161,12 @@ def _from_samples(
 
     def builder(items: list[_Item], filler: _Item | None) -> Sized:
         if not iterates_itself(loader):
-            return partial(_collate, collate, [item.value for item in items], filler and [filler.value])
-        indices = _fill([item.key for item in items], filler and [filler.key], size)
+            return partial(Collated, collate, [item.value for item in items], filler and [filler.value])
+        indices = filled_up([item.key for item in items], filler and [filler.key], size)
         batch = draw(loader, batch_sampler=[indices])
         if not has_dimension(batch, size):
             raise ValueError(f"{type(loader).__name__} makes its batches without its batch sampler")
-        return partial(resize_share, batch, size, size)
+        return partial(Resized, batch, size, size)
 
     def mixed(choose: Callable[[int], list[_Item]]) -> Sized:
         return builder(choose(size), None) if iterates_itself(loader) else partial(_mixed, collate, choose)
@@ -226,7 +226,7 @@ def _sums(loader: DataLoader, largest: _Item, smallest: _Item) -> bool:
     """Whether a small sample beside a large one takes less room than a second large one."""
     try:
         mixed, large = (
-            tensor_bytes(_collate(loader.collate_fn, [largest.value, other.value], None, 2))
+            tensor_bytes(build_batch(Collated(loader.collate_fn, [largest.value, other.value], None, 2)))
             for other in (smallest, largest)
         )
     except Exception:
@@ -260,11 +260,11 @@ def _from_whole_batches(loader: DataLoader, batches: list[Any], scan: ScanLimits
     size = max(map(len, batches)) if batched else largest.key
     samples = sum(map(len, batches)) if batched else size and size * len(batches)
     varies = first.shapes != largest.shapes
-    spread = SizeSpread(tuple(sizes), "batches", partial(resize_share, smallest.value, smallest.key, size))
+    spread = SizeSpread(tuple(sizes), "batches", partial(Resized, smallest.value, smallest.key, size))
     return LoaderProfile(
         size,
-        partial(resize_share, largest.value, largest.key, size),
-        partial(resize_share, first.value, first.key, size) if varies else None,
+        partial(Resized, largest.value, largest.key, size),
+        partial(Resized, first.value, first.key, size) if varies else None,
         samples,
         min(seen, samples or seen),
         largest.size_bytes,
@@ -346,15 +346,5 @@ def _until(deadline: float, values: Iterable[T]) -> Iterator[T]:
             return
 
 
-def _fill(values: list[T], filler: list[T] | None, size: int) -> list[T]:
-    return [*values[:size], *islice(cycle(filler or values), max(size - len(values), 0))]
-
-
-def _collate(collate: Callable[[Any], Any], samples: list[Any], filler: list[Any] | None, size: int | None) -> Any:
-    if collate is default_collate and size and size > _MOST_STACKED:
-        return resize_share(_collate(collate, samples, filler, _MOST_STACKED), _MOST_STACKED, _MOST_STACKED, size)
-    return collate([map_arrays(sample) for sample in _fill(samples, filler, size or len(samples))])
-
-
-def _mixed(collate: Callable[[Any], Any], choose: Callable[[int], list[_Item]], size: int | None) -> Any:
-    return _collate(collate, [item.value for item in choose(size or 1)], None, size)
+def _mixed(collate: Callable[[Any], Any], choose: Callable[[int], list[_Item]], size: int | None) -> Collated:
+    return Collated(collate, [item.value for item in choose(size or 1)], None, size)

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from lightning_memsize._compat.torch_tensors import is_batch_norm
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.plan.search.probe import Probe, Seen, probe
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.additivity import Additivity, Caveat, JoinRule, Tokens, ValueKey
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal.tracing.dependence import Flow, Term

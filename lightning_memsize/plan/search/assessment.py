@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Literal
 
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.workload import Workload, workload_of_job
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.changes import with_expandable_segments
 from lightning_memsize.plan.search.fixes import fixes_for
+from lightning_memsize.plan.workload import Workload, workload_of_job
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import nothing_fits, worded
@@ -41,7 +41,7 @@ def _with_the_data(evaluation: Evaluation, batch_source: BatchSource) -> Evaluat
         is_open = seen < total and (by_values or any(profile.may_vary for profile in batch_source.profiles))
         return evaluation.with_notes(messages.partly_seen(seen, total)) if is_open else evaluation
     size = job.cut.batch_size if job.cut else job.batch_size
-    first = evaluate(replace(job, batches=batch_source.batches(size, first=True)))
+    first = evaluate(replace(job, batches=batch_source.batches(size, first=True)), evaluation.options)
     if first.failed:
         return evaluation
     worst = first if first.estimate.peak_bytes > evaluation.estimate.peak_bytes else evaluation
@@ -54,7 +54,7 @@ def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advi
     if advice == "never" or (advice == "if_short" and estimate.fits is not False):
         return evaluation
     try:
-        workload = workload or workload_of_job(job, estimate.batch_size)
+        workload = workload or workload_of_job(job, evaluation.options, estimate.batch_size)
         fixes, nowhere = fixes_for(evaluation, workload, may_compile=advice == "always")
     except Exception as error:
         notes = (*estimate.notes, f"There is no advice, after {describe(error)}.")
@@ -72,7 +72,7 @@ def _with_fragmentation(evaluation: Evaluation) -> Evaluation:
     job = with_expandable_segments(evaluation.job)
     if evaluation.cause or job is None or not (limits or 0 < -spare_bytes < lost_bytes):
         return evaluation
-    expandable = evaluate(job).estimate
+    expandable = evaluate(job, evaluation.options).estimate
     if not expandable.fits or expandable.required_bytes >= estimate.required_bytes:
         return evaluation
     note = messages.fragmentation(estimate, expandable, job.target.allocator_config)

@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.plan.estimator import Evaluation, evaluate
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.result import Estimate
@@ -35,11 +35,11 @@ def largest_batch(workload: Workload, known: Evaluation | None = None) -> Estima
     """The estimate of the largest batch that fits and that the dataset can fill. `known` is of any size."""
     if workload.main is None or workload.batch_size is None:
         return None
-    known = known or evaluate(workload.job)
+    known = known or evaluate(workload.job, workload.options)
     sizes = range(1, min(workload.main.most or MOST_SAMPLES, MOST_SAMPLES) + 1)
     phases = MAIN_PHASES[workload.job.stage]
     start = known.job.batch_size or workload.batch_size
-    found = search(sizes, lambda size: evaluate(workload.at(size)), start, known, phases)
+    found = search(sizes, lambda size: evaluate(workload.at(size), workload.options), start, known, phases)
     return found.estimate if found.size else None
 
 

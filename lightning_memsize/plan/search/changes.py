@@ -1,25 +1,27 @@
 """The changes that might save memory in a run, each as a function from one Job to another."""
 
-import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.strategies import FSDPStrategy
-from torch.utils.checkpoint import checkpoint
 
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize.chunked_loss import chunk_loss
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.memory.allocator.settings import parse_settings
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.structure import Structure
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.edits import (
+    CheckpointModules,
+    ChunkLoss,
+    CompileModules,
+    ModuleEdit,
+    SwitchOnCheckpointing,
+)
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Compiled, FixKind, Setting
@@ -28,8 +30,6 @@ from lightning_memsize.units import GIB
 _WORTH_COMPILING_BYTES = GIB
 # Of the peak or the budget, below which an optimizer's state is not worth an estimate.
 _NOTABLE_STATE = 0.02
-# bitsandbytes keeps the state of smaller weights in fp32, and one scale for each block of the others.
-_LEAST_8_BIT_SIZE, _8_BIT_BLOCK = 4096, 256
 
 
 class Change(NamedTuple):
@@ -45,7 +45,7 @@ def _change(kind: FixKind, value: str = "", *, is_exact: bool = True, group: str
     return Change(Setting(kind, value), lambda job: replace(job, **fields), is_exact, group)
 
 
-def _edit(kind: FixKind, value: str, edit: Callable[[torch.nn.Module], None]) -> Change:
+def _edit(kind: FixKind, value: str, edit: ModuleEdit) -> Change:
     return Change(Setting(kind, value), lambda job: job.edited(edit))
 
 
@@ -92,24 +92,16 @@ def _precisions(job: Job) -> Iterator[Change]:
     if job.precision in ("64-true", "32-true", "16-mixed", "bf16-mixed") and (half == "bf16" or job.stage != "fit"):
         options["half_precision"] = f"{half}-true"
     for kind, name in options.items():
-        if job.own_loop is None or name in job.own_loop.precisions:
+        if job.script_loop is None or name in job.script_loop.precisions:
             yield _change(kind, name, is_exact=False, group="precision", precision=name)
 
 
 def _checkpointing(structure: Structure) -> Iterator[Change]:
-    def switch_on(module: torch.nn.Module) -> None:
-        for name, switch in structure.switches.items():
-            getattr(module.get_submodule(name), switch)()
-
-    def wrap_blocks(module: torch.nn.Module) -> None:
-        for block in map(module.get_submodule, structure.blocks):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
     if structure.switches and not structure.switched_on:
         calls = " and ".join(f"{name or 'model'}.{switch}()" for name, switch in structure.switches.items())
-        yield _edit("checkpointing_switch", calls, switch_on)
+        yield _edit("checkpointing_switch", calls, SwitchOnCheckpointing(tuple(structure.switches.items())))
     elif not structure.switches and structure.blocks:
-        yield _edit("checkpointing_blocks", " and ".join(structure.kinds), wrap_blocks)
+        yield _edit("checkpointing_blocks", " and ".join(structure.kinds), CheckpointModules(tuple(structure.blocks)))
 
 
 def _chunked_loss(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
@@ -117,11 +109,11 @@ def _chunked_loss(evaluation: Evaluation, structure: Structure) -> Iterator[Chan
     job, head = evaluation.job, structure.head
     kind, fsdp = job.parallelism.kind, job.parallelism.fsdp
     is_whole = job.parallelism.keeps_weights_whole or (fsdp and not structure.wraps_the_head)
-    if head is not None and is_whole and not (job.own_loop and kind != "single") and not _is_compiled(evaluation):
+    if head is not None and is_whole and not (job.script_loop and kind != "single") and not _is_compiled(evaluation):
         name = (
             head if is_a(job.module, "LightningModule") or type(job.module) is torch.nn.ModuleDict else f"model.{head}"
         )
-        yield _edit("chunked_loss", name, lambda module: chunk_loss(module.get_submodule(head)))  # type: ignore[arg-type]
+        yield _edit("chunked_loss", name, ChunkLoss(head))
 
 
 def _optimizer(evaluation: Evaluation) -> Iterator[Change]:
@@ -133,33 +125,9 @@ def _optimizer(evaluation: Evaluation) -> Iterator[Change]:
         return
     # Lightning refuses to clip for an optimizer that unscales the gradients itself, as fused ones do.
     if not (job.loop and job.loop.arguments["gradient_clip_val"] and job.precision == "16-mixed"):
-        yield _change("fused_optimizer", group="optimizer", edit_optimizer=_fuse)
+        yield _change("fused_optimizer", group="optimizer", optimizer_edit="fused")
     if job.target.gpu and job.parallelism.keeps_weights_whole:
-        yield _change("8_bit_optimizer", is_exact=False, group="optimizer", edit_optimizer=_as_8_bit)
-
-
-def _fuse(optimizer: torch.optim.Optimizer) -> None:
-    if "fused" in optimizer.defaults:
-        for settings in (optimizer.defaults, *optimizer.param_groups):
-            settings.update(fused=True, foreach=None)
-
-
-def _as_8_bit(optimizer: Any) -> None:
-    """Have Adam allocate as that of bitsandbytes does, which need not be installed. It updates in place."""
-
-    def step(self: torch.optim.Optimizer, closure: Callable[[], Any] | None = None, **scaling: Any) -> Any:
-        loss = closure() if closure else None
-        for weight in (weight for group in self.param_groups for weight in group["params"]):
-            if weight.grad is not None and not self.state[weight]:
-                is_small = weight.numel() < _LEAST_8_BIT_SIZE
-                dtype, blocks = torch.float32 if is_small else torch.uint8, math.ceil(weight.numel() / _8_BIT_BLOCK)
-                moments = [torch.zeros_like(weight, dtype=dtype) for _ in range(2)]
-                scales = [weight.new_zeros(blocks, dtype=torch.float32) for _ in range(0 if is_small else 2)]
-                self.state[weight].update(moments=moments, scales=scales)
-        return loss
-
-    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-        vars(optimizer)["step"] = MethodType(torch.optim.Optimizer.profile_hook_step(step), optimizer)
+        yield _change("8_bit_optimizer", is_exact=False, group="optimizer", optimizer_edit="8_bit")
 
 
 def _strategies(job: Job, structure: Structure) -> Iterator[Change]:
@@ -203,16 +171,11 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
     job, estimate = evaluation.job, evaluation.estimate
     fusible_bytes = sum(estimate.breakdown.get(name, 0) for name in ("activations", "temporaries"))
     names = list(structure.blocks) or structure.parts
-
-    def compile_parts(module: torch.nn.Module) -> None:
-        for name in names:
-            module.get_submodule(name).compile()
-
     is_worth_it = job.target.gpu and job.stage == "fit" and fusible_bytes >= _WORTH_COMPILING_BYTES
     if is_worth_it and names and not _is_compiled(evaluation):
         kinds = " and ".join(structure.kinds)
         what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)
-        yield Change(Setting("compile", what), lambda job: replace(job.edited(compile_parts), follows_compile="always"))
+        yield _edit("compile", what, CompileModules(tuple(names)))
 
 
 def _segments(job: Job) -> Iterator[Change]:

@@ -7,12 +7,12 @@ from itertools import combinations
 from typing import NamedTuple
 
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import peaks_in, search
 from lightning_memsize.plan.search.changes import Change, changes_for, compiling, smaller_batch, smaller_validation
 from lightning_memsize.plan.search.limits import fewest_devices, smallest_gpu
 from lightning_memsize.plan.search.structure import structure_of
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.choice import splits_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import NothingFits, TriedFix
@@ -55,10 +55,11 @@ def fixes_for(
 
 class _Adviser:
     def __init__(self, known: Evaluation, workload: Workload, may_compile: bool) -> None:
-        self._job = job = known.job if may_compile else replace(known.job, follows_compile="never")
+        self._job = job = known.job
+        self._options = known.options if may_compile else replace(known.options, follows_compile="never")
         self._estimate, self._may_compile = known.estimate, may_compile
         self._workload = workload = replace(workload, job=replace(job, batch_size=known.estimate.batch_size))
-        self._structure = structure = structure_of(job)
+        self._structure = structure = structure_of(job, known.options)
         self._known = known
         self._results: dict[frozenset[object], Evaluation] = {frozenset(): known}
         self._changes = changes_for(known, structure)
@@ -79,7 +80,7 @@ class _Adviser:
     def _evaluate(self, *changes: Change) -> Evaluation:
         key = frozenset(change.setting for change in changes)
         if key not in self._results:
-            self._results[key] = evaluate(self._with(changes))
+            self._results[key] = evaluate(self._with(changes), self._options)
         return self._results[key]
 
     def _fits(self, changes: Changes) -> bool:
@@ -184,7 +185,7 @@ class _Adviser:
         found = NothingFits(self._estimate.device, min(each.estimate.required_bytes for each in traced))
         for changes in ((), pools[0]) if self._job.target.gpu else ():
             if (known := self._evaluate(*changes)).cause is None:
-                known = replace(known, job=self._with(changes))
+                known = replace(known, job=self._with(changes), options=self._options)
                 gpu, devices = smallest_gpu(known), fewest_devices(known, self._structure)
                 if gpu or (devices and devices.count):
                     return replace(found, settings=tuple(each.setting for each in changes), gpu=gpu, devices=devices)

@@ -5,14 +5,14 @@ from fractions import Fraction
 
 from lightning_memsize.gpus import KNOWN_GPUS
 from lightning_memsize.inputs.batches import extent_of
-from lightning_memsize.inputs.data.workload import Workload
+from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.devices import planned
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import largest_batch, search
 from lightning_memsize.plan.search.changes import sharding
 from lightning_memsize.plan.search.structure import Structure, structure_of
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
-from lightning_memsize.records.job import LazyBatch
 from lightning_memsize.records.notes import Devices
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.trace import PHASES
@@ -31,7 +31,7 @@ def limits_of(workload: Workload, known: Evaluation) -> Limits:
     """Each with all else as it is in `known`."""
     if known.cause is not None:
         return Limits()
-    structure, devices = structure_of(known.job), None
+    structure, devices = structure_of(known.job, known.options), None
     if known.job.target.gpu:
         devices = fewest_devices(known, structure)
     extent = _largest_extent(known, structure)
@@ -55,14 +55,18 @@ def _largest_extent(known: Evaluation, structure: Structure) -> tuple[int, ...]:
     """Zeros if not even the smallest fits, and nothing if that cannot be told."""
     job = known.job
     batch = next(iter(job.batches), None)
-    if not (extent := extent_of(batch.build() if isinstance(batch, LazyBatch) else batch)):
+    if not (extent := extent_of(build_batch(batch))):
         return ()
     step, most = (
         (_TOKENS_STEP, structure.longest or _LONGEST_SEQUENCE) if len(extent) == 1 else (_PIXELS_STEP, _LARGEST_SIDE)
     )
     sizes = sorted({*range(step, most, step), max(most, extent[0]), extent[0]})
     found = search(
-        sizes, lambda size: evaluate(replace(job, stretch=Fraction(size, extent[0]))), extent[0], known, PHASES
+        sizes,
+        lambda size: evaluate(replace(job, stretch=Fraction(size, extent[0])), known.options),
+        extent[0],
+        known,
+        PHASES,
     )
     return () if found.failure else tuple(round(Fraction(side * (found.size or 0), extent[0])) for side in extent)
 
@@ -72,7 +76,7 @@ def fewest_devices(known: Evaluation, structure: Structure) -> Devices | None:
     job = known.job
     is_single = job.parallelism.kind == "single"
     if job.parallelism.kind not in ("model_parallel", "unknown"):
-        alone = known if is_single else evaluate(replace(job, parallelism=Parallelism()))
+        alone = known if is_single else evaluate(replace(job, parallelism=Parallelism()), known.options)
         if alone.estimate.fits and not alone.cause:
             return Devices(1)
     if job.stage != "fit" or (widest := sharding(job, structure, _COUNTS[-1])) is None:
@@ -83,7 +87,7 @@ def fewest_devices(known: Evaluation, structure: Structure) -> Devices | None:
     def evaluate_at(share: int) -> Evaluation:
         change = sharding(job, structure, counts[share])
         assert change is not None
-        return evaluate(change.apply(job))
+        return evaluate(change.apply(job), known.options)
 
     spread = evaluate_at(min(counts))
     state_bytes = sum(known.estimate.breakdown.get(name, 0) for name in _SHARDED)
@@ -104,7 +108,8 @@ def smallest_gpu(known: Evaluation) -> str | None:
         if gpu.total_bytes < required_bytes or (tries := tries + 1) > _MOST_GPUS:
             continue
         target = replace(planned(gpu), allocator_config=job.target.allocator_config)
-        if (result := evaluate(replace(job, target=target, budget=None))).estimate.fits and not result.cause:
+        result = evaluate(replace(job, target=target, budget=None), known.options)
+        if result.estimate.fits and not result.cause:
             return gpu.name
         required_bytes = max(result.estimate.required_bytes, gpu.total_bytes + 1)
     return None

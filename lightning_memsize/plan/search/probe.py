@@ -17,10 +17,10 @@ from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.inputs.cutting.forms import form_of, holds_graphs
 from lightning_memsize.inputs.cutting.joining import counted_tokens, leaves_of
 from lightning_memsize.inputs.cutting.owners import tensors_by_name
-from lightning_memsize.inputs.data.workload import Workload
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.additivity import Tokens, ValueKey
 from lightning_memsize.records.trace import STEPS
-from lightning_memsize.rehearsal.rehearse import rehearse
+from lightning_memsize.rehearsal.rehearse import inspect_first_steps
 from lightning_memsize.rehearsal.tracing.dependence import CONSTANT, Dependence, Flow, Term
 
 _READS_A_NUMBER = "_local_scalar_dense"
@@ -65,9 +65,11 @@ def probe(workload: Workload, size: int, prime: int | None) -> Probe | None:
     assert workload.main is not None
     prober = _Prober(STEPS[workload.job.stage], size, prime)
     batches = workload.main.batches(size, first=True)
-    job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None, looks_ahead=False)
-    trace = rehearse(replace(job.edited(prober.watch), observe=prober.result))
-    return None if trace.failure or not trace.observed.calls else trace.observed
+    job = replace(workload.at(size, 1), batches=batches, validation_batches=(), cut=None)
+    result = inspect_first_steps(job, workload.options, prober)
+    if result is None or not result.calls:
+        return None
+    return result
 
 
 class _Prober:
@@ -85,7 +87,7 @@ class _Prober:
         mode, values = self.mode, dict(self._found.values)
         return replace(self._found, values=values, numbers=mode.numbers, factors=mode.factors, counts=mode.counts)
 
-    def watch(self, module: torch.nn.Module) -> None:
+    def start(self, module: torch.nn.Module) -> None:
         step = getattr(module, self._step)
         setattr(module, self._step, functools.wraps(step)(functools.partial(self._run, module, step)))
 

@@ -1,7 +1,6 @@
 """What the changes that save memory need to know of a module."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -9,9 +8,9 @@ from torch import nn
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure
+from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOptions
 from lightning_memsize.rehearsal.ranks.fsdp_requests import picked_by
-from lightning_memsize.rehearsal.rehearse import static_trace
+from lightning_memsize.rehearsal.rehearse import inspect_module
 
 # A layer that widens its input this many times over is taken to make the logits of a vocabulary.
 _WIDENING = 4
@@ -39,13 +38,12 @@ class Structure(NamedTuple):
         return list(dict.fromkeys(self.blocks.values()))
 
 
-def structure_of(job: Job) -> Structure:
-    """Read it in a rehearsal if that is where `configure_model` runs."""
-    if (job.loop is None or job.stands_alone) and not job.own_loop:
-        reader = _Reader(job)
-        observed = static_trace(replace(job.edited(reader.read), observe=reader.result), Failure("no_batch")).observed
-        if observed is not None:
-            return observed
+def structure_of(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Structure:
+    """Read the module's structure, in a rehearsal if that is where `configure_model` runs."""
+    if job.progress.reached == "nothing" and job.script_loop is None:
+        structure = inspect_module(job, options, _Reader(job))
+        if structure is not None:
+            return structure
     return _read(job.module, job)
 
 
@@ -56,7 +54,7 @@ class _Reader:
         self._job = job
         self._structure: Structure | None = None
 
-    def read(self, module: nn.Module) -> None:
+    def start(self, module: nn.Module) -> None:
         self._structure = _read(module, self._job)
 
     def result(self) -> Structure | None:

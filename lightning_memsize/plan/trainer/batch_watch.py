@@ -3,9 +3,9 @@
 from typing import Any
 
 from lightning_memsize.inputs.batches import tensor_shapes, tensors_in
-from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.plan.search.batch_size import required_at
+from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.report import messages
 from lightning_memsize.result import Estimate
 

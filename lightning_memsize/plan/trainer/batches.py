@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from lightning_memsize._compat.lightning_loaders import declared_batch_size, loop_of
-from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.loop import LoopState, Observer, Passed
@@ -13,6 +12,7 @@ from lightning_memsize.micro_batches.runner import Runner
 from lightning_memsize.plan.trainer.batch_watch import is_too_large, warning_for
 from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.request import PlanRequest
+from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.notes import describe
 from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.result import Estimate

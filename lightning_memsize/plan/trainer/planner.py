@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from lightning_memsize.inputs.data.workload import VALIDATION, Workload
 from lightning_memsize.isolation.sealed import Sealed
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import ExplainedEstimate
@@ -15,6 +14,7 @@ from lightning_memsize.plan.trainer.proposal import Proposal, cuts_for, last_res
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.plan.trainer.sizing import Choices, Sizer
+from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.additivity import Additivity
 from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.rehearsal.rehearse import preload

@@ -8,7 +8,6 @@ from typing import Any
 
 from lightning_memsize._compat.lightning_run import may_have_asked_for_fp16
 from lightning_memsize.inputs.batches import on_host
-from lightning_memsize.inputs.data.workload import VALIDATION, Workload
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.child import ChildFailed, is_interruption
@@ -28,6 +27,7 @@ from lightning_memsize.plan.trainer.scaling import Scaling
 from lightning_memsize.plan.trainer.setup_hook import SetupHook
 from lightning_memsize.plan.trainer.sizing import Choices
 from lightning_memsize.plan.trainer.workloads import Workloads
+from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.notes import Failure, describe
 from lightning_memsize.records.step_plan import RehearsedPeak

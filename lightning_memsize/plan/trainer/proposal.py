@@ -8,13 +8,13 @@ import torch
 
 from lightning_memsize._compat.lightning_loaders import LIMITS
 from lightning_memsize.inputs.cutting.owners import holders_of
-from lightning_memsize.inputs.data.workload import VALIDATION
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.memory.analysis.ceilings import Ceiling
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
 from lightning_memsize.plan.trainer.obstacles import obstacle_to_resizing
 from lightning_memsize.plan.trainer.sizing import Choices, Sizer
+from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice, cuts_of, splits_of
 from lightning_memsize.records.trace import MAIN_PHASES
 from lightning_memsize.report.sentences import sentence

@@ -1,21 +1,19 @@
 """Estimating one workload at any batch sizes, and deciding between cutting batches and resizing loaders."""
 
 from dataclasses import replace
-from functools import partial
 
-import torch
 from lightning.pytorch import Trainer
 
-from lightning_memsize.inputs.cutting.owners import tensors_by_name
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.workload import VALIDATION, Workload
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.additivity import additivity_of
 from lightning_memsize.plan.search.step_plans import phases_of
 from lightning_memsize.plan.trainer.resume import Resume
+from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.additivity import Additivity
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.edits import KeepCopies
 from lightning_memsize.records.job import Job, LazyBatch
 
 Choices = dict[str, BatchChoice]
@@ -47,7 +45,9 @@ class Sizer:
         key = (frozenset(choices.items()), validating)
         if key not in self.evaluations:
             job = self._job_at(choices)
-            self.evaluations[key] = evaluate(job if validating else replace(job, validation_batches=()))
+            if not validating:
+                job = replace(job, validation_batches=())
+            self.evaluations[key] = evaluate(job, self.workload.options)
         return self.evaluations[key]
 
     def additivity(self, role: str) -> Additivity:
@@ -68,9 +68,11 @@ class Sizer:
             stage="validate",
             batches=batch_source.batches(),
             batch_size=batch_source.size,
-            transferred=False,
+            progress=self.workload.job.progress._replace(batch_is_transferred=False),
+            validation_batches=(),
+            validation_fallback=None,
         )
-        return Workload(replace(job, validation_batches=(), validation_fallback=None), batch_source)
+        return Workload(job, batch_source, options=self.workload.options)
 
     def can_cut(self, role: str) -> bool:
         if obstacle_to_cutting(self.workload.job.module, role):
@@ -96,7 +98,7 @@ class Sizer:
             for role, batch_source in self.batch_sources.items()
         }
         smallest = {name: tuple(map(_smallest, getattr(job, name), batches)) for name, batches in first.items()}
-        return [evaluate(replace(job, **batches)) for batches in (first, smallest)]  # type: ignore[arg-type]
+        return [evaluate(replace(job, **batches), self.workload.options) for batches in (first, smallest)]  # type: ignore[arg-type]
 
     def _job_at(self, choices: Choices) -> Job:
         main = choices.get(self.stage)
@@ -105,7 +107,7 @@ class Sizer:
 
 def _smallest(worst: object, first: LazyBatch) -> LazyBatch:
     smaller = worst.epoch.smaller if isinstance(worst, LazyBatch) else None
-    return replace(first, build=smaller or first.build)
+    return replace(first, recipe=smaller or first.recipe)
 
 
 def job_at(workload: Workload, choices: Choices, kept: frozenset[str] = frozenset()) -> Job:
@@ -116,15 +118,9 @@ def job_at(workload: Workload, choices: Choices, kept: frozenset[str] = frozense
         if main.resizes and workload.batch_size:
             job = workload.at(main.batch_size)
         if main.cuts:
-            job = replace(job, cut=main, batch_size=main.step_size).edited(partial(_keep, kept))
+            job = replace(job, cut=main, batch_size=main.step_size).edited(KeepCopies(kept))
         job = replace(job, accumulate_grad_batches=accumulate)
     if workload.validation and (choice := choices.get(VALIDATION)):
         batches = workload.validation.batches(choice.batch_size)
         return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
     return job
-
-
-def _keep(names: frozenset[str], module: torch.nn.Module) -> None:
-    """Count the copies from which these tensors are put back before each micro-batch."""
-    for index, tensor in enumerate(tensor for name, tensor in tensors_by_name(module).items() if name in names):
-        module.register_buffer(f"kept for micro-batches {index}", tensor.detach().clone(), persistent=False)

@@ -10,10 +10,11 @@ from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of, size_in
 from lightning_memsize.inputs.data.loader_profile import profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.workload import VALIDATION, Workload, workload_of, workload_of_job
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.scaling import Scaling
+from lightning_memsize.plan.workload import VALIDATION, Workload, workload_of, workload_of_job
+from lightning_memsize.records.job import RunProgress
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.target import Target
 
@@ -39,7 +40,8 @@ class Workloads:
             return self._as_requested()
         stage, trainer = self.request.stage, self.request.trainer
         workload = self._as_requested(skipped=arrived)
-        workload = workload.replace(loop=loop_settings_of(trainer), started=1 if trainer.sanity_checking else 3)
+        progress = RunProgress("sanity check" if trainer.sanity_checking else "main loop")
+        workload = workload.replace(loop=loop_settings_of(trainer), progress=progress)
         # No loader can be resized any more.
         workload = replace(workload, loaders={})
         if stage in arrived and arrived[stage] is None:
@@ -62,7 +64,8 @@ class Workloads:
     def for_one_batch(self, role: str, batch: Any) -> Workload:
         """Return the step on this batch alone."""
         workload = self._as_requested(skipped=(self.request.stage, VALIDATION))
-        workload = workload.replace(loop=loop_settings_of(self.request.trainer), started=3, looks_ahead=False)
+        workload = workload.replace(loop=loop_settings_of(self.request.trainer), progress=RunProgress("main loop"))
+        workload = workload.with_options(first_steps_only=True)
         return self._of_batch(workload.replace(stage="validate") if role == VALIDATION else workload, role, batch)
 
     def _as_requested(self, skipped: Collection[str] = ()) -> Workload:
@@ -81,7 +84,9 @@ class Workloads:
 
     def _of_batch(self, workload: Workload, role: str, batch: Any) -> Workload:
         batches, size = self._for_each_loader(role, batch)
-        return workload_of_job(replace(workload.job, batches=batches, batch_size=size, transferred=True))
+        progress = workload.job.progress._replace(batch_is_transferred=True)
+        job = replace(workload.job, batches=batches, batch_size=size, progress=progress)
+        return workload_of_job(job, workload.options)
 
     def _for_each_loader(self, role: str, batch: Any) -> tuple[tuple[Any, ...], int | None]:
         """Return the batch once for each loader that takes a turn, for the step's `dataloader_idx`, and its size."""

@@ -10,7 +10,6 @@ import torch
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import CutOff, Untraceable
 from lightning_memsize.memory.trace_reading import TRAINING
-from lightning_memsize.records.job import LazyBatch
 from lightning_memsize.records.notes import LatePeak
 from lightning_memsize.records.trace import HOOKS, Section
 from lightning_memsize.rehearsal.loops.containers import counters_in
@@ -28,15 +27,22 @@ _MOST_VISITS = 8
 # For the hooks of the epochs that lie between two visits.
 _WALKING_SECONDS = 2.0
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
+_START_HOOKS_LEFT = {
+    "nothing": _START_HOOKS,
+    "set-up": _START_HOOKS,
+    "sanity check": _START_HOOKS[1:],
+    "main loop": (),
+}
 _END_HOOKS = ("on_validation_epoch_end", "on_train_epoch_end")
 
 
 class EpochPlanner:
-    def __init__(self, steps: StepRunner) -> None:
+    def __init__(self, steps: StepRunner, *, looks_ahead: bool) -> None:
+        self._looks_ahead = looks_ahead
         self.has_trained = False
         """The main stage was traced, whatever becomes of validation."""
         self._steps, self._job, self._trace, self._run_position = steps, steps.job, steps.trace, steps.run_position
-        self._epochs, self._events = EpochRunner(steps), steps.context.ledger.events
+        self._epochs, self._events = EpochRunner(steps, looks_ahead=looks_ahead), steps.context.ledger.events
         self._visits: list[RehearsedEpoch] = []
         self._micro_batches = self._job.cut.micro_batches if self._job.cut and self._job.accumulates else 1
         self._change: LatePeak | None = None
@@ -65,7 +71,7 @@ class EpochPlanner:
                 line = definition_line(job.optimizer or type(steps.module).configure_optimizers)
                 raise Untraceable(LBFGS.format(f" ({line})"))
             steps.trainer.training = True
-            self._start_epoch(visit.epoch, *_START_HOOKS[job.started :])
+            self._start_epoch(visit.epoch, *_START_HOOKS_LEFT[job.progress.reached])
             self._change = None
             epochs.begin(visit)
             self._trace.events, self.has_trained = self._events[:], True
@@ -87,7 +93,7 @@ class EpochPlanner:
 
     def _finish(self, visit: RehearsedEpoch) -> None:
         epochs, run_position = self._epochs, self._run_position
-        if self._job.stage == "fit" and self._job.looks_ahead:
+        if self._job.stage == "fit" and self._looks_ahead:
             epochs.go_on(
                 visit, to_the_end=run_position.drifts and visit.epoch == run_position.last.epoch and self._has_an_end
             )
@@ -132,7 +138,7 @@ class EpochPlanner:
 
     def _next_epoch(self) -> int | None:
         run_position, epochs, now = self._run_position, self._epochs, self._visits[-1].epoch
-        if self._job.stage != "fit" or not self._job.looks_ahead or now >= (last := run_position.last.epoch):
+        if self._job.stage != "fit" or not self._looks_ahead or now >= (last := run_position.last.epoch):
             return None
         mark = run_position.next_after(Point(now, run_position.batches))
         wanted = [first for first in (*self._reloads(), mark.epoch if mark else now) if now < first <= last]
@@ -177,13 +183,13 @@ class EpochPlanner:
 
         def infer() -> None:
             pairs = zip(schedule.inference, planned, strict=True)
-            templates = [steps.template(LazyBatch(each.smaller) if each.smaller else batch) for each, batch in pairs]
+            templates = [steps.template(each.smaller or batch) for each, batch in pairs]
             with steps.evaluating(phase):
                 steps.infer(phase, templates, 1)
 
         def train() -> None:
             assert schedule.training.smaller is not None
-            steps.cycle(steps.template(LazyBatch(schedule.training.smaller)), 1, steady=False)
+            steps.cycle(steps.template(schedule.training.smaller), 1, steady=False)
 
         self._run_position.move(Point(route.visit.epoch), steps.trainer.steps_done)
         if any(each.smaller for each in schedule.inference):

@@ -9,7 +9,6 @@ from typing import Any
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import Untraceable
-from lightning_memsize.records.job import LazyBatch
 from lightning_memsize.records.notes import LatePeak, Omission
 from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Alloc, Block, Event, Section, Step
@@ -27,7 +26,8 @@ MANY_BATCHES = 10_000
 
 
 class EpochRunner:
-    def __init__(self, steps: StepRunner) -> None:
+    def __init__(self, steps: StepRunner, *, looks_ahead: bool) -> None:
+        self._looks_ahead = looks_ahead
         self._steps, self._job, self._run_position, self._hooks = steps, steps.job, steps.run_position, steps.hooks
         self._events, self._schedule = steps.context.ledger.events, steps.job.schedule
         self.phase = "validation" if self._job.stage == "fit" else MAIN_PHASES[self._job.stage][0]
@@ -122,7 +122,7 @@ class EpochRunner:
                 self.chance = why if self._try(visit, point, why) else self.chance
         worst_bytes = _total_bytes(self._events[slice(*visit.training[0][:2])])
         for build in [build for at in sorted(steps.context.inputs_read) if at < len(others) for build in others[at]]:
-            template = steps.template(LazyBatch(build))
+            template = steps.template(build)
             if self._try(visit, point, LatePeak("values"), template):
                 self.chance = self.chance or LatePeak("values")
                 if (size_bytes := _total_bytes(self._events[visit.training[-1].start :])) > worst_bytes:
@@ -201,13 +201,13 @@ class EpochRunner:
         if job.stage == "fit" and (is_between_steps or steps.trainer.accumulate_grad_batches == 1):
             steps.module.on_validation_model_zero_grad()
         with steps.evaluating(phase):
-            if job.stage == "fit" or not job.started:
+            if job.stage == "fit" or job.progress.reached in ("nothing", "set-up"):
                 self.run_hooks(phase, f"on_{phase}_start", f"on_{phase}_epoch_start")
             collector.start()
             steps.context.inputs_read.clear()
             with collector.measuring():
                 steps.infer(phase, templates, 0, steady=True)
-            if job.looks_ahead:
+            if self._looks_ahead:
                 steps.labels.emit(Section("inference end"))
                 with self.later(f"A later {phase} batch"):
                     self._finish_pass(visit, templates)
@@ -217,7 +217,7 @@ class EpochRunner:
         steps, phase, collector, epochs = self._steps, self.phase, self.inference, self._schedule.inference
         for loader, epoch in enumerate(epochs):
             for at in [at for at in sorted(steps.context.inputs_read) if at < len(epoch.others)]:
-                for other in (steps.template(LazyBatch(build)) for build in epoch.others[at]):
+                for other in (steps.template(build) for build in epoch.others[at]):
                     self.chance = self.chance or LatePeak("values")
                     steps.infer(phase, [*templates[:loader], other, *templates[loader + 1 :]], 1)
         if steps.random_choices.has_drawn:
@@ -262,7 +262,7 @@ class EpochRunner:
         return any(each.matters(length * (epochs + 1)) and each.lasts for each, length in lengths.items())
 
     def end(self, visit: RehearsedEpoch) -> None:
-        if self._job.stage == "fit" and self._job.looks_ahead:
+        if self._job.stage == "fit" and self._looks_ahead:
             self._steps.labels.emit(Section("epoch end"))
             self._end(self.training, HOOKS, "on_train_epoch_end")
         visit.closing = visit.closing._replace(end=self.here())
@@ -299,7 +299,7 @@ class EpochRunner:
 
 
 def _at_epoch(batch: Any, loader: EpochProfile, epoch: int) -> Any:
-    return LazyBatch(build) if (build := loader.at(epoch)) else batch
+    return loader.at(epoch) or batch
 
 
 def _sizes_by_step(events: Sequence[Event]) -> Iterator[tuple[int, ...]]:

@@ -18,12 +18,14 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 from lightning_memsize.records.trace import SETUP, Alloc, Trace
+from lightning_memsize.rehearsal.edits import edit_module, edit_optimizer
 from lightning_memsize.rehearsal.hollowing import Hollower, hollow_scripted
 from lightning_memsize.rehearsal.loops.fake_trainer import BATCHES_PER_EPOCH, fake_trainer, take_place_of
 from lightning_memsize.rehearsal.loops.hooks import HookRunner, held_by
 from lightning_memsize.rehearsal.loops.plain import PlainModule
 from lightning_memsize.rehearsal.loops.position import Point, RunPosition
 from lightning_memsize.rehearsal.loops.step_runner import StepRunner
+from lightning_memsize.rehearsal.options import Inspector
 from lightning_memsize.rehearsal.placing import materialise, move
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.ranks.rank import Rank
@@ -45,7 +47,7 @@ class ModuleSetUp:
         self._trainer: Any = None
         self._hooks: HookRunner | None = None
 
-    def set_up(self, rank: Rank) -> StepRunner:
+    def set_up(self, rank: Rank, inspector: Inspector | None) -> StepRunner:
         """Make the module hollow, move it to the device and build its optimizers."""
         job, context, labels = self._job, self._context, self._labels
         labels.start(SETUP)
@@ -86,12 +88,11 @@ class ModuleSetUp:
                 module.setup(job.stage)
             elif job.loop is None and overrides(module, "setup"):
                 self._trace.note(Omission("setup"))
-            if job.loop is None or job.stands_alone:
+            if job.progress.reached == "nothing":
                 with trainer.precision_plugin.module_init_context():
                     module.configure_model()
             seal.end_access()
-            if job.edit_module is not None:
-                job.edit_module(root)
+            edit_module(root, job, inspector)
             materialise(module)
             trainer.precision_plugin.convert_module(module)
         move(module, resident, context, self._device_mode)
@@ -128,8 +129,7 @@ class ModuleSetUp:
         trainer.strategy.setup_optimizers(trainer)
         for optimizer in real_optimizers(self._trainer):
             self._trace.optimizers.append(type(optimizer).__name__)
-            if self._job.edit_optimizer is not None:
-                self._job.edit_optimizer(optimizer)
+            edit_optimizer(optimizer, self._job)
             self._labels.label_state(optimizer)
 
 

@@ -15,6 +15,7 @@ from lightning_memsize._compat.torch_tensors import has_storage
 from lightning_memsize.inputs.batches import batch_size_of, map_arrays, on_host, rows_of, stretched, tensors_in
 from lightning_memsize.inputs.cutting.joining import Joiner
 from lightning_memsize.inputs.cutting.owners import sized_for
+from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.job import Job, LazyBatch
@@ -70,7 +71,7 @@ class StepRunner:
 
     def template(self, batch: Any) -> Any:
         with self.context.uncounted():
-            return stretched(batch.build() if isinstance(batch, LazyBatch) else batch, self.job.stretch)
+            return stretched(build_batch(batch), self.job.stretch)
 
     def _fetch(self, template: Any, loader_index: int, main: bool, *, moves: bool = True) -> Any:
         """A new batch on the device. The first that is `main` is the one that the trace describes."""
@@ -87,7 +88,7 @@ class StepRunner:
             slots = (has_storage(tensor) and slot_of(tensor) for tensor in tensors_in(batch))
             values = (slot and slot.value for slot in slots)
             context.inputs = {id(value): (position, value) for position, value in enumerate(values) if value}
-        transferred = main and self.job.transferred
+        transferred = main and self.job.progress.batch_is_transferred
         if transferred or self.job.target.kind != "cuda":
             for tensor in tensors_in(batch):
                 ledger.place(tensor)

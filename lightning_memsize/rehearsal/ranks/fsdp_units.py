@@ -26,6 +26,16 @@ def units_of(module: nn.Module, job: Job) -> list[FsdpUnit]:
     return list(_units(module, job))
 
 
+def is_sharded_in_units(job: Job) -> bool:
+    """Return whether the job's strategy is FSDP or FSDP2, which shard the module unit by unit."""
+    return job.parallelism.kind in ("fsdp", "model_parallel")
+
+
+def run_checkpointed(module: nn.Module) -> None:
+    """Put the module's forward under activation checkpointing, with no wrapper that would change its name."""
+    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
 def wrap_in_units(root: nn.Module, job: Job) -> None:
     """Give the hollow module FSDP's dtypes and activation checkpointing. Nothing is wrapped, so names stay."""
     units = _units(root, job)
@@ -37,7 +47,7 @@ def wrap_in_units(root: nn.Module, job: Job) -> None:
     options = job.parallelism.fsdp
     if options and options.checkpointing_policy is not None:
         for module in picked_by(options.checkpointing_policy, root):
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+            run_checkpointed(module)
     settled: set[nn.Module] = set()
     for unit, request in units.items():
         for name in unit.modules:
@@ -48,7 +58,7 @@ def wrap_in_units(root: nn.Module, job: Job) -> None:
                 # Lightning passes its steps through the forward of FSDP1's outermost wrapper.
                 steps = (
                     [step for step in STEPS.values() if hasattr(module, step)]
-                    if options and not (name or job.own_loop)
+                    if options and not (name or job.script_loop)
                     else []
                 )
                 for method in steps or ["forward"]:
@@ -95,7 +105,7 @@ def _units(root: nn.Module, job: Job) -> dict[FsdpUnit, ShardingRequest]:
 
 def _converted_dtype(job: Job) -> torch.dtype | None:
     """What the precision plugin turns the weights into before they are sharded."""
-    if job.own_loop:
+    if job.script_loop:
         return None
     if job.parallelism.fsdp is None:
         return TRUE_DTYPES.get(job.precision)

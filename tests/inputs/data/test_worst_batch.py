@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memsize import MemSizeCallback
+from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.data.scan import ScanLimits, profile_of
 from lightning_memsize.units import format_bytes
 from tests.plan.trainer.runs import Net, Ragged, Validated, batch_of, budget_for, memsize_warnings, pad, trainer_with
@@ -49,7 +50,7 @@ def test_the_scan_is_bounded_and_spread_over_the_dataset():
     supply = profile_of(loader, ScanLimits(items=40))
     assert supply.seen == len(Recorded.read) <= 40 and supply.samples == 1000
     assert {index // 100 for index in Recorded.read} == set(range(10))
-    assert supply.worst(3)[0].shape == (3, 1000, 4)
+    assert build_batch(supply.worst(3))[0].shape == (3, 1000, 4)
     assert profile_of(loader, ScanLimits(seconds=1e-9)).seen == 2
 
 
@@ -59,7 +60,7 @@ def test_each_field_is_padded_to_its_own_longest():
     def collate(samples):
         return [pad_sequence(field, batch_first=True) for field in zip(*samples, strict=True)]
 
-    source, target = profile_of(DataLoader(pairs, 1, collate_fn=collate), ScanLimits()).worst(5)
+    source, target = build_batch(profile_of(DataLoader(pairs, 1, collate_fn=collate), ScanLimits()).worst(5))
     assert (source.shape, target.shape) == ((5, 9), (5, 7))
 
 
@@ -68,7 +69,7 @@ def test_text_is_measured_after_it_is_tokenised():
         return pad_sequence([torch.ones(len(text.split())) for text in texts], batch_first=True)
 
     loader = DataLoader(["one", "incomprehensibilities", "a b c d"], 2, collate_fn=tokenise)
-    batch = profile_of(loader, ScanLimits()).worst(4)
+    batch = build_batch(profile_of(loader, ScanLimits()).worst(4))
     assert batch.shape == (4, 4)
     assert not batch.all(), "without any padding, attention may skip its mask"
 
@@ -78,7 +79,7 @@ def test_batches_filled_up_to_a_number_of_tokens_are_taken_whole():
     loader = DataLoader(Ragged([4] * 16 + [40] * 2 + [8] * 9), batch_sampler=batches, collate_fn=pad)
     supply = profile_of(loader, ScanLimits())
     assert supply.size == 16
-    assert [supply.worst(size)[0].shape[:2] for size in (16, 8)] == [(2, 40), (1, 40)]
+    assert [build_batch(supply.worst(size))[0].shape[:2] for size in (16, 8)] == [(2, 40), (1, 40)]
 
 
 def test_an_example_batch_declares_the_worst_case_and_the_dataset_is_left_alone():

@@ -9,11 +9,11 @@ from lightning_memsize import GPU
 from lightning_memsize.gpus import find_gpu
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.scan import ScanLimits, profile_of
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import assess
 from lightning_memsize.plan.search.limits import limits_of
+from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.job import Job
 from lightning_memsize.units import MIB
 from tests.plan.search.language import Language, loader, peak_with

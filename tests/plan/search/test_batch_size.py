@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from lightning_memsize.inputs.cutting.forms import rebatch
-from lightning_memsize.inputs.data.workload import workload_of_job
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search import batch_size as search
 from lightning_memsize.plan.search.batch_size import largest_batch
+from lightning_memsize.plan.workload import workload_of_job
 from lightning_memsize.records.choice import BatchChoice, splits_of
 from lightning_memsize.records.job import Job
 from tests.plan.trainer.runs import Net, batch_of, budget_for
@@ -20,7 +20,7 @@ from tests.plan.trainer.runs import Net, batch_of, budget_for
 @pytest.mark.parametrize(("requested", "fitting"), [(4, 700), (512, 37), (16, 16), (64, 1)])
 def test_the_largest_size_is_found_and_traced_in_at_most_five_traces(requested, fitting, monkeypatch):
     traced = []
-    monkeypatch.setattr(search, "evaluate", lambda job: traced.append(job.batch_size) or evaluate(job))
+    monkeypatch.setattr(search, "evaluate", lambda job, _: traced.append(job.batch_size) or evaluate(job))
     workload = workload_of_job(Job(Net(), (batch_of(requested),), resolve_target("cpu"), budget_for(fitting)))
     found = largest_batch(workload)
     assert len(traced) <= 5 and found.fits

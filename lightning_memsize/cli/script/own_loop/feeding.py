@@ -1,12 +1,12 @@
 """The batches that a script's loop gets in a fork: the worst of each loader, at the job's sizes."""
 
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 from lightning_memsize.cli.script.own_loop.batches import LoaderIterator, LoaderKey, profile_from
 from lightning_memsize.cli.script.own_loop.start import Findings, LoopStart
 from lightning_memsize.inputs.batches import map_arrays, stretched, tensors_in
+from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.schedule import EpochProfile
@@ -28,7 +28,7 @@ class Feeder:
         if main and main.size:
             ratio = Fraction(main.size, stop.profiles[keys[0]].size or main.size)
             self._sizes = {(key, True): stop.profiles[key].size_at(ratio) for key in keys}
-        self._builds = {(keys[0], True): main.build} if main and len(keys) == 1 else {}
+        self._recipes = {(keys[0], True): main.recipe} if main and len(keys) == 1 else {}
         """The job may be for the loader's first batch, and not its worst."""
         sizes = [batch.size for batch in job.validation_batches]
         self._sizes |= {(key, False): size for key, size in zip(stop.validation, sizes, strict=False)}
@@ -63,14 +63,13 @@ class Feeder:
         context, profile = self._context, self._profiles[key]
         assert profile is not None
         category, context.ledger.category = context.ledger.category, "inputs"
-        build = self._builds.get((key, trains)) or partial(
-            profile.worst, self._sizes.get((key, trains)) or profile.size
-        )
+        size = self._sizes.get((key, trains)) or profile.size
+        recipe = self._recipes.get((key, trains)) or profile.worst(size)
         if self._job.target.gpu and self._stop.is_on_the_gpu:
-            batch = stretched(map_arrays(build()), self._job.stretch)
+            batch = stretched(map_arrays(build_batch(recipe)), self._job.stretch)
         else:
             with context.uncounted():
-                template = stretched(build(), self._job.stretch)
+                template = stretched(build_batch(recipe), self._job.stretch)
             with context.paused():
                 batch = hollow_copy(template, context)
             for tensor in tensors_in(batch) if self._places else ():

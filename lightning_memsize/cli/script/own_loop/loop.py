@@ -23,7 +23,6 @@ from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.isolation.channel import answer_and_exit
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
-from lightning_memsize.records.job import AttemptResult
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import SETUP, Section, Step, Trace
@@ -33,6 +32,7 @@ from lightning_memsize.rehearsal.loops.epoch_planner import LBFGS
 from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
 from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
 from lightning_memsize.rehearsal.loops.step_runner import hold_training_state
+from lightning_memsize.rehearsal.options import AttemptResult
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import Ledger
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
@@ -100,7 +100,7 @@ class OwnLoopRehearsal:
         labels.watch(self._stop.root, self._trace.units or [])
         self._trace.optimizers = [type(each).__name__ for each in optimizers]
         self._trace.frozen_at_first = frozenset(each.name for each in self._trace.parameters if not each.trainable)
-        if self._attempt_options.static:
+        if self._attempt_options.is_static:
             with suppress(Exception):
                 hold_training_state(labels, self._stop.root, optimizers)
             self._trace.events = self._context.ledger.events[:]

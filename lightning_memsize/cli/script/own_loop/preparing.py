@@ -16,6 +16,7 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.attempt import Parts
+from lightning_memsize.rehearsal.edits import edit_module, edit_optimizer
 from lightning_memsize.rehearsal.loops.containers import squash
 from lightning_memsize.rehearsal.placing import forget_weights, materialise
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
@@ -36,8 +37,7 @@ def prepare(
             _count_on_the_host(tensor, context)
     if job.precision != stop.precision:
         _set_precision(stop, job)
-    if job.edit_module is not None:
-        job.edit_module(root)
+    edit_module(root, job, None)
     if job.target.gpu and (is_changed or not stop.is_on_the_gpu):
         materialise(root)
         root.to(context.device)
@@ -49,8 +49,8 @@ def prepare(
     trace.units = vars(root).get(UNITS)
     if trace.units and len(stop.parts) > 1:
         trace.note(Omission("setting", "FSDP in a loop with several models"))
-    for optimizer in optimizers if job.edit_optimizer else ():
-        job.edit_optimizer(optimizer)  # type: ignore[misc]
+    for optimizer in optimizers:
+        edit_optimizer(optimizer, job)
     if job.accumulate_grad_batches > stop.findings.accumulation == 1:
         # Gradients that are never dropped take what accumulated ones do.
         for owner in (nn.Module, torch.optim.Optimizer):

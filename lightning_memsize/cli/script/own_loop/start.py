@@ -1,9 +1,9 @@
 """Where a script's own loop is about to start: what it has built by then, and a fork for each rehearsal from there."""
 
 import gc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,17 +13,18 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
 from lightning_memsize.cli.script.own_loop.batches import LoaderKey
-from lightning_memsize.inputs.data.loader_profile import LoaderProfile
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.workload import Workload
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.forking import fork
 from lightning_memsize.memory.trace_reading import peak_bytes_of
-from lightning_memsize.records.job import AttemptOptions, AttemptResult, Job
+from lightning_memsize.plan.workload import Workload
+from lightning_memsize.records.job import Job, ScriptLoop
 from lightning_memsize.records.notes import Framework, Omission
 from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.options import AttemptOptions, AttemptResult, RehearsalOptions
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 
 _WRAPPERS = ("Wrapper", FABRIC_WRAPPER, "OptimizedModule")
@@ -56,12 +57,6 @@ class ForkRequest(NamedTuple):
     """A loader whose batch is to go through the training step without gradients."""
     is_probe: bool = False
     """It is only to see what the script does, and nothing is placed on the device."""
-
-
-class LateBatch(NamedTuple):
-    """In place of a batch of a loader that does not exist yet."""
-
-    size: int | None
 
 
 class LoopStart:
@@ -98,14 +93,16 @@ class LoopStart:
         return f"{'32' if largest is None else names.get(largest.dtype, '32')}-true"
 
     @property
-    def precisions(self) -> Collection[str]:
+    def precisions(self) -> tuple[str, ...]:
         if self.strategy and not is_a(self.strategy, "FSDPStrategy"):
             return ("32-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true")
         return ("16-mixed", "bf16-mixed") if self.precision == "32-true" and not self.strategy else ()
 
     def probe(self, target: Target, parallelism: Parallelism) -> Findings:
         """Let the script go on in a fork, to see what its loaders are for."""
-        job = Job(self.root, (), target, parallelism=parallelism, own_loop=self)
+        job = Job(
+            self.root, (), target, parallelism=parallelism, script_loop=ScriptLoop(self.framework, self.precisions)
+        )
         self.findings = self._fork(ForkRequest(job, AttemptOptions(), is_probe=True))[1]
         datasets = {key[0] for key in self.findings.training}
         others = [key for key in self.profiles if key[0] not in datasets]
@@ -116,7 +113,8 @@ class LoopStart:
         found, main = self.findings, None
         if profiles := tuple(self.profiles[key] for key in found.training if key in self.profiles):
             main = BatchSource(profiles, list if len(profiles) > 1 else None, profiles[0].samples)
-        late = [LoaderProfile(size, LateBatch, samples=samples) for size, samples in found.late]
+        # Only the size is known of a loader that the script has yet to build.
+        late = [replace(profile_of_batch(None, size), samples=samples) for size, samples in found.late]
         others = (*(self.profiles[key] for key in self.validation), *late)
         validation = BatchSource(others) if others else None
         job = Job(
@@ -129,13 +127,13 @@ class LoopStart:
             precision=self.precision,
             parallelism=parallelism,
             accumulate_grad_batches=found.accumulation,
-            own_loop=self,
+            script_loop=ScriptLoop(self.framework, self.precisions),
         )
-        return Workload(job, main, validation)
+        return Workload(job, main, validation, options=RehearsalOptions(script=self))
 
     def attempt(self, job: Job, attempt_options: AttemptOptions) -> AttemptResult:
         first, found = self._fork(ForkRequest(job, attempt_options))
-        if attempt_options.static or first.trace.failure or set(self.validation) <= set(found.evaluated):
+        if attempt_options.is_static or first.trace.failure or set(self.validation) <= set(found.evaluated):
             return first
         if (key := self._unreached(job, found)) is None:
             first.trace.note(_SMALLER)

@@ -101,7 +101,7 @@ class Sharding(Holder, ABC):
         events = [event for event in events if not (type(event) is Free and event.block in kept)]
         wrapped = False
         static = is_static(self.trace)
-        step_is_forward = self.step_is_forward and not self.job.own_loop
+        step_is_forward = self.step_is_forward and not self.job.script_loop
         hooked = with_hooks(events, self.units, step_is_forward=step_is_forward, prefetched_by=self.prefetched_by)
         for event in events if static else hooked:
             if isinstance(event, Hook):

@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize.inputs.batches import batch_size_of, has_dimension
-from lightning_memsize.inputs.cutting.owners import holders_of
-from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch, resize_share
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource, Loaders, StreamError, batch_source_of, loaders_of
 from lightning_memsize.inputs.data.reading import Unreadable, reading_data
 from lightning_memsize.inputs.data.reloading import is_reloaded, with_later_epochs
 from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation import seal
+from lightning_memsize.records.batch_recipes import Resized
+from lightning_memsize.records.edits import SetBatchSize
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Note, Omission, describe
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 from lightning_memsize.records.target import Target
+from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOptions
 from lightning_memsize.units import Budget
 
 VALIDATION = "validation"
@@ -39,6 +40,8 @@ class Workload:
     validation: BatchSource | None = None
     loaders: dict[str, Loaders] = dataclasses.field(default_factory=dict)
     """Those that were read, by role: the stage, or "validation"."""
+    options: RehearsalOptions = DEFAULT_OPTIONS
+    """How each of its jobs is to be rehearsed."""
 
     @property
     def batch_size(self) -> int | None:
@@ -48,19 +51,16 @@ class Workload:
         """The same data under other fields of the Job."""
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **fields))
 
+    def with_options(self, **fields: Any) -> Workload:
+        """Return the same run with other fields of its options."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **fields))
+
     def at(self, batch_size: int, accumulate: int | None = None) -> Job:
         """The Job at another batch size. Validation keeps its own."""
         if self.main is None or self.batch_size is None:
             raise ValueError("This workload has no batch size to change.")
-
-        def set_size(module: torch.nn.Module) -> None:
-            """A step may read `self.batch_size`, so the rehearsed module gets what the real one would."""
-            trainer = getattr(module, "trainer", None) if self.job.loop else None
-            for holder in holders_of(self.batch_size, module, trainer and trainer.datamodule):
-                holder["batch_size"] = batch_size
-
         return dataclasses.replace(
-            self.job.edited(set_size),
+            self.job.edited(SetBatchSize(self.batch_size, batch_size)),
             batches=self.main.batches(batch_size),
             batch_size=batch_size,
             accumulate_grad_batches=accumulate or self.job.accumulate_grad_batches,
@@ -83,7 +83,8 @@ def workload_of(
     With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`. The loops
     with the `skipped` roles get no batches.
     """
-    job = dataclasses.replace(job_of(trainer, target, budget), may_resize=resizing)
+    job = job_of(trainer, target, budget)
+    options = RehearsalOptions(batch_is_adjustable=resizing)
     loaders: dict[str, Loaders] = {}
     notes: list[Note] = []
     scan = dataclasses.replace(scan, epochs=(job.schedule.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
@@ -123,9 +124,9 @@ def workload_of(
     elif validation is not None:
         job, validation = dataclasses.replace(job, validation_fallback=Omission("validation_unread")), None
     if not isinstance(main, BatchSource):
-        return Workload(dataclasses.replace(job, unread=main), None, validation, loaders)
+        return Workload(dataclasses.replace(job, unread=main), None, validation, loaders, options)
     job = dataclasses.replace(job, batches=main.batches(), batch_size=main.size)
-    return Workload(job, main, validation, loaders)
+    return Workload(job, main, validation, loaders, options)
 
 
 def _example_feed(example: Any, real: BatchSource | Failure | None) -> BatchSource:
@@ -134,15 +135,13 @@ def _example_feed(example: Any, real: BatchSource | Failure | None) -> BatchSour
     if not isinstance(real, BatchSource) or real.size is None:
         return BatchSource((profile_of_batch(example, count),))
     if has_dimension(example, real.size):
-        return BatchSource(
-            (LoaderProfile(real.size, partial(resize_share, example, count, real.size)),), most=real.most
-        )
+        return BatchSource((LoaderProfile(real.size, partial(Resized, example, count, real.size)),), most=real.most)
     return BatchSource((dataclasses.replace(profile_of_batch(example, count), size=real.size),), most=real.most)
 
 
-def workload_of_job(job: Job, batch_size: int | None = None) -> Workload:
+def workload_of_job(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS, batch_size: int | None = None) -> Workload:
     """The workload of a Job that has no loaders: other sizes cut or repeat its batch."""
     size = job.batch_size or batch_size or batch_size_of(job.batches)
     if not job.batches or size is None:
-        return Workload(job)
-    return Workload(job, BatchSource(tuple(profile_of_batch(batch, size) for batch in job.batches)))
+        return Workload(job, options=options)
+    return Workload(job, BatchSource(tuple(profile_of_batch(batch, size) for batch in job.batches)), options=options)
