@@ -31,8 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: Options) -> int:
     execution.check_exists(options)
-    if misplaced := execution.misplaced_options(options):
-        complain(f"passing {', '.join(misplaced)} to the script. Options of lightning-memsize go before its name.")
     with progress("Loading torch and Lightning"):
         from lightning_memsize.cli.plan import check_options, show_plan
         from lightning_memsize.cli.script.sealed import rows_for_script

@@ -22,16 +22,14 @@ class HostMemory(NamedTuple):
 
 
 def host_memory() -> HostMemory:
-    if sys.platform == "linux":
-        return linux_memory(Path("/"))
     memory = psutil.virtual_memory()
-    return HostMemory(memory.total, memory.available)
+    machine = HostMemory(memory.total, memory.available)
+    return linux_memory(machine, Path("/")) if sys.platform == "linux" else machine
 
 
-def linux_memory(root: Path) -> HostMemory:
+def linux_memory(machine: HostMemory, root: Path) -> HostMemory:
     """The tightest of the machine, the process's own limits and its control groups, from the files under `root`."""
-    info = _counters(root / "proc/meminfo")
-    limits = [HostMemory(info["MemTotal"] * KIB, info.get("MemAvailable", info["MemFree"]) * KIB)]
+    limits = [machine]
     limits += _own_limits(root)
     limits += [limit for group in _groups(root) if (limit := _group_memory(group)) is not None]
     return HostMemory(min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits))

@@ -19,6 +19,7 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
+from lightning_memsize.rehearsal.fake_gpu import Properties, fake_cuda, idle_accelerator
 from lightning_memsize.rehearsal.kernels import device_rules
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.rehearsal.loops.epoch_planner import EpochPlanner
@@ -31,7 +32,6 @@ from lightning_memsize.rehearsal.threads import threads_inline
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
-from lightning_memsize.rehearsal.tracing.fake_cuda import Properties, fake_cuda, idle_accelerator
 from lightning_memsize.rehearsal.tracing.fake_streams import fake_streams
 from lightning_memsize.rehearsal.tracing.labels import Labels
 from lightning_memsize.rehearsal.tracing.libraries import adapted_libraries

@@ -209,6 +209,21 @@ def test_stream_is_read(planned):
     assert planned(body).batch_size == 6
 
 
+def test_a_fit_in_another_function_is_found_and_one_that_never_runs_is_not(planned):
+    start = "trainer = pl.Trainer(accelerator='cpu')\ndef train(): trainer.fit(Model(), loader())\n"
+    assert planned(start + "trainer.validate(Model(), loader(3))\ntrain()").stage == "fit"
+    printing = "print(f\"{trainer.test(Model(), loader(3))[0]['loss']:.2f}\")\n"
+    estimate = planned(start + printing + "if False: trainer.fit(Model(), loader())")
+    assert estimate.stage == "test" and not any("--stage" in note for note in estimate.notes)
+
+
+def test_what_follows_an_evaluation_leaves_no_file_and_a_failure_there_is_said(planned, tmp_path):
+    body = "pl.Trainer(accelerator='cpu').test(Model(), loader(3))\nopen('results.txt', 'w').write('0')\n1 / 0"
+    estimate = planned(body, "--keep-writes")
+    assert estimate.stage == "test" and "--stage fit" in " ".join(estimate.notes)
+    assert not (tmp_path / "results.txt").exists()
+
+
 def test_baseline_validation_is_skipped_on_the_way_to_fit(planned):
     body = (
         "trainer = pl.Trainer(accelerator='cpu')\ntrainer.validate(Model(), loader(3))\ntrainer.fit(Model(), loader())"

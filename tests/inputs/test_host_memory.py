@@ -3,10 +3,10 @@ import sys
 import psutil
 import pytest
 
-from lightning_memsize.inputs.host_memory import host_memory, linux_memory
+from lightning_memsize.inputs.host_memory import HostMemory, host_memory, linux_memory
 from lightning_memsize.units import GIB
 
-MACHINE = {"proc/meminfo": f"MemTotal: {64 << 20} kB\nMemFree: {1 << 20} kB\nMemAvailable: {40 << 20} kB\n"}
+MACHINE = HostMemory(64 * GIB, 40 * GIB)
 V2 = "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = "40 36 0:36 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n41 36 0:37 / /cpu rw - cgroup cgroup rw,cpu"
 
@@ -14,12 +14,12 @@ V1 = "40 36 0:36 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n41 36 0:
 @pytest.fixture
 def read_gib(tmp_path):
     def read(cgroup, mountinfo, groups):
-        files = {**MACHINE, "proc/self/cgroup": cgroup, "proc/self/mountinfo": mountinfo}
+        files = {"proc/self/cgroup": cgroup, "proc/self/mountinfo": mountinfo}
         files |= {f"sys/fs/cgroup/{name}": text for name, text in groups.items()}
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return tuple(size / GIB for size in linux_memory(tmp_path))
+        return tuple(size / GIB for size in linux_memory(MACHINE, tmp_path))
 
     return read
 

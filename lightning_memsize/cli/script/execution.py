@@ -1,15 +1,16 @@
 """Run the user's script as `python` would, and say plainly why it never came to train."""
 
 import os
-import re
 import runpy
 import sys
 import traceback
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_memsize.cli.options import CommandError, Options, parser
+from lightning_memsize._compat import patching
+from lightning_memsize.cli.options import CommandError, Options
 
 # Errors in these are mostly those of the function that the script has called.
 _PASSING_ON = (
@@ -40,15 +41,6 @@ def check_exists(options: Options) -> None:
         raise CommandError(f"The script {path} does not exist (working directory: {Path.cwd()}).{hint}")
 
 
-def misplaced_options(options: Options) -> list[str]:
-    """Our options that were typed after the script, which never mentions them and so may well ignore them."""
-    path = Path(options.script).expanduser()
-    source = path.read_text(errors="replace") if not options.module and path.is_file() else ""
-    ours = set(re.findall(r"--[\w-]+", parser().format_help().partition("examples:")[0])) - {"--help"}
-    typed = dict.fromkeys(argument.partition("=")[0] for argument in options.arguments)
-    return [option for option in typed if option in ours and option not in source]
-
-
 def run(options: Options, on_end: Callable[[BaseException | None], object]) -> Ending:
     """Run the script to its end, which a plan keeps it from reaching. `on_end` is given what it raised, if anything."""
     script = options.script if options.module else os.path.expanduser(options.script)
@@ -75,11 +67,12 @@ def run(options: Options, on_end: Callable[[BaseException | None], object]) -> E
 
 def _is_ours(error: BaseException) -> bool:
     """Whether it came from our code, or from torch's while ours was at work, and not from a call that we passed on."""
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        module = frame.f_globals.get("__name__", "")
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, module in reversed(list(pairwise(["", *modules]))):
         if module.startswith("lightning_memsize.") and module != __name__:
-            # A patch is given the function that it stands in front of under this name.
-            if not (module.startswith(_PASSING_ON) or "original" in frame.f_code.co_varnames):
+            # A function that a patch has called stands in front of the one that the script meant to call.
+            passes_calls_on = module.startswith(_PASSING_ON) or caller == patching.__name__
+            if not passes_calls_on:
                 return True
         elif not module.startswith("torch."):
             return False

@@ -11,10 +11,10 @@ import torch
 
 from lightning_memsize._compat.lightning_script import AFTER_SETUP_HOOKS
 from lightning_memsize._compat.patching import ignore
-from lightning_memsize._compat.torch_distributed import fake_process_group
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.script.hardware import Hardware, plugins_of
 from lightning_memsize.rehearsal.loops.fake_trainer import local_environment
+from lightning_memsize.rehearsal.ranks.fake_group import fake_ranks
 
 OnReady = Callable[[Any, MemSizeCallback | None], NoReturn]
 
@@ -70,7 +70,7 @@ def _strategy(hardware: Hardware, plugin: Any, package: ModuleType, on_ready: On
             self.own_callback = next((each for each in trainer.callbacks if isinstance(each, MemSizeCallback)), None)
             _disarm(trainer, package, self.cleanup)
             if distributed:
-                self.cleanup.enter_context(fake_process_group(self.world_size))
+                self.cleanup.enter_context(fake_ranks(self.world_size, ignore))
 
         def barrier(self, name: str | None = None) -> None:
             if name == AFTER_SETUP_HOOKS:

@@ -3,8 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import inspect
-import linecache
 import logging
 import os
 import re
@@ -12,6 +10,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -24,9 +23,11 @@ from lightning_memsize._compat.patching import patch
 from lightning_memsize.cli.options import KEEP_WRITES, CommandError, Options
 from lightning_memsize.cli.plan import Row, row_of
 from lightning_memsize.cli.script import execution
+from lightning_memsize.cli.script.arguments import ArgumentWatch
 from lightning_memsize.cli.script.fabric import planned_fabric
 from lightning_memsize.cli.script.fake_hardware import fake_hardware_arguments
 from lightning_memsize.cli.script.hardware import Hardware, hardware_of
+from lightning_memsize.cli.script.look_ahead import LookAhead, made_up_metrics
 from lightning_memsize.cli.script.own_loop.start import LoopStart
 from lightning_memsize.cli.script.run import ScriptRun, set_environment
 from lightning_memsize.cli.script.workloads import of_loop, of_trainer
@@ -43,6 +44,9 @@ _TRAINERS, _FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fa
 _OUR_FAULT = (
     "{} could not be followed: lightning-memsize itself {}, which may well be no fault of the script. "
     "lightning_memsize.estimate() plans a model without running a script."
+)
+_NOT_FOLLOWED = (
+    "This is for the script's {}(). If it goes on to fit(), which could not be told, --stage fit plans that."
 )
 
 
@@ -66,6 +70,10 @@ class Interception:
         self._planning = False
         self._entered: Stage | None = None
         self._skipped: list[Stage] = []
+        self._wanted: Stage | None = options.stage
+        self._look_ahead = LookAhead()
+        self._notes: list[str] = []
+        self._arguments = ArgumentWatch(options)
 
     def run_script(self) -> NoReturn:
         # True of the fake hardware only.
@@ -77,8 +85,10 @@ class Interception:
             for package in self._fabrics:
                 read = functools.partial(self._read, package)
                 patches.enter_context(planned_fabric(package, self._run, read, on_a_gpu=self._targets.wants_a_gpu))
+            patches.enter_context(self._arguments.installed())
             patches.enter_context(self._run)
-            ending = execution.run(self._options, lambda error: self._run.loop and self._run.loop.end(error))
+            ending = execution.run(self._options, self._on_end)
+        self._arguments.hint_at_misplaced()
         if ending.is_our_fault:
             raise CommandError(_OUR_FAULT.format(self._options.script, ending.how))
         message = f"{self._options.script} {ending.how} {self._why_no_plan(ending.how)}"
@@ -138,7 +148,9 @@ class Interception:
     def _call_or_skip(self, stage: Stage, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._run.loop:
             self._run.loop.reach_trainer()
-        wanted = self._options.stage or ("fit" if stage in ("validate", "test") and _fit_comes_later() else stage)
+        wanted = self._wanted_at(stage)
+        if self._look_ahead.is_in_the_fork:
+            return self._skip_in_the_look_ahead(stage)
         if self._planning or stage == wanted:
             self._entered, self._run.has_a_trainer = stage, True
             return method(*args, **kwargs)
@@ -146,7 +158,33 @@ class Interception:
         seal.end_real_writes()  # Its results are made up, and a skipped fit leaves the weights untrained.
         return {"fit": None, "predict": []}.get(stage, [{}])
 
+    def _wanted_at(self, stage: Stage) -> Stage:
+        """Return the stage to plan, now that the script calls this one. That is the first, or a fit that follows it."""
+        if self._wanted is not None:
+            return self._wanted
+        if stage not in ("validate", "test") or self._planning:
+            return stage
+        sequel = self._look_ahead.sequel()
+        if sequel == "unknown":
+            self._notes.append(_NOT_FOLLOWED.format(stage))
+        self._wanted = "fit" if sequel == "fit" else stage
+        return self._wanted
+
+    def _skip_in_the_look_ahead(self, stage: Stage) -> Any:
+        if stage == "fit":
+            self._look_ahead.report("fit")
+        self._run.go_on_in_a_fork()
+        return [] if stage == "predict" else made_up_metrics()
+
+    def _on_end(self, error: BaseException | None) -> None:
+        """In a fork, give the parent its answer now that the script has ended or raised this."""
+        if self._look_ahead.is_in_the_fork:
+            self._look_ahead.report("end" if error is None else "unknown")
+        if self._run.loop:
+            self._run.loop.end(error)
+
     def _plan_trainer(self, hardware: Hardware, trainer: Any, callback: Any) -> NoReturn:
+        hardware = replace(hardware, guesses=(*hardware.guesses, *self._notes))
         self._plan(lambda: of_trainer(trainer, hardware, callback, self._run, self._targets, self._options))
 
     def _plan_loop(self, stop: LoopStart) -> NoReturn:
@@ -154,7 +192,8 @@ class Interception:
 
     def _plan(self, workloads: Callable[[], list[Workload]]) -> NoReturn:
         """The script has seen only the first device. If it took any notice of that, it is run again for each other."""
-        took_notice = self._run.gpu.was_asked or len({each.kind for each in self._targets.named}) > 1
+        took_notice = self._run.gpu.model_was_asked or len({each.kind for each in self._targets.named}) > 1
+        self._arguments.hint_at_misplaced()
         self._planning = True
         try:
             with self._ending_on_errors():
@@ -165,6 +204,8 @@ class Interception:
         _finish(rows)
 
     def _stray(self, place: str) -> NoReturn:
+        if self._look_ahead.is_in_the_fork:
+            self._look_ahead.report("unknown")
         message = f"stopped the script, which was about to train in {place}. That cannot be planned."
         if os.getpid() != self._process:
             complain(message)
@@ -174,6 +215,9 @@ class Interception:
     @contextmanager
     def _ending_on_errors(self) -> Iterator[None]:
         """Past the script's own `except`, which would take our errors for its own."""
+        if self._look_ahead.is_in_the_fork:
+            yield
+            return
         try:
             yield
         except CommandError as error:
@@ -200,12 +244,3 @@ def _installed(unified: str, standalone: str) -> Iterator[ModuleType]:
     yield importlib.import_module(unified)
     if importlib.util.find_spec(standalone):
         yield importlib.import_module(standalone)
-
-
-def _fit_comes_later() -> bool:
-    """Whether the file that made this Trainer call goes on to call fit(), as after measuring a baseline."""
-    frames = ((frame, frame.frame.f_globals.get("__name__", "").partition(".")[0]) for frame in inspect.stack(0))
-    caller, package = next(pair for pair in frames if pair[1] != "lightning_memsize")
-    if package in ("lightning", "pytorch_lightning"):
-        return False
-    return any(".fit(" in line.partition("#")[0] for line in linecache.getlines(caller.filename)[caller.lineno :])

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +14,15 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
 from lightning_memsize._compat import torch_distributed
-from lightning_memsize._compat.collectives import silent_collectives
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import ignore, patch
-from lightning_memsize.cli.script.planned_gpu import PlannedGpu
 from lightning_memsize.inputs.batches import map_arrays
 from lightning_memsize.inputs.strategies import ddp_of, parallelism_of
 from lightning_memsize.records.notes import Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.rehearsal.fake_gpu import VisibleGpus
 from lightning_memsize.rehearsal.placing import materialise
+from lightning_memsize.rehearsal.ranks.fake_group import fake_ranks
 from lightning_memsize.rehearsal.ranks.fsdp_requests import mark_fully_sharded
 from lightning_memsize.rehearsal.tracing.hollow import Ledger
 
@@ -71,7 +70,7 @@ class Wrapper(nn.Module):
 
 
 class ScriptRanks:
-    def __init__(self, world_size: int | None, gpu: PlannedGpu, ledger: Ledger) -> None:
+    def __init__(self, world_size: int | None, gpu: VisibleGpus, ledger: Ledger) -> None:
         """A `world_size` overrules the script's own."""
         self.parallelism: Parallelism | None = None
         """Of the wrapper that the script has put around its model."""
@@ -111,9 +110,7 @@ class ScriptRanks:
             return original(*args, **kwargs)
         if not self._is_fixed:
             self.world_size = max(given.get("world_size", 0), int(os.environ.get("WORLD_SIZE", self.world_size)))
-        self._stack.enter_context(torch_distributed.fake_process_group(self.world_size))
-        self._stack.enter_context(torch_distributed.fake_subgroups())
-        self._stack.enter_context(silent_collectives(partial(self.notes.append, Omission("point_to_point"))))
+        self._stack.enter_context(fake_ranks(self.world_size, self.notes.append))
         return None
 
     def _wrap(self, cls: type, read: Callable[[dict[str, Any]], None]) -> None:

@@ -23,7 +23,6 @@ from lightning_memsize._compat.torch_dispatch import backward_entry, forget_defa
 from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderIterator, LoaderKey, key_of, profile_from
 from lightning_memsize.cli.script.own_loop.loop import OwnLoopRehearsal
 from lightning_memsize.cli.script.own_loop.start import LoopStart, modules_and_loaders
-from lightning_memsize.cli.script.planned_gpu import PlannedGpu
 from lightning_memsize.cli.script.ranks import ScriptRanks
 from lightning_memsize.cli.script.set_up_mode import SetUpMode
 from lightning_memsize.cli.script.stored_weights import stored_weights
@@ -38,7 +37,7 @@ from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Alloc, Block
 from lightning_memsize.rehearsal.attempt import faked_device, rehearsing
-from lightning_memsize.rehearsal.tracing.fake_cuda import Properties
+from lightning_memsize.rehearsal.fake_gpu import Properties, VisibleGpus
 
 # Each costs a fork. From then on only a backward stops the script.
 _MOST_PROBES = 12
@@ -54,7 +53,7 @@ class ScriptRun:
         on_stray: Callable[[str], NoReturn],
     ) -> None:
         """The script sees `gpus` cards like the target. `on_stray` is told where it trains, if that is out of reach."""
-        self.target, self.gpu, self.mode = target, PlannedGpu(gpus), SetUpMode(target)
+        self.target, self.gpu, self.mode = target, VisibleGpus(gpus), SetUpMode(target)
         self.ranks = ScriptRanks(world_size, self.gpu, self.mode.context.ledger)
         self.fabric_strategy: Any = None
         self.has_a_trainer = False
@@ -90,7 +89,7 @@ class ScriptRun:
         for layer in (
             without_driver(Properties(gpu), 0),
             faked_device(mode.context, mode.device_mode, mode.autocast),
-            self.gpu.answering(gpu),
+            self.gpu.installed(),
         ):
             self._set_up.enter_context(layer)
         self._set_up.enter_context(patch(Effect.SCRIPT_LOOP, torch.nn.Module, "__call__", self._call))
@@ -108,6 +107,11 @@ class ScriptRun:
         self.mode.is_off = True
         self._all.close()
         forget_default_device()
+
+    def go_on_in_a_fork(self) -> None:
+        """Treat this fork as the script's own process, in which no loop is looked for."""
+        self._home = os.getpid(), threading.get_ident()
+        self.has_a_trainer = True
 
     def on_the_gpu(self) -> tuple[Block, ...]:
         gc.collect()
@@ -252,7 +256,7 @@ class ScriptRun:
             gpu = stop.request.job.target.gpu or self.target.gpu
             assert gpu is not None
             self._set_up.enter_context(without_driver(Properties(gpu), self.gpu.count))
-            self._set_up.enter_context(self.gpu.answering(gpu))
+            self._set_up.enter_context(self.gpu.installed())
             self._set_up.enter_context(rehearsing())
             loop.start()
             torch.set_grad_enabled(grad_enabled)

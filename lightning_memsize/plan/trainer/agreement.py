@@ -1,9 +1,8 @@
 """One decision for all ranks, through collectives that each rank joins whatever happened to it."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,8 +10,6 @@ from lightning.pytorch import Trainer
 from lightning_memsize.plan.trainer.proposal import Proposal
 from lightning_memsize.plan.trainer.sizing import Choices
 from lightning_memsize.records.choice import BatchChoice
-
-_NO_CHOICE = BatchChoice(0, 0, 0)
 
 
 class Vote(NamedTuple):
@@ -32,29 +29,16 @@ class Vote(NamedTuple):
     """How many each role has."""
 
 
-def gather(trainer: Trainer, vote: Vote, roles: Sequence[str]) -> list[Vote]:
-    """Return every rank's vote, by rank. It travels as integers, which any strategy can gather."""
+def gather(trainer: Trainer, vote: Vote) -> list[Vote]:
+    """Return every rank's vote, by rank."""
     if trainer.world_size == 1:
         return [vote]
-    findings = vote[: Vote._fields.index("choices")]
-    by_role = [(*astuple(vote.choices.get(role, _NO_CHOICE)), vote.loaders.get(role, 0)) for role in roles]
-
-    def read(row: list[int]) -> Vote:
-        numbers = iter(row)
-        found = list(islice(numbers, len(findings)))
-        choices, loaders = {}, {}
-        for role in roles:
-            *sizes, loaders[role] = islice(numbers, len(by_role[0]))
-            if (choice := BatchChoice(*sizes)) != _NO_CHOICE:
-                choices[role] = choice
-        return Vote._make([*found, choices, loaders])
-
-    return list(map(read, _from_all(trainer, [*findings, *chain(*by_role)])))
-
-
-def _from_all(trainer: Trainer, numbers: Sequence[Any]) -> list[list[int]]:
-    own = torch.tensor(list(map(int, numbers)), device=trainer.strategy.root_device)
-    return trainer.strategy.all_gather(own).reshape(-1, len(own)).tolist()
+    if not torch.distributed.is_initialized():
+        # A strategy with collectives of its own, as XLA's, can still broadcast objects.
+        return [trainer.strategy.broadcast(vote, src=rank) for rank in range(trainer.world_size)]
+    votes = [vote] * trainer.world_size
+    torch.distributed.all_gather_object(votes, vote)
+    return votes
 
 
 def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:

@@ -180,7 +180,7 @@ class Preflight:
             choices={role: choice.delivered for role, choice in proposal.choices.items()},
             loaders=draft.loader_counts,
         )
-        votes = gather(trainer, vote, (self._request.stage, VALIDATION))
+        votes = gather(trainer, vote)
         self._setting = replace(self._setting, speaks=speaks(votes, trainer.global_rank))
         return votes
 

@@ -1,6 +1,6 @@
 """What one batch leaves behind, and making the module look as if any number of batches had."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
@@ -11,38 +11,17 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, no_torch_function
 from lightning_memsize.inputs.batches import map_arrays
-from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
 from lightning_memsize.memory.trace_reading import net_effect
-from lightning_memsize.records.trace import Alloc, Block, Event, Free
+from lightning_memsize.records.trace import Event
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
-from lightning_memsize.units import round_up
 
-_STATE = ("parameters", "gradients", "optimizer_state", "workspace")
 _DEEPEST = 3
-BlockKind = tuple[str, str, int]
-
-
-def kind_of(block: Block) -> BlockKind:
-    return block.dtype, block.source, block.size_bytes
 
 
 def squash(events: list[Event], since: int) -> None:
     """Keep only the net effect of the latest events. A tensor may die, and add one, meanwhile."""
     end = len(events)
     events[since:end] = net_effect(events[since:end])
-
-
-def left_by(events: Iterable[Event]) -> Counter[BlockKind]:
-    """How many more blocks of each origin there are after these events, apart from the training state."""
-    left: Counter[BlockKind] = Counter()
-    for event in net_effect(events):
-        if isinstance(event, Alloc | Free) and event.block.category not in _STATE:
-            left[kind_of(event.block)] += 1 if type(event) is Alloc else -1
-    return left
-
-
-def bytes_in(blocks: Counter[BlockKind], *, on_a_gpu: bool) -> int:
-    return sum(round_up(origin[-1], MIN_BLOCK_BYTES if on_a_gpu else 1) * count for origin, count in blocks.items())
 
 
 class ContainerRef(NamedTuple):

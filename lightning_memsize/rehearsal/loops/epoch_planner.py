@@ -58,7 +58,7 @@ class EpochPlanner:
                     self._later_visit(epoch)
                 if self._visits[-1].epoch != epoch:
                     break
-            route = worst_route(self._events[:], self._visits, self._epochs.ties)
+            route = worst_route(self._events[:], self._visits, self._epochs.stand_ins)
             self._describe(route)
             if self._job.target.gpu and not (route.visit.why and route.visit.why.cause == "loader"):
                 self._add_smaller_batches(route)

@@ -5,15 +5,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.notes import LatePeak, Omission
 from lightning_memsize.records.schedule import EpochProfile
-from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Alloc, Block, Event, Section, Step
-from lightning_memsize.rehearsal.loops.containers import counters_in, left_by, squash
-from lightning_memsize.rehearsal.loops.growth import GrowthTracker, enlarge
+from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Alloc, Event, Section, Step
+from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns, enlarge_by_prime
+from lightning_memsize.rehearsal.loops.containers import counters_in, squash
+from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
 from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
 from lightning_memsize.rehearsal.loops.position import Point
 from lightning_memsize.rehearsal.loops.rehearsed_epochs import EventRange, RehearsedEpoch
@@ -21,8 +23,6 @@ from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
 
 _MOST_MARKS = 6
-# What a loop of unknown length is taken to have at most.
-MANY_BATCHES = 10_000
 
 
 class EpochRunner:
@@ -31,9 +31,9 @@ class EpochRunner:
         self._steps, self._job, self._run_position, self._hooks = steps, steps.job, steps.run_position, steps.hooks
         self._events, self._schedule = steps.context.ledger.events, steps.job.schedule
         self.phase = "validation" if self._job.stage == "fit" else MAIN_PHASES[self._job.stage][0]
-        self.ties: dict[Block, list[Block]] = {}
-        self.training = GrowthTracker("training", steps.context, steps.places, self.ties)
-        self.inference = GrowthTracker(self.phase, steps.context, steps.places, self.ties)
+        self.stand_ins = StandIns()
+        self.training = GrowthTracker("training", steps.context, steps.places, self.stand_ins)
+        self.inference = GrowthTracker(self.phase, steps.context, steps.places, self.stand_ins)
         self.ticks: list[tuple[int, str]] = []
         """The counters of the module and the callbacks that go up with each batch."""
         self.chance: LatePeak | None = None
@@ -233,8 +233,8 @@ class EpochRunner:
         since = self.here()
         with collector.measuring():
             starts = [*steps.infer(phase, templates, 1, whole=True), None]
-        left = (left_by(self._events[start:end]) for start, end in zip(starts, starts[1:], strict=False))  # noqa: RUF007
-        weights = [max(sum(origin[-1] * count for origin, count in each.items()), 0) + 1 for each in left]
+        left = (BatchGain.of(self._events[start:end], on_a_gpu=False) for start, end in pairwise(starts))
+        weights = [max(each.size_bytes, 0) + 1 for each in left]
         squash(self._events, since)
         # The loaders count as one, whose every batch leaves as much as one of each.
         length = math.ceil(sum(map(math.prod, zip(weights, lengths, strict=True))) / sum(weights))
@@ -286,7 +286,7 @@ class EpochRunner:
             self._steps.labels.start(phase)
             hooks.close_metrics()
         self.run_hooks(phase, *names[1:])
-        enlarge(self._events[since:], max(collector.scale, self.inference.scale))
+        enlarge_by_prime(self._events[since:], max(collector.scale, self.inference.scale))
         hooks.grown_bytes = 0
         if hooks.has_stopped:
             collector.forget()

@@ -18,6 +18,7 @@ from lightning_memsize.records.trace import (
     Phase,
     Step,
 )
+from lightning_memsize.rehearsal.growth import StandIns
 
 # A later point counts as higher from this many times the peak on, which a few more scalars do not make it.
 _HIGHER = 1.002
@@ -62,13 +63,12 @@ class CandidateRun(NamedTuple):
         return max(self.peaks.values())
 
 
-def worst_route(events: list[Event], visits: list[RehearsedEpoch], ties: dict[Block, list[Block]]) -> CandidateRun:
-    """`ties` has, for a block, those that are freed with it."""
+def worst_route(events: list[Event], visits: list[RehearsedEpoch], stand_ins: StandIns) -> CandidateRun:
     worst = None
     for visit in visits:
         best = None
         for stretch in visit.training or [None]:  # type: ignore[list-item]
-            joined = _joined(events, visits[0].start, visit, stretch, ties)
+            joined = _joined(events, visits[0].start, visit, stretch, stand_ins)
             route = CandidateRun(visit, stretch and stretch.why, joined, stretch, peaks_by_section(joined))
             if best is None or route.peaks[TRAINING] > best.peaks[TRAINING] * _HIGHER:
                 best = route
@@ -95,14 +95,14 @@ def least_steps(events: list[Event], visits: list[RehearsedEpoch], route: Candid
 
 
 def _joined(
-    events: list[Event], begin: int, visit: RehearsedEpoch, stretch: EventRange | None, ties: dict[Block, list[Block]]
+    events: list[Event], begin: int, visit: RehearsedEpoch, stretch: EventRange | None, stand_ins: StandIns
 ) -> list[Event]:
     """The events from the start of the run, with only the net effect of those that the route skips."""
     renamed: dict[Block, Block] = {}
 
     def taken(start: int, end: int) -> list[Event]:
         part = events[start:end]
-        return list(_translated(part, ties, renamed)) if ties or renamed else part
+        return list(_translated(stand_ins.with_frees(part), renamed)) if stand_ins or renamed else part
 
     joined = events[:begin]
     if visit.start > begin:
@@ -120,10 +120,10 @@ def _joined(
     return joined + taken(*visit.closing[:2])
 
 
-def _translated(events: list[Event], ties: dict[Block, list[Block]], renamed: dict[Block, Block]) -> Iterator[Event]:
+def _translated(events: list[Event], renamed: dict[Block, Block]) -> Iterator[Event]:
     for event in events:
         if type(event) is Free:
-            yield from (Free(renamed.get(block, block)) for block in (event.block, *ties.get(event.block, ())))
+            yield Free(renamed.get(event.block, event.block))
         elif type(event) is GradientReady and event.block in renamed:
             yield event._replace(block=renamed[event.block])
         else:

@@ -12,13 +12,11 @@ from torch import nn
 
 from lightning_memsize._compat import deepspeed, torch_distributed
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize._compat.collectives import silent_collectives
-from lightning_memsize._compat.effects import Effect
-from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_distributed import unsharded_weights
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.ranks.fake_group import fake_ranks
 from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     MARK,
     ShardingRequest,
@@ -62,15 +60,9 @@ class Rank:
 
     def enter(self, stack: ExitStack) -> None:
         parallelism = self._job.parallelism
-        if dist.is_initialized() and dist.get_backend() != "fake":
-            stack.enter_context(torch_distributed.redirected_new_group(_refuse_new_group))
-        elif not dist.is_initialized():
-            if parallelism.kind == "single":
-                return
-            stack.enter_context(torch_distributed.fake_process_group(parallelism.world_size))
-        stack.enter_context(silent_collectives(partial(self._trace.note, Omission("point_to_point"))))
-        # Its own kernels need a real GPU. It saves what a plain batch norm does, apart from a count for each rank.
-        stack.enter_context(patch(Effect.ONE_RANK, nn.SyncBatchNorm, "forward", _plain_batch_norm))
+        if parallelism.kind == "single" and not dist.is_initialized():
+            return
+        stack.enter_context(fake_ranks(parallelism.world_size, self._trace.note))
         overlap = partial(self._trace.note, Omission("setting", "ZeroRedundancyOptimizer's overlap_with_ddp"))
         stack.enter_context(torch_distributed.fullest_zero_rank(parallelism.world_size, overlap))
         stack.callback(self._finish)
@@ -121,15 +113,7 @@ def single_rank(job: Job, trace: Trace) -> Iterator[Rank]:
         yield rank
 
 
-def _refuse_new_group(*args: Any, **kwargs: Any) -> None:
-    raise RuntimeError("A rehearsal cannot create a process group, as the other ranks would have to join it")
-
-
 def _all_gather(world_size: int, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
     """`ParallelStrategy.all_gather`, which stacks a new tensor for each rank."""
     with torch.set_grad_enabled(sync_grads and torch.is_grad_enabled()):
         return torch.stack([tensor.clone() for _ in range(world_size if group is None else group.size())])
-
-
-def _plain_batch_norm(original: Any, module: nn.BatchNorm2d, tensor: torch.Tensor) -> torch.Tensor:
-    return nn.BatchNorm2d.forward(module, tensor)

@@ -1,18 +1,21 @@
 """From the events of a script's own loop to those of a Trace: steps, validation, and what each leaves behind."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderKey
-from lightning_memsize.memory.trace_reading import net_effect
+from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.schedule import EpochProfile
-from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
-from lightning_memsize.rehearsal.loops.containers import bytes_in, kind_of, left_by
-from lightning_memsize.rehearsal.loops.epoch_runner import MANY_BATCHES
-from lightning_memsize.units import MIB
-
-_JOINING = ("cat", "stack")
+from lightning_memsize.records.trace import Alloc, Enter, Event, Free, Phase, Section, Step
+from lightning_memsize.rehearsal.growth import (
+    MANY_BATCHES,
+    BatchGain,
+    StandIns,
+    enlarge_by_joins,
+    is_worth_counting,
+    kind_of,
+)
 
 
 @dataclass
@@ -43,7 +46,7 @@ class EvaluationPass:
 
 
 def bytes_left(events: list[Event]) -> int:
-    return bytes_in(left_by(events), on_a_gpu=True)
+    return BatchGain.of(events, on_a_gpu=True).size_bytes
 
 
 class Sections:
@@ -51,7 +54,7 @@ class Sections:
         self.growths: list[Growth] = []
         self._events = events
         self._before: defaultdict[int, list[Event]] = defaultdict(list)
-        self._ties: defaultdict[Block, list[Block]] = defaultdict(list)
+        self._stand_ins = StandIns()
 
     def train(self, rounds: list[UpdateCycle], steady: int, epoch: EpochProfile, *, is_over: bool) -> None:
         """`steady` is the index of the round that a long run repeats."""
@@ -109,47 +112,30 @@ class Sections:
         That of one of them is added only at the position `one_after`.
         """
         part = self._events[start:end]
-        left, unit_bytes = left_by(part), bytes_left(part)
-        if unit_bytes * (length or MANY_BATCHES) < MIB:
+        gain = BatchGain.of(part, on_a_gpu=True)
+        if not is_worth_counting(gain.size_bytes * (length or MANY_BATCHES), self._events[:end]):
             return
-        made = (event.block for event in net_effect(part) if type(event) is Alloc)
-        anchor = max((block for block in made if left[kind_of(block)] > 0), key=lambda block: block.size_bytes)
-        is_leak = may_leak and not any(type(event) is Free and event.block is anchor for event in self._events[end:])
-        uncounted = MANY_BATCHES * (is_leak or not length)
+        real_blocks = {kind_of(block): block for block in lasting_blocks(part)}
+        shares = gain.shares()
+        largest = real_blocks[max(shares, key=lambda share: share.kind.size_bytes).kind]
+        is_freed = any(type(event) is Free and event.block is largest for event in self._events[end:])
+        is_leak = may_leak and not is_freed
+        uncounted = MANY_BATCHES if is_leak or not length else 0
         self.growths.append(
-            Growth(phase, "", anchor.source, unit_bytes, 0, length or 0, uncounted, is_leak and bool(length))
+            Growth(phase, "", gain.line, gain.size_bytes, 0, length or 0, uncounted, is_leak and bool(length))
         )
-        if length and length > run:
-            for position, count in ((end, length - run - bool(one_after)), (one_after or end, bool(one_after))):
-                rest = replace(anchor, size_bytes=unit_bytes * count, category="buffers", unit_bytes=unit_bytes)
-                self._ties[anchor].append(rest)
-                self._before[position].insert(0, Alloc(rest))
-            sizes = {origin[-1] for origin in left if left[origin]}
-            self._enlarge_joined(
-                end, length / run, {more - less for more in sizes for less in (0, *sizes) if more > less}
-            )
-
-    def _enlarge_joined(self, since: int, scale: float, units: set[int]) -> None:
-        """Give their true size to the tensors that join what was left, and to those that are made from them.
-
-        What a batch leaves has one of the sizes in `units`.
-        """
-        blocks = [(at, event.block) for at, event in enumerate(self._events) if type(event) is Alloc]
-        usual = {kind_of(block) for at, block in blocks if at < since}
-        new = [block for at, block in blocks if at >= since and block.shape and kind_of(block) not in usual]
-        new = [block for block in new if not block.module]
-        joined = [each for each in new if each.name in _JOINING and any(each.size_bytes % unit == 0 for unit in units)]
-        most = {block.source: block.shape[0] for block in sorted(joined, key=lambda block: block.shape[0])}
-        # A tensor that is lengthened by each batch ends as long as the last that its line makes.
-        scales = {block.shape[0]: scale * most[block.source] / block.shape[0] for block in joined}
-        for block in new:
-            block.size_bytes = int(block.size_bytes * scales.get(block.shape[0], 1))
+        if not length or length <= run:
+            return
+        batches_by_position = [(end, length - run)] if one_after is None else [(end, length - run - 1), (one_after, 1)]
+        for position, batches in batches_by_position:
+            for share in shares:
+                stand_in = self._stand_ins.add(real_blocks[share.kind], share.unit_bytes, share.blocks * batches)
+                self._before[position].insert(0, stand_in)
+        enlarge_by_joins(self._events, end, gain, length / run)
 
     def joined(self) -> list[Event]:
         events: list[Event] = []
         for position, event in enumerate(self._events):
             events += self._before.get(position, ())
             events.append(event)
-            if type(event) is Free:
-                events += map(Free, self._ties.get(event.block, ()))
-        return events
+        return self._stand_ins.with_frees(events)

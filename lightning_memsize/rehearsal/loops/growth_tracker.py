@@ -2,31 +2,26 @@
 
 import gc
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from lightning_memsize.memory.allocator.caching import MIN_BLOCK_BYTES
-from lightning_memsize.memory.trace_reading import net_effect
+from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.notes import Growth
-from lightning_memsize.records.trace import Alloc, Block, Event, Free
-from lightning_memsize.rehearsal.loops.containers import (
+from lightning_memsize.records.trace import Block, Free
+from lightning_memsize.rehearsal.growth import (
+    PRIME_LENGTH,
+    BatchGain,
     BlockKind,
-    ContainerRef,
-    GrowingContainer,
-    bytes_in,
+    StandIns,
+    is_worth_counting,
     kind_of,
-    left_by,
-    squash,
+    stand_in_for,
 )
+from lightning_memsize.rehearsal.loops.containers import ContainerRef, GrowingContainer, squash
 from lightning_memsize.rehearsal.tracing.context import TraceContext
-from lightning_memsize.units import KIB, MIB, round_up
+from lightning_memsize.units import MIB
 
-# Growth is followed if it comes to this much, and to this share of what is held anyway.
-_LEAST_BYTES, _LEAST_SHARE = 256 * KIB, 0.005
-# An epoch's end runs on lists of at most this many batches. It is a prime, so that what it makes of them can be told.
-_MOST_LISTED = 251
 _MOST_REAL_BYTES = 16 * MIB
 _RESOLUTION = 1.05
 # What stops growing after fewer batches than this was only being set up.
@@ -35,10 +30,10 @@ Places = Callable[[], dict[str, tuple[ContainerRef, int]]]
 
 
 @dataclass
-class BatchGain:
+class _LeftBehind:
     """What one batch left."""
 
-    blocks: Counter[BlockKind] = field(default_factory=Counter)
+    gain: BatchGain = field(default_factory=BatchGain)
     piles: list[GrowingContainer] = field(default_factory=list)
     device_bytes: int = 0
 
@@ -54,17 +49,16 @@ class BatchGain:
 class GrowthTracker:
     """The growth of one loop. Blocks that were never made stand for the batches that were not run."""
 
-    def __init__(self, phase: str, context: TraceContext, places: Places, ties: dict[Block, list[Block]]) -> None:
-        """`ties` gets, for a real block, those that are freed with it."""
+    def __init__(self, phase: str, context: TraceContext, places: Places, stand_ins: StandIns) -> None:
         self.growth: Growth | None = None
         self.earlier: list[Block] = []
         """What the epochs that were skipped have left, and so is there from the start of this visit."""
         self.scale = 1.0
         """How many times longer the lists would really be."""
-        self._phase, self._context, self._places, self._ties = phase, context, places, ties
+        self._phase, self._context, self._places, self._stand_ins = phase, context, places, stand_ins
         self._events = context.ledger.events
         self._starts: dict[str, int] = {}
-        self._rate = BatchGain()
+        self._rate = _LeftBehind()
         self._anchors: list[Block] = []
         self._left: dict[str, int] = {}
         self._has_a_limit = False
@@ -86,7 +80,7 @@ class GrowthTracker:
         return {name: length for name, (_, length) in self._places().items()}
 
     def _alive(self) -> dict[Block, None]:
-        return dict.fromkeys(event.block for event in net_effect(self._events) if type(event) is Alloc)
+        return dict.fromkeys(lasting_blocks(self._events))
 
     def start(self) -> None:
         """Call it before the loop's first batch."""
@@ -102,33 +96,28 @@ class GrowthTracker:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        self._rate, self._batch_bytes = BatchGain(), 0
+        self._rate, self._batch_bytes = _LeftBehind(), 0
         if self._has_a_limit:
             yield
             return
         before, since = self._lengths(), len(self._events)
         yield
         rate = self._rate
-        if self._bytes_of(left_by(self._events[since:])) > 0:
+        if self._gain_since(since).size_bytes > 0:
             gc.collect()
-            rate.blocks = left_by(self._events[since:])
-            rate.device_bytes = max(self._bytes_of(rate.blocks), 0)
+            rate.gain = self._gain_since(since)
+            rate.device_bytes = max(rate.gain.size_bytes, 0)
         for name, (place, length) in self._places().items():
             if (gained := length - before.get(name, 0)) > 0:
                 pile = GrowingContainer(place, gained, self._starts.get(name, 0))
                 rate.piles += [pile] if pile.size_bytes else []
         self._batch_bytes = rate.size_bytes
 
-    def _unit_bytes(self, size_bytes: int) -> int:
-        return round_up(size_bytes, MIN_BLOCK_BYTES) if self._context.target.gpu else size_bytes
-
-    def _bytes_of(self, blocks: Counter[BlockKind]) -> int:
-        return bytes_in(blocks, on_a_gpu=bool(self._context.target.gpu))
+    def _gain_since(self, position: int) -> BatchGain:
+        return BatchGain.of(self._events[position:], on_a_gpu=self._context.target.gpu is not None)
 
     def matters(self, batches: float) -> bool:
-        if (size_bytes := self._batch_bytes * batches) < _LEAST_BYTES:
-            return False
-        return size_bytes >= _LEAST_SHARE * sum(block.size_bytes for block in self._alive())
+        return is_worth_counting(self._batch_bytes * batches, self._events)
 
     def carry(
         self, length: int, passes: float, to_come: int, run: Callable[[int], object], periods: Iterable[int] = ()
@@ -145,7 +134,7 @@ class GrowthTracker:
             pile.fill(max(bound - to_come, 1))
         squash(self._events, since)
         if bound < min(count, _FEW):
-            self._rate, self._batch_bytes = BatchGain(), 0
+            self._rate, self._batch_bytes = _LeftBehind(), 0
             return False
         self._stand_in(bound, to_come, length)
         self._has_a_limit, self._batch_bytes = bound < count, self._batch_bytes * (bound == count)
@@ -160,10 +149,9 @@ class GrowthTracker:
     def _described(self, batches: int) -> Growth:
         rate = self._rate
         holder = max(rate.piles, key=lambda pile: pile.size_bytes).place.name if rate.piles else ""
-        line = max(rate.blocks.items(), key=lambda item: item[0][-1] * item[1])[0][1] if rate.blocks else ""
         # An epoch's end may well join what a global holds, and is not rehearsed on all of that.
         uncounted = 0 if holder else batches
-        return Growth(self._phase, holder, line, rate.device_bytes, rate.host_bytes, batches, uncounted)
+        return Growth(self._phase, holder, rate.gain.line, rate.device_bytes, rate.host_bytes, batches, uncounted)
 
     def _bound(self, count: int, run: Callable[[int], object], periods: Iterable[int]) -> int:
         """After how many batches it stops growing, as a queue does or a buffer that is flushed. At most `count`."""
@@ -176,7 +164,7 @@ class GrowthTracker:
             run(batches)
             if not piles:
                 gc.collect()
-                return self._bytes_of(left_by(self._events[since:])) / self._rate.device_bytes
+                return self._gain_since(since).size_bytes / self._rate.device_bytes
             gains = ((pile.place.length - was) / pile.gained for pile, was in zip(piles, lengths, strict=True))
             return sum(gain * pile.size_bytes for gain, pile in zip(gains, piles, strict=True)) / sum(
                 pile.size_bytes for pile in piles
@@ -198,40 +186,39 @@ class GrowthTracker:
     def _stand_in(self, batches: int, to_come: int, length: int) -> None:
         alive = self._alive()
         for anchor in self._anchors:
-            self._events += map(Free, self._ties.pop(anchor, ()) if anchor in alive else ())
+            if anchor in alive:
+                self._events += self._stand_ins.release(anchor)
         by_origin: dict[BlockKind, list[Block]] = {}
         for block in alive:
             by_origin.setdefault(kind_of(block), []).append(block)
         self._anchors, skipped = [], max(batches - length - self._carried, 0) if self.lasted else 0
-        for origin, each in self._rate.blocks.items():
-            real = by_origin.get(origin, [])
+        for kind, each, unit_bytes in self._rate.gain.shares():
+            real = by_origin.get(kind, [])
             # A tensor that is replaced by a longer one has been given its real size.
-            is_whole = any(pile.is_tensor and pile.size_bytes < origin[-1] for pile in self._rate.piles)
-            if each > 0 and real and not is_whole:
+            is_whole = any(pile.is_tensor and pile.size_bytes < kind.size_bytes for pile in self._rate.piles)
+            if real and not is_whole:
                 self._anchors.append(anchor := real[-1])
-                self.earlier.append(self._many(anchor, each * skipped))
-                self._ties[anchor] = [self._many(anchor, each * (batches - to_come) - len(real))]
-                self._events += [Free(self.earlier[-1]), Alloc(self._ties[anchor][0])]
+                self.earlier.append(stand_in_for(anchor, unit_bytes, each * skipped))
+                self._events.append(Free(self.earlier[-1]))
+                self._events.append(self._stand_ins.add(anchor, unit_bytes, each * (batches - to_come) - len(real)))
         self._carried = batches
-
-    def _many(self, block: Block, count: int) -> Block:
-        unit_bytes = self._unit_bytes(block.size_bytes)
-        return replace(block, size_bytes=unit_bytes * max(count, 0), category="buffers", unit_bytes=unit_bytes)
 
     def finish(self) -> None:
         """Call it after the loop's last batch, to leave lists that the epoch's end can afford to go through."""
         rate, batches = self._rate, self.growth.batches if self.growth else 0
         lists = [pile for pile in rate.piles if not pile.is_tensor]
-        is_real = sum(pile.real_bytes for pile in lists) * min(batches, _MOST_LISTED) > _MOST_REAL_BYTES
-        if lists and (is_real or batches > _MOST_LISTED):
-            self.scale = 1.0 if is_real else batches / _MOST_LISTED
+        is_real = sum(pile.real_bytes for pile in lists) * min(batches, PRIME_LENGTH) > _MOST_REAL_BYTES
+        if lists and (is_real or batches > PRIME_LENGTH):
+            self.scale = 1.0 if is_real else batches / PRIME_LENGTH
             for pile in lists:
-                pile.fill(1 if is_real else _MOST_LISTED)
+                pile.fill(1 if is_real else PRIME_LENGTH)
         # Growth that is too small for one epoch is kept in mind too, since it may never be cleared.
         self._left = {pile.place.name: pile.place.length for pile in rate.piles}
         if not batches:
-            self._anchors = [each for each in self._alive() if rate.blocks[kind_of(each)] > 0] if rate.blocks else []
-        self._rate = BatchGain()
+            self._anchors = (
+                [each for each in self._alive() if rate.gain.counts[kind_of(each)] > 0] if rate.gain.counts else []
+            )
+        self._rate = _LeftBehind()
 
     def forget(self) -> None:
         """Clear the lists, as a hook that could not be rehearsed presumably would have."""
@@ -239,12 +226,3 @@ class GrowthTracker:
             if name in self._left:
                 getattr(place.holder[place.key], "clear", list)()
         self._left, self._anchors = {}, []
-
-
-def enlarge(events: Iterable[Event], scale: float) -> None:
-    """Give the blocks that were made from shortened lists their true size."""
-    for block in (event.block for event in events if type(event) is Alloc and scale != 1):
-        # Differences between neighbours are one shorter, and cumulative curves one longer.
-        power = sum(size >= _MOST_LISTED - 1 and (size + 1) % _MOST_LISTED <= 2 for size in block.shape)
-        is_scratch = not block.shape and not block.dtype and block.category == "temporaries"
-        block.size_bytes = int(block.size_bytes * scale ** (power or is_scratch))
