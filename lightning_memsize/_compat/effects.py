@@ -1,18 +1,24 @@
-"""Every effect that the package has on the process or on another's object, with who sees it and for how long.
+"""Every effect that the package has on the process or on someone else's object, with who sees it and for how long.
 
-A patch names its entry here. Other effects name theirs in a comment, and tests/compat checks both.
+A patch takes its member of `Effect` as an argument. Code that has an effect without a patch names the member in a
+comment. tests/compat checks that each member is used, and that each one that is named exists.
 """
 
 from enum import Enum
 
 
 class Effect(Enum):
-    """`scope` is "thread" if other threads see no change, "object" for one instance, and otherwise "process"."""
+    """One effect, as a scope and a description. The comment above each group says how long its effects last.
 
-    def __init__(self, scope: str, what: str) -> None:
+    The scope is "thread" if other threads see no change, "object" if only one instance changes, and otherwise
+    "process". `patching.patch` goes by the scope. The description is only for the reader, but it must be unique, since
+    Enum takes members of equal value for one.
+    """
+
+    def __init__(self, scope: str, description: str) -> None:
         self.scope = scope
 
-    # In a sealed child, for as long as it lives.
+    # In a sealed process, for as long as it lives.
     SILENCE = "process", "input, debuggers, experiment trackers and torch.save do nothing"
     THROWAWAY_FILES = "process", "writes go to the scratch folder, and are read back from there"
     OFFLINE = "process", "a connection ends the rehearsal, and no process starts where the system would let it connect"
@@ -20,11 +26,12 @@ class Effect(Enum):
     NO_OTHER_THREADS = "thread", "pools work inline, no queue is full, and waits are bounded"
     ONE_THREAD = "process", "torch computes on one thread, and still reports the parent's number"
     NO_DRIVER = "process", "torch.cuda never reaches the driver"
-    LATER_EPOCH = "process", "Trainer.current_epoch is a later one while a loader is built again"
+    LATER_EPOCH = "process", "Trainer.current_epoch reports a later epoch while a loader is built again"
     MUTED_LOGGERS = "object", "the Trainer's loggers drop what a dataloader hook gives them"
-    # In a sealed child, while a step is rehearsed.
+
+    # In a sealed process, while a step is rehearsed.
     INLINE_THREADS = "thread", "threads that the user's code starts run on the rehearsing one"
-    FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned card, and touch no real one"
+    FAKE_CUDA = "thread", "torch.cuda, cuDNN and autocast answer for the planned GPU, and touch no real one"
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
     HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode, and higher-order ops our dispatch key"
@@ -40,16 +47,18 @@ class Effect(Enum):
     PROBED_STEP = "object", "the module's step and its log report how their values depend on the samples"
     NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
-    FAKE_STREAMS = "process", "the classes of streams, events and generators are ones that give other threads the real"
+    FAKE_STREAMS = "process", "streams, events and generators are fake, but other threads still get real ones"
     DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
-    HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a card, any MPS, XPU or NPU"
+    HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a GPU, any MPS, XPU or NPU"
     COMPILE = "process", "to follow torch.compile, Inductor builds no kernels"
+
     # In the user's process, from first use on.
     RULE_KEY = "process", "the dispatch key TESTING_ONLY_GenericMode falls through"
     FORK_HANDLER = "process", "a forked child stops recording the CPU allocator"
     CARRIED_PEAKS = "process", "torch's memory statistics for CUDA include the peaks that our resets erased"
     SAMPLER_FORK_HANDLER = "process", "a forked child forgets its parent's size and sampling thread"
     OLD_MODULES = "process", "sys.modules has entries for the modules that the first release's pickles name"
+
     # During the live run.
     PEAK_RESETS = "process", "CUDA's peak counters are reset, which only C++ code can see"
     RSS_SAMPLER = "process", "on a CPU, a daemon thread reads the process's size every few milliseconds"
@@ -63,9 +72,10 @@ class Effect(Enum):
     WATCHED_DDP = "object", "DDP reports when it calls the module, and is bypassed while a reduction is unfinished"
     DIVERTED_GRADIENTS = "process", "while DDP's reduction is unfinished, backward adds up gradients without telling it"
     SPAWN_RESULTS = "object", "a spawned rank's launcher also returns the callback's results"
-    # In the command's sealed child.
+
+    # In the command's sealed process.
     SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
-    SCRIPT_GPU = "process", "torch.cuda describes the planned card, and what is moved there or is large is hollow"
+    SCRIPT_GPU = "process", "torch.cuda describes the planned GPU, and what is moved there or is large is hollow"
     SCRIPT_LOOP = "process", "loaders, modules, optimizers and backward report to us, and nothing is really trained"
     SCRIPT_RANKS = "process", "the script is rank 0: groups are fake, and DDP, FSDP and spawn only note their arguments"
     SCRIPT_FILES = "process", "hollow tensors are never saved"

@@ -14,21 +14,29 @@ from lightning_memsize._compat.patching import patch
 def adapted(
     adapters: dict[str, list[Callable[[Any], AbstractContextManager[object]]]], effect: Effect = Effect.LIBRARIES
 ) -> Iterator[None]:
-    """Enter each adapter on the module that it is listed under, now or when that is first imported."""
-    waiting = dict(adapters)
+    """Adapt modules without importing them: at once if they are loaded, and otherwise when they are first imported.
 
-    def adapt(name: str) -> None:
-        for adapter in waiting.pop(name, ()) if sys.modules.get(name) else ():
-            stack.enter_context(adapter(sys.modules[name]))
+    `adapters` lists functions under the names of modules. Each takes its module and returns a context, which stays
+    entered until this context ends. The scope of `effect` decides whose imports are noticed.
+    """
+    pending = dict(adapters)
+    entered = ExitStack()
 
-    def load(original: Callable[..., Any], name: str, *args: Any) -> Any:
-        is_new = name not in sys.modules
+    def adapt_if_loaded(name: str) -> None:
+        if not sys.modules.get(name):
+            return
+        for adapter in pending.pop(name, ()):
+            entered.enter_context(adapter(sys.modules[name]))
+
+    def load_and_adapt(original: Callable[..., Any], name: str, *args: Any) -> Any:
+        # A module that is still being imported also comes through here, and is not ready to be adapted.
+        is_first_import = name not in sys.modules
         module = original(name, *args)
-        if is_new:
-            adapt(name)
+        if is_first_import:
+            adapt_if_loaded(name)
         return module
 
-    with ExitStack() as stack, patch(effect, *first_import(), load):
+    with entered, patch(effect, *first_import(), load_and_adapt):
         for name in adapters:
-            adapt(name)
+            adapt_if_loaded(name)
         yield

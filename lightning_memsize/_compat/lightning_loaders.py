@@ -1,4 +1,8 @@
-"""Where Lightning keeps a run's loaders, and the parts of a DataLoader that a copy must not share."""
+"""Where Lightning keeps a run's loaders, and the parts of a DataLoader that a copy must not share.
+
+A role names a loop: "fit", "validate", "test" or "predict" for the loop of that call of the Trainer, and "validation"
+for the validation inside `fit`.
+"""
 
 import copy
 from typing import Any
@@ -6,13 +10,6 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-
-def loop_of(trainer: Trainer, role: str) -> Any:
-    """The loop whose `setup_data` builds the loaders of a stage, or with "validation" those inside `fit`."""
-    return trainer.fit_loop.epoch_loop.val_loop if role == "validation" else getattr(trainer, _LOOPS[role])
-
-
-_LOOPS = {"fit": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
 LIMITS = {
     "fit": "limit_train_batches",
     "validation": "limit_val_batches",
@@ -20,51 +17,7 @@ LIMITS = {
     "test": "limit_test_batches",
     "predict": "limit_predict_batches",
 }
-
-
-def source_of(loop: Any) -> tuple[Any, str | None]:
-    """The loaders that were passed in, or the object and the name of the hook that builds them.
-
-    `trainer.train_dataloader` and its like stay None until the loaders have been iterated.
-    """
-    source = loop._data_source
-    return source.instance, source.name if source.is_module() else None
-
-
-def is_sequential(combined: Any) -> bool:
-    """Whether a CombinedLoader's loaders take turns, which it does not say in public."""
-    return bool(combined._mode == "sequential")
-
-
-def count_turns(loop: Any) -> int:
-    """How many loaders take turns in a running evaluation or prediction loop."""
-    combined = loop._combined_loader
-    return len(combined.flattened) if is_sequential(combined) else 1
-
-
-def declared_batch_size(loop: Any) -> int | None:
-    """Return the batch size of a running loop's loaders, if they all have the same one."""
-    samplers = (getattr(loader, "batch_sampler", None) for loader in loop._combined_loader.flattened)
-    sizes = {size if isinstance(size := getattr(each, "batch_size", None), int) else None for each in samplers}
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def combined_loader(loop: Any) -> Any:
-    """What `trainer.train_dataloader` and its like are read from."""
-    return loop._combined_loader
-
-
-def detach_combined_loader(loop: Any) -> Any:
-    """The loop's CombinedLoader, which may be the user's own. The loop keeps a copy, to save checkpoints from."""
-    combined = loop._combined_loader
-    loop._combined_loader = copy.copy(combined)
-    return combined
-
-
-def gets_distributed_sampler(trainer: Trainer, loader: DataLoader) -> bool:
-    """Whether each rank will see only its share. `use_distributed_sampler` is not kept in public."""
-    return bool(trainer._data_connector._requires_distributed_sampler(loader))
-
+"""The Trainer's attribute that limits the number of batches, for each role."""
 
 WITHOUT_WORKERS = {
     "num_workers": 0,
@@ -75,9 +28,82 @@ WITHOUT_WORKERS = {
 }
 """The attributes of a loader that reads on the calling thread. DataLoader has no call that takes its workers away."""
 
+_LOOP_ATTRIBUTES = {"fit": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
+
+
+# Loops and their loaders.
+
+
+def loop_of(trainer: Trainer, role: str) -> Any:
+    """Return the loop whose `setup_data` builds the loaders for a role."""
+    if role == "validation":
+        return trainer.fit_loop.epoch_loop.val_loop
+    return getattr(trainer, _LOOP_ATTRIBUTES[role])
+
+
+def source_of(loop: Any) -> tuple[Any, str | None]:
+    """Return where a loop gets its loaders: (the loaders that were passed in, None), or (an object, its hook's name).
+
+    `trainer.train_dataloader` and its like stay None until the loaders have been iterated.
+    """
+    source = loop._data_source
+    if source.is_module():
+        return source.instance, source.name
+    return source.instance, None
+
+
+def combined_loader(loop: Any) -> Any:
+    """Return a loop's CombinedLoader, which `trainer.train_dataloader` and its like read, or None before its set-up."""
+    return loop._combined_loader
+
+
+def detach_combined_loader(loop: Any) -> Any:
+    """Take a loop's CombinedLoader, which may be the user's own. The loop keeps a copy, to save checkpoints from."""
+    combined = loop._combined_loader
+    loop._combined_loader = copy.copy(combined)
+    return combined
+
+
+def is_sequential(combined: Any) -> bool:
+    """Return whether a CombinedLoader runs its loaders one after another. Its mode has no public getter."""
+    return bool(combined._mode == "sequential")
+
+
+def count_turns(loop: Any) -> int:
+    """Return how many loaders a running evaluation or prediction loop goes through one after another."""
+    combined = loop._combined_loader
+    if is_sequential(combined):
+        return len(combined.flattened)
+    return 1
+
+
+def declared_batch_size(loop: Any) -> int | None:
+    """Return the batch size of a running loop's loaders, or None unless they all declare the same one."""
+    batch_sizes = set()
+    for loader in loop._combined_loader.flattened:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        batch_size = getattr(batch_sampler, "batch_size", None)
+        if not isinstance(batch_size, int):
+            return None
+        batch_sizes.add(batch_size)
+    if len(batch_sizes) != 1:
+        return None
+    return batch_sizes.pop()
+
+
+def gets_distributed_sampler(trainer: Trainer, loader: DataLoader) -> bool:
+    """Return whether Lightning will give each rank only its share of a loader.
+
+    The Trainer keeps its `use_distributed_sampler` argument in no public attribute.
+    """
+    return bool(trainer._data_connector._requires_distributed_sampler(loader))
+
+
+# Copies of loaders.
+
 
 def copy_loader(loader: DataLoader, **attributes: Any) -> DataLoader:
-    """A shallow copy with other attributes, also those that DataLoader refuses to set once it is built."""
+    """Return a shallow copy of a loader with other attributes, also ones that DataLoader refuses to set once built."""
     clone = copy.copy(loader)
     # Persistent workers belong to the iterator of the original.
     vars(clone).update(attributes, _iterator=None)
@@ -85,29 +111,42 @@ def copy_loader(loader: DataLoader, **attributes: Any) -> DataLoader:
 
 
 def untracked(batch_sampler: Any) -> Any:
-    """The user's batch sampler, without the wrapper in which `predict` records the indices of each batch."""
-    return batch_sampler._batch_sampler if _is_tracker(batch_sampler) else batch_sampler
+    """Return the user's batch sampler, without the wrapper in which `predict` records the indices of each batch."""
+    if _is_index_tracker(batch_sampler):
+        return batch_sampler._batch_sampler
+    return batch_sampler
 
 
 def tracked_like(original: Any, batch_sampler: Any) -> Any:
-    """`batch_sampler`, wrapped for `predict` if `original` was, so that prediction writers get the right indices."""
-    return type(original)(batch_sampler) if _is_tracker(original) else batch_sampler
+    """Return `batch_sampler`, wrapped for `predict` if `original` was, so that prediction writers get right indices."""
+    if _is_index_tracker(original):
+        return type(original)(batch_sampler)
+    return batch_sampler
 
 
-def _is_tracker(batch_sampler: Any) -> bool:
+def _is_index_tracker(batch_sampler: Any) -> bool:
     return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
 
 
+# A loader's position in a checkpoint.
+
+
 def batch_progress_in(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """The checkpoint's own counters of training batches. Its layout below "loops" is not documented."""
-    return checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
-
-
-def repeats_last_batch(trainer: Trainer) -> bool:
-    """Whether a checkpoint from `on_train_batch_end` resumes with that batch again, as before Lightning 2.5."""
-    return not hasattr(type(trainer.fit_loop.epoch_loop), "restarted_on_train_batch_end")
+    """Return the dict in which a checkpoint counts training batches, not a copy, or None if it has none."""
+    return _fit_loop_state(checkpoint).get("epoch_loop.batch_progress")
 
 
 def has_loader_state(checkpoint: dict[str, Any]) -> bool:
-    """Whether a stateful training loader saved its position in the checkpoint."""
-    return bool(checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader"))
+    """Return whether a stateful training loader saved its position in the checkpoint."""
+    loop_state = _fit_loop_state(checkpoint).get("state_dict", {})
+    return bool(loop_state.get("combined_loader"))
+
+
+def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the fit loop's part of a checkpoint. The layout below "loops" is not documented."""
+    return checkpoint.get("loops", {}).get("fit_loop", {})
+
+
+def repeats_last_batch(trainer: Trainer) -> bool:
+    """Return whether a checkpoint from `on_train_batch_end` resumes with that batch again, as before Lightning 2.5."""
+    return not hasattr(type(trainer.fit_loop.epoch_loop), "restarted_on_train_batch_end")

@@ -12,15 +12,19 @@ def step_value_of(metric: Any) -> Any:
 
 @contextmanager
 def with_step_value(metric: Any, value: Any) -> Iterator[None]:
-    latest, metric._forward_cache = metric._forward_cache, value
+    """Have Lightning log `value` as the metric's value of the step, inside this context."""
+    latest_value = metric._forward_cache
+    metric._forward_cache = value
     try:
         yield
     finally:
-        metric._forward_cache = latest
+        metric._forward_cache = latest_value
 
 
 def local_and_empty(metric: Any) -> Any:
-    """Reset the metric, and keep its `compute` from gathering the other ranks' states."""
+    """Reset the metric, keep its `compute` from gathering the other ranks' states, and return the metric."""
     metric.reset()
-    metric.sync_on_compute = metric._to_sync = False
+    metric.sync_on_compute = False
+    # `compute` reads this private copy of the setting.
+    metric._to_sync = False
     return metric

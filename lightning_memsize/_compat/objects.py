@@ -6,50 +6,69 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
 PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-# A container longer than this holds data, not state.
+"""The types whose values hold no other object."""
+
 LONGEST = 500
+"""The most items that a container of state is taken to have. A longer container holds data."""
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Its `__dict__`, without going through `__getattr__`, which configs and proxies answer for any name."""
+    """Return an object's `__dict__` itself, or a new empty dict if it has none.
+
+    The look-up does not go through `__getattr__`, which configs and proxies answer for any name.
+    """
     try:
-        return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-    except (AttributeError, TypeError):  # Proxies that are written in C.
+        if not type(value).__dictoffset__:
+            return {}
+        return object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):  # Proxies that are written in C raise these.
         return {}
 
 
 def slots_of(value: object) -> list[tuple[Any, Any]]:
-    """Each filled slot's descriptor, with its value."""
-    filled = []
+    """Return (descriptor, value) for each of an object's `__slots__` that is set."""
+    filled_slots = []
     for cls in type(value).__mro__:
-        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
+        members = vars(cls)
+        if "__slots__" not in members:
+            continue
+        for member in members.values():
+            if isinstance(member, types.MemberDescriptorType):
                 try:
-                    filled.append((slot, slot.__get__(value)))
-                except AttributeError:
+                    filled_slots.append((member, member.__get__(value)))
+                except AttributeError:  # The slot is not set.
                     continue
-    return filled
+    return filled_slots
+
+
+def closure_cells(function: Any) -> dict[str, types.CellType]:
+    """Return the cells of a function's closure, by the names of their variables."""
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def contents_of(value: Any) -> Sequence[Any]:
-    """A container's items, or else an object's attributes."""
+    """Return a container's items, a dict's values, or the values of any other object's attributes and slots."""
     # isinstance would read `__class__`, which runs code on lazy proxies.
-    kind = type(value)
-    if kind is list or kind is tuple:
+    cls = type(value)
+    if cls is list or cls is tuple:
         return value
-    if issubclass(kind, dict):
+    if issubclass(cls, dict):
         return list(dict.values(value))
-    if issubclass(kind, list | tuple | deque | set | frozenset):
+    if issubclass(cls, list | tuple | deque | set | frozenset):
         return list(value)
-    return [*attributes_of(value).values(), *(item for _, item in slots_of(value))]
+    contents = list(attributes_of(value).values())
+    for _, slot_value in slots_of(value):
+        contents.append(slot_value)
+    return contents
 
 
 def shallow_copy(value: T) -> T:
-    """Return a new object with the same attributes. One whose state is not all in its attributes is returned itself."""
+    """Return a new object with the same attributes, or the object itself if its state is not all in its `__dict__`."""
     try:
         duplicate = object.__new__(type(value))
-    except TypeError:
+    except TypeError:  # The class keeps state in C.
         return value
     if slots_of(value) or not attributes_of(value):
         return value
@@ -58,37 +77,58 @@ def shallow_copy(value: T) -> T:
 
 
 class Walker:
-    """Finds what can be reached from a root. It enters each object once, and takes a bounded time for each root.
+    """A depth-first search for the objects that can be reached from a root, which takes a bounded time for each root.
 
-    `follow` is the policy: it gives what an object leads to, usually `contents_of` it or nothing.
+    `follow` returns the objects that an object leads to, usually its `contents_of` or nothing. The search goes at most
+    `deepest` levels down, and looks at no more than `most_visits` objects for each root. Once it has gone through an
+    object's items, it passes that object over, also in later walks.
+
+    A container with more than `LONGEST` items is sampled at even intervals, and each sample is weighted to stand for
+    the items that were skipped. A list of 2,000 tensors thus gives 500 of them, each with a weight of 4. If the visits
+    run out when half of the root's items have been seen, all weights are doubled.
     """
 
     def __init__(self, follow: Callable[[Any], Sequence[Any]], *, deepest: int, most_visits: int) -> None:
         self.entered: set[int] = set()
-        self._follow, self._deepest, self._most_visits = follow, deepest, most_visits
+        """The ids of the objects whose items have been gone through. A caller adds ids to keep objects out."""
+        self._follow = follow
+        self._deepest = deepest
+        self._most_visits = most_visits
         self._visits_left = 0
 
     def walk(self, root: Any) -> list[tuple[Any, float]]:
-        """Each object, with how many it stands for: more than one where a long container was only sampled."""
-        found: list[tuple[Any, float]] = []
-        self._visits_left = self._most_visits
-        covered = self._visit(root, 0, 1.0, found)
-        return found if covered == 1 else [(value, weight / covered) for value, weight in found]
+        """Return (object, weight) for the root and for each object that it leads to, except those of `PLAIN` types.
 
-    def _visit(self, value: Any, depth: int, weight: float, found: list[tuple[Any, float]]) -> float:
-        """Returns the share of the value's items that there was time for."""
+        The weight is the number of objects that this object stands for.
+        """
+        reached: list[tuple[Any, float]] = []
+        self._visits_left = self._most_visits
+        covered_share = self._visit(root, 0, 1.0, reached)
+        if covered_share == 1:
+            return reached
+        return [(value, weight / covered_share) for value, weight in reached]
+
+    def _visit(self, value: Any, depth: int, weight: float, reached: list[tuple[Any, float]]) -> float:
+        """Add a value and what it leads to to `reached`. Return the share of its items that there were visits for."""
         self._visits_left -= 1
         if type(value) in PLAIN or id(value) in self.entered:
             return 1.0
-        found.append((value, weight))
-        items = self._follow(value) if depth < self._deepest else ()
-        if not items or (len(items) > LONGEST and type(items[0]) in PLAIN and type(items[-1]) in PLAIN):
+        reached.append((value, weight))
+        if depth >= self._deepest:
             return 1.0
+        items = self._follow(value)
+        if not items:
+            return 1.0
+        item_count = len(items)
+        # A long container that starts and ends with numbers or strings is taken to hold nothing else.
+        if item_count > LONGEST and type(items[0]) in PLAIN and type(items[-1]) in PLAIN:
+            return 1.0
+
         self.entered.add(id(value))
-        count = min(len(items), LONGEST)
-        stride = len(items) / count
-        for index in range(count):
-            self._visit(items[int(index * stride)], depth + 1, weight * stride, found)
+        sample_count = min(item_count, LONGEST)
+        stride = item_count / sample_count
+        for index in range(sample_count):
+            self._visit(items[int(index * stride)], depth + 1, weight * stride, reached)
             if self._visits_left <= 0:
-                return (index + 1) / count
+                return (index + 1) / sample_count
         return 1.0

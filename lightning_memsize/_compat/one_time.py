@@ -1,34 +1,57 @@
-"""Things that happen once in a process: imports, and the choice of Lightning's logger."""
+"""Private names behind what happens once in a process: a module's first import, and Lightning's choice of a logger."""
 
 import importlib
 import logging
 import sys
+from types import FrameType
 from typing import Any
 
 from lightning_utilities.core import rank_zero
 
-_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+_UNIFIED_PACKAGE = "lightning.pytorch"
+_STANDALONE_PACKAGE = "pytorch_lightning"
+_LIGHTNING_PACKAGES = (_UNIFIED_PACKAGE, _STANDALONE_PACKAGE)
 
 
 def first_import() -> tuple[object, str]:
-    """What the interpreter calls for a module that is not loaded yet. No public hook runs when an import ends."""
+    """Return the function that the interpreter calls for a module that is not loaded yet, as (owner, attribute).
+
+    No public hook runs when an import ends.
+    """
     return importlib._bootstrap, "_find_and_load"
 
 
-class _CallersLog:
-    """The logger of whichever Lightning is calling."""
+def import_both_lightnings() -> None:
+    """Import `lightning.pytorch` and `pytorch_lightning`, without changing where the user's one logs.
+
+    On import, each package points the one logger of `lightning_utilities` at itself. If the user has imported either
+    package already, that choice is put back. Otherwise each message goes to the logger of the package that sends it.
+    """
+    user_has_chosen = any(name in sys.modules for name in _LIGHTNING_PACKAGES)
+    previous_logger = rank_zero.log
+    for name in _LIGHTNING_PACKAGES:
+        importlib.import_module(name)
+    if user_has_chosen:
+        rank_zero.log = previous_logger
+    else:
+        rank_zero.log = _CallersLogger()  # type: ignore[assignment]
+
+
+class _CallersLogger:
+    """A proxy for the logger of whichever Lightning package is calling."""
 
     def __getattr__(self, name: str) -> Any:
-        frame: Any = sys._getframe()
-        while frame and not frame.f_globals.get("__name__", "").startswith(_LIGHTNINGS):
-            frame = frame.f_back
-        package = _LIGHTNINGS[bool(frame and frame.f_globals["__name__"].startswith(_LIGHTNINGS[1]))]
-        return getattr(logging.getLogger(f"{package}.utilities.rank_zero"), name)
+        logger = logging.getLogger(f"{_calling_package()}.utilities.rank_zero")
+        return getattr(logger, name)
 
 
-def import_both_lightnings() -> None:
-    """Each package points one shared logger at itself, which must not move the user's."""
-    is_chosen, log = any(name in sys.modules for name in _LIGHTNINGS), rank_zero.log
-    for name in _LIGHTNINGS:
-        importlib.import_module(name)
-    rank_zero.log = log if is_chosen else _CallersLog()  # type: ignore[assignment]
+def _calling_package() -> str:
+    """Return the Lightning package that is innermost on the stack, or the unified one if neither is on it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module_name = frame.f_globals.get("__name__", "")
+        for package in _LIGHTNING_PACKAGES:
+            if module_name.startswith(package):
+                return package
+        frame = frame.f_back
+    return _UNIFIED_PACKAGE

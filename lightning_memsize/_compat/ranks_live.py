@@ -1,4 +1,4 @@
-"""Private names of DDP, process groups and DeepSpeed, for running more than one micro-batch in a live step."""
+"""Private names of process groups, FSDP2, DDP and DeepSpeed, for running more than one micro-batch in a live step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+# No rank sends a message with this tag, so a receive with it times out.
 _UNUSED_TAG = 2**30
 
 
 def collectives_so_far() -> int:
-    """Return a count that rises with each collective that this rank starts. Reading it waits for nothing."""
+    """Return a count that rises with each collective that this rank starts. Reading the count waits for nothing."""
     count = 0
+    # torch has no public list of the process groups.
     for group in torch.distributed.distributed_c10d._world.pg_map:
         # Only gloo, NCCL and UCC keep count.
         with suppress(RuntimeError):
@@ -22,33 +24,38 @@ def collectives_so_far() -> int:
 
 
 def abort_collectives() -> None:
-    """Close this rank's connections, so that the others get an error even while its process lives on."""
+    """Close this rank's connections, so that the other ranks get an error even while its process lives on."""
     for group in list(torch.distributed.distributed_c10d._world.pg_map):
         with suppress(Exception):
             if torch.distributed.get_backend(group) == "gloo":
-                # gloo's `abort` does nothing. But it closes every connection when a receive times out.
-                peer = (group.rank() + 1) % group.size()
-                group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                _abort_gloo(group)
             else:
                 group.abort()
 
 
+def _abort_gloo(group: Any) -> None:
+    """Let a receive time out, which raises, and makes gloo close every connection. gloo's `abort` does nothing."""
+    peer = (group.rank() + 1) % group.size()
+    group.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
 def is_fsdp_root(module: Any) -> bool:
-    """Return whether FSDP2 has made this module a root, as it does with each that is called outside any other."""
+    """Return whether FSDP2 has made a sharded module a root, as it does with each that is called outside any other."""
     return bool(module._get_fsdp_state()._is_root)
 
 
 def inner_forward(ddp: DistributedDataParallel) -> tuple[object, str]:
-    """Return what calls the module, between DDP's own work before and after it, as (owner, attribute)."""
+    """Return the method that calls the module, between DDP's own work before and after it, as (owner, attribute)."""
     return ddp, "_run_ddp_forward"
 
 
 def reduced_weights(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    """Return the weights whose gradients DDP reduces. `parameters()` also has those that DDP was told to ignore."""
     return [weight for weight in ddp._module_parameters if weight.requires_grad]
 
 
 def is_timing_its_graph(ddp: DistributedDataParallel) -> bool:
-    """Return whether this is the first step under `static_graph`, which reduces only at the end of backward."""
+    """Return whether DDP is in its first step under `static_graph`, which reduces only at the end of backward."""
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
 
 
@@ -59,9 +66,13 @@ def check_reduced(ddp: DistributedDataParallel) -> None:
 
 @contextmanager
 def before_the_boundary(engine: Any) -> Iterator[None]:
-    """Tell DeepSpeed that more backward passes follow before its step. Its public call cannot be taken back."""
-    earlier, engine._is_gradient_accumulation_boundary = engine._is_gradient_accumulation_boundary, False
+    """Tell a DeepSpeed engine that more backward passes follow before its step.
+
+    The engine's public `set_gradient_accumulation_boundary` cannot be taken back.
+    """
+    previous_value = engine._is_gradient_accumulation_boundary
+    engine._is_gradient_accumulation_boundary = False
     try:
         yield
     finally:
-        engine._is_gradient_accumulation_boundary = earlier
+        engine._is_gradient_accumulation_boundary = previous_value

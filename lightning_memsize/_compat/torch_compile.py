@@ -1,4 +1,7 @@
-"""Private torch names for finding what `torch.compile` was applied to."""
+"""Private torch names for finding what `torch.compile` was applied to, and for applying it again.
+
+Importing this module does not import Dynamo, which is slow. So Dynamo's classes are recognised by their names.
+"""
 
 import sys
 from collections.abc import Callable
@@ -7,65 +10,105 @@ from typing import Any
 
 import torch
 
+from lightning_memsize._compat.objects import closure_cells
 from lightning_memsize.records.trace import STEPS
 
-_MODULE = "torch._dynamo.eval_frame"
+# The module that defines the wrappers that `torch.compile` and `torch.compiler.disable` return.
+_EVAL_FRAME = "torch._dynamo.eval_frame"
 
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
-    """The module inside the wrapper that `torch.compile(module)` returns."""
-    return dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's has no `get`.
+    """Return the module inside a wrapper that `torch.compile(module)` returned, or None for any other module."""
+    # The `_modules` of a TorchScript module has no `get`.
+    submodules = dict(module._modules.items())
+    return submodules.get("_orig_mod")
 
 
 def compile_as(wrapper: Any, module: torch.nn.Module) -> None:
     """Compile `module` in place, with the options of the `wrapper` that `torch.compile(module)` returned."""
-    module._compiled_call_impl = wrapper.dynamo_ctx(module._call_impl)
-    # As `Trainer` does with a compiled LightningModule.
-    for name in ("forward", *STEPS.values()) if hasattr(module, "training_step") else ():
-        setattr(module, name, wrapper.dynamo_ctx(getattr(module, name)))
+    compiler = wrapper.dynamo_ctx
+    module._compiled_call_impl = compiler(module._call_impl)
+    if hasattr(module, "training_step"):
+        # `Trainer` does the same with a compiled LightningModule.
+        for name in ("forward", *STEPS.values()):
+            setattr(module, name, compiler(getattr(module, name)))
 
 
 def is_compiler(value: object) -> bool:
-    """Whether it holds the options of one call of `torch.compile`. Calling it applies them to a function."""
-    return type(value).__module__ == _MODULE and type(value).__name__ == "OptimizeContext"
+    """Return whether a value holds the options of one call of `torch.compile`.
+
+    Calling such a value on a function compiles the function with those options.
+    """
+    cls = type(value)
+    return cls.__module__ == _EVAL_FRAME and cls.__name__ == "OptimizeContext"
 
 
 def uncompiled(function: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """What `torch.compile` was given, and what applies the same options to another function."""
-    if function.__globals__.get("__name__") != _MODULE:
+    """Take apart a function that `torch.compile` returned, or return None for any other function.
+
+    The parts are the function that `torch.compile` was given, and a compiler that applies the same options to another.
+    """
+    if function.__globals__.get("__name__") != _EVAL_FRAME:
         return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if {"self", "fn"} <= cells.keys() and is_compiler(compiler := cells["self"].cell_contents):
-        return cells["fn"].cell_contents, compiler
-    return None
+    # The wrapper is a closure of `_TorchDynamoContext.__call__(self, fn)`.
+    cells = closure_cells(function)
+    if "self" not in cells or "fn" not in cells:
+        return None
+    compiler = cells["self"].cell_contents
+    if not is_compiler(compiler):
+        return None
+    return cells["fn"].cell_contents, compiler
 
 
 def compile_entry() -> tuple[object, str]:
-    """What each call of a compiled function passes its callback through, as (owner, attribute)."""
-    return sys.modules[_MODULE], "_callback_from_stance"
+    """Return what each call of a compiled function passes Dynamo's callback through, as (owner, attribute)."""
+    return sys.modules[_EVAL_FRAME], "_callback_from_stance"
 
 
 def backend_name(callback: Any) -> str | None:
-    """Of such a callback. None for `torch.compiler.disable`, and inside an op that only traces with Dynamo."""
+    """Return the name of the backend behind one of Dynamo's callbacks, such as "inductor".
+
+    The result is None for `torch.compiler.disable`, and inside a higher-order op that only traces with Dynamo.
+    """
     from torch._higher_order_ops import utils
 
-    if not callback or getattr(utils, "_in_hop_compile", bool)():
+    if not callback:
         return None
+    # Older releases do not have this function.
+    is_in_higher_order_op = getattr(utils, "_in_hop_compile", None)
+    if is_in_higher_order_op is not None and is_in_higher_order_op():
+        return None
+
     backend = callback
-    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "_torchdynamo_orig_callable", None)):
+    while inner := _wrapped_backend(backend):
         backend = inner
-    return str(getattr(backend, "compiler_name", "")) or getattr(backend, "__name__", type(backend).__name__)
+    if compiler_name := str(getattr(backend, "compiler_name", "")):
+        return compiler_name
+    return getattr(backend, "__name__", type(backend).__name__)
+
+
+def _wrapped_backend(wrapper: Any) -> Any:
+    """Return what one of Dynamo's layers around a backend wraps, or None for the backend itself."""
+    if hasattr(wrapper, "_torchdynamo_orig_backend"):
+        return wrapper._torchdynamo_orig_backend
+    # Older releases use this name.
+    return getattr(wrapper, "_torchdynamo_orig_callable", None)
 
 
 def is_compiled_code(caller_of: str) -> bool:
-    """Whether the innermost running function of this name was called from code that the real run compiles."""
+    """Return whether the innermost running function named `caller_of` was called from code that the real run compiles.
+
+    The nearest wrapper of Dynamo's further up the stack decides: one from `torch.compile` or one that disables it.
+    """
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != caller_of:
+    while frame is not None and frame.f_code.co_name != caller_of:
         frame = frame.f_back
-    while frame:
-        if frame.f_globals.get("__name__") == _MODULE:
+    while frame is not None:
+        if frame.f_globals.get("__name__") == _EVAL_FRAME:
             context = frame.f_locals.get("self")
-            if is_compiler(context) or type(context).__name__ == "DisableContext":
-                return is_compiler(context)
+            if is_compiler(context):
+                return True
+            if type(context).__name__ == "DisableContext":
+                return False
         frame = frame.f_back
     return False

@@ -1,4 +1,8 @@
-"""Private torch names through which `torch.cuda` reaches the driver."""
+"""Private torch names through which `torch.cuda` reaches the driver.
+
+The public functions are often imported by name, so replacing those would miss callers. Each of them looks up one of
+these private names at every call.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +13,8 @@ import torch
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch, answer, ignore
 
-_CALLS_OF_HANDLES = {
+# The methods by which an existing stream, event or graph calls the driver, without asking whether it has been started.
+_METHODS_THAT_CALL_THE_DRIVER = {
     torch.cuda.Stream: ("synchronize", "wait_event", "wait_stream"),
     torch.cuda.Event: ("record", "synchronize", "wait"),
     torch.cuda.CUDAGraph: ("capture_begin", "capture_end", "replay", "reset"),
@@ -17,32 +22,36 @@ _CALLS_OF_HANDLES = {
 
 
 def hide_gpus(count: int) -> None:
-    """Have `torch.cuda` count so many GPUs, take none for started, and refuse to start one. This is for good.
+    """Have `torch.cuda` report `count` GPUs, take none for started, and refuse to start one. This is never undone.
 
     No public call does that in a fork: `CUDA_VISIBLE_DEVICES` is read only when the driver starts.
     """
-
-    def refuse() -> None:
-        raise RuntimeError("the GPU cannot be used while memory is planned")
-
     values: dict[tuple[Any, str], Any] = {
         (torch._C, "_cuda_getDeviceCount"): answer(count),
         (torch.cuda, "_cached_device_count"): count,
         (torch.cuda, "_initialized"): False,
-        (torch.cuda, "_lazy_init"): refuse,
+        (torch.cuda, "_lazy_init"): _refuse_to_start,
+        # A fork inherits its parent's streams and events. Their work counts as finished.
+        (torch.cuda.Stream, "query"): answer(True),
+        (torch.cuda.Event, "query"): answer(True),
     }
-    # The parent's streams, events and graphs call the driver without asking whether it has been started.
-    for owner, names in _CALLS_OF_HANDLES.items():
-        values.update({(owner, name): ignore for name in names})
-    values[torch.cuda.Stream, "query"] = answer(True)
-    values[torch.cuda.Event, "query"] = answer(True)
+    for cls, method_names in _METHODS_THAT_CALL_THE_DRIVER.items():
+        for name in method_names:
+            values[cls, name] = ignore
     for (owner, name), value in values.items():
         Patch(Effect.NO_DRIVER, owner, name, value)
 
 
+def _refuse_to_start() -> None:
+    raise RuntimeError("the GPU cannot be used while memory is planned")
+
+
 @contextmanager
 def without_driver(properties: Any, count: int = 1) -> Iterator[None]:
-    """Have `torch.cuda` describe these cards, also through names that were imported from it earlier."""
+    """Have `torch.cuda` describe `count` GPUs with these properties, and neither start nor wait for a real one.
+
+    The current device is always the first. A build of torch without CUDA gives the same description.
+    """
     values = {
         (torch._C, "_cuda_getDeviceCount"): answer(count),
         (torch._C, "_cuda_getDevice"): answer(0),

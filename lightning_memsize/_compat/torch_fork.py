@@ -7,20 +7,27 @@ from pathlib import Path
 
 import torch
 
-# The name that torch/csrc/autograd/engine.cpp gives each device's thread.
-_AUTOGRAD_THREAD = b"pt_autograd_"
+# The start of the name that torch/csrc/autograd/engine.cpp gives each device's thread.
+_AUTOGRAD_THREAD_PREFIX = b"pt_autograd_"
 
 
 def has_autograd_threads() -> bool:
-    """Whether a backward has run with a GPU present. Trying one would start those threads, and the driver too."""
-    for thread in os.listdir("/proc/self/task"):
+    """Return whether autograd has started its threads, as it does at the first backward pass with a GPU present.
+
+    The answer comes from Linux's list of threads. Trying a backward pass would start the threads, and the driver too.
+    """
+    for thread_id in os.listdir("/proc/self/task"):
         with suppress(OSError):  # The thread has ended meanwhile.
-            if Path("/proc/self/task", thread, "comm").read_bytes().startswith(_AUTOGRAD_THREAD):
+            thread_name = Path("/proc/self/task", thread_id, "comm").read_bytes()
+            if thread_name.startswith(_AUTOGRAD_THREAD_PREFIX):
                 return True
     return False
 
 
 def use_one_mkl_thread() -> None:
-    """MKL is linked into torch's own library, where threadpoolctl does not look for it."""
+    """Have MKL compute on the calling thread alone.
+
+    MKL is linked into torch's own library, where threadpoolctl does not look for it.
+    """
     with suppress(OSError, AttributeError):  # Not every build has MKL.
         ctypes.CDLL(torch._C.__file__).MKL_Set_Num_Threads_Local(1)

@@ -15,12 +15,16 @@ from lightning_memsize._compat.patching import Patch
 
 Stats = dict[str, Any]
 """The nested statistics of one device, as `torch.cuda.memory_stats_as_nested_dict` returns them."""
+
 Read = Callable[[int], Stats]
+"""A function that returns the statistics of the device with this index."""
+
 Reset = Callable[[int], None]
+"""A function that resets the peaks of the device with this index."""
 
 
 def can_intercept() -> bool:
-    """Return whether this torch has the functions, which a build without CUDA does not."""
+    """Return whether torch has the functions that read and reset the peaks. A build without CUDA does not."""
     return hasattr(torch._C, "_cuda_memoryStats") and hasattr(torch._C, "_cuda_resetPeakMemoryStats")
 
 
@@ -30,13 +34,16 @@ def allocator_functions() -> tuple[Read, Reset]:
 
 
 def intercept(on_read: Callable[[Read, int], Stats], on_reset: Callable[[Reset, int], None]) -> None:
-    """Send all later reads and resets for CUDA to `on_read(original, index)` and `on_reset(original, index)`."""
+    """Send all later reads and resets for CUDA to `on_read(original, index)` and `on_reset(original, index)`.
+
+    The patches are never undone.
+    """
     _replace("_cuda_memoryStats", on_read)
     _replace("_cuda_resetPeakMemoryStats", on_reset)
     # Older releases have no memory statistics in torch.accelerator.
     if not hasattr(torch._C, "_accelerator_getDeviceStats"):
         return
-    # A plug-in's device can take CUDA's place there.
+    # A plug-in's device can take CUDA's place in torch.accelerator.
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type == "cuda":
         _replace("_accelerator_getDeviceStats", on_read)
@@ -44,6 +51,7 @@ def intercept(on_read: Callable[[Read, int], Stats], on_reset: Callable[[Reset, 
 
 
 def _replace(name: str, replacement: Callable[[Any, int], Any]) -> None:
+    """Send calls of a function in `torch._C` to `replacement(original, index)`."""
     original = getattr(torch._C, name)
 
     # Dynamo skips torch's own frames, but would compile this one when a compiled step reads a counter.

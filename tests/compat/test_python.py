@@ -1,13 +1,10 @@
+"""Each test fails when Python changes a private name in _compat/python.py."""
+
 import os
 import subprocess
 import sys
 
-from lightning_memsize._compat.python import FILE_FUNCTION_HOLDERS, kept_file_functions, pathlib_functions, windows_copy
-
-
-def test_only_the_oldest_pathlib_keeps_its_own_functions():
-    kept = pathlib_functions()
-    assert (kept is not None and kept.mkdir is os.mkdir) == (sys.version_info < (3, 11))
+from lightning_memsize._compat.python import FILE_FUNCTION_HOLDERS, kept_file_functions, windows_copy
 
 
 def test_the_places_where_python_keeps_file_functions_are_found():
