@@ -1,16 +1,10 @@
-import importlib
+"""Each test fails when Lightning changes a private name in _compat/lightning_script.py."""
 
-import pytest
 from lightning.fabric import Fabric
 from torch import nn
 
-from lightning_memsize._compat import lightning_script as script
+from lightning_memsize._compat import lightning_script
 from tests.truth import QUIET
-
-
-@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
-def package(request):
-    return importlib.import_module(request.param)
 
 
 def test_connector_takes_the_hardware_arguments_by_keyword(package, monkeypatch):
@@ -21,7 +15,7 @@ def test_connector_takes_the_hardware_arguments_by_keyword(package, monkeypatch)
         seen.update(arguments)
         return {**arguments, "accelerator": "cpu", "devices": 1}
 
-    with script.hardware_arguments_rewritten(package, rewrite):
+    with lightning_script.hardware_arguments_rewritten(package, rewrite):
         package.Trainer(accelerator="gpu", logger=False)
     assert (seen["accelerator"], seen["devices"]) == ("gpu", 8)
     assert {"strategy", "num_nodes", "precision", "plugins"} <= set(seen)
@@ -45,20 +39,20 @@ def test_barrier_lies_between_setup_and_configure_model(package):
             pass
 
     package.Trainer(**QUIET, strategy=Strategy()).predict(Model(), [0])
-    assert calls[calls.index("setup") :][:3] == ["setup", script.AFTER_SETUP_HOOKS, "configure_model"]
+    assert calls[calls.index("setup") :][:3] == ["setup", lightning_script.AFTER_SETUP_HOOKS, "configure_model"]
 
 
 def test_own_precision_plugin(package):
     plugin = package.plugins.HalfPrecision()
-    assert script.own_precision_plugin(package.strategies.DDPStrategy(precision_plugin=plugin)) is plugin
-    assert script.own_precision_plugin(package.strategies.DDPStrategy()) is None
+    assert lightning_script.own_precision_plugin(package.strategies.DDPStrategy(precision_plugin=plugin)) is plugin
+    assert lightning_script.own_precision_plugin(package.strategies.DDPStrategy()) is None
 
 
 def test_deepspeed_strategy_can_be_built(package):
-    with script.deepspeed_strategy_without_deepspeed(package):
+    with lightning_script.deepspeed_strategy_without_deepspeed(package):
         strategy = package.strategies.DeepSpeedStrategy(stage=3)
     assert strategy.config["zero_optimization"]["stage"] == 3
 
 
 def test_fabric_wraps_a_module_in_this_class():
-    assert type(Fabric(accelerator="cpu").setup(nn.Linear(1, 1))).__name__ == script.FABRIC_WRAPPER
+    assert type(Fabric(accelerator="cpu").setup(nn.Linear(1, 1))).__name__ == lightning_script.FABRIC_WRAPPER

@@ -1,6 +1,5 @@
 """Each test fails when a private Lightning name in _compat/lightning_steps.py stops meaning what we rely on."""
 
-import importlib
 from functools import partial
 
 import lightning.pytorch as pl
@@ -10,16 +9,11 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeWarning, estimate
 from lightning_memsize._compat import lightning_steps
-from lightning_memsize._compat import lightning_steps as shell
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize.micro_batches.snapshot import copies_of, put_back
+from tests.plan.trainer.runs import Net, dataset, trainer_with
 from tests.rehearsal.cases import Lit, mlp, rows, squared
 from tests.truth import QUIET
-
-
-@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
-def package(request):
-    return importlib.import_module(request.param)
 
 
 def test_steps_by_hand_match_a_real_fit(package):
@@ -44,24 +38,25 @@ def test_steps_by_hand_match_a_real_fit(package):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return batch * 2
 
-    real, by_hand = Module(), Module()
+    real = Module()
+    by_hand = Module()
     options = {**QUIET, "max_epochs": 1, "accumulate_grad_batches": 2, "limit_val_batches": 0}
     package.Trainer(**options).fit(real, Data())
     trainer = package.Trainer(**options)
     assert package_of(trainer) is package_of(by_hand) is package
-    shell.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100)
+    lightning_steps.attach(trainer, by_hand, Data(), torch.device("cpu"), batches=100)
     trainer.strategy.setup_optimizers(trainer)
     for index in range(4):
-        shell.set_batch_index(trainer, index)
-        shell.train_on(trainer, shell.transfer(trainer, torch.ones(2), 0), index, index)
+        lightning_steps.set_batch_index(trainer, index)
+        lightning_steps.train_on(trainer, lightning_steps.transfer(trainer, torch.ones(2), 0), index, index)
     assert torch.equal(by_hand.weight, real.weight)
     assert trainer.num_training_batches == 100
-    assert shell.infer_on(trainer, "validation_step", torch.ones(2), (0,)) == 2
+    assert lightning_steps.infer_on(trainer, "validation_step", torch.ones(2), (0,)) == 2
 
 
 def test_entry_point_callbacks_come_from_one_function(package, monkeypatch):
     callback = package.Callback()
-    monkeypatch.setattr(*shell.entry_point_loader(package), lambda *args: [callback])
+    monkeypatch.setattr(*lightning_steps.entry_point_loader(package), lambda *args: [callback])
     assert callback in package.Trainer(**QUIET).callbacks
 
 
@@ -76,10 +71,10 @@ def test_a_release_without_a_private_name_costs_only_the_trace(name, monkeypatch
 
 
 def test_the_placeholder_for_no_optimizer_is_left_out():
-    trainer = importlib.import_module("lightning.pytorch").Trainer(**QUIET, max_steps=1)
+    trainer = pl.Trainer(**QUIET, max_steps=1)
     with pytest.warns(UserWarning, match="no optimizer"):
         trainer.fit(Lit(mlp(), squared, lambda *args, **kwargs: None), iter([rows(1)]))
-    assert (len(trainer.optimizers), shell.real_optimizers(trainer)) == (1, [])
+    assert (len(trainer.optimizers), lightning_steps.real_optimizers(trainer)) == (1, [])
 
 
 def test_the_parts_of_a_closure_run_one_by_one_and_logs_can_be_put_back():
@@ -117,9 +112,49 @@ def test_the_parts_of_a_closure_run_one_by_one_and_logs_can_be_put_back():
         closure.closure = run
         return closure
 
-    module, trainer = Module(), pl.Trainer(**QUIET, max_epochs=1, accumulate_grad_batches=2)
+    module = Module()
+    trainer = pl.Trainer(**QUIET, max_epochs=1, accumulate_grad_batches=2)
     owner, name = lightning_steps.closure_maker(trainer)
     setattr(owner, name, partial(make, getattr(owner, name)))
     trainer.fit(module, DataLoader(torch.arange(4.0).repeat(2), 4))
     assert module.weight.item() == -3 and seen == [True, "on_before_backward", False, "on_before_backward"]
     assert {name: value.item() for name, value in trainer.callback_metrics.items()} == {"mean": 1, "sum": 2, "max": 1}
+
+
+def test_hooks_are_called_through_two_functions(monkeypatch):
+    called_hooks = []
+
+    def record(original, trainer, hook, *args, **kwargs):
+        called_hooks.append(hook)
+        return original(trainer, hook, *args, **kwargs)
+
+    for owner, name in lightning_steps.hook_callers(pl):
+        monkeypatch.setattr(owner, name, partial(record, getattr(owner, name)))
+    trainer_with().fit(Net(), DataLoader(dataset(), 64))
+    assert called_hooks.count("on_before_backward") == 2
+
+
+def test_log_takes_its_defaults_from_the_hook_that_we_name():
+    class Module(Net):
+        def training_step(self, batch):
+            with lightning_steps.logging_from(self, "on_train_epoch_end"):
+                self.log("size", float(len(batch[0])))
+            assert lightning_steps.running_hook(self) == "training_step"
+            return self.loss(batch)
+
+    trainer = trainer_with()
+    trainer.fit(Module(), DataLoader(dataset(6), 4))
+    # From the step, the last value would be logged. From the epoch's end, it is the mean over the samples.
+    assert trainer.callback_metrics["size"].item() == pytest.approx((4 * 4 + 2 * 2) / 6)
+
+
+def test_saving_hyperparameters_adds_only_internals(package):
+    class Module(package.LightningModule):
+        def __init__(self, width=1):
+            super().__init__()
+            self.save_hyperparameters()
+            self.count = 0
+
+    other_names = vars(Module()).keys() - lightning_steps.module_internals(package)
+    # `_hparams_name` is a string or None, so it holds nothing that a step could change.
+    assert other_names - {"_hparams_name"} == {"count"}

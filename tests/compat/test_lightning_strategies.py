@@ -1,3 +1,5 @@
+"""Each test fails when Lightning changes a private name in _compat/lightning_strategies.py."""
+
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
 
 from lightning_memsize._compat.lightning_strategies import deepspeed_config, saves_whole
@@ -5,7 +7,8 @@ from lightning_memsize._compat.lightning_strategies import deepspeed_config, sav
 
 def test_deepspeeds_config_is_filled_in_once():
     """Without DeepSpeed the strategy cannot be constructed, so it gets just what this reads."""
-    strategy, calls = DeepSpeedStrategy.__new__(DeepSpeedStrategy), []
+    strategy = DeepSpeedStrategy.__new__(DeepSpeedStrategy)
+    calls = []
     vars(strategy).update(config={}, _config_initialized=False, _format_config=lambda: calls.append("filled"))
     assert deepspeed_config(strategy) is deepspeed_config(strategy) is strategy.config
     assert calls == ["filled"]

@@ -1,3 +1,5 @@
+"""Each test fails when NumPy changes a private name in _compat/numpy_files.py."""
+
 import numpy as np
 
 from lightning_memsize._compat.numpy_files import numpy_openers

@@ -1,4 +1,4 @@
-"""The private names in _compat/one_time.py."""
+"""Each test fails when Python changes a private name in _compat/one_time.py."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,8 @@ from lightning_memsize._compat.one_time import first_import
 
 
 def test_a_first_import_goes_through_one_function(monkeypatch):
-    (owner, name), seen = first_import(), []
+    owner, name = first_import()
+    seen = []
     original = getattr(owner, name)
     Path("never_imported.py").touch()
     monkeypatch.syspath_prepend(Path.cwd())

@@ -1,3 +1,5 @@
+"""Tests of _compat/patching.py, and that _compat/effects.py lists what the package really does."""
+
 import builtins
 import logging
 import pickle
@@ -75,7 +77,9 @@ def callables():
 
 
 def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(monkeypatch):
-    seen, patched, construct = Witness(), [], Patch.__init__
+    seen = Witness()
+    patched = []
+    construct = Patch.__init__
 
     def loss_fn(module, batch):
         seen[:] = [{key: id(item) for key, item in callables().items()}, set(patched)]
@@ -95,7 +99,7 @@ def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(mon
     during, patched_in_child = seen
     changed = {key for key, item in before.items() if during.get(key) != id(item)}
     assert (id(torch), "save") in changed
-    # Effect.FAKE_GROUP and Effect.FORCE_EAGER go through torch's own switches, which change no function.
+    # Effect.FAKE_GROUP goes through torch's own calls, which change no function.
     assert [name for _, name in changed - patched_in_child] == []
     after = callables()
     assert [key[1] for key, item in before.items() if after.get(key) is not item] == []
@@ -106,3 +110,11 @@ def test_an_object_that_makes_its_attributes_up_still_has_one_after_a_patch():
     before = logger.log_metrics
     patch(Effect.MUTED_LOGGERS, logger, "log_metrics", print).undo()
     assert logger.log_metrics is before
+
+
+def test_a_patch_that_was_pickled_with_its_object_can_be_undone():
+    greeter = Greeter()
+    with patch(Effect.SCALING, greeter, "greet", loudly) as change:
+        copied_greeter, copied_change = pickle.loads(pickle.dumps((greeter, change)))
+    copied_change.undo()
+    assert vars(copied_greeter) == {}

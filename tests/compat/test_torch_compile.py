@@ -1,8 +1,9 @@
+"""Each test fails when torch changes a private name in _compat/torch_compile.py."""
+
 import torch
 from torch import nn
 
 from lightning_memsize._compat import torch_compile
-from lightning_memsize._compat.autograd_walk import gradients
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patch
 
@@ -33,24 +34,14 @@ def test_a_call_of_compiled_code_is_seen_with_its_backend():
     assert list(filter(None, names)) == ["inductor", "aot_eager"]
 
 
-class Twice(torch.autograd.Function):
-    @staticmethod
-    def forward(context, factor, x):
-        return x * factor, x + 1
+def test_a_module_is_compiled_in_place_with_the_options_of_a_wrapper():
+    backend_names = []
 
-    @staticmethod
-    def backward(context, first, second):
-        return None, 2 * first + second
+    def enter(original, callback):
+        backend_names.append(torch_compile.backend_name(callback))
 
-
-def test_the_walk_gives_the_gradients_of_the_engine():
-    x, bias, unused = (torch.randn(shape, requires_grad=True) for shape in ((3, 4), (4,), (2,)))
-
-    def outputs():
-        hidden = (x + bias).double().sin()
-        left, _ = Twice.apply(2, hidden)[0].chunk(2, dim=1)
-        return (left * left).sum(), hidden.float()
-
-    given, inputs = (torch.tensor(3.0).double(), torch.ones(3, 4)), (x, bias, unused)
-    expected = torch.autograd.grad(outputs(), inputs, given, allow_unused=True)
-    torch.testing.assert_close(gradients(outputs(), given, False, False, inputs), expected)
+    module = nn.Linear(2, 2)
+    torch_compile.compile_as(torch.compile(module, backend="aot_eager"), module)
+    with patch(Effect.LABELS, *torch_compile.compile_entry(), enter):
+        module(torch.ones(2))
+    assert set(filter(None, backend_names)) == {"aot_eager"}

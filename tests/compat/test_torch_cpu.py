@@ -26,7 +26,8 @@ def test_onednn_is_asked_about_half_precision():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_convolution_backend_is_the_one_that_runs(dtype):
-    image, weight = torch.ones(4, 8, 32, 32, dtype=dtype), torch.ones(8, 8, 3, 3, dtype=dtype)
+    image = torch.ones(4, 8, 32, 32, dtype=dtype)
+    weight = torch.ones(8, 8, 3, 3, dtype=dtype)
     with torch.profiler.profile() as profiler:
         F.conv2d(image, weight)
     ran = {event.name for event in profiler.events()}

@@ -53,7 +53,8 @@ def test_device_mesh_is_set():
 
 
 def test_fully_shard_is_redirected(mesh):
-    calls, module = [], nn.Linear(4, 4)
+    calls = []
+    module = nn.Linear(4, 4)
     with distributed.redirected_fully_shard(calls.append):
         assert fully_shard(module, mesh=mesh) is module
     assert type(module) is nn.Linear
@@ -61,7 +62,7 @@ def test_fully_shard_is_redirected(mesh):
     assert isinstance(fully_shard(nn.Linear(4, 4), mesh=mesh), FSDPModule)
 
 
-def test_a_mesh_for_a_card_that_is_not_here(mesh):
+def test_a_mesh_for_a_gpu_that_is_not_here(mesh):
     planned = distributed.mesh_without_devices("cuda", (1, mesh.size()))
     assert planned["tensor_parallel"].device_type == "cuda"
     assert distributed.group_size(planned["tensor_parallel"].get_group().group_name) == mesh.size()
@@ -84,7 +85,8 @@ def test_a_sharded_weight_is_known_whole(mesh):
 
 @pytest.mark.parametrize(("options", "reshards"), [({}, None), ({"reshard_after_forward": False}, False)])
 def test_a_sharded_module_is_read_and_stripped(mesh, options, reshards):
-    policy, offload = MixedPrecisionPolicy(torch.bfloat16), CPUOffloadPolicy(pin_memory=False)
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    offload = CPUOffloadPolicy(pin_memory=False)
     module = fully_shard(nn.Linear(4, 4), mesh=mesh, mp_policy=policy, offload_policy=offload, **options)
     _, arguments = distributed.fully_shard_arguments(module)
     assert arguments == {

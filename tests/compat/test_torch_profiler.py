@@ -1,9 +1,11 @@
+"""Each test fails when torch changes a private name in _compat/torch_profiler.py."""
+
 import sys
 
 import pytest
 import torch
 
-from lightning_memsize._compat import torch_profiler as allocator_events
+from lightning_memsize._compat import torch_profiler
 from lightning_memsize._compat.torch_profiler import AllocatorEvents, profiler_is_active
 
 
@@ -28,4 +30,4 @@ def test_another_profiler_takes_over(start):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux wheels were checked")
 def test_the_cpp_log_level_is_found():
-    assert allocator_events._cpp_log_level().value >= 1
+    assert torch_profiler._cpp_log_level().value >= 1

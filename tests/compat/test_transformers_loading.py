@@ -1,3 +1,5 @@
+"""Each test fails when transformers or diffusers changes a private name in _compat/transformers_loading.py."""
+
 import inspect
 
 import transformers

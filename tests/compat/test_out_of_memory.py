@@ -1,0 +1,38 @@
+"""Each test fails when _compat/out_of_memory.py no longer recognises one of torch's errors."""
+
+import pytest
+import torch
+
+from lightning_memsize._compat import out_of_memory
+
+
+def test_the_cpu_allocators_real_error_is_recognised():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert out_of_memory.is_out_of_memory(caught.value)
+    assert out_of_memory.is_on_the_host(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_certain", "is_possible"),
+    [
+        (torch.OutOfMemoryError("any text"), True, True),
+        (RuntimeError("CUDA error: out of memory"), True, True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True, True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED"), False, True),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False, False),
+        (ValueError("CUDA error: out of memory"), False, False),
+    ],
+)
+def test_errors_of_a_device(error, is_certain, is_possible):
+    assert out_of_memory.is_out_of_memory(error) == is_certain
+    assert out_of_memory.may_be_out_of_memory(error) == is_possible
+    assert not out_of_memory.is_on_the_host(error)
+
+
+def test_a_note_is_kept_where_python_keeps_its_own():
+    error = RuntimeError()
+    assert not out_of_memory.has_note(error, "MemSize")
+    out_of_memory.add_note(error, "MemSize: a note")
+    assert out_of_memory.has_note(error, "MemSize")
+    assert error.__notes__ == ["MemSize: a note"]

@@ -1,0 +1,86 @@
+"""Each test fails when a private name in _compat/ranks_live.py stops meaning what we rely on."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_memsize._compat import ranks_live
+
+
+def test_collectives_are_counted(one_rank):
+    count_before = ranks_live.collectives_so_far()
+    dist.all_reduce(torch.ones(1))
+    assert ranks_live.collectives_so_far() == count_before + 1
+
+
+def test_an_abort_gives_the_other_rank_an_error_at_once(monkeypatch):
+    """Both ranks live in this process, and only the first is entered in torch's table of groups."""
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        ours, theirs = pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=30)), [0, 1])
+    monkeypatch.setitem(dist.distributed_c10d._world.pg_map, ours, ("gloo", store))
+    waiting = theirs.allreduce([torch.ones(1)])
+    ranks_live.abort_collectives()
+    with pytest.raises(RuntimeError, match=r"Connection (closed|reset) by peer|Broken pipe"):
+        waiting.wait()
+
+
+def test_what_ddp_is_doing_can_be_read(one_rank):
+    module = nn.Linear(2, 2)
+    module.bias.requires_grad_(False)
+    ddp = DistributedDataParallel(module, static_graph=True)
+    assert ranks_live.reduced_weights(ddp) == [module.weight]
+    assert ranks_live.is_timing_its_graph(ddp)
+    inner_forward = getattr(*ranks_live.inner_forward(ddp))
+    assert torch.equal(inner_forward(torch.ones(2)), module(torch.ones(2)))
+    ddp(torch.ones(2)).sum().backward()
+    assert not ranks_live.is_timing_its_graph(ddp)
+    ranks_live.check_reduced(ddp)
+
+
+def test_ddp_calls_its_module_through_the_inner_forward(one_rank, monkeypatch):
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    monkeypatch.setattr(*ranks_live.inner_forward(ddp), lambda batch: "ours")
+    assert ddp(torch.ones(2)) == "ours"
+
+
+def test_a_reduction_that_has_not_ended_shows(one_rank):
+    ddp = DistributedDataParallel(nn.Linear(2, 2))
+    ddp(torch.ones(2))
+    ddp.module.bias.sum().backward()
+    with pytest.raises(RuntimeError, match="finished reduction"):
+        ranks_live.check_reduced(ddp)
+
+
+def test_fsdp2_knows_its_root(one_rank):
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    mesh = init_device_mesh("cpu", (1,))
+    fully_shard(module[0], mesh=mesh)
+    fully_shard(module, mesh=mesh)
+    module(torch.ones(2))
+    assert ranks_live.is_fsdp_root(module)
+    assert not ranks_live.is_fsdp_root(module[0])
+
+
+def test_the_boundary_of_an_engine_is_put_back():
+    engine = SimpleNamespace(_is_gradient_accumulation_boundary=None)
+    with ranks_live.before_the_boundary(engine):
+        assert engine._is_gradient_accumulation_boundary is False
+    assert engine._is_gradient_accumulation_boundary is None
+
+
+@pytest.mark.zoo
+def test_deepspeeds_engine_goes_by_that_attribute(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    from deepspeed import DeepSpeedEngine
+
+    for method in (DeepSpeedEngine.__init__, DeepSpeedEngine.is_gradient_accumulation_boundary):
+        assert "_is_gradient_accumulation_boundary" in method.__code__.co_names
