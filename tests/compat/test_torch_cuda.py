@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_memsize._compat.torch_cuda import release_blas_workspaces
 from lightning_memsize._compat import torch_cuda
+from lightning_memsize._compat.torch_cuda import release_blas_workspaces
 from tests.null_gpu import has_context
 
 
@@ -58,7 +58,6 @@ def test_gpus_are_described_without_a_driver():
             torch.cuda.synchronize()
             assert torch.cuda.current_device() == 0
     assert (torch.cuda.is_initialized(), torch.cuda.device_count()) == (was_initialized, count_before)
-        torch.cuda.current_stream()
 
 
 @pytest.mark.cuda
