@@ -1,4 +1,4 @@
-"""Streams, events and generators of the planned card. Nothing runs on them, so there is nothing to wait for."""
+"""Streams, events and generators of the target GPU. Nothing runs on them, so there is nothing to wait for."""
 
 import contextlib
 import itertools
@@ -12,23 +12,38 @@ from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch, answer, ignore, patch
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 
-# torch hands streams out from a pool of this size. Lower numbers than the first are those of the strategies.
-_POOL, _FIRST = 32, 100
-_REAL = (torch.Stream, torch.Event, torch.cuda.Event)
+_DEFAULT_STREAM_ID = 0
+# The numbers below this one are left for the streams of the strategies.
+_FIRST_POOLED_STREAM_ID = 100
+# torch hands streams out from a pool of this size.
+_STREAM_POOL_SIZE = 32
+
+# These are kept from the time of import, since a rehearsal replaces the names in torch.
+_REAL_STREAMS_AND_EVENTS = (torch.Stream, torch.Event, torch.cuda.Event)
 _REAL_GENERATOR = torch.Generator
 
 
-class _Planned(threading.local):
+class _ThreadState(threading.local):
+    """The fake streams of one thread. The attributes exist only inside `fake_streams`, and only on its thread."""
+
     context: TraceContext
-    current: "Stream"
-    numbers: Iterator[int]
+    current_stream: "Stream"
+    stream_counter: Iterator[int]
+
+    @property
+    def is_active(self) -> bool:
+        return hasattr(self, "context")
 
 
-_planned = _Planned()
+_state = _ThreadState()
 
 
 class Event:
-    record = wait = synchronize = staticmethod(ignore)
+    """Stands in for a CUDA event, which has always happened."""
+
+    record = staticmethod(ignore)
+    wait = staticmethod(ignore)
+    synchronize = staticmethod(ignore)
     query = staticmethod(answer(True))
     elapsed_time = staticmethod(answer(1.0))
 
@@ -37,90 +52,140 @@ class Event:
 
 
 class Stream:
-    """The allocator keeps each stream's blocks apart, so the ledger is told which one is current."""
+    """Stands in for a CUDA stream.
 
-    wait_event = wait_stream = synchronize = staticmethod(ignore)
-    query, is_capturing = staticmethod(answer(True)), staticmethod(answer(False))
-    cuda_stream = priority = 0
+    The allocator never gives one stream's blocks to another, so the ledger is told which stream is current.
+    """
+
+    wait_event = staticmethod(ignore)
+    wait_stream = staticmethod(ignore)
+    synchronize = staticmethod(ignore)
+    query = staticmethod(answer(True))
+    is_capturing = staticmethod(answer(False))
+    cuda_stream = 0
+    priority = 0
 
     def __init__(self, *args: Any, stream_id: int | None = None, **kwargs: Any) -> None:
-        self.stream_id = _FIRST + next(_planned.numbers) % _POOL if stream_id is None else stream_id
-        self.device = _planned.context.device
-        self._outer: list[Stream] = []
+        if stream_id is None:
+            stream_id = _FIRST_POOLED_STREAM_ID + next(_state.stream_counter) % _STREAM_POOL_SIZE
+        self.stream_id = stream_id
+        self.device = _state.context.device
+        self._outer_streams: list[Stream] = []
+        """The stream to go back to at the end of each open `with` block on this one."""
 
     def record_event(self, event: Event | None = None) -> Event:
         return event or Event()
 
     def __enter__(self) -> "Stream":
-        self._outer.append(_planned.current)
+        self._outer_streams.append(_state.current_stream)
         _switch_to(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _switch_to(self._outer.pop())
+        _switch_to(self._outer_streams.pop())
 
 
 def _switch_to(stream: Stream) -> None:
-    _planned.current, _planned.context.ledger.stream = stream, stream.stream_id
+    _state.current_stream = stream
+    _state.context.ledger.stream = stream.stream_id
 
 
 class _Generator(torch.Generator):
-    """It runs on the CPU, and says that it is on the card."""
+    """A generator that runs on the CPU, and says that it is on the GPU."""
 
-    shown: torch.device
-    device = property(lambda self: self.shown)
+    claimed_device: torch.device
+    device = property(lambda self: self.claimed_device)
 
 
-def _generator(device: Any = "cpu") -> torch.Generator:
+def _make_generator(device: Any = "cpu") -> torch.Generator:
     generator = _Generator()
-    generator.shown = torch.device(device)
+    generator.claimed_device = torch.device(device)
     return generator
 
 
 def stand_in_for(value: Any) -> Any:
-    """For a real stream, event or GPU's generator that the module holds. Anything else is returned as it is."""
+    """Return the stand-in for a real stream, event or GPU generator that a module holds, and any other value as it is.
+
+    Streams and events are replaced only inside `fake_streams`.
+    """
     if type(value) is _REAL_GENERATOR and value.device.type != "cpu":
-        return _generator(value.device)
-    if not hasattr(_planned, "context") or not issubclass(type(value), _REAL):
+        return _make_generator(value.device)
+    if not _state.is_active or not issubclass(type(value), _REAL_STREAMS_AND_EVENTS):
         return value
-    return Stream(stream_id=None if value.stream_id else 0) if hasattr(value, "stream_id") else Event()
+    if not hasattr(value, "stream_id"):
+        return Event()
+    if value.stream_id == _DEFAULT_STREAM_ID:
+        return Stream(stream_id=_DEFAULT_STREAM_ID)
+    return Stream()
 
 
-def _replaced(owner: Any, name: str, fake: type, make: Callable[..., Any]) -> Patch:
-    """A class whose instances come from `make` in a rehearsal. A function in its place would break `isinstance`."""
-    real = getattr(owner, name)
+def _is_for_host(fake_class: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a constructor's arguments ask for an object on the CPU, which needs no stand-in."""
+    arguments = (*args, *kwargs.values())
+    if fake_class is _Generator and not arguments:
+        return True  # A generator is on the CPU by default, unlike a stream or an event.
+    return "cpu" in map(str, arguments)
 
-    class Meta(type(real)):  # type: ignore[misc]
+
+def _replace_class(owner: Any, name: str, fake_class: type, make_fake: Callable[..., Any]) -> Patch:
+    """Replace the class `owner.name` by one that returns `make_fake(...)` when it is called in a rehearsal.
+
+    A plain function in the class's place would break `isinstance`, and code that derives from it. A class that is
+    derived from the replacement behaves as usual.
+    """
+    real_class = getattr(owner, name)
+
+    class Meta(type(real_class)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not replacement:
                 return super().__call__(*args, **kwargs)
-            on_host = "cpu" in map(str, (*args, *kwargs.values())) or (fake is _Generator and not (args or kwargs))
-            return (make if hasattr(_planned, "context") and not on_host else real)(*args, **kwargs)
+            if _state.is_active and not _is_for_host(fake_class, args, kwargs):
+                return make_fake(*args, **kwargs)
+            return real_class(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return issubclass(type(instance), (real, fake) if cls is replacement else cls)
+            if cls is replacement:
+                return issubclass(type(instance), (real_class, fake_class))
+            return issubclass(type(instance), cls)
 
-    replacement = Meta(name, (real,), {"__module__": real.__module__})
+    replacement = Meta(name, (real_class,), {"__module__": real_class.__module__})
     return Patch(Effect.FAKE_STREAMS, owner, name, replacement)
+
+
+def _current_stream(*args: Any, **kwargs: Any) -> Stream:
+    return _state.current_stream
+
+
+def _set_stream(original: Any, stream: Stream) -> None:
+    _switch_to(stream)
+
+
+def _stream_context(original: Any, stream: Stream | None) -> contextlib.AbstractContextManager[object]:
+    return stream or contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def fake_streams(context: TraceContext) -> Iterator[None]:
-    _planned.context, _planned.numbers = context, itertools.count()
-    default = _planned.current = Stream(stream_id=0)
-    functions: dict[str, Callable[..., Any]] = {
-        "current_stream": lambda *args, **kwargs: _planned.current,
-        "default_stream": answer(default),
-        "set_stream": lambda original, stream: _switch_to(stream),
-        "stream": lambda original, stream: stream or contextlib.nullcontext(),
+    """Give this thread fake streams, events and GPU generators for the length of a `with` block."""
+    _state.context = context
+    _state.stream_counter = itertools.count()
+    default_stream = Stream(stream_id=_DEFAULT_STREAM_ID)
+    _state.current_stream = default_stream
+    replacements: dict[str, Any] = {
+        "current_stream": _current_stream,
+        "default_stream": answer(default_stream),
+        "set_stream": _set_stream,
+        "stream": _stream_context,
     }
     with contextlib.ExitStack() as stack:
-        stack.callback(vars(_planned).clear)
+        stack.callback(vars(_state).clear)
         for owner in (torch.cuda, torch.accelerator):
-            for name in functions.keys() & vars(owner).keys():
-                stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, functions[name]))
+            for name, replacement in replacements.items():
+                if name in vars(owner):
+                    stack.enter_context(patch(Effect.FAKE_CUDA, owner, name, replacement))
         stack.enter_context(patch(Effect.FAKE_CUDA, torch.Tensor, "record_stream", ignore))
-        for owner, kind in itertools.product((torch, torch.cuda), (Stream, Event)):
-            stack.enter_context(_replaced(owner, kind.__name__, kind, kind))
-        stack.enter_context(_replaced(torch, "Generator", _Generator, _generator))
+        for owner in (torch, torch.cuda):
+            stack.enter_context(_replace_class(owner, "Stream", Stream, Stream))
+            stack.enter_context(_replace_class(owner, "Event", Event, Event))
+        stack.enter_context(_replace_class(torch, "Generator", _Generator, _make_generator))
         yield

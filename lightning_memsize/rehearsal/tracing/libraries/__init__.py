@@ -1,4 +1,8 @@
-"""What a rehearsal changes in other libraries, each only if the user's code imports it."""
+"""What a rehearsal changes in other libraries, each only if the user's code imports it.
+
+An adapter takes one of a library's modules and the TraceContext. It returns a context manager, at whose end its patches
+are undone.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,30 +15,35 @@ from lightning_memsize.rehearsal.tracing.libraries import (
     flash_attention,
     flex_attention,
     generation,
-    launches,
-    paging,
+    paged_optimizers,
     pretrained,
+    triton_kernels,
 )
 
-_ADAPTERS: dict[str, list[Callable[[Any, TraceContext], AbstractContextManager[object]]]] = {
-    "triton.runtime": [launches.skipped],
-    "bitsandbytes.functional": [paging.hollow_pages],
-    "torch.nn.attention.flex_attention": [flex_attention.followed],
-    "transformers.generation.utils": [generation.shortened],
-    "transformers.modeling_flash_attention_utils": [flash_attention.from_torch],
+# The adapters of each module, by the module's name.
+_ADAPTERS: dict[str, list[Callable[..., AbstractContextManager[object]]]] = {
+    "triton.runtime": [triton_kernels.skip_launches],
+    "bitsandbytes.functional": [paged_optimizers.keep_pages_on_host],
+    "torch.nn.attention.flex_attention": [flex_attention.replace_op],
+    "transformers.generation.utils": [generation.skip_middle_steps],
+    "transformers.modeling_flash_attention_utils": [flash_attention.use_torch_kernels],
     "transformers.modeling_utils": [
-        flash_attention.allowed,
-        pretrained.in_transformers,
-        partial(pretrained.never_saved, "PreTrainedModel"),
+        flash_attention.allow_without_package,
+        pretrained.load_transformers_without_weights,
+        partial(pretrained.skip_saving, "PreTrainedModel"),
     ],
-    "diffusers.models.modeling_utils": [pretrained.in_diffusers, partial(pretrained.never_saved, "ModelMixin")],
-    "diffusers.pipelines.pipeline_utils": [pretrained.in_pipelines],
-    "peft.peft_model": [partial(pretrained.never_saved, "PeftModel")],
+    "diffusers.models.modeling_utils": [
+        pretrained.load_diffusers_without_weights,
+        partial(pretrained.skip_saving, "ModelMixin"),
+    ],
+    "diffusers.pipelines.pipeline_utils": [pretrained.download_pipelines_without_weights],
+    "peft.peft_model": [partial(pretrained.skip_saving, "PeftModel")],
 }
 
 
 def adapted_libraries(context: TraceContext) -> AbstractContextManager[None]:
-    def bound(adapter: Callable[..., AbstractContextManager[object]]) -> Callable[[Any], Any]:
-        return lambda module: adapter(module, context)
-
-    return adapted({name: list(map(bound, adapters)) for name, adapters in _ADAPTERS.items()})
+    """Return a context inside which each of these libraries is adapted, at once or when it is first imported."""
+    bound_adapters: dict[str, list[Callable[[Any], AbstractContextManager[object]]]] = {}
+    for module_name, adapters in _ADAPTERS.items():
+        bound_adapters[module_name] = [partial(adapter, context=context) for adapter in adapters]
+    return adapted(bound_adapters)

@@ -15,39 +15,76 @@ from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 
 class _Attention(torch.autograd.Function):
-    """`options` are the function on scores, the block mask, the scale and the kernel's options."""
+    """Allocates what the op behind `flex_attention` does, in its fused or its unfused form.
+
+    The fused form is only its outputs, and in backward one more buffer. The unfused form runs torch's own eager code.
+    `options` holds the other arguments: the function on scores, the block mask, the scale and the kernel's options.
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, fused: bool, options: Any) -> Any:
-        ctx.fused, ctx.options = fused, options
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, is_fused: bool, options: Any) -> Any:
+        ctx.is_fused = is_fused
+        ctx.options = options
         ctx.set_materialize_grads(False)
-        if fused:
-            same = query.size(-1) == value.size(-1)
-            output = torch.empty_like(query) if same else query.new_empty(*query.shape[:-1], value.size(-1))
-            outputs = output, *(query.new_empty(query.shape[:-1], dtype=torch.float32) for _ in range(2))
+        if is_fused:
+            outputs = _fused_outputs(query, value)
         else:
-            outputs = unfused_flex()[0](query, key, value, *options)
-        ctx.save_for_backward(query, key, value, *outputs[:2])
+            unfused_forward, _ = unfused_flex()
+            outputs = unfused_forward(query, key, value, *options)
+        output, logsumexp = outputs[:2]
+        ctx.save_for_backward(query, key, value, output, logsumexp)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        *heads, output, sums = ctx.saved_tensors
-        if ctx.fused:
-            _row_sums = torch.empty_like(sums)
-            return *map(torch.empty_like, heads), None, None
-        modify, *rest = ctx.options
+    def backward(ctx: Any, *output_gradients: Any) -> Any:
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        if ctx.is_fused:
+            _row_sums = torch.empty_like(logsumexp)  # The kernel holds this buffer while it writes the gradients.
+            return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value), None, None
 
-        def joint(score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor, gradient: Tensor) -> Any:
-            return [gradient, None, None, None, None]
+        score_function, *other_options = ctx.options
+        _, unfused_backward = unfused_flex()
+        # The two empty tuples are for tensors that the score function and the mask function capture.
+        query_gradient, key_gradient, value_gradient = unfused_backward(
+            query,
+            key,
+            value,
+            output,
+            logsumexp,
+            *output_gradients[:2],
+            score_function,
+            _pass_gradient_through,
+            *other_options,
+            (),
+            (),
+        )[:3]
+        return query_gradient, key_gradient, value_gradient, None, None
 
-        return *unfused_flex()[1](*heads, output, sums, *gradients[:2], modify, joint, *rest, (), ())[:3], None, None
+
+def _fused_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the fused kernel's output, and the log-sum-exp and the maximum of each query's scores."""
+    rows_shape = query.shape[:-1]
+    has_one_head_size = query.size(-1) == value.size(-1)
+    output = torch.empty_like(query) if has_one_head_size else query.new_empty(*rows_shape, value.size(-1))
+    logsumexp = query.new_empty(rows_shape, dtype=torch.float32)
+    max_scores = query.new_empty(rows_shape, dtype=torch.float32)
+    return output, logsumexp, max_scores
 
 
-def followed(module: Any, context: TraceContext) -> AbstractContextManager[object]:
+def _pass_gradient_through(
+    score: Tensor, batch: Tensor, head: Tensor, row: Tensor, column: Tensor, gradient: Tensor
+) -> list[Tensor | None]:
+    """Stand in for the backward of the function on scores, as if that function left each score unchanged."""
+    return [gradient, None, None, None, None]
+
+
+def replace_op(flex_module: Any, context: TraceContext) -> AbstractContextManager[object]:
+    """Make `flex_attention` call `_Attention`, fused if the real run would compile the code that calls it."""
+
     def attend(original: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
-        outputs = _Attention.apply(query, key, value, is_compiled_code(caller_of="flex_attention"), options)
+        is_fused = is_compiled_code(caller_of="flex_attention")
+        outputs = _Attention.apply(query, key, value, is_fused, options)
         forget_blanks(outputs)
         return outputs
 
-    return patch(Effect.LIBRARIES, module, FLEX_OP, attend)
+    return patch(Effect.LIBRARIES, flex_module, FLEX_OP, attend)
