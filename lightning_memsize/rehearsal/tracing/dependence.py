@@ -1,7 +1,8 @@
-"""How each tensor of a step depends on the samples of its batch.
+"""Works out how each tensor of a step depends on the samples of its batch.
 
-The batch has a prime number of samples that divides no other size in the step, so a dimension holds the samples
-exactly if it is a multiple of that prime.
+That decides whether the results of micro-batches add up to those of the whole batch. The number of samples in the batch
+is a multiple of a prime that divides no other size in the step, so a dimension holds the samples exactly if it is a
+multiple of that prime.
 """
 
 import weakref
@@ -15,268 +16,483 @@ from lightning_memsize._compat.torch_tensors import has_storage, intercepts_disp
 from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
 
-_SUMS = {"sum", "nansum", "mm", "addmm", "bmm", "mv", "dot", "index_add", "scatter_add", "bincount", "count_nonzero"}
-_LINEAR = {"add", "sub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy", "nan_to_num"}
-_SELECTS = {"index", "index_select", "gather", "take", "embedding"}
-_SELECTS_BY_VALUE = {"nonzero", "masked_select", "_unique2", "unique_dim", "_pack_padded_sequence"}
-_ACROSS_A_DIMENSION = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "sort", "flip", "roll"}
-# These put the parts of a batch into a row for each sample: the items of a list, or the nodes of each graph.
-_GATHERS_PARTS = {"stack", "cat", "scatter_add", "scatter_reduce", "index_add"}
-_OVERWRITES = {"copy", "fill", "zero"}
-_MEAN, _SUM, _UNUSED_TARGET = 1, 2, -100
-_SEVERAL = -1
+# Ops are named here without their overload, a leading "_foreach_" and a trailing "_".
+
+# When the samples' dimension is missing from the result of one of these ops, the op has summed over it.
+_SUMMING_OPS = {
+    "sum",
+    "nansum",
+    "mm",
+    "addmm",
+    "bmm",
+    "mv",
+    "dot",
+    "index_add",
+    "scatter_add",
+    "bincount",
+    "count_nonzero",
+}
+# These ops make a total out of totals.
+_LINEAR_OPS = {"add", "sub", "neg", "sum", "mean", "stack", "cat", "clone", "_to_copy", "copy", "nan_to_num"}
+_SELECTING_OPS = {"index", "index_select", "gather", "take", "embedding"}
+# How much these ops select depends on the contents of their input.
+_SELECTING_BY_VALUE_OPS = {"nonzero", "masked_select", "_unique2", "unique_dim", "_pack_padded_sequence"}
+# Each element of these ops' results depends on other elements along one dimension.
+_ALONG_A_DIMENSION_OPS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp", "sort", "flip", "roll"}
+# These ops put the parts of a batch into a row for each sample: the items of a list, or the nodes of each graph.
+_GATHERING_OPS = {"stack", "cat", "scatter_add", "scatter_reduce", "index_add"}
+# These ops write to their first argument without reading it.
+_OVERWRITING_OPS = {"copy", "fill", "zero"}
+# All views are given this name, whichever op made them.
+_VIEW = "view"
+
+# These are aten's numbers for `reduction="mean"` and `reduction="sum"`, and its default for `ignore_index`.
+_MEAN_REDUCTION = 1
+_SUM_REDUCTION = 2
+_DEFAULT_IGNORE_INDEX = -100
+
+# From this size on, a float cannot tell neighbouring integers apart.
+_EXACT_INTEGER_LIMIT = 2**53
+# A number counts as whole if it is this close to an integer, relative to its size.
+_WHOLE_NUMBER_TOLERANCE = 1e-6
+
+FlowKind = Literal["constant", "rows", "part", "total", "mixed"]
+_ViewKey = tuple[Any, ...]
 
 
 class Term(NamedTuple):
-    """A part of a value, which grows with this power of the batch size: 0 for a mean, and 1 for a sum."""
+    """One summand of a value, described by how it grows with the batch."""
 
     power: int = 0
+    """The power of the batch size with which the term grows: 0 for a mean, and 1 for a sum."""
     per_token: str | None = None
-    """The line that divides it by a number which is counted in the batch."""
+    """The line that divides the term by a number which is counted in the batch, if one does."""
 
 
 class Flow(NamedTuple):
-    kind: Literal["constant", "rows", "part", "total", "mixed"]
-    """Free of the batch; each sample on its own; from some of the samples; added up over them; or none of those."""
+    """How a tensor depends on the samples of the batch. There are five kinds:
+
+    - "constant": it does not depend on the batch.
+    - "rows": it has a dimension for the samples, and each sample's entries depend on that sample alone.
+    - "part": it comes from only some of the samples, or from batch data without a dimension for them.
+    - "total": it is added up over the samples, as a sum or a mean is.
+    - "mixed": it combines samples in any other way, so that it cannot be put together from micro-batches.
+    """
+
+    kind: FlowKind
     terms: frozenset[Term] = frozenset({Term()})
+    """The kinds of summand in the value. A mean plus a sum has two."""
     caveat: Caveat | None = None
+    """For a part or a mixed value: why micro-batches would give another result, and at which line."""
     row: int | None = None
-    """For a part: the one sample that it is from, or _SEVERAL."""
+    """For a part: the index of the one sample that it is from, if that is known."""
+    joins_rows: bool = False
+    """For a part: it combines parts that are from different samples."""
 
     def times(self, power: int, per_token: str | None = None) -> "Flow":
-        return self._replace(terms=frozenset(Term(t.power + power, per_token or t.per_token) for t in self.terms))
+        """Return the flow of this value times the batch size to a power. `per_token` is as in Term."""
+        terms = frozenset(Term(term.power + power, per_token or term.per_token) for term in self.terms)
+        return self._replace(terms=terms)
 
 
-CONSTANT, _ROWS = Flow("constant"), Flow("rows")
-
-
-def _with_caveat(kind: Any, cause: Any) -> Flow:
-    return Flow(kind, caveat=Caveat(cause, current_line()))
+CONSTANT = Flow("constant")
+_ROWS = Flow("rows")
+_PART = Flow("part")
+_MEAN = Flow("total")
+_SUM = _MEAN.times(1)
 
 
 class Dependence(DispatchMode):
-    """Enter it around a step, above the recorder. Without a `prime` it only collects the step's numbers."""
+    """Gives each tensor of a step a Flow, which says how it depends on the samples of the batch.
+
+    Call `start` with the batch's tensors, and then enter the mode around the step, above the recorder. The mode lets
+    each op run, and derives the flow of each result from the op's name, the flows of its inputs, and whether the result
+    still has a dimension for the samples. `_derive` has those rules. Flows are kept by storage, so that a write in
+    place reaches every view. Until the next such write, each view also has an entry of its own.
+
+    For example, with 11 samples, a prime of 11, and `inputs` of the shape (11, 8):
+
+        scores = inputs @ weight  # (11, 4)   rows: the samples' dimension is still there.
+        scores.mean()             # ()        total, power 0: a mean over the samples.
+        scores.sum()              # ()        total, power 1: it grows with the batch.
+        scores.sum() / 11         # ()        total, power 0: the divisor is a multiple of the prime.
+        scores[0]                 # (4,)      part, from row 0.
+        scores.amax()             # ()        mixed: the samples are reduced, but not by adding.
+        scores @ scores.T         # (11, 11)  mixed: the prime is there twice, so samples are compared.
+
+    Without a `prime`, no dimension is taken for that of the samples. Such a run serves to collect the step's `numbers`,
+    from which a prime can then be chosen, and the `factors` and `counts` with which the prime's run is compared.
+    """
 
     def __init__(self, samples: int, prime: int | None) -> None:
         super().__init__()
-        self._samples, self._prime = samples, prime
-        self._trains, self._are_graphs = True, False
-        self._flows: weakref.WeakKeyDictionary[Any, dict[Any, Flow]] = weakref.WeakKeyDictionary()
+        self._samples = samples
+        self._prime = prime
+        self._is_training = True
+        self._are_graphs = False
+        self._flows: weakref.WeakKeyDictionary[Any, dict[_ViewKey | None, Flow]] = weakref.WeakKeyDictionary()
+        """For each storage: its own flow under None, and those of the views made since its last write."""
+
+        # These are collected over all steps.
         self.numbers: set[int] = set()
-        """Every size, and every whole factor or divisor."""
+        """Every size in a shape, and every whole factor or divisor."""
         self.factors: set[float] = set()
-        """The Python numbers by which a loss is multiplied or divided."""
+        """The constant numbers by which a loss is multiplied or divided."""
         self.counts: set[float] = set()
-        """What a loss is divided by, where that is counted in the batch."""
-        self.compared: set[float] = {0, _UNUSED_TARGET}
-        """Numbers that may mark padding."""
-        self.uses: dict[int, list[tuple[str, str]]] = defaultdict(list)
-        """By the id of a storage: the ops that read it or wrote to it, each with its line if it wrote."""
-        self.reads: list[tuple[float, Flow]] = []
-        """The numbers that the step has read from tensors which depend on the batch."""
+        """The numbers by which a loss is divided, where those are counted in the batch."""
+        self.compared: set[float] = {0, _DEFAULT_IGNORE_INDEX}
+        """The numbers that may mark padding: the usual two, and those that the step compares with or ignores."""
         self.lines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        """Where each storage was last written."""
+        """The line at which each storage was last written."""
+
+        # These start anew with each step.
+        self.uses: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        """The ops that used each storage, by its id. A read comes with "", and a write with its line or else "?"."""
+        self.reads: list[tuple[float, Flow]] = []
+        """The numbers that the step has read from tensors which depend on the batch, each with the tensor's flow."""
 
     def start(self, batch: list[torch.Tensor], *, are_graphs: bool) -> None:
-        """Forget the last step. Whatever it left is a constant to this one.
-
-        The nodes and edges of graphs may come to a multiple of the prime by chance, so there only the size counts.
-        """
+        """Begin a step on a batch with these tensors. Whatever the last step has left is a constant to this one."""
         self._are_graphs = are_graphs
+        self._is_training = torch.is_grad_enabled()
         self._flows.clear()
         self.uses.clear()
         self.reads.clear()
-        self._trains = torch.is_grad_enabled()
         for tensor in batch:
-            self._set(tensor, _ROWS if self.has_samples(tensor) else Flow("part"))
+            self._flows[tensor.untyped_storage()] = {None: _ROWS if self.has_samples(tensor) else _PART}
             self.numbers.update(tensor.shape)
 
     def has_samples(self, tensor: torch.Tensor) -> bool:
+        """Return whether one of the tensor's dimensions holds the samples."""
         if self._are_graphs:
+            # The nodes and edges of graphs may be a multiple of the prime by chance, so only the exact size counts.
             return self._prime is not None and self._samples in tensor.shape
-        return any(map(self._is_multiple, tensor.shape))
+        return any(map(self._is_multiple_of_prime, tensor.shape))
 
     def flow_of(self, tensor: torch.Tensor) -> Flow:
-        known = self._flows.get(tensor.untyped_storage(), {})
-        return known.get(_window(tensor)) or known.get(None) or (_ROWS if self.has_samples(tensor) else CONSTANT)
+        """Return the tensor's flow. One that this step has not made or written is judged by its shape."""
+        flows = self._flows.get(tensor.untyped_storage(), {})
+        flow = flows.get(_view_key(tensor)) or flows.get(None)
+        if flow is not None:
+            return flow
+        return _ROWS if self.has_samples(tensor) else CONSTANT
 
-    def _is_multiple(self, number: float) -> bool:
-        whole = round(number) if abs(number) < 2**53 else 0
-        return bool(self._prime and whole and whole % self._prime == 0 and abs(number - whole) < 1e-6 * abs(whole))
+    def _is_multiple_of_prime(self, number: float) -> bool:
+        """Return whether the number is, up to rounding, a multiple of the prime other than zero."""
+        if not self._prime or not abs(number) < _EXACT_INTEGER_LIMIT:  # Written so, the test also refuses NaN.
+            return False
+        whole = round(number)
+        if whole == 0 or whole % self._prime != 0:
+            return False
+        return abs(number - whole) < _WHOLE_NUMBER_TOLERANCE * abs(whole)
 
-    def _set(self, tensor: torch.Tensor, flow: Flow) -> None:
-        self._flows[tensor.untyped_storage()] = {None: flow}
+    # Following ops.
 
     def __torch_dispatch__(self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if any(map(intercepts_dispatch, types)):
-            return NotImplemented
-        result = op(*args, **(kwargs or {}))
+            return NotImplemented  # The subclass runs the op, and the plain ops that it calls come here.
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        arguments = dict(zip(parameters_of(op), args, strict=False)) | kwargs
         with no_torch_function():
-            self._follow(op, {**dict(zip(parameters_of(op), args, strict=False)), **(kwargs or {})}, result)
+            self._follow(op, arguments, result)
         return result
 
     def _follow(self, op: Op, arguments: dict[str, Any], result: Any) -> None:
-        name = op.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
-        written = _tensors([arguments.get(each) for _, each in schema_of(op).written])
-        is_blank = name.endswith("_like") or name.startswith("new_")
-        inputs = [] if is_blank else _tensors(list(arguments.values()))[name in _OVERWRITES :]
-        outputs = written or _tensors(result)
-        is_view = not written and bool(inputs and outputs) and _is_over(outputs[0], inputs[0])
-        line = "" if is_view else current_line()
-        for tensor in () if is_view else inputs:
-            self.uses[id(tensor.untyped_storage())].append((name, ""))
-        if name == "_local_scalar_dense" and inputs and (flow := self.flow_of(inputs[0])).kind != "constant":
-            self.reads += [] if isinstance(result, bool) else [(result, flow)]
+        """Record what an op has read, and the flows of its results. `arguments` lacks those left at their defaults."""
+        full_name = op.overloadpacket.__name__
+        name = full_name.removeprefix("_foreach_").rstrip("_")
+        inputs = _inputs_read_by(name, arguments)
+        written = _dense_tensors_in([arguments.get(parameter) for _, parameter in schema_of(op).written])
+        outputs = written or _dense_tensors_in(result)
+
+        if name == "_local_scalar_dense" and inputs and not isinstance(result, bool):  # This is the op of `item()`.
+            flow = self.flow_of(inputs[0])
+            if flow.kind != "constant":
+                self.reads.append((result, flow))
         if name in ("eq", "ne") and isinstance(arguments.get("other"), int):
             self.compared.add(arguments["other"])
-        is_separate = op.overloadpacket.__name__.startswith("_foreach_")
+
+        if not written and inputs and outputs and outputs[0].untyped_storage() is inputs[0].untyped_storage():
+            self._follow_views(name, arguments, inputs, outputs)
+            return
+
+        line = current_line()
+        for tensor in inputs:
+            self.uses[id(tensor.untyped_storage())].append((name, ""))
+        is_foreach = full_name.startswith("_foreach_")
         for index, output in enumerate(outputs):
             self.numbers.update(output.shape)
-            own = inputs[index :: len(outputs)] if is_separate else inputs
-            flow = self._derive("view" if is_view else name, arguments, own, output)
-            if is_view and flow.kind == "part" and self.flow_of(inputs[0]).kind == "rows":
-                flow = flow._replace(row={"select": arguments.get("index"), "unbind": index}.get(name))
-            self._record(output, flow, is_view=is_view, is_written=bool(written))
-            if not is_view:
-                self.lines[output.untyped_storage()] = line
+            # Each output of a foreach op comes from the tensors at its own index in the op's lists.
+            inputs_of_output = inputs[index :: len(outputs)] if is_foreach else inputs
+            flow = self._derive(name, arguments, inputs_of_output, output)
+            storage = output.untyped_storage()
             if written:
-                self.uses[id(output.untyped_storage())].append((name, line or "?"))
+                flow = self._after_write(output, flow)
+                self.uses[id(storage)].append((name, line or "?"))
+            self._flows[storage] = {None: flow}
+            self.lines[storage] = line
 
-    def _record(self, tensor: torch.Tensor, flow: Flow, *, is_view: bool, is_written: bool) -> None:
+    def _follow_views(
+        self, name: str, arguments: dict[str, Any], inputs: list[torch.Tensor], views: list[torch.Tensor]
+    ) -> None:
+        """Record the flows of the views that an op has made of its first input."""
+        for index, view in enumerate(views):
+            self.numbers.update(view.shape)
+            flow = self._derive(_VIEW, arguments, inputs, view)
+            if flow.kind == "part" and self.flow_of(inputs[0]).kind == "rows":
+                if name == "select":
+                    flow = _from_row(flow, arguments["index"])
+                elif name == "unbind":
+                    flow = _from_row(flow, index)
+            self._flows.setdefault(view.untyped_storage(), {})[_view_key(view)] = flow
+
+    def _after_write(self, tensor: torch.Tensor, written_flow: Flow) -> Flow:
+        """Return the flow of a tensor's whole storage, after a value with `written_flow` was written to the tensor."""
         storage = tensor.untyped_storage()
-        if is_view:
-            self._flows.setdefault(storage, {})[_window(tensor)] = flow
-            return
-        base = self._flows.get(storage, {}).get(None, CONSTANT)
-        is_a_slice = is_written and tensor.numel() * tensor.element_size() < storage.nbytes()
-        if is_a_slice and (flow.kind == "constant" or (base.kind == "rows" and flow.kind == "part")):
-            flow = base
-        self._set(tensor, flow)
+        is_slice = tensor.numel() * tensor.element_size() < storage.nbytes()
+        if not is_slice:
+            return written_flow
+        storage_flow = self._flows.get(storage, {}).get(None, CONSTANT)
+        # A loop may fill a tensor's rows one sample at a time.
+        fills_a_row = storage_flow.kind == "rows" and written_flow.kind == "part"
+        if fills_a_row or written_flow.kind == "constant":
+            return storage_flow
+        return written_flow
+
+    # The rules.
 
     def _derive(self, name: str, arguments: dict[str, Any], inputs: list[torch.Tensor], output: torch.Tensor) -> Flow:
-        if name in ("add", "sub") and not output.dim() and any(tensor.requires_grad for tensor in inputs):
+        """Return the flow of one of an op's results. The first rule that applies decides."""
+        adds_scalars = name in ("add", "sub") and output.dim() == 0
+        if adds_scalars and any(tensor.requires_grad for tensor in inputs):
             inputs = [tensor for tensor in inputs if tensor.requires_grad]  # The others change no gradient.
         flows = list(map(self.flow_of, inputs))
-        if name in ("mul", "div") and (scaled := self._scaled(name, arguments, inputs, flows, output)):
-            return scaled
-        if mixed := next((flow for flow in flows if flow.kind == "mixed"), None):
-            return mixed
-        is_masked = name == "index" and any(tensor.dtype is torch.bool for tensor in inputs[1:])
-        if (is_masked or name in _SELECTS_BY_VALUE) and any(flow.kind != "constant" for flow in flows):
+
+        if name in ("mul", "div"):
+            scaled = self._scaled(name, arguments, inputs, flows, output)
+            if scaled is not None:
+                return scaled
+        for flow in flows:
+            if flow.kind == "mixed":
+                return flow
+
+        kinds = {flow.kind for flow in flows}
+        indexes_by_mask = name == "index" and any(tensor.dtype is torch.bool for tensor in inputs[1:])
+        selects_by_value = indexes_by_mask or name in _SELECTING_BY_VALUE_OPS
+        if selects_by_value and not kinds <= {"constant"}:
             return _with_caveat("part", "selection")
-        if name.startswith("nll_loss") and arguments.get("reduction") == _MEAN:
-            return self._classification(arguments, flows[0])
+        if name.startswith("nll_loss") and arguments.get("reduction") == _MEAN_REDUCTION:
+            return self._mean_cross_entropy(arguments, scores=flows[0])
         if self.has_samples(output):
-            return self._per_sample(name, arguments, flows, output)
-        if rows := [flow for flow in flows if flow.kind == "rows"]:
-            return _reduced(name, arguments.get("reduction"), rows)
-        if any(flow.kind == "part" for flow in flows):
+            return self._with_samples(name, arguments, flows, output)
+        if "rows" in kinds:
+            return _reduced_over_samples(name, arguments.get("reduction"), flows)
+        if "part" in kinds:
             return _from_parts(flows)
-        if name == "add" and isinstance(other := arguments.get("other"), int | float) and self._is_multiple(other):
-            return Flow("total").times(1)
+
+        addend = arguments.get("other")
+        if name == "add" and isinstance(addend, int | float) and self._is_multiple_of_prime(addend):
+            return _SUM  # The step is counting its samples.
         return _from_totals(name, inputs, flows)
 
     def _scaled(
         self, name: str, arguments: dict[str, Any], inputs: list[torch.Tensor], flows: list[Flow], output: torch.Tensor
     ) -> Flow | None:
-        """The result if this multiplies or divides by the batch size, or divides by a count."""
-        factor, flow = arguments.get("other"), flows[0]
-        may_be_loss = inputs[0].requires_grad or not self._trains
-        is_loss = may_be_loss and not output.dim()
-        if isinstance(factor, torch.Tensor) and not factor.dim() and not factor.requires_grad:
-            if name == "div" and may_be_loss and flows[-1].kind != "constant":
-                self.counts.add(factor.item())
-                is_count = flows[-1].kind == "total" and flows[-1].terms == {Term(1)}
-                return flow.times(0, current_line()) if is_count and flow.kind in ("rows", "total") else None
-            factor = factor.item() if is_loss and flows[-1].kind == "constant" else None
-        if not isinstance(factor, int | float) or not 0 < abs(factor) < 2**53:
-            return None
-        self.numbers.update(round(each) for each in (factor, 1 / factor) if abs(each - round(each)) < 1e-6 * abs(each))
-        self.factors.update([factor] if is_loss else [])
-        power = (self._is_multiple(factor) - self._is_multiple(1 / factor)) * (1 if name == "mul" else -1)
-        if not power or flow.kind == "mixed":
-            return None
-        if flow.kind == "part":  # A loop that adds up the loss of each sample, and then divides.
-            return Flow("total") if power < 0 else None
-        return (Flow("total") if flow.kind == "constant" else flow).times(power)
+        """Return the flow of a `mul` or `div` by the batch size, or of a `div` by a count. Otherwise return None."""
+        factor = arguments.get("other")
+        # In training, only a value that needs a gradient can be part of the loss.
+        may_be_loss = inputs[0].requires_grad or not self._is_training
+        is_loss = may_be_loss and output.dim() == 0
 
-    def _classification(self, arguments: dict[str, Any], scores: Flow) -> Flow:
-        """A mean cross entropy divides by the number of targets that are not ignored, or by their weights."""
-        target, ignored = arguments["target"], arguments["ignore_index"]
-        count = (target != ignored).sum().item()
-        is_plain = ignored == _UNUSED_TARGET and count == target.numel()
-        if ignored == _UNUSED_TARGET and count == target.numel() - self._samples > 0 == count % self._samples:
-            # Shifting the labels for next-token prediction leaves out the last of each sample.
-            is_plain = not (target.reshape(self._samples, -1)[:, -1] != ignored).sum().item()
-        self.compared.add(ignored)
-        self.counts.update([] if is_plain else [count])
+        if isinstance(factor, torch.Tensor):
+            if factor.dim() > 0 or factor.requires_grad:
+                return None
+            depends_on_batch = flows[-1].kind != "constant"
+            if name == "div" and may_be_loss and depends_on_batch:
+                self.counts.add(factor.item())
+                return _divided_by_count(dividend=flows[0], divisor=flows[-1])
+            if depends_on_batch or not is_loss:
+                return None
+            factor = factor.item()
+
+        if not isinstance(factor, int | float) or not 0 < abs(factor) < _EXACT_INTEGER_LIMIT:
+            return None
+        for number in (factor, 1 / factor):
+            if abs(number - round(number)) < _WHOLE_NUMBER_TOLERANCE * abs(number):
+                self.numbers.add(round(number))
+        if is_loss:
+            self.factors.add(factor)
+
+        if self._is_multiple_of_prime(factor):
+            return _times_batch_size(flows[0], power=1 if name == "mul" else -1)
+        if self._is_multiple_of_prime(1 / factor):
+            return _times_batch_size(flows[0], power=-1 if name == "mul" else 1)
+        return None
+
+    def _mean_cross_entropy(self, arguments: dict[str, Any], scores: Flow) -> Flow:
+        """Return the flow of a mean `nll_loss`.
+
+        That loss divides by the number of targets that are not ignored, or by the sum of their class weights.
+        """
+        target = arguments["target"]
+        ignore_index = arguments["ignore_index"]
+        count = (target != ignore_index).sum().item()
+        is_mean_over_samples = ignore_index == _DEFAULT_IGNORE_INDEX and self._is_unpadded(target, count)
+        self.compared.add(ignore_index)
+        if not is_mean_over_samples:
+            self.counts.add(count)
+
         if scores.kind != "rows":
             return scores
         if arguments.get("weight") is not None:
             return _with_caveat("mixed", "not_mean")
-        return Flow("total") if is_plain else Flow("total").times(1, current_line())
+        if is_mean_over_samples:
+            return _MEAN
+        return _MEAN.times(1, per_token=current_line())
 
-    def _per_sample(self, name: str, arguments: dict[str, Any], flows: list[Flow], output: torch.Tensor) -> Flow:
+    def _is_unpadded(self, target: torch.Tensor, count: float) -> bool:
+        """Return whether the `count` targets that are not ignored are all of them, or all but each sample's last.
+
+        Shifting the labels for next-token prediction leaves out the last of each sample.
+        """
+        if count == target.numel():
+            return True
+        may_lack_one_per_sample = count == target.numel() - self._samples and count % self._samples == 0
+        if count == 0 or not may_lack_one_per_sample:
+            return False
+        last_targets = target.reshape(self._samples, -1)[:, -1]
+        return (last_targets != _DEFAULT_IGNORE_INDEX).sum().item() == 0
+
+    def _with_samples(self, name: str, arguments: dict[str, Any], flows: list[Flow], output: torch.Tensor) -> Flow:
+        """Return the flow of a result that has a dimension for the samples."""
+        assert self._prime is not None
         kinds = {flow.kind for flow in flows}
-        is_squared = self._is_multiple(output.numel() / (self._prime or 1))
-        has_several = any(flow.row == _SEVERAL for flow in flows)
-        if is_squared or has_several or "total" in kinds or name == "randperm" or self._runs_across(name, arguments):
+        has_samples_twice = self._is_multiple_of_prime(output.numel() / self._prime)
+        uses_other_samples = "total" in kinds or any(flow.joins_rows for flow in flows)
+        if has_samples_twice or uses_other_samples or name == "randperm" or self._runs_along_samples(name, arguments):
             return _with_caveat("mixed", "compares")
-        if "part" in kinds and "rows" not in kinds and name not in _GATHERS_PARTS:
+        if "part" in kinds and "rows" not in kinds and name not in _GATHERING_OPS:
             return _from_parts(flows)
-        return next((flow for flow in flows if flow.kind == "rows" and flow != _ROWS), _ROWS)
+        return _scaled_rows_among(flows)
 
-    def _runs_across(self, name: str, arguments: dict[str, Any]) -> bool:
-        if name in _ACROSS_A_DIMENSION:
+    def _runs_along_samples(self, name: str, arguments: dict[str, Any]) -> bool:
+        """Return whether the op combines elements along a dimension of its first argument that holds the samples."""
+        if name in _ALONG_A_DIMENSION_OPS:
             dimensions = tree_leaves(arguments.get("dim", arguments.get("dims", -1)))
         elif "scaled_dot_product" in name:
-            dimensions = [-2]
+            dimensions = [-2]  # Attention runs along the sequence.
+        elif "rnn" in name:
+            # A recurrent layer runs along time, which comes first unless cuDNN is told otherwise.
+            is_batch_first = "cudnn" in name and arguments.get("batch_first", False)
+            dimensions = [1 if is_batch_first else 0]
         else:
-            dimensions = [int(arguments.get("batch_first", False) and "cudnn" in name)] if "rnn" in name else []
-        first: Any = next(iter(arguments.values()), None)
-        return any(self._is_multiple(first.shape[each]) for each in dimensions)
+            return False
+        first_argument = next(iter(arguments.values()))
+        return any(self._is_multiple_of_prime(first_argument.shape[dimension]) for dimension in dimensions)
 
 
-def _reduced(name: str, reduction: int | None, rows: list[Flow]) -> Flow:
-    """The samples' dimension has gone."""
-    total = next((flow for flow in rows if flow != _ROWS), _ROWS)._replace(kind="total")
-    if name in _SUMS or reduction == _SUM:
-        return total.times(1)
-    if name == "mean" or reduction == _MEAN or "loss" in name or "cross_entropy" in name:
-        return total
-    return (
-        _with_caveat("part", "selection") if name == "view" or name in _SELECTS else _with_caveat("mixed", "not_mean")
-    )
+def _with_caveat(kind: FlowKind, cause: Literal["compares", "selection", "not_mean"]) -> Flow:
+    """Return a flow whose caveat names the running line."""
+    return Flow(kind, caveat=Caveat(cause, current_line()))
+
+
+def _from_row(part: Flow, row: int) -> Flow:
+    """Return the flow of a view that picks one row out of a tensor with a row for each sample."""
+    if row == -1:
+        # The last row counts as several, so that giving it to every sample is reported as comparing samples.
+        return part._replace(joins_rows=True)
+    return part._replace(row=row)
+
+
+def _divided_by_count(dividend: Flow, divisor: Flow) -> Flow | None:
+    """Return the flow of a quotient whose divisor is a sum over the batch, such as its tokens. Otherwise None."""
+    is_count = divisor.kind == "total" and divisor.terms == _SUM.terms
+    if is_count and dividend.kind in ("rows", "total"):
+        return dividend.times(0, per_token=current_line())
+    return None
+
+
+def _times_batch_size(flow: Flow, power: int) -> Flow | None:
+    """Return the flow of a value times the batch size (`power` 1) or over it (-1), or None if no rule covers that."""
+    if flow.kind == "mixed":
+        return None
+    if flow.kind == "part":
+        # A loop that adds up the loss of each sample, and then divides, has taken a mean.
+        return _MEAN if power < 0 else None
+    if flow.kind == "constant":
+        return _MEAN.times(power)
+    return flow.times(power)
+
+
+def _scaled_rows_among(flows: list[Flow]) -> Flow:
+    """Return the first flow of rows that were scaled by the batch size or a count, or else that of plain rows."""
+    for flow in flows:
+        if flow.kind == "rows" and flow != _ROWS:
+            return flow
+    return _ROWS
+
+
+def _reduced_over_samples(name: str, reduction: int | None, flows: list[Flow]) -> Flow:
+    """Return the flow of a result that lacks the dimension for the samples which one of the op's inputs has."""
+    mean = _scaled_rows_among(flows)._replace(kind="total")
+    if name in _SUMMING_OPS or reduction == _SUM_REDUCTION:
+        return mean.times(1)
+    # A loss op that is given no `reduction` takes the mean.
+    is_loss_op = "loss" in name or "cross_entropy" in name
+    if name == "mean" or reduction == _MEAN_REDUCTION or is_loss_op:
+        return mean
+    if name == _VIEW or name in _SELECTING_OPS:
+        return _with_caveat("part", "selection")
+    return _with_caveat("mixed", "not_mean")
 
 
 def _from_parts(flows: list[Flow]) -> Flow:
-    rows = {flow.row for flow in flows} - {None}
-    caveat = next((flow.caveat for flow in flows if flow.caveat), None)
-    return Flow("part", caveat=caveat, row=_SEVERAL if len(rows) > 1 else next(iter(rows), None))
+    """Return the flow of a result that is computed from parts of the batch, with the first of their caveats."""
+    caveat = next((flow.caveat for flow in flows if flow.caveat is not None), None)
+    rows = {flow.row for flow in flows if flow.row is not None}
+    if len(rows) > 1 or any(flow.joins_rows for flow in flows):
+        return Flow("part", caveat=caveat, joins_rows=True)
+    return Flow("part", caveat=caveat, row=rows.pop() if rows else None)
 
 
 def _from_totals(name: str, inputs: list[torch.Tensor], flows: list[Flow]) -> Flow:
+    """Return the flow of a result whose inputs are all totals or constants."""
     totals = [flow for flow in flows if flow.kind == "total"]
     if not totals:
         return CONSTANT
-    is_count = name.startswith("clamp") and not inputs[0].requires_grad
-    if len(totals) == 1 and (name in ("mul", "view") or is_count or (name == "div" and flows[0].kind == "total")):
-        return totals[0]
-    if name not in _LINEAR:
+
+    if len(totals) == 1:
+        is_scaled_by_constant = name == "mul" or (name == "div" and flows[0].kind == "total")
+        # Code clamps a count so that it never divides by zero.
+        is_clamped_count = name.startswith("clamp") and not inputs[0].requires_grad
+        if name == _VIEW or is_scaled_by_constant or is_clamped_count:
+            return totals[0]
+    if name not in _LINEAR_OPS:
         return _with_caveat("mixed", "not_mean")
-    # A penalty on the weights adds up as a mean does.
-    counted = (flow for flow, tensor in zip(flows, inputs, strict=True) if flow.kind == "total" or tensor.requires_grad)
-    return Flow("total", frozenset(term for flow in counted for term in flow.terms))
+
+    terms: set[Term] = set()
+    for flow, tensor in zip(flows, inputs, strict=True):
+        # A constant that needs a gradient is a penalty on the weights, which adds up as a mean does.
+        if flow.kind == "total" or tensor.requires_grad:
+            terms |= flow.terms
+    return Flow("total", frozenset(terms))
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
-    return [leaf for leaf in leaves if leaf.layout is torch.strided and has_storage(leaf)]
+def _inputs_read_by(name: str, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors among an op's arguments whose contents the op reads."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    tensors = _dense_tensors_in(list(arguments.values()))
+    return tensors[1:] if name in _OVERWRITING_OPS else tensors
 
 
-def _window(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _dense_tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors in a nested value that have a storage of their own to keep a flow by."""
+    tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and has_storage(tensor)]
+
+
+def _view_key(tensor: torch.Tensor) -> _ViewKey:
+    """Return what tells one view of a storage from another."""
     return tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _is_over(view: torch.Tensor, base: torch.Tensor) -> bool:
-    return view.untyped_storage() is base.untyped_storage()
