@@ -1,59 +1,71 @@
-"""Finding the line of the user's code that is responsible for an op or an error."""
+"""Finds the line of the user's code that is responsible for an op or an error.
+
+A line is written as "file:number". Where there is none it is "", as in the records that hold these lines.
+"""
 
 import inspect
-import os
-from collections.abc import Iterable, Iterator
-from types import FrameType
+import traceback
 
-from lightning_memsize._compat.origins import Origin, folder_of, origin_of, package_of_file
+from lightning_memsize._compat.origins import Origin, origin_of, package_of_file
+from lightning_memsize.isolation.sealed import run_sealed
 
-_ENTRY = os.path.join(folder_of("lightning_memsize"), "rehearsal", "attempt.py")
-
-
-def _innermost(lines: Iterable[tuple[str, int]], wanted: Origin) -> str:
-    for filename, number in lines:
-        if filename == _ENTRY:
-            break
-        if origin_of(filename) is wanted:
-            return f"{filename}:{number}"
-    return ""
+# A rehearsal is started through this file. The frames further out, which a fork inherits, are those of the code that
+# asked for the estimate, and that code is not responsible for any op.
+_SEALED_PROCESS_FILE = run_sealed.__code__.co_filename
 
 
 def current_line() -> str:
-    """The innermost running line outside torch and Lightning: for a model from a library, the library's own."""
-    frame: FrameType | None = inspect.currentframe()
-    while frame is not None and (filename := frame.f_code.co_filename) != _ENTRY:
+    """Return the innermost running line outside torch, Lightning, this package and the standard library.
+
+    For a model from a library, that is the library's own line. This function runs for most ops.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        filename = frame.f_code.co_filename
         if origin_of(filename) is not Origin.FRAMEWORK:
             return f"{filename}:{frame.f_lineno}"
+        if filename == _SEALED_PROCESS_FILE:
+            break
         frame = frame.f_back
     return ""
 
 
 def failing_line(error: BaseException) -> str:
-    """The innermost line of the user's own code in a traceback, or failing that of a library that they call."""
-    lines = list(_lines(error))[::-1]
-    line = _innermost(lines, Origin.USER) or _innermost(lines, Origin.LIBRARY)
-    # Cleaning up after the first error may have raised another, far from the user's code.
-    return line or (failing_line(error.__context__) if error.__context__ else "")
+    """Return the innermost line of the user's own code in the error's traceback, or failing that of a library."""
+    lines = _lines_from_the_inside(error)
+    for origin in (Origin.USER, Origin.LIBRARY):
+        for filename, number in lines:
+            if origin_of(filename) is origin:
+                return f"{filename}:{number}"
+    # Cleaning up after a first error may have raised this one, far from the user's code.
+    if error.__context__:
+        return failing_line(error.__context__)
+    return ""
 
 
 def failing_library(error: BaseException) -> str:
-    """The innermost package, other than torch and Lightning, that was running below the user's own code."""
-    for filename, _ in reversed(list(_lines(error))):
-        if filename == _ENTRY or origin_of(filename) is Origin.USER:
+    """Return the innermost package, other than torch and Lightning, that was running below the user's own code."""
+    for filename, _ in _lines_from_the_inside(error):
+        origin = origin_of(filename)
+        if origin is Origin.USER:
             break
-        if origin_of(filename) is Origin.LIBRARY:
+        if origin is Origin.LIBRARY:
             return package_of_file(filename)
     return ""
 
 
-def _lines(error: BaseException) -> Iterator[tuple[str, int]]:
-    traceback = error.__traceback__
-    while traceback is not None:
-        yield traceback.tb_frame.f_code.co_filename, traceback.tb_lineno
-        traceback = traceback.tb_next
-
-
 def definition_line(function: object) -> str:
+    """Return the line at which a function is defined, past any decorators that wrap it."""
     code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+    if code is None:
+        return ""
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _lines_from_the_inside(error: BaseException) -> list[tuple[str, int]]:
+    """Return the file and line number of each frame in the error's traceback, starting where it was raised.
+
+    A traceback ends where the rehearsal caught the error, so it has no frame of the code that asked for the estimate.
+    """
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return lines[::-1]
