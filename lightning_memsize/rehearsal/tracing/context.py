@@ -1,8 +1,8 @@
 """The state of one trace, which the recorder, its handlers and the device mode share."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -12,28 +12,34 @@ from lightning_memsize.isolation import seal
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Block, Free
+from lightning_memsize.rehearsal.tracing.deferred import (
+    CallResult,
+    Contents,
+    DeferredCall,
+    Layout,
+    RealData,
+    TensorRef,
+    Value,
+    value_ids_behind,
+)
 from lightning_memsize.rehearsal.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.rehearsal.tracing.real_tensors import RealTensors
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
-from lightning_memsize.rehearsal.tracing.values import (
-    Call,
-    Contents,
-    Evaluator,
-    Layout,
-    Ref,
-    Result,
-    Source,
-    Value,
-    values_behind,
-)
+from lightning_memsize.rehearsal.tracing.values import Evaluator
 
 
 class LeavesTheDevice(Exception):
-    """A hook plots, or takes a large tensor to NumPy or Python. It would spend long on values that are made up."""
+    """A hook plots, or takes a large tensor to NumPy or Python, and so would spend long on placeholder values."""
 
 
 class TraceContext:
-    """Says where tensors are, what they hold, and whether new ones count."""
+    """Says where tensors are, what they hold, and whether new ones count.
+
+    The parts of a trace run at different levels of torch's dispatcher, and cannot pass arguments to each other. They
+    meet here instead. For example, `DeviceMode` sees `device="cuda"` in a call and sets `placement`, and the `Recorder`
+    reads that when the call has become an op. The context also collects what the step has done that limits the
+    estimate, such as reading a placeholder, for the report.
+    """
 
     def __init__(
         self,
@@ -44,135 +50,193 @@ class TraceContext:
         thresholds_pass: bool,
         ledger: Ledger | None = None,
     ) -> None:
-        self.target, self.note = target, note
+        self.target = target
+        self.note = note
+        """Adds a note to the report."""
         self.device = device
-        """The one that hollow tensors claim to be on."""
+        """The device that hollow tensors on the target claim to be on."""
         self.ledger = ledger or Ledger()
         self.real_tensors = RealTensors(self.ledger, target)
         self.evaluator = Evaluator(thresholds_pass=thresholds_pass)
-        self.recording: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        """The recorder's mode. A handler enters it again to spell an op out in others."""
-        self.showing_devices: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        """Enters the device mode again."""
-        self.hollowing: Callable[[], contextlib.AbstractContextManager[object]] | None = None
-        """While a script sets itself up, when tensors are real unless they are made inside this."""
-        self.counting = True
+
+        # Ways to reach the other parts, which those set when they are made.
+        self.recorder: AbstractContextManager[object] = nullcontext()
+        """The recorder's mode. A handler enters it again to have the ops that it calls recorded."""
+        self.resume_device_mode: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Returns a context inside which the device mode is active."""
+        self.hollowing: Callable[[], AbstractContextManager[object]] | None = None
+        """Returns a context inside which new tensors are hollow. Set only while a script sets itself up."""
+        self.on_node: Callable[[int], None] = lambda number: None
+        """Called with the number of each autograd node, when backward runs the node's first op."""
+        self.on_progress: Callable[[], None] = lambda: None
+        """Restarts the time limit of a batch. A loop that is known to end calls this, and so may outlast the limit."""
+
+        # What is running now.
+        self.is_counting = True
+        """New tensors may count on the target device. False inside `uncounted`."""
         self.placement: bool | None = None
         """Whether new tensors go on the target device. None means that they follow their inputs."""
-        self.real_integers = False
-        """Give uninitialised integer tensors real memory, for a C++ function that fills them without an op."""
+        self.makes_real_integers = False
+        """Give uninitialised int64 tensors real memory, for a C++ function that fills them without an op."""
         self.compiling = False
-        """Dynamo or Inductor is at work, on fake tensors that are on the card themselves."""
+        """Dynamo or Inductor is at work, on fake tensors that are on the GPU themselves."""
         self.in_backward = False
-        self.on_node: Callable[[int], None] = lambda number: None
-        self.on_progress: Callable[[], None] = lambda: None
-        """For a loop that is known to end, and so may outlast the time limit of a batch."""
+        """Autograd's engine is running."""
+        self.in_hook = False
+        """A hook is running, in which reading a large tensor raises LeavesTheDevice."""
+        self.in_python_kernel = False
+        """Another package's Python kernel is running, in which reading a large tensor raises LeavesTheDevice too."""
+
+        # What the step has used.
         self.flops = 0
+        """The floating-point operations of all forward passes so far."""
+        self.paged_bytes = 0
+        """The optimizer state in unified memory, which is no part of the ledger."""
         self.workspaces: dict[tuple[str, bool, int], Block] = {}
-        """By library, whether backward uses it, and stream."""
+        """The workspaces that libraries hold, by library, by whether backward uses them, and by stream."""
         self.workspaces_of_step: set[Block] = set()
+        """The workspaces that the current step has used."""
+        self.failed_ops: dict[str, str] = {}
+        """The name of each op that has raised, by the message of its error."""
+
+        # What the step has read.
         self.guessed = False
         """The step has read a placeholder value."""
         self.guessed_shapes = False
-        """A shape was worked out from one."""
+        """A shape was worked out from placeholder values."""
         self.branched = False
-        """The step was given a single answer, as a branch asks for, that only holds for generous placeholders."""
+        """The step was given a single answer, as a branch asks for, that depends on `thresholds_pass`."""
         self.has_experts = False
-        self.in_hook = False
-        self.reads_little = False
-        """Reading a large tensor raises LeavesTheDevice, as it does in a hook."""
-        self.paged_bytes = 0
-        self.failed_ops: dict[str, str] = {}
-        """The op that raised, by the message of its error."""
+        """The model seems to be a mixture of experts, which the note on guessed shapes then mentions."""
         self.inputs: dict[int, tuple[int, Value]] = {}
-        """The contents of the batch's tensors, by their ids, each with its position."""
+        """The position in the batch and the value of each of the batch's tensors, by the id of that value."""
         self.inputs_read: set[int] = set()
-        """The positions of those whose values the step has asked for."""
-        self.full_selections: dict[int, int] = {}
-        """By the length of each selection in which everything was assumed to pass, how often it was shuffled."""
+        """The positions of the batch's tensors whose contents the step has asked for."""
+        self.full_selection_shuffles: dict[int, int] = {}
+        """How often a selection in which every element was assumed to pass has been shuffled, by its length."""
 
-    def drop_workspaces(self) -> None:
-        self.ledger.events.extend(map(Free, self.workspaces.values()))
-        self.workspaces.clear()
+    def slot(self, tensor: torch.Tensor) -> Slot:
+        """Return the slot of the tensor's storage, whether that is hollow or real."""
+        return slot_of(tensor) or self.real_tensors.slot(tensor)
+
+    def on_target(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor, or any part of it, is on the target device."""
+        if self.compiling:
+            return tensor.is_cuda
+        with no_torch_function():
+            for part in inner_tensors(tensor):
+                # A tensor that `torch.func` wraps has no storage to ask, and is taken to be on the target.
+                if not has_storage(part) or self.slot(part).on_target:
+                    return True
+        return False
+
+    def lands_on_target(self, input_slots: list[Slot]) -> bool:
+        """Return whether the outputs of an op with these inputs count on the target device."""
+        if not self.is_counting:
+            return False
+        if self.placement is not None:
+            return self.placement
+        if self.target.kind != "cuda":
+            return True
+        if not input_slots:
+            # A factory call that did not come through `DeviceMode` is torch's own, beside a tensor that it was given.
+            return True
+        return any(slot.on_target for slot in input_slots)
+
+    def adopt(self, real: torch.Tensor, on_target: bool = False) -> torch.Tensor:
+        """Return a new hollow tensor with the contents of `real`, which may itself be hollow, or on the meta device."""
+        layout = Layout.of(torch.empty_like(real, device="meta"))
+        tensor, slot = self.ledger.new_tensor(layout, _value_of_copy(real, layout))
+        if on_target:
+            self.ledger.allocate(slot, layout, "tensor", current_line())
+        return tensor
+
+    def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Contents]:
+        """Return a real tensor with the contents of `tensor`, and the record of how those were computed.
+
+        The real tensor must not be written to.
+        """
+        with self.paused():
+            ref = TensorRef(tensor, self.slot(tensor).value)
+            # This comes first, since computing the contents caches calls, which hides what lies behind them.
+            input_positions = self._inputs_behind(ref)
+            contents = self.evaluator.contents(ref)
+            if contents.guessed:
+                self.guessed = True
+                seal.end_real_writes()
+            elif input_positions and not _is_called_by_torchmetrics():
+                # torchmetrics is left out, since it reads its targets only to check them.
+                self.inputs_read.update(input_positions)
+            return ref.view_of(contents), contents
+
+    def _inputs_behind(self, ref: TensorRef) -> list[int]:
+        """Return the positions of the batch's tensors that computing the contents of `ref` would look at."""
+        if not self.inputs:
+            return []
+        value_ids = value_ids_behind(ref) & self.inputs.keys()
+        return [self.inputs[value_id][0] for value_id in value_ids]
 
     def note_guessed_shapes(self) -> None:
+        """Record, and say in the report, that a shape was worked out from placeholder values."""
         self.guessed_shapes = True
         experts = " and every expert to get tokens" if self.has_experts else ""
         self.note(
             f"Some shapes depend on the weights: every score is assumed to pass its threshold{experts}, with 5% added."
         )
 
-    def lands_on_target(self, inputs: list[Slot]) -> bool:
-        if not self.counting:
-            return False
-        if self.placement is not None:
-            return self.placement
-        # A factory call that did not come through `DeviceMode` is torch's own, beside a tensor that it was given.
-        return self.target.kind != "cuda" or not inputs or any(slot.on_target for slot in inputs)
+    def drop_workspaces(self) -> None:
+        """Free every library's workspace. The next op that needs one allocates it anew."""
+        self.ledger.events.extend(map(Free, self.workspaces.values()))
+        self.workspaces.clear()
 
-    def slot(self, tensor: torch.Tensor) -> Slot:
-        return slot_of(tensor) or self.real_tensors.slot(tensor)
-
-    def adopt(self, real: torch.Tensor, on_target: bool = False) -> torch.Tensor:
-        """A hollow tensor with the contents of `real`, which may itself be hollow, or on the meta device."""
-        layout = Layout.of(torch.empty_like(real, device="meta"))
-        value: Value | None = None
-        if (source := slot_of(real)) is None:
-            value = None if real.is_meta else Source(real.detach(), layout)
-        elif source.value is not None:
-            ref = Ref(real, source.value)
-            value = Result(Call(torch.ops.aten.clone.default, (ref,), {}, [ref], (layout,), []), 0)
-        tensor, slot = self.ledger.hollow(layout, value)
-        if on_target:
-            self.ledger.allocate(slot, layout, "tensor", current_line())
-        return tensor
-
-    def read(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Contents]:
-        """A real tensor with the contents of `tensor`. It must not be written to."""
-        with self.paused():
-            ref = Ref(tensor, self.slot(tensor).value)
-            used = values_behind(ref) & self.inputs.keys() if self.inputs else set()
-            contents = self.evaluator.contents(ref)
-            self.guessed |= contents.guessed
-            if contents.guessed:
-                seal.end_real_writes()
-            # torchmetrics reads its targets only to check them.
-            if used and not contents.guessed and f"{os.sep}torchmetrics{os.sep}" not in current_line():
-                self.inputs_read.update(self.inputs[key][0] for key in used)
-            return ref.over(contents), contents
-
-    def on_target(self, tensor: torch.Tensor) -> bool:
-        if self.compiling:
-            return tensor.is_cuda
-        with no_torch_function():
-            # What `torch.func` wraps has no storage to ask.
-            return any(not has_storage(part) or self.slot(part).on_target for part in inner_tensors(tensor))
-
-    @contextlib.contextmanager
+    @contextmanager
     def placing(self, on_target: bool) -> Iterator[None]:
-        before, self.placement = self.placement, on_target
+        """Put new tensors on the target device, or keep them off it, wherever their inputs are."""
+        outer_placement = self.placement
+        self.placement = on_target
         try:
             yield
         finally:
-            self.placement = before
+            self.placement = outer_placement
 
-    @contextlib.contextmanager
-    def as_the_step_sees_it(self) -> Iterator[None]:
-        """For other packages' Python that is called from inside an op, where torch has switched both modes off."""
-        with self.recording, self.showing_devices():
+    @contextmanager
+    def modes_resumed(self) -> Iterator[None]:
+        """Enter the recorder and the device mode again, so that code sees tensors as the step does.
+
+        Other packages' Python needs this when it is called from inside an op, where torch has switched both modes off.
+        """
+        with self.recorder, self.resume_device_mode():
             yield
 
-    @contextlib.contextmanager
+    @contextmanager
     def uncounted(self) -> Iterator[None]:
         """Count nothing, as for work that the real run does before the weights or the batch reach the device."""
-        self.counting = False
+        self.is_counting = False
         try:
             yield
         finally:
-            self.counting = True
+            self.is_counting = True
 
-    @contextlib.contextmanager
+    @contextmanager
     def paused(self) -> Iterator[None]:
-        """Run real ops, for our own bookkeeping."""
+        """Switch every mode off, so that ops run their real kernels, for our own bookkeeping."""
         with real_kernels(), no_torch_function():
             yield
+
+
+def _value_of_copy(tensor: torch.Tensor, layout: Layout) -> Value | None:
+    """Return the value that a copy of the tensor with this layout has, or None if its contents are unknown."""
+    slot = slot_of(tensor)
+    if slot is None:
+        if tensor.is_meta:
+            return None
+        return RealData(tensor.detach(), layout)
+    if slot.value is None:
+        return None
+    ref = TensorRef(tensor, slot.value)
+    clone = DeferredCall(torch.ops.aten.clone.default, (ref,), {}, inputs=[ref], layouts=(layout,), written=[])
+    return CallResult(clone, 0)
+
+
+def _is_called_by_torchmetrics() -> bool:
+    return f"{os.sep}torchmetrics{os.sep}" in current_line()

@@ -1,7 +1,7 @@
 """How hollow tensors look from Python: on the target device, and with contents on request."""
 
-import contextlib
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -29,233 +29,362 @@ from lightning_memsize._compat.torch_tensors import (
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import slot_of
 
-_CPU = torch.device("cpu")
-# Without `device=`, these make a tensor on the host.
-FACTORIES = {
-    getattr(torch, name)
-    for name in (
-        *("empty", "empty_strided", "zeros", "ones", "full", "eye", "arange", "linspace", "logspace", "scalar_tensor"),
-        *("rand", "randn", "randint", "randperm", "tril_indices", "triu_indices", "hann_window", "hamming_window"),
-        *("bartlett_window", "blackman_window", "kaiser_window"),
-    )
-}
-_MOST_READ_IN_A_HOOK = 1 << 20
 Function = Callable[..., Any]
+
+FACTORIES: set[Function] = {
+    torch.empty,
+    torch.empty_strided,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.eye,
+    torch.arange,
+    torch.linspace,
+    torch.logspace,
+    torch.scalar_tensor,
+    torch.rand,
+    torch.randn,
+    torch.randint,
+    torch.randperm,
+    torch.tril_indices,
+    torch.triu_indices,
+    torch.hann_window,
+    torch.hamming_window,
+    torch.bartlett_window,
+    torch.blackman_window,
+    torch.kaiser_window,
+}
+"""The functions that make a tensor from no other. Without `device=`, they make it on the default device."""
+
 FROM_DATA: set[Function] = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+"""The functions that make a tensor from Python data, an array or another tensor."""
+
+# These methods read a tensor's memory directly, so no op tells the recorder of them.
+_READING_METHODS = ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
+# A hook, or another package's Python kernel, is stopped if it reads a tensor with more elements than this.
+_MOST_ELEMENTS_READ = 1 << 20
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class FakePointer:
-    """In place of a data pointer: good for comparing tensors, and refused by any kernel that wants to follow it."""
+    """The data pointer of a hollow tensor. Code can compare it and check its alignment, but no kernel can follow it."""
 
     storage: int
+    """A number that tells the tensor's storage from every other."""
     offset_bytes: int
 
     def __mod__(self, alignment: int) -> int:
         return self.offset_bytes % alignment
 
 
-def _getter(name: str) -> Function:
-    return getattr(Tensor, name).__get__
-
-
 class DeviceMode(TorchFunctionMode):
+    """Makes hollow tensors, which are really on the CPU, behave in Python as if they were on the target device.
+
+    This is a function mode, so it sees each call of torch's Python API before autograd and the recorder do. It passes
+    most calls on unchanged, and steps in for three kinds:
+
+    - A call that makes or moves a tensor, such as `torch.zeros(8, device="cuda")` or `tensor.cuda()`, is rewritten to
+      stay on the CPU. Meanwhile `TraceContext.placing` tells the recorder whether the result counts on the target. A
+      move between the host and a GPU becomes a copy.
+    - A question such as `tensor.device` or `tensor.is_cuda` is answered from the tensor's Slot.
+    - A call that would reach a tensor's memory without an op, such as `tolist()`, `numpy()` or `data_ptr()`, gets
+      computed contents or a stand-in.
+
+    Each handler takes the function that was called, and then that call's arguments. torch switches the mode off while a
+    handler runs, and so for all of `backward()`. Code that torch calls back from there needs `resumed`.
+    """
+
     def __init__(self, context: TraceContext) -> None:
         super().__init__()
-        self._context, self._device = context, (device := context.device)
-        context.showing_devices = self.resumed
+        self._context = context
+        self._device = context.device
         self.counts_what_moves = False
-        """On a CPU target: count a tensor from the moment that it is "moved", though that copies nothing."""
+        """On a CPU target, count a tensor from the moment that it is "moved", though that copies nothing."""
         self.default_device: torch.device | None = None
-        """For tensors that are made without one, whatever torch's own default is."""
-        self._handlers: dict[Function, Function] = {
+        """If set, the device of tensors that are made without one, whatever torch's own default is."""
+        self._handlers = self._make_handlers()
+        context.resume_device_mode = self.resumed
+
+    def _make_handlers(self) -> dict[Function, Function]:
+        """Return the handler of each function that always needs one."""
+        handlers: dict[Function, Function] = {
             Tensor.to: self._to,
+            Tensor.type_as: self._to,
             Tensor.cuda: self._cuda,
-            Tensor.cpu: lambda function, tensor, **options: self._move(tensor, _CPU, options),
-            Tensor.type_as: lambda function, tensor, other: self._to(function, tensor, other),
+            Tensor.cpu: self._cpu,
             Tensor.type: self._type,
-            Tensor.pin_memory: lambda function, tensor, *args, **kwargs: tensor,
-            Tensor.share_memory_: lambda function, tensor: tensor,
-            Tensor.data_ptr: self._address,
-            Tensor.__deepcopy__: self._deepcopy,
-            Tensor.__repr__: lambda function, tensor, **options: f"tensor(..., size={tuple(tensor.shape)})",
+            Tensor.pin_memory: _leave_unchanged,
+            Tensor.share_memory_: _leave_unchanged,
+            Tensor.data_ptr: _data_pointer,
+            Tensor.__deepcopy__: _deepcopy,
+            Tensor.__repr__: _repr_without_contents,
         }
-        for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__"):
-            self._handlers[getattr(Tensor, name)] = self._read
-        self._handlers.update(dict.fromkeys(FROM_DATA, self._from_data))
-        if device.type != "cpu":
-            answers: dict[Function, Function] = {
-                _getter("device"): lambda place: place,
-                _getter("is_cpu"): lambda place: place.type == "cpu",
-                _getter(f"is_{device.type}"): lambda place: place.type != "cpu",
-                Tensor.get_device: lambda place: -1 if place.type == "cpu" else place.index,
-            }
-            for getter, answer in answers.items():
-                self._handlers[getter] = lambda function, tensor, answer=answer: answer(self._device_of(tensor))
+        for name in _READING_METHODS:
+            handlers[getattr(Tensor, name)] = self._read
+        for function in FROM_DATA:
+            handlers[function] = self._from_data
+        if self._device.type != "cpu":
+            handlers[_property_getter("device")] = self._get_device
+            handlers[_property_getter("is_cpu")] = self._is_on_cpu
+            handlers[_property_getter(f"is_{self._device.type}")] = self._is_off_cpu
+            handlers[Tensor.get_device] = self._get_device_index
+        return handlers
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # This method runs for every call of torch's API, attribute reads included.
         if is_inferring_shapes():
             return function(*args, **(kwargs or {}))
-        for kind in types if types and subclasses_handle_functions() else ():
-            # A subclass comes first, so that its own code sees the devices. What it passes on comes back here.
-            if kind is not Tensor and not kind.__module__.startswith("torch."):
+
+        if types and subclasses_handle_functions():
+            # Another package's subclass comes first, with this mode on, so that its own code sees the devices.
+            # What it passes on comes back here.
+            for tensor_class in types:
+                if tensor_class is Tensor or tensor_class.__module__.startswith("torch."):
+                    continue
                 with self:
-                    result = kind.__torch_function__(function, types, args, kwargs or {})
+                    result = tensor_class.__torch_function__(function, types, args, kwargs or {})
                 if result is not NotImplemented:
                     return result
+
         handler = self._handlers.get(function)
         if handler is not None:
             return handler(function, *args, **(kwargs or {}))
+        if function in FACTORIES:
+            return self._create(function, *args, **(kwargs or {}))
         if not kwargs:
-            return self._create(function, *args) if function in FACTORIES else function(*args)
-        if function in FACTORIES or (kwargs.get("device") is not None and not is_device_parser(function)):
+            return function(*args)
+        if kwargs.get("device") is not None and not is_device_parser(function):
             return self._create(function, *args, **kwargs)
         return function(*args, **kwargs)
 
-    @contextlib.contextmanager
+    @contextmanager
     def resumed(self) -> Iterator[None]:
         """Enter the mode again, for the user's code that torch calls back while it is busy with the outer call."""
-        with contextlib.nullcontext() if function_mode_is_active(self) else self:
+        if function_mode_is_active(self):
             yield
+        else:
+            with self:
+                yield
 
-    def hollow_wrappers(self) -> contextlib.AbstractContextManager[object]:
-        """A wrapper is on the CPU like the tensors in it, whatever device they showed to its constructor."""
+    def hollow_wrappers(self) -> AbstractContextManager[object]:
+        """Keep each new wrapper tensor on the CPU like the tensors in it, whatever device they showed its class."""
 
-        def make(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+        def make_wrapper(original: Function, *args: Any, **kwargs: Any) -> Tensor:
             if self._context.compiling:
                 return original(*args, **kwargs)
-            kwargs = dict(zip(WRAPPER_OPTIONS, args[2:], strict=False)) | kwargs
-            if kwargs.get("device") is not None and _as_device(kwargs["device"]).type != "meta":
-                kwargs["device"] = _CPU
+            class_and_size = args[:2]
+            options = dict(zip(WRAPPER_OPTIONS, args[2:], strict=False)) | kwargs
+            device = options.get("device")
+            if device is not None and _as_device(device).type != "meta":
+                options["device"] = _CPU
             # Autograd aborts the process if it is told of a device that is not there.
-            return original(*args[:2], **kwargs | {"dispatch_device": False})
+            options["dispatch_device"] = False
+            return original(*class_and_size, **options)
 
-        return patch(Effect.HOLLOW_WRAPPERS, *wrapper_maker(), make)
+        return patch(Effect.HOLLOW_WRAPPERS, *wrapper_maker(), make_wrapper)
 
-    def unnoticed(self) -> contextlib.AbstractContextManager[object]:
-        """Hide this mode from transformer layers, which leave their fused inference path if they see any."""
+    def unnoticed(self) -> AbstractContextManager[object]:
+        """Hide this mode from transformer layers, which leave their fused inference path if they see any mode."""
 
-        def has_override(original: Function, arguments: Any) -> bool:
-            others = [item for item in arguments if type(item) not in (Tensor, torch.nn.Parameter)]
-            return any(hasattr(item, "__torch_function__") for item in others) and bool(original(others))
+        def has_torch_function(original: Function, arguments: Any) -> bool:
+            others = [argument for argument in arguments if type(argument) not in (Tensor, torch.nn.Parameter)]
+            has_subclass = any(hasattr(argument, "__torch_function__") for argument in others)
+            return has_subclass and bool(original(others))
 
-        # MPS has no such path, which the layers cannot tell from the CPU that it is rehearsed as.
+        # MPS has no such path. It is rehearsed as a CPU, which has one, so there the layers must see the mode.
         if self._context.target.kind == "mps":
-            return contextlib.nullcontext()
-        return patch(Effect.HIDDEN_MODE, torch.overrides, "has_torch_function", has_override)
+            return nullcontext()
+        return patch(Effect.HIDDEN_MODE, torch.overrides, "has_torch_function", has_torch_function)
+
+    # Where tensors are.
 
     def _device_of(self, tensor: Tensor) -> torch.device:
+        """Return the device that the step is to see for the tensor."""
         with no_torch_function():
             return self._device if self._context.on_target(tensor) else tensor.device
 
-    def _is_target(self, device: torch.device) -> bool:
-        if device.type == self._device.type == "cuda" and device.index not in (None, 0, self._device.index):
+    def _get_device(self, function: Function, tensor: Tensor) -> torch.device:
+        return self._device_of(tensor)
+
+    def _is_on_cpu(self, function: Function, tensor: Tensor) -> bool:
+        return self._device_of(tensor).type == "cpu"
+
+    def _is_off_cpu(self, function: Function, tensor: Tensor) -> bool:
+        return self._device_of(tensor).type != "cpu"
+
+    def _get_device_index(self, function: Function, tensor: Tensor) -> int:
+        device = self._device_of(tensor)
+        return -1 if device.type == "cpu" else device.index  # -1 is torch's own answer for the CPU.
+
+    def _means_target(self, device: torch.device) -> bool:
+        """Return whether a device that the step names stands for the target, and note if it is a second GPU."""
+        both_are_cuda = device.type == "cuda" and self._device.type == "cuda"
+        if both_are_cuda and device.index not in (None, 0, self._device.index):
             self._context.note("The step uses more than one GPU. All of its tensors are counted on one.")
         if self._context.target.gpu:
-            return device.type != "cpu"  # Code that picks this machine's MPS would pick the card on another.
+            # Code that picks this machine's MPS would pick the GPU on another machine.
+            return device.type != "cpu"
         # MPS shares the host's memory, and is rehearsed as a CPU. So is a run on a GPU that is planned for a CPU.
         return True
 
-    def _default(self) -> torch.device:
-        return self.default_device or (self._device if default_device_type() == self._device.type == "cuda" else _CPU)
+    def _device_for_new_tensors(self) -> torch.device:
+        """Return the device of a tensor that is made without one."""
+        if self.default_device is not None:
+            return self.default_device
+        if self._device.type == "cuda" and default_device_type() == "cuda":
+            return self._device
+        return _CPU
+
+    # Making tensors.
 
     def _create(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        device = _as_device(kwargs.get("device") if kwargs.get("device") is not None else self._default())
+        """Call a function that takes `device=` for the CPU, and count its result where it was meant to be."""
+        named_device = kwargs.get("device")
+        device = _as_device(self._device_for_new_tensors() if named_device is None else named_device)
         if device.type == "meta" or function is torch.device:
             return function(*args, **kwargs)
         kwargs.pop("pin_memory", None)
-        with self._context.placing(self._is_target(device)):
-            return function(*args, **{**kwargs, "device": _CPU})
+        kwargs["device"] = _CPU
+        with self._context.placing(self._means_target(device)):
+            return function(*args, **kwargs)
 
     def _from_data(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Handle `torch.tensor` and the other functions of FROM_DATA."""
         if not args:
             return self._create(function, **kwargs)
-        *owner, data = args[:2] if function is Tensor.new_tensor else args[:1]
-        rest = args[len(owner) + 1 :]
-        like = owner[0] if owner else data
-        if kwargs.get("device") is None and isinstance(like, Tensor):
-            kwargs["device"] = self._device_of(like)
+        # In `tensor.new_tensor(data)`, the data comes second.
+        data_position = 1 if function is Tensor.new_tensor and len(args) > 1 else 0
+        before_data = args[:data_position]
+        data = args[data_position]
+        after_data = args[data_position + 1 :]
+
+        if kwargs.get("device") is None and isinstance(args[0], Tensor):
+            kwargs["device"] = self._device_of(args[0])
         if isinstance(data, Tensor):
             moved = self._move(data, _as_device(kwargs.pop("device")), {})
-            return function(*owner, moved, *rest, **kwargs)
-        # torch reads tensors inside a list with every mode switched off.
-        data = tree_map_only(Tensor, lambda tensor: self._context.read(tensor)[0], data)
-        return self._create(function, *owner, data, *rest, **kwargs)
+            return function(*before_data, moved, *after_data, **kwargs)
+        # torch reads tensors inside a list with every mode switched off, so it must be given real ones.
+        real_data = tree_map_only(Tensor, lambda tensor: self._context.read(tensor)[0], data)
+        return self._create(function, *before_data, real_data, *after_data, **kwargs)
+
+    # Moving tensors.
+
+    def _to(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Handle `to` and `type_as`, whose arguments may be a device, a dtype, or a tensor that stands for both."""
+        options = {key: kwargs[key] for key in ("dtype", "copy", "memory_format") if kwargs.get(key) is not None}
+        device = None
+        for argument in (*args, kwargs.get("device"), kwargs.get("other")):
+            if isinstance(argument, Tensor):
+                device = self._device_of(argument)
+                options["dtype"] = argument.dtype
+            elif isinstance(argument, torch.dtype | type):
+                options["dtype"] = argument
+            elif argument is not None and not isinstance(argument, bool):
+                device = _as_device(argument)
+        if device is None or device.type == "meta":
+            return function(tensor, *args, **kwargs)
+        return self._move(tensor, device, options)
 
     def _cuda(
         self, function: Function, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
     ) -> Tensor:
         return self._move(tensor, _as_device("cuda" if device is None else device), options)
 
-    def _type(self, function: Function, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """A class such as `torch.cuda.FloatTensor`, or its name, stands for a device as well."""
-        if dtype is None:
-            return function(tensor).replace(
-                "torch.", "torch.cuda." if self._device_of(tensor).type == "cuda" else "torch."
-            )
-        if (kind := tensor_class_of(dtype)) is None:
-            return function(tensor, dtype, *args, **kwargs)
-        return self._move(tensor, _as_device("cuda" if kind.is_cuda else "cpu"), {"dtype": kind.dtype})
+    def _cpu(self, function: Function, tensor: Tensor, **options: Any) -> Tensor:
+        return self._move(tensor, _CPU, options)
 
-    def _to(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        options = {key: kwargs[key] for key in ("dtype", "copy", "memory_format") if kwargs.get(key) is not None}
-        device = None
-        for value in (*args, kwargs.get("device"), kwargs.get("other")):
-            if isinstance(value, Tensor):
-                device, options["dtype"] = self._device_of(value), value.dtype
-            elif isinstance(value, torch.dtype | type):
-                options["dtype"] = value
-            elif value is not None and not isinstance(value, bool):
-                device = _as_device(value)
-        if device is None or device.type == "meta":
-            return function(tensor, *args, **kwargs)
-        return self._move(tensor, device, options)
+    def _type(self, function: Function, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Handle `Tensor.type`, for which a class such as `torch.cuda.FloatTensor`, or its name, means a device too."""
+        if dtype is None:
+            class_name = function(tensor)
+            if self._device_of(tensor).type == "cuda":
+                return class_name.replace("torch.", "torch.cuda.")
+            return class_name
+        tensor_class = tensor_class_of(dtype)
+        if tensor_class is None:
+            return function(tensor, dtype, *args, **kwargs)
+        device = _as_device("cuda" if tensor_class.is_cuda else "cpu")
+        return self._move(tensor, device, {"dtype": tensor_class.dtype})
 
     def _move(self, tensor: Tensor, device: torch.device, options: dict[str, Any]) -> Tensor:
-        context, wanted = self._context, self._is_target(device)
-        if torch.nn.parameter.is_lazy(tensor):  # It has no shape to ask for, but its placeholder does.
+        """Return the tensor as if it had been moved to `device`. `options` are other keywords for `Tensor.to`."""
+        context = self._context
+        to_target = self._means_target(device)
+        if torch.nn.parameter.is_lazy(tensor):
+            # A lazy parameter has no shape to ask for, but the empty tensor inside it does.
             with no_torch_function():
                 tensor.data = self._move(tensor.data, device, options)
             return tensor
-        if wanted and self._device.type == "cpu":
+
+        if to_target and self._device.type == "cpu":
             if self.counts_what_moves:
                 context.ledger.place(tensor)
             return Tensor.to(tensor, **options) if options else tensor
-        if wanted != context.on_target(tensor):
+
+        if to_target != context.on_target(tensor):
             options = {**options, "copy": True}
-        with context.placing(wanted):
-            return Tensor.to(tensor, **options) if options else tensor
+        if not options:
+            return tensor
+        with context.placing(to_target):
+            return Tensor.to(tensor, **options)
+
+    # Reading tensors.
 
     def _read(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if (self._context.in_hook or self._context.reads_little) and tensor.numel() > _MOST_READ_IN_A_HOOK:
+        """Call `tolist`, `numpy` or the like on a real tensor with the same contents."""
+        context = self._context
+        limits_reads = context.in_hook or context.in_python_kernel
+        if limits_reads and tensor.numel() > _MOST_ELEMENTS_READ:
             raise LeavesTheDevice
-        real, contents = self._context.read(tensor)
-        with self._context.paused():
-            # A copy, so that writing to an array cannot change what a later read gets.
-            return function(real if contents.storage is None else real.clone(), *args, **kwargs)
+        real, contents = context.read(tensor)
+        with context.paused():
+            if contents.storage is not None:
+                real = real.clone()  # Writing to an array must not change what a later read gets.
+            return function(real, *args, **kwargs)
 
-    def _address(self, function: Function, tensor: Tensor) -> FakePointer | int:
-        with no_torch_function():
-            slot = slot_of(tensor)
-            return (
-                function(tensor)
-                if slot is None
-                else FakePointer(id(slot), int(tensor.storage_offset()) * tensor.element_size())
-            )
 
-    def _deepcopy(self, function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-        """Clone a hollow tensor. torch's own way copies the storage, and an error there can crash the process later."""
-        with no_torch_function():
-            copy = as_class_of(tensor, tensor.detach().clone())
-        vars(copy).update(vars(tensor))
-        return copy
+def _property_getter(name: str) -> Function:
+    """Return the function that a mode is given when this attribute of a tensor is read."""
+    return getattr(Tensor, name).__get__
+
+
+def _leave_unchanged(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor
+
+
+def _repr_without_contents(function: Function, tensor: Tensor, **options: Any) -> str:
+    return f"tensor(..., size={tuple(tensor.shape)})"
+
+
+def _data_pointer(function: Function, tensor: Tensor) -> FakePointer | int:
+    with no_torch_function():
+        slot = slot_of(tensor)
+        if slot is None:
+            return function(tensor)
+        return FakePointer(id(slot), int(tensor.storage_offset()) * tensor.element_size())
+
+
+def _deepcopy(function: Function, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Clone a hollow tensor. torch's own way copies the storage, and an error there can crash the process later."""
+    with no_torch_function():
+        copy = as_class_of(tensor, tensor.detach().clone())
+    vars(copy).update(vars(tensor))
+    return copy
 
 
 def _as_device(value: Any) -> torch.device:
-    return torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
+    """Return the device that a `device` argument names. A bare index names a CUDA device."""
+    if isinstance(value, int):
+        return torch.device("cuda", value)
+    return torch.device(value)
 
 
 def tensor_class_of(dtype: Any) -> Any:
-    """The class that an argument of `Tensor.type` is or names, or None for a dtype."""
-    kind = attrgetter(dtype.removeprefix("torch."))(torch) if isinstance(dtype, str) else dtype
-    return kind if isinstance(getattr(kind, "is_cuda", None), bool) else None
+    """Return the tensor class that an argument of `Tensor.type` is or names, or None if the argument is a dtype."""
+    candidate = dtype
+    if isinstance(dtype, str):
+        candidate = attrgetter(dtype.removeprefix("torch."))(torch)
+    # Only classes such as `torch.cuda.FloatTensor` have a plain truth value under this name.
+    is_tensor_class = isinstance(getattr(candidate, "is_cuda", None), bool)
+    return candidate if is_tensor_class else None

@@ -35,158 +35,133 @@ from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, dtype_name
 
-_CATEGORY_OF_PHASE: dict[str, Category] = {
-    **dict.fromkeys(("backward", "optimizer", HOOKS), "temporaries"),
+# The category that a new block starts with in each phase. In any other phase it is "activations".
+_CATEGORY_BY_PHASE: dict[str, Category] = {
     SETUP: "buffers",
+    "backward": "temporaries",
+    "optimizer": "temporaries",
+    HOOKS: "temporaries",
 }
-
-
-def label(tensor: torch.Tensor, category: Category, name: str) -> None:
-    for block in blocks_of(tensor):
-        block.category, block.name, block.module = category, name, name.rpartition(".")[0]
+# An Exit event has this in place of the size of a jagged dimension, which is a symbol and no number.
+_JAGGED_SIZE = -1
+_ROOT_NAME = ""
 
 
 def companions_of(weight: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors in the attributes of a weight of another class, such as the scales of a quantized one."""
+    """Return the tensors in the attributes of a weight of another class, such as the scales of a quantized one."""
     if type(weight) is torch.nn.Parameter:
         return []
-    return tensors_in([value for value in vars(weight).values() if not isinstance(value, torch.nn.Module)])
+    attributes = [value for value in vars(weight).values() if not isinstance(value, torch.nn.Module)]
+    return tensors_in(attributes)
 
 
 class Labels:
+    """Marks, among the recorder's allocations, where the step is and what each tensor is for.
+
+    The recorder sees only ops. This class hooks into the layers above them, and adds three things to the ledger:
+
+    - Phases. The loop that runs the step calls `start`. Hooks on `backward()` and `optimizer.step()` start those two
+      phases wherever the user's code calls them. The phase decides the category that a new block starts with.
+    - Modules. Forward hooks write Enter and Exit, and tell the ledger whose blocks follow. Backward runs no such hook.
+      But autograd numbers its nodes in the order in which they are made, so the number at each change of module is
+      kept, and a running node is looked up among those numbers.
+    - Roles. That a tensor is a weight, a buffer, a gradient or optimizer state shows only after it has been allocated.
+      Its Block, which is already in the ledger, is then relabelled.
+
+    Enter `installed` first, and call `watch` once the module has been built.
+    """
+
     def __init__(self, context: TraceContext, device_mode: DeviceMode, trace: Trace, *, sees_all_modules: bool) -> None:
-        """Hooks on all modules would end up in compiled graphs. Without them, only FSDP's units are followed."""
+        self._context = context
+        self._ledger = context.ledger
+        self._device_mode = device_mode
+        self._trace = trace
         self._sees_all_modules = sees_all_modules
-        self._context, self._device_mode, self._trace = context, device_mode, trace
+        """False if the step is compiled, since hooks would end up in its graphs. Only FSDP's units are seen then."""
+        self._cleanup = contextlib.ExitStack()
+
         self._root = torch.nn.Module()
         self._module_names: dict[int, str] = {}
+        """The qualified name of each of the root's modules, by the module's id."""
         self._parameters: dict[int, tuple[torch.Tensor, Parameter]] = {}
-        self._running: list[tuple[str, int]] = []
-        self._node_numbers: list[int] = []
+        """Each weight and its record in the trace, by the weight's id. Holding the weight keeps that id in use."""
+
+        self._running_modules: list[tuple[str, int]] = []
+        """The name of each module whose forward is running, outermost first, with the FLOP count at its start."""
+        self._first_node_numbers: list[int] = []
+        """The number of autograd's next node at each change of the running module."""
         self._node_modules: list[str] = []
+        """For each of those numbers, the module that made the nodes from there on."""
         self._backward_module: str | None = None
-        self._cleanup = contextlib.ExitStack()
+        """The module that the running backward's latest Backward event names."""
+
         self.phase = ""
+        """The current phase. Setting it to "" makes the next `start` write its Phase in any case."""
         self.backward_passes = 0
+        """The number of calls of `backward()` so far, without nested ones and those of `autograd.grad`."""
         self.optimizer_steps: Counter[int] = Counter()
+        """The number of steps that each optimizer has taken, by its id."""
         context.on_node = self._on_node
 
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Hook into modules, optimizers and autograd for the length of a `with` block."""
+        if self._sees_all_modules:
+            # These hooks are global, because some layers leave their fast path when they have hooks of their own.
+            self._cleanup.enter_context(register_module_forward_pre_hook(self._enter_module))
+            self._cleanup.enter_context(register_module_forward_hook(self._exit_module, always_call=True))
+        with (
+            register_optimizer_step_pre_hook(self._before_optimizer_step),
+            register_optimizer_step_post_hook(self._after_optimizer_step),
+            patch(Effect.LABELS, *backward_entry(), self._run_backward),
+            patch(Effect.LABELS, torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
+            self._cleanup,
+        ):
+            self._cleanup.callback(self._release_module)
+            yield
+
+    def _release_module(self) -> None:
+        # Autograd holds our hooks from C++, where the garbage collector cannot see a cycle through them.
+        self._root = torch.nn.Module()
+        self._parameters = {}
+
+    def watch(self, root: torch.nn.Module, units: list[FsdpUnit]) -> None:
+        """Follow `root` and its modules from now on, and label the tensors that they have."""
+        self._root = root
+        if not self._sees_all_modules:
+            unit_modules: set[str] = set()
+            for unit in units:
+                unit_modules.update(unit.modules)
+            for name in unit_modules:
+                # A compiled graph breaks at these hooks, as it does at FSDP's own.
+                module = root.get_submodule(name)
+                module.register_forward_pre_hook(torch.compiler.disable(self._enter_module))
+                module.register_forward_hook(torch.compiler.disable(self._exit_module), always_call=True)
+        self.take_stock()
+
+    # Phases.
+
     def emit(self, event: Event) -> None:
-        self._context.ledger.settle()
-        self._context.ledger.events.append(event)
+        """Add an event to the ledger, after making those of the last op final."""
+        self._ledger.settle()
+        self._ledger.events.append(event)
 
     def start(self, phase: str) -> None:
+        """Start a phase unless it is the current one, and give new blocks its category."""
         if phase != self.phase:
             self.phase = phase
             self.emit(Phase(phase))
-        self._context.ledger.category = _CATEGORY_OF_PHASE.get(phase, "activations")
+        self._ledger.category = _CATEGORY_BY_PHASE.get(phase, "activations")
 
-    def watch(self, root: torch.nn.Module, units: list[FsdpUnit]) -> None:
-        self._root = root
-        for name in () if self._sees_all_modules else {name for unit in units for name in unit.modules}:
-            # A graph breaks at these, as it does at FSDP's own.
-            root.get_submodule(name).register_forward_pre_hook(torch.compiler.disable(self._enter))
-            root.get_submodule(name).register_forward_hook(torch.compiler.disable(self._exit), always_call=True)
-        self.take_stock()
-
-    def take_stock(self) -> None:
-        """Name the module's parts. Repeated, because lazy modules and hooks add to them."""
-        owners: dict[int, list[str]] = {}
-        with no_torch_function():
-            for name, module in self._root.named_modules(remove_duplicate=False):
-                if id(module) not in self._module_names:
-                    self._module_names[id(module)] = name
-                    self._trace.modules[name] = type(module).__name__
-                for weight in module.parameters(recurse=False):
-                    owners.setdefault(id(weight), []).append(name)
-            for name, buffer in self._root.named_buffers():
-                label(buffer, "buffers", name)
-            for name, weight in self._root.named_parameters():
-                for tensor in (weight, *companions_of(weight)):
-                    label(tensor, "parameters", name)
-                if not torch.nn.parameter.is_lazy(weight):
-                    self._register(name, weight, tuple(owners[id(weight)]))
-
-    def _register(self, name: str, weight: torch.Tensor, owners: tuple[str, ...]) -> None:
-        known = self._parameters.get(id(weight))
-        if known is not None and (known[1].trainable or not weight.requires_grad):
-            return
-        numel = local_part(weight).numel()
-        size_bytes = sum(block.size_bytes for block in blocks_of(weight)) or numel * weight.element_size()
-        parameter = Parameter(name, owners, numel, size_bytes, dtype_name(weight.dtype), weight.requires_grad)
-        self._parameters[id(weight)] = (weight, parameter)
-        self._trace.parameters = [entry for _, entry in self._parameters.values()] if known else self._trace.parameters
-        if known is None:
-            self._trace.parameters.append(parameter)
-        if weight.requires_grad and weight.is_leaf:
-            self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(self.gradient_ready))
-
-    def gradient_ready(self, weight: torch.Tensor) -> None:
-        self._context.ledger.settle()
-        parameter = self._parameters[id(weight)][1]
-        with no_torch_function():
-            gradient = weight.grad
-        blocks = [] if gradient is None else blocks_of(gradient)
-        if gradient is not None:
-            label(gradient, "gradients", parameter.name)
-        self.emit(GradientReady(parameter, blocks[-1] if blocks else None))
-
-    def label_state(self, optimizer: torch.optim.Optimizer) -> None:
-        for weight, state in optimizer.state.items():
-            known = self._parameters.get(id(weight))
-            for tensor in tensors_in(state, objects=False):
-                label(tensor, "optimizer_state", known[1].name if known else "")
-
-    @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
-        """Spans the user's whole step, so that ops outside any module belong to the root."""
-        self._running.clear()  # Of a step that failed.
-        self._enter(self._root, ())
-        yield
-        self._exit(self._root, (), None)
-
-    def _enter(self, module: torch.nn.Module, args: Any) -> None:
-        name = self._module_names.get(id(module)) if is_rehearsing() else None
-        if name is None:
-            return
-        if self.phase in ("backward", "optimizer") and not self._context.in_backward:
-            self.start("forward")  # Manual optimization, going on to its next loss.
-        self.emit(Enter(name))
-        self._running.append((name, self._context.flops))
-        self._switch_to(name)
-
-    def _exit(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if not (is_rehearsing() and self._running and id(module) in self._module_names):
-            return
-        name, flops = self._running.pop()
-        with no_torch_function():
-            tensors = tensors_in(output, objects=False)
-            # The size of a jagged dimension is a symbol.
-            shapes = tuple(tuple(size if isinstance(size, int) else -1 for size in each.shape) for each in tensors)
-            size_bytes = bytes_of(tensors)
-        self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops))
-        self._switch_to(self._running[-1][0] if self._running else "")
-
-    def _switch_to(self, name: str) -> None:
-        self._context.ledger.module = name
-        self._node_numbers.append(next_node_number())
-        self._node_modules.append(name)
-
-    def _on_node(self, number: int) -> None:
-        # Nodes that write `.grad` all have the largest possible number, and belong to whatever ran before them.
-        if number < next_node_number() and (index := bisect.bisect_right(self._node_numbers, number)):
-            name = self._context.ledger.module = self._node_modules[index - 1]
-            if name != self._backward_module:
-                self._backward_module = name
-                self.emit(Backward(name))
-
-    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        context, ledger = self._context, self._context.ledger
+    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run autograd's engine, for `backward()` or `autograd.grad()`, with the device mode on."""
+        context = self._context
         if context.compiling:
             return original(*args, **kwargs)
-        nested, module = context.in_backward, ledger.module
-        # `autograd.grad` inside a loss, as for a gradient penalty, is part of forward.
-        if not nested and kwargs.get("accumulate_grad"):
+        is_nested = context.in_backward
+        outer_module = self._ledger.module
+        # `autograd.grad` inside a loss, as for a gradient penalty, accumulates nothing and is part of forward.
+        if not is_nested and kwargs.get("accumulate_grad"):
             self.take_stock()
             self.backward_passes += 1
             self.start("backward")
@@ -195,42 +170,173 @@ class Labels:
             with self._device_mode.resumed():
                 return original(*args, **kwargs)
         finally:
-            context.ledger.settle()
-            context.in_backward, ledger.module, self._backward_module = nested, module, None
+            self._ledger.settle()
+            context.in_backward = is_nested
+            self._ledger.module = outer_module
+            self._backward_module = None
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        # With a closure, forward and backward are still to come.
-        if is_rehearsing() and not self._context.in_backward and not any((*args[1:], *kwargs.values())):
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if not is_rehearsing() or self._context.in_backward:
+            return
+        # The first of `args` is the optimizer. With a closure, forward and backward are still to come.
+        has_closure = any(args[1:]) or any(kwargs.values())
+        if not has_closure:
             self.start("optimizer")
 
-    def _after_update(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if is_rehearsing():
             self.optimizer_steps[id(optimizer)] += 1
             self.label_state(optimizer)
 
     def _wrap_saving_hooks(self, original: Callable[..., None], hooks: Any, *args: Any, **kwargs: Any) -> None:
-        """Resume the device mode in these hooks, from which offloading and checkpointing look at devices."""
+        """Give new `saved_tensors_hooks` the device mode, since offloading and checkpointing look at devices there."""
         original(hooks, *args, **kwargs)
-        hooks.pack_hook = functools.partial(self._call_back, hooks.pack_hook)
-        hooks.unpack_hook = functools.partial(self._call_back, hooks.unpack_hook)
+        hooks.pack_hook = functools.partial(self._call_with_device_mode, hooks.pack_hook)
+        hooks.unpack_hook = functools.partial(self._call_with_device_mode, hooks.unpack_hook)
 
-    def _call_back(self, hook: Callable[[Any], Any], value: Any) -> Any:
+    def _call_with_device_mode(self, hook: Callable[[Any], Any], value: Any) -> Any:
         with self._device_mode.resumed():
             return hook(value)
 
+    # Modules.
+
     @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        if self._sees_all_modules:
-            # Global hooks, because some layers leave their fast path when they have hooks of their own.
-            self._cleanup.enter_context(register_module_forward_pre_hook(self._enter))
-            self._cleanup.enter_context(register_module_forward_hook(self._exit, always_call=True))
-        with (
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
-            patch(Effect.LABELS, *backward_entry(), self._backward),
-            patch(Effect.LABELS, torch.autograd.graph.saved_tensors_hooks, "__init__", self._wrap_saving_hooks),
-            self._cleanup,
-        ):
-            # Autograd holds our hooks from C++, where the garbage collector cannot see a cycle through them.
-            self._cleanup.callback(vars(self).update, _root=torch.nn.Module(), _parameters={})
-            yield
+    def step(self) -> Iterator[None]:
+        """Treat the user's whole step as the root's forward, so that ops outside any module belong to the root."""
+        self._running_modules.clear()  # A step that failed has left its modules behind.
+        self._enter_module(self._root, ())
+        yield
+        self._exit_module(self._root, (), None)
+
+    def _enter_module(self, module: torch.nn.Module, args: Any) -> None:
+        # A global hook also sees other threads' modules, and modules outside the root.
+        if not is_rehearsing():
+            return
+        name = self._module_names.get(id(module))
+        if name is None:
+            return
+        if self.phase in ("backward", "optimizer") and not self._context.in_backward:
+            self.start("forward")  # Manual optimization is going on to its next loss.
+        self.emit(Enter(name))
+        self._running_modules.append((name, self._context.flops))
+        self._switch_to_module(name)
+
+    def _exit_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        if not is_rehearsing() or not self._running_modules or id(module) not in self._module_names:
+            return
+        name, flops_at_start = self._running_modules.pop()
+        with no_torch_function():
+            outputs = tensors_in(output, objects=False)
+            shapes = tuple(map(_recorded_shape, outputs))
+            size_bytes = bytes_of(outputs)
+        self.emit(Exit(name, shapes, size_bytes, self._context.flops - flops_at_start))
+
+        caller_name = _ROOT_NAME
+        if self._running_modules:
+            caller_name, _ = self._running_modules[-1]
+        self._switch_to_module(caller_name)
+
+    def _switch_to_module(self, name: str) -> None:
+        """Make the named module the owner of the blocks and the autograd nodes that follow."""
+        self._ledger.module = name
+        self._first_node_numbers.append(next_node_number())
+        self._node_modules.append(name)
+
+    def _on_node(self, number: int) -> None:
+        """Make the module that created this autograd node the owner of the blocks that follow."""
+        if number >= next_node_number():
+            return  # Nodes that write `.grad` all have the largest possible number, and go with the node before them.
+        changes_before_node = bisect.bisect_right(self._first_node_numbers, number)
+        if changes_before_node == 0:
+            return
+        name = self._node_modules[changes_before_node - 1]
+        self._ledger.module = name
+        if name != self._backward_module:
+            self._backward_module = name
+            self.emit(Backward(name))
+
+    # Weights, buffers, gradients and optimizer state.
+
+    def take_stock(self) -> None:
+        """Record the root's modules and weights in the trace, and label the blocks of its weights and buffers.
+
+        This is done repeatedly, because lazy modules and hooks add to them.
+        """
+        with no_torch_function():
+            owners_by_weight = self._register_modules()
+            for name, buffer in self._root.named_buffers():
+                _label(buffer, "buffers", name)
+            for name, weight in self._root.named_parameters():
+                for tensor in (weight, *companions_of(weight)):
+                    _label(tensor, "parameters", name)
+                if not torch.nn.parameter.is_lazy(weight):
+                    self._register_weight(name, weight, tuple(owners_by_weight[id(weight)]))
+
+    def _register_modules(self) -> dict[int, list[str]]:
+        """Record each module that is new, and return the names of the modules that hold each weight, by its id."""
+        owners_by_weight: dict[int, list[str]] = {}
+        for name, module in self._root.named_modules(remove_duplicate=False):
+            if id(module) not in self._module_names:
+                self._module_names[id(module)] = name
+                self._trace.modules[name] = type(module).__name__
+            for weight in module.parameters(recurse=False):
+                owners_by_weight.setdefault(id(weight), []).append(name)
+        return owners_by_weight
+
+    def _register_weight(self, name: str, weight: torch.Tensor, owners: tuple[str, ...]) -> None:
+        """Record a weight that is new or has been unfrozen, and have its gradient labelled if it gets one."""
+        is_new = id(weight) not in self._parameters
+        if not is_new:
+            _, earlier_record = self._parameters[id(weight)]
+            is_unfrozen = weight.requires_grad and not earlier_record.trainable
+            if not is_unfrozen:
+                return
+
+        numel = local_part(weight).numel()
+        size_bytes = sum(block.size_bytes for block in blocks_of(weight))
+        if size_bytes == 0:  # The weight is not counted on the target device.
+            size_bytes = numel * weight.element_size()
+        parameter = Parameter(name, owners, numel, size_bytes, dtype_name(weight.dtype), weight.requires_grad)
+        self._parameters[id(weight)] = (weight, parameter)
+        if is_new:
+            self._trace.parameters.append(parameter)
+        else:
+            self._trace.parameters = [record for _, record in self._parameters.values()]
+
+        if weight.requires_grad and weight.is_leaf:
+            self._cleanup.enter_context(weight.register_post_accumulate_grad_hook(self.gradient_ready))
+
+    def gradient_ready(self, weight: torch.Tensor) -> None:
+        """Label the weight's gradient, which has just been written, and mark that moment in the ledger."""
+        self._ledger.settle()  # Settling may give the gradient another block.
+        _, parameter = self._parameters[id(weight)]
+        with no_torch_function():
+            gradient = weight.grad
+        blocks = []
+        if gradient is not None:
+            _label(gradient, "gradients", parameter.name)
+            blocks = blocks_of(gradient)
+        # The last block of a sparse gradient holds its values.
+        self.emit(GradientReady(parameter, blocks[-1] if blocks else None))
+
+    def label_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Label the tensors of the optimizer's state, each with the name of its weight if that is one of the root's."""
+        for weight, state in optimizer.state.items():
+            name = ""
+            if id(weight) in self._parameters:
+                _, parameter = self._parameters[id(weight)]
+                name = parameter.name
+            for tensor in tensors_in(state, objects=False):
+                _label(tensor, "optimizer_state", name)
+
+
+def _label(tensor: torch.Tensor, category: Category, qualified_name: str) -> None:
+    """Relabel the tensor's blocks with a category, and with the name and the module of a weight or buffer."""
+    for block in blocks_of(tensor):
+        block.category = category
+        block.name = qualified_name
+        block.module = qualified_name.rpartition(".")[0]
+
+
+def _recorded_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple([size if isinstance(size, int) else _JAGGED_SIZE for size in tensor.shape])

@@ -1,104 +1,82 @@
 """What an op allocates for given shapes. Worked out once on the meta device, then reused by every identical layer."""
 
 import collections
-import contextlib
 import dataclasses
-import functools
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from lightning_memsize._compat.torch_dispatch import (
-    Op,
-    parameters_of,
-    portable_key,
-    run_kernel,
-    schema_of,
-    tree_leaves,
-    tree_map_only,
-)
+from lightning_memsize._compat.torch_dispatch import Op, run_kernel, tree_leaves, tree_map_only
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
-from lightning_memsize.rehearsal.kernels import bind, short_name
+from lightning_memsize.rehearsal.kernels import bind
 from lightning_memsize.rehearsal.kernels.registry import (
     OUTPUTS,
     POINTWISE,
     SCRATCH,
     SPELLED,
+    CompositeRule,
     OpCall,
     Output,
+    OutputRule,
+    ScratchRule,
     ScratchStep,
     Temporary,
 )
 from lightning_memsize.rehearsal.kernels.unknown import omission_for
-from lightning_memsize.rehearsal.tracing.composite_kernels import Accountant
-from lightning_memsize.rehearsal.tracing.values import Layout
+from lightning_memsize.rehearsal.tracing.composite_kernels import KernelFollower
+from lightning_memsize.rehearsal.tracing.deferred import Layout
+from lightning_memsize.rehearsal.tracing.op_info import OpInfo
 
 META = torch.device("meta")
-# They alias their input without saying so in their schema.
-_HIDDEN_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"}
-# Their portable kernels only allocate the result, or go on to pick a backend by the device of their arguments.
-_NEVER_SPELLED = re.compile(r"(_to_copy|clone|copy_|_?convolution.*|_foreach_.*|_fused_.*|new_.*|.*_like|empty.*)")
 
 
-class OpInfo:
-    """What never changes about an op."""
-
-    def __init__(self, op: Op) -> None:
-        self.op = op
-        self.name = short_name(op)
-        self.base_name = self.name.partition(".")[0]
-        self.schema = schema_of(op)
-        self.is_view = op.is_view or torch.Tag.inplace_view in op.tags or self.base_name in _HIDDEN_VIEWS
-        self.in_place = bool(self.schema.written) and self.schema.returns_written and not self.schema.has_out
-        self.is_foreach = self.name.startswith("_foreach_") and not self.schema.written
-        self.is_pointwise = torch.Tag.pointwise in op.tags
-        self.reads_values = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
-
-    @functools.cached_property
-    def portable_key(self) -> str | None:
-        return (
-            None if self.op.namespace != "aten" or _NEVER_SPELLED.fullmatch(self.base_name) else portable_key(self.op)
-        )
-
-    @functools.cached_property
-    def rule_name(self) -> str:
-        """An `out=` overload has the scratch memory of the overload that makes its own outputs."""
-        if not self.schema.has_out:
-            return self.name
-        inputs = [*parameters_of(self.op)][: -len(self.schema.written)]
-        siblings = (getattr(self.op.overloadpacket, name) for name in self.op.overloadpacket.overloads())
-        return next((short_name(op) for op in siblings if [*parameters_of(op)] == inputs), self.name)
-
-
-class Fresh(NamedTuple):
-    """In a plan's result: the n-th new tensor."""
+class NewTensor(NamedTuple):
+    """Stands, in a plan's result, for the op's n-th new tensor."""
 
     position: int
 
 
-class Given(NamedTuple):
-    """In a plan's result: the n-th tensor among the arguments."""
+class InputTensor(NamedTuple):
+    """Stands, in a plan's result, for the n-th tensor among the op's arguments."""
 
     position: int
 
 
 class OpPlan(NamedTuple):
-    result: Any
+    """What an op returns and allocates, for all calls with the same `signature`."""
+
+    result_template: Any
+    """What the op returns, with a NewTensor or an InputTensor in place of each tensor."""
     layouts: tuple[Layout, ...]
+    """The layouts of the op's new tensors."""
     steps: tuple[ScratchStep, ...]
-    """Every allocation and free in order. A Temporary appears twice."""
+    """Every allocation and free, in order. A Temporary appears twice: where it is allocated, and where it is freed."""
     resized: tuple[tuple[int, Layout], ...] = ()
-    """`out=` arguments that the op gives another shape."""
+    """The position among the input tensors, and the new layout, of each `out=` argument that the op resizes."""
     flops: int = 0
     makes_integers: bool = False
+    """Some new tensor has a dtype that is not floating-point."""
+
+
+class _Rules(NamedTuple):
+    """What is known of an op's kernel on the target. `kernels/registry.py` describes the kinds of rule."""
+
+    scratch: ScratchRule | None
+    outputs: OutputRule | None
+    decomposition: CompositeRule | None
+    """A rule that writes the kernel in other ops."""
+    portable_key: str | None
+    """The dispatch key of torch's own kernel in other ops, if that is to be followed for want of any rule."""
 
 
 def signature(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """A hashable key for everything in `value` that shapes can depend on. Appends its tensors to `tensors`."""
+    """Return a hashable key for everything in `value` that shapes can depend on, and add its tensors to `tensors`.
+
+    This function runs for each argument of each op, so the most common types come first.
+    """
     kind = type(value)
     if kind is tuple or kind is list:
         return tuple([signature(item, tensors) for item in value])
@@ -106,153 +84,255 @@ def signature(value: Any, tensors: list[torch.Tensor]) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         tensors.append(value)
-        return (value.shape, value.stride(), value.dtype) if value.layout is torch.strided else None
+        if value.layout is not torch.strided:
+            return None  # An op on a sparse tensor gets no plan.
+        return (value.shape, value.stride(), value.dtype)
     if kind is dict:
         return tuple([(key, signature(item, tensors)) for key, item in value.items()])
-    # 1, 1.0 and True are equal as keys, yet promote dtypes differently.
-    return (kind, value) if kind is float or kind is bool else value
+    if kind is float or kind is bool:
+        return (kind, value)  # 1, 1.0 and True are equal as keys, yet promote dtypes differently.
+    return value
 
 
-def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+def fill_template(template: Any, new_tensors: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
+    """Return a plan's `result_template` with the tensors of one call in it."""
+    kind = type(template)
+    if kind is NewTensor:
+        return new_tensors[template.position]
+    if kind is InputTensor:
+        return inputs[template.position]
+    if kind is tuple or kind is list:
+        return kind(fill_template(item, new_tensors, inputs) for item in template)
+    return template
 
 
 class OpPlanner:
+    """Works out the OpPlan for each call of an op, and caches it.
+
+    A plan comes from running the op on meta tensors, in one of two ways. A kernel that is written in other ops is
+    followed op by op, and each of those is planned in turn. That kernel is a decomposition rule of ours or, on CUDA and
+    for an op without any rule, torch's own. For any other op, the outputs come from its `outputs` rule or from torch's
+    meta kernel, and its temporaries and workspaces from its `scratch` rule.
+    """
+
     def __init__(self, target: Target, note: Callable[[Note], None]) -> None:
-        self._target, self._note = target, note
+        self._target = target
+        self._note = note
         self._plans: dict[Any, OpPlan] = {}
         self._infos: dict[int, OpInfo] = {}
+        """Each op's OpInfo, by the op's id. Hashing the op itself would run Python code."""
 
     def info(self, op: Op) -> OpInfo:
-        # By its id, since an op is hashed in Python.
-        return self._infos.get(id(op)) or self._infos.setdefault(id(op), OpInfo(op))
+        """Return the op's OpInfo, which is the same object at every call."""
+        info = self._infos.get(id(op))
+        if info is None:
+            info = OpInfo(op)
+            self._infos[id(op)] = info
+        return info
 
-    def plan(self, info: OpInfo, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool = True) -> OpPlan:
+    def plan(
+        self, info: OpInfo, arguments_key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], decompose: bool = True
+    ) -> OpPlan:
+        """Return the plan for a call, where `arguments_key` holds the `signature` of its arguments.
+
+        Without `decompose`, the op's kernel is not followed even if it is written in other ops.
+        """
         # An op without a dtype argument follows the default, and an RNN keeps its workspace only for backward.
-        key = (info, key, spell, torch.get_default_dtype(), torch.is_grad_enabled())
+        key = (info, arguments_key, decompose, torch.get_default_dtype(), torch.is_grad_enabled())
         plan = self._plans.get(key)
         if plan is None:
-            plan = self._plans[key] = self._work_out(info, args, kwargs, spell)
+            plan = self._new_plan(info, args, kwargs, decompose)
+            self._plans[key] = plan
         return plan
 
-    def _work_out(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool) -> OpPlan:
+    def _new_plan(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], decompose: bool) -> OpPlan:
         if omission := omission_for(info.name, self._target):
             self._note(omission)
-        kind = self._target.kind
-        scratch = SCRATCH.get((kind, info.rule_name)) or (SCRATCH.get((kind, POINTWISE)) if info.is_pointwise else None)
-        rule, spelling = OUTPUTS.get((kind, info.name)), SPELLED.get((kind, info.name)) if spell else None
-        portable = info.portable_key if spell and kind == "cuda" and not (scratch or rule or spelling) else None
-        if info.in_place and not (scratch or spelling or portable):
-            return OpPlan(Given(0) if info.schema.returns else None, (), ())
+        rules = self._rules_for(info, decompose)
+        may_take_scratch = rules.scratch or rules.decomposition or rules.portable_key
+        if info.is_in_place and not may_take_scratch:
+            template = InputTensor(0) if info.schema.returns else None
+            return OpPlan(template, layouts=(), steps=())
 
-        args, kwargs, given = _on_meta(info, args, kwargs)
-        shapes = [tensor.shape for tensor in given]
+        args, kwargs, inputs = _on_meta(info, args, kwargs)
+        shapes_before = [tensor.shape for tensor in inputs]
         call = OpCall(info.name, bind(info.op, args, kwargs), self._target, self._note)
-        steps: list[ScratchStep] | None = None
-        if spelling:
-            books = Accountant(self._run_inside)
-            result, steps = books.follow(lambda: spelling(call, lambda: books.unspelled(info.op, args, kwargs)))
-        elif portable and given:
-            # It may read values, which meta tensors lack. Only its outputs are counted then.
-            with contextlib.suppress(Exception):
-                result, steps = Accountant(self._run_inside).follow(lambda: run_kernel(info.op, portable, args, kwargs))
-        keeps_storage = rule is not None or steps is not None
-        if steps is None:
-            if info.in_place:
-                result = args[0] if info.schema.returns else None
-            else:
-                result = rule(call) if rule else info.op(*args, **kwargs)
-            steps = list(scratch(dataclasses.replace(call, name=info.rule_name, result=result))) if scratch else []
 
-        layouts: list[Layout] = []
+        followed = None
+        if rules.decomposition:
+            followed = self._follow_decomposition(rules.decomposition, info.op, call, args, kwargs)
+        elif rules.portable_key and inputs:
+            followed = self._follow_portable_kernel(rules.portable_key, info.op, args, kwargs)
+        result, steps = followed or _apply_rules(info, rules, call, args, kwargs)
+
         written = tree_leaves([call[name] for _, name in info.schema.written])
-
-        def describe(tensor: torch.Tensor) -> Fresh | Given:
-            # A meta kernel may hand back its input where the real one copies, so only trust the schema.
-            if any(tensor is item for item in written):
-                return Given(next(index for index, item in enumerate(given) if item is tensor))
-            layout = Layout.of(tensor)
-            # A kernel may shrink a result, and then its storage stays large.
-            layouts.append(layout._replace(size_bytes=tensor.untyped_storage().nbytes()) if keeps_storage else layout)
-            return Fresh(len(layouts) - 1)
-
-        template = tree_map_only(torch.Tensor, describe, tuple(result) if isinstance(result, tuple) else result)
-        formula = flop_registry.get(info.op.overloadpacket)
+        has_true_storages = followed is not None or rules.outputs is not None
+        template, layouts = _describe_result(result, inputs, written, has_true_storages)
+        resized = []
+        for position, tensor in enumerate(inputs):
+            if tensor.shape != shapes_before[position]:
+                resized.append((position, Layout.of(tensor)))
         return OpPlan(
-            template,
-            tuple(layouts),
-            _complete(steps, len(layouts)),
-            tuple((index, Layout.of(item)) for index, item in enumerate(given) if item.shape != shapes[index]),
-            _flops(info, formula, args, kwargs, result),
-            not all(layout.dtype.is_floating_point for layout in layouts),
+            result_template=template,
+            layouts=tuple(layouts),
+            steps=_complete_steps(steps, len(layouts)),
+            resized=tuple(resized),
+            flops=_forward_flops(info, args, kwargs, result),
+            makes_integers=not all(layout.dtype.is_floating_point for layout in layouts),
         )
 
-    def _run_inside(
-        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], spell: bool
+    def _rules_for(self, info: OpInfo, decompose: bool) -> _Rules:
+        kind = self._target.kind
+        scratch = SCRATCH.get((kind, info.scratch_rule_name))
+        if scratch is None and info.is_pointwise:
+            scratch = SCRATCH.get((kind, POINTWISE))
+        outputs = OUTPUTS.get((kind, info.name))
+        if not decompose:
+            return _Rules(scratch, outputs, decomposition=None, portable_key=None)
+
+        decomposition = SPELLED.get((kind, info.name))
+        has_rule = scratch or outputs or decomposition
+        if has_rule or kind != "cuda":
+            return _Rules(scratch, outputs, decomposition, portable_key=None)
+        return _Rules(scratch, outputs, decomposition, info.portable_key)
+
+    def _follow_decomposition(
+        self, rule: CompositeRule, op: Op, call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[ScratchStep]]:
+        """Return the result and the steps of a rule that writes the op's kernel in other ops."""
+        follower = KernelFollower(self._run_inner_op)
+
+        def proceed() -> Any:
+            return follower.call_without_decomposing(op, args, kwargs)
+
+        return follower.follow(lambda: rule(call, proceed))
+
+    def _follow_portable_kernel(
+        self, key: str, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[ScratchStep]] | None:
+        """Return the result and the steps of torch's own kernel for the op, or None if it fails on meta tensors."""
+        follower = KernelFollower(self._run_inner_op)
+        try:
+            return follower.follow(lambda: run_kernel(op, key, args, kwargs))
+        except Exception:
+            # The kernel may read values, which meta tensors lack. Only the op's outputs are counted then.
+            return None
+
+    def _run_inner_op(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], decompose: bool
     ) -> tuple[Any, list[torch.Tensor], tuple[ScratchStep, ...]]:
-        """An op that another's kernel calls on meta tensors: its result, the new tensors in that, and its steps."""
+        """Run an op that another op's kernel calls, and return its result, the new tensors in that, and its steps."""
         info = self.info(op)
-        given: list[torch.Tensor] = []
-        key = (signature(args, given), signature(kwargs, given) if kwargs else None)
-        on_host = kwargs.get("device") != META and not any(tensor.is_meta for tensor in given)
-        if info.is_view or on_host or info.base_name in ("resize_", "resize_as_", "set_"):
+        inputs: list[torch.Tensor] = []
+        args_key = signature(args, inputs)
+        kwargs_key = signature(kwargs, inputs) if kwargs else None
+        # Meta tensors stand for those on the device, so any others are the kernel's own on the host.
+        is_on_device = kwargs.get("device") == META or any(tensor.is_meta for tensor in inputs)
+        if info.is_view or not is_on_device or info.base_name in ("resize_", "resize_as_", "set_"):
             return op(*args, **kwargs), [], ()
-        plan = self.plan(info, key, args, kwargs, spell)
-        for index, layout in plan.resized:
-            given[index].resize_(layout.size_bytes // layout.dtype.itemsize).as_strided_(layout.shape, layout.stride)
-        fresh = [
-            torch.empty(size_bytes // dtype.itemsize, dtype=dtype, device=META).as_strided_(shape, stride)
-            for shape, stride, dtype, size_bytes in plan.layouts
-        ]
-        return filled(plan.result, fresh, given), fresh, plan.steps
+
+        plan = self.plan(info, (args_key, kwargs_key), args, kwargs, decompose)
+        for position, layout in plan.resized:
+            element_count = layout.size_bytes // layout.dtype.itemsize
+            inputs[position].resize_(element_count).as_strided_(layout.shape, layout.stride)
+        new_tensors = [_meta_tensor(layout) for layout in plan.layouts]
+        return fill_template(plan.result_template, new_tensors, inputs), new_tensors, plan.steps
 
 
-def filled(template: Any, fresh: list[torch.Tensor], given: list[torch.Tensor]) -> Any:
-    """A plan's result with tensors in it."""
-    kind = type(template)
-    if kind is Fresh or kind is Given:
-        return (fresh if kind is Fresh else given)[template.position]
-    if kind is tuple or kind is list:
-        return kind(filled(item, fresh, given) for item in template)
-    return template
+def _meta_tensor(layout: Layout) -> torch.Tensor:
+    """Return a meta tensor whose storage has the layout's size, even if its shape needs less."""
+    element_count = layout.size_bytes // layout.dtype.itemsize
+    return torch.empty(element_count, dtype=layout.dtype, device=META).as_strided_(layout.shape, layout.stride)
 
 
 def _on_meta(
     info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any], list[torch.Tensor]]:
-    """The arguments on the meta device, and the tensors among them."""
-    given: list[torch.Tensor] = []
+    """Return the op's arguments for a call on the meta device, and a list of the tensors among them."""
+    inputs: list[torch.Tensor] = []
 
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        given.append(to_meta(tensor))
-        return given[-1]
+    def to_meta(tensor: torch.Tensor) -> torch.Tensor:
+        meta_tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+        inputs.append(meta_tensor)
+        return meta_tensor
 
-    args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
-    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
-    if "device" in kwargs or (not given and "device" in bind(info.op, args, kwargs)):
+    args, kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
+    kwargs = {keyword: value for keyword, value in kwargs.items() if keyword != "pin_memory"}
+    is_factory = not inputs and "device" in bind(info.op, args, kwargs)
+    if is_factory or "device" in kwargs:
         kwargs["device"] = META
     if "generator" in kwargs:
         kwargs["generator"] = None
-    return args, kwargs, given
+    return args, kwargs, inputs
 
 
-def _complete(steps: list[ScratchStep], outputs: int) -> tuple[ScratchStep, ...]:
-    """Add what a rule leaves unsaid: outputs come first, and temporaries go when the op ends."""
-    steps = [step for step in steps if not isinstance(step, Output) or step.position < outputs]
-    counts = collections.Counter(steps)
-    first = [Output(index) for index in range(outputs) if Output(index) not in counts]
-    last = [step for step in reversed(steps) if isinstance(step, Temporary) and counts[step] == 1]
-    return (*first, *steps, *last)
+def _apply_rules(
+    info: OpInfo, rules: _Rules, call: OpCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, list[ScratchStep]]:
+    """Return the result of an op whose kernel is not followed, and the steps that its scratch rule gives."""
+    if info.is_in_place:
+        result = args[0] if info.schema.returns else None
+    elif rules.outputs:
+        result = rules.outputs(call)
+    else:
+        result = info.op(*args, **kwargs)
+
+    if rules.scratch is None:
+        return result, []
+    finished_call = dataclasses.replace(call, name=info.scratch_rule_name, result=result)
+    return result, list(rules.scratch(finished_call))
 
 
-def _flops(info: OpInfo, formula: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+def _describe_result(
+    result: Any, inputs: list[torch.Tensor], written: list[Any], has_true_storages: bool
+) -> tuple[Any, list[Layout]]:
+    """Return the template for an op's result on the meta device, and the layouts of the new tensors in it.
+
+    `written` holds the arguments that the op writes to. `has_true_storages` says that the result's storages have the
+    sizes of the real kernel's, which torch's meta kernels do not promise.
+    """
+    layouts: list[Layout] = []
+
+    def describe(tensor: torch.Tensor) -> NewTensor | InputTensor:
+        # A meta kernel may hand back its input where the real one copies, so only the schema is trusted.
+        if any(tensor is argument for argument in written):
+            input_ids = list(map(id, inputs))
+            return InputTensor(input_ids.index(id(tensor)))
+        layout = Layout.of(tensor)
+        if has_true_storages:
+            # A kernel may shrink a result, and then its storage stays large.
+            layout = layout._replace(size_bytes=tensor.untyped_storage().nbytes())
+        layouts.append(layout)
+        return NewTensor(len(layouts) - 1)
+
+    if isinstance(result, tuple):
+        result = tuple(result)  # `fill_template` knows no named tuples.
+    return tree_map_only(torch.Tensor, describe, result), layouts
+
+
+def _complete_steps(steps: list[ScratchStep], output_count: int) -> tuple[ScratchStep, ...]:
+    """Add what a rule leaves unsaid: outputs are allocated first, and temporaries are freed when the op ends."""
+    # A rule may name more outputs than this call makes.
+    steps = [step for step in steps if not isinstance(step, Output) or step.position < output_count]
+    mentions = collections.Counter(steps)
+    unnamed_outputs = [Output(position) for position in range(output_count) if Output(position) not in mentions]
+    final_frees = [step for step in reversed(steps) if isinstance(step, Temporary) and mentions[step] == 1]
+    return (*unnamed_outputs, *steps, *final_frees)
+
+
+def _forward_flops(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    """Return the floating-point operations of a call. An op of backward, or one without a formula, counts none."""
     if info.base_name.startswith("_scaled_dot_product") and not info.base_name.endswith("backward"):
         # torch has no formula for the CPU kernel, and some releases' formula refuses grouped queries.
         query, key, value = args[:3]
-        return int(2 * query.shape[:-1].numel() * key.size(-2) * (query.size(-1) + value.size(-1)))
+        score_count = query.shape[:-1].numel() * key.size(-2)
+        return int(2 * score_count * (query.size(-1) + value.size(-1)))
+
+    formula = flop_registry.get(info.op.overloadpacket)
     if formula is None or "backward" in info.name:
         return 0
     try:
         return int(formula(*args, **kwargs, out_val=result))
-    except AssertionError:  # Some refuse shapes that their op takes, which is no reason to lose the estimate.
+    except AssertionError:
+        # Some formulas refuse shapes that their op takes, which is no reason to lose the estimate.
         return 0
