@@ -23,7 +23,7 @@ from lightning_memsize._compat.patching import answer, ignore, original_of, patc
 from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
 from lightning_memsize.isolation.channel import connect_to_parent
 from lightning_memsize.isolation.child import Child
-from lightning_memsize.isolation.lifeline import Lifeline, hold_lifeline
+from lightning_memsize.isolation.kill_pipe import Lifeline, hold_lifeline
 from lightning_memsize.isolation.linux import libc
 from lightning_memsize.isolation.seccomp import lead_a_group
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from lightning_memsize.isolation.disk import Disk
+from lightning_memsize.isolation.files.disk import Disk
 
 _PREFIX = "lightning-memsize-"
 

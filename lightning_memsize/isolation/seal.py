@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lightning_memsize.isolation import landlock, macos, outside, seccomp, windows
 from lightning_memsize.isolation.access import NO_ACCESS, Access
-from lightning_memsize.isolation.diversion import Diversion
+from lightning_memsize.isolation.files.redirection import Diversion
 
 # Semaphores and the batches of loader workers are files in here.
 _SHARED_MEMORY = "/dev/shm"

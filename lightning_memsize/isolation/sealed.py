@@ -17,7 +17,7 @@ from lightning_memsize.isolation.access import NO_ACCESS, Access
 from lightning_memsize.isolation.channel import answer_and_exit, connect_to_parent, outcome_of, tell_parent
 from lightning_memsize.isolation.child import Child, ChildFailed
 from lightning_memsize.isolation.forking import Forked
-from lightning_memsize.isolation.lifeline import hold_lifeline
+from lightning_memsize.isolation.kill_pipe import hold_lifeline
 from lightning_memsize.isolation.scratch import scratch_folder
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.records.notes import Failure, describe

@@ -21,13 +21,13 @@ from lightning_memsize._compat.shipping import next_hook_id, skip_hook_ids
 from lightning_memsize._compat.torch_compile import is_compiler
 from lightning_memsize._compat.torch_dispatch import real_kernels
 from lightning_memsize._compat.torch_tensors import no_torch_function
-from lightning_memsize.isolation.contents import origin_of_storage, read_contents, write_contents
-from lightning_memsize.isolation.pickling import Recipe, read_graph
-from lightning_memsize.isolation.placeholder import Placeholder, PlaceholderError, used_placeholders
-from lightning_memsize.isolation.recipes import ObjectPickler
-from lightning_memsize.isolation.sending import Sender
-from lightning_memsize.isolation.settings import apply, settings
-from lightning_memsize.isolation.tensor_recipes import is_wrapper, tensor_recipe, wrapper_recipe
+from lightning_memsize.isolation.pickling.graph import Recipe, read_graph
+from lightning_memsize.isolation.pickling.objects import ObjectPickler
+from lightning_memsize.isolation.pickling.placeholder import Placeholder, PlaceholderError, used_placeholders
+from lightning_memsize.isolation.pickling.sending import Sender
+from lightning_memsize.isolation.pickling.tensor_data import origin_of_storage, read_contents, write_contents
+from lightning_memsize.isolation.pickling.tensors import is_wrapper, tensor_recipe, wrapper_recipe
+from lightning_memsize.isolation.process_settings import apply, settings
 from lightning_memsize.units import GIB, MIB
 
 __all__ = [

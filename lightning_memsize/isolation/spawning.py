@@ -11,7 +11,7 @@ from typing import Any
 from lightning_memsize.isolation import windows
 from lightning_memsize.isolation.child import Child
 from lightning_memsize.isolation.forking import handled_signals
-from lightning_memsize.isolation.lifeline import Lifeline
+from lightning_memsize.isolation.kill_pipe import Lifeline
 
 # The package is imported only once the child has the parent's search path, which need not be a new process's own.
 # That takes seconds, so the signals that the parent handles are ignored before it.

@@ -20,7 +20,7 @@ from torch import load, save
 from torch.utils.tensorboard import SummaryWriter
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from lightning_memsize.isolation.diversion import Diversion
+from lightning_memsize.isolation.files.redirection import Diversion
 
 
 def tensors():

@@ -29,7 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from lightning_memsize import estimate
-from lightning_memsize.isolation import macos, placeholder, shipping, windows
+from lightning_memsize.isolation import macos, shipping, windows
+from lightning_memsize.isolation.pickling import placeholder
 from lightning_memsize.isolation.shipping import Placeholder, PlaceholderError, copy_of, dumps, loads
 from lightning_memsize.units import GIB, MIB
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from lightning_memsize.isolation.disk import Disk, failure
+from lightning_memsize.isolation.files.disk import Disk, failure
 
 Kind = Literal["missing", "file", "folder", "link", "device"]
 

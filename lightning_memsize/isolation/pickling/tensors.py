@@ -7,9 +7,9 @@ import torch
 
 from lightning_memsize._compat import shipping as private
 from lightning_memsize._compat.torch_tensors import inner_tensors, sparse_tensor, wrapped_by
-from lightning_memsize.isolation.pickling import Recipe, set_attributes
-from lightning_memsize.isolation.placeholder import Placeholder
-from lightning_memsize.isolation.recipes import state_of
+from lightning_memsize.isolation.pickling.graph import Recipe, set_attributes
+from lightning_memsize.isolation.pickling.objects import state_of
+from lightning_memsize.isolation.pickling.placeholder import Placeholder
 
 
 def tensor_recipe(tensor: torch.Tensor, data: Any, requires_grad: bool) -> Recipe:

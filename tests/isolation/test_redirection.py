@@ -22,8 +22,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_memsize.isolation.diversion import Diversion
-from lightning_memsize.isolation.overlay import LARGEST_COPY_BYTES, WRITE_FLAGS
+from lightning_memsize.isolation.files.overlay import LARGEST_COPY_BYTES, WRITE_FLAGS
+from lightning_memsize.isolation.files.redirection import Diversion
 
 MAGIC_FD = 0x7FFF5EA1
 ROOT = Path(__file__).parents[2]

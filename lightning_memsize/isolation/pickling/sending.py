@@ -13,10 +13,10 @@ import torch
 from lightning_memsize._compat.objects import attributes_of
 from lightning_memsize._compat.shipping import is_parameter
 from lightning_memsize._compat.torch_tensors import inner_tensors
-from lightning_memsize.isolation.contents import Span, bounds_of
-from lightning_memsize.isolation.pickling import Recipe
-from lightning_memsize.isolation.recipes import ObjectPickler
-from lightning_memsize.isolation.tensor_recipes import is_wrapper, sparse_recipe, tensor_recipe, wrapper_recipe
+from lightning_memsize.isolation.pickling.graph import Recipe
+from lightning_memsize.isolation.pickling.objects import ObjectPickler
+from lightning_memsize.isolation.pickling.tensor_data import Span, bounds_of
+from lightning_memsize.isolation.pickling.tensors import is_wrapper, sparse_recipe, tensor_recipe, wrapper_recipe
 
 
 class Sender(ObjectPickler):

@@ -13,9 +13,9 @@ from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.imports import adapted
 from lightning_memsize._compat.numpy_files import numpy_openers
 from lightning_memsize._compat.patching import Patch
-from lightning_memsize.isolation.disk import errors_naming
-from lightning_memsize.isolation.overlay import Overlay, TooLargeToCopyError
-from lightning_memsize.isolation.replacements import Replacements
+from lightning_memsize.isolation.files.disk import errors_naming
+from lightning_memsize.isolation.files.overlay import Overlay, TooLargeToCopyError
+from lightning_memsize.isolation.files.replacements import Replacements
 
 # Options of SQLite's URIs. With "immutable" it makes no lock or journal file.
 _IN_MEMORY = {"mode": "memory", "cache": "shared"}

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lightning_memsize.isolation.disk import Disk, failure
-from lightning_memsize.isolation.layers import HAS_ATTRIBUTES, Entry, Layers, is_inside
+from lightning_memsize.isolation.files.disk import Disk, failure
+from lightning_memsize.isolation.files.lookup import HAS_ATTRIBUTES, Entry, Layers, is_inside
 from lightning_memsize.units import MIB
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

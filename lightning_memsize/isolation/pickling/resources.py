@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.shipping import LOADER_ITERATOR
-from lightning_memsize.isolation.pickling import Recipe, keep_alive
+from lightning_memsize.isolation.pickling.graph import Recipe, keep_alive
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 # A copy of one of these would hold a descriptor's number, wait for a thread that is not there, or reach a server.

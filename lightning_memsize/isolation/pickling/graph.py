@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
 from lightning_memsize._compat.shipping import PythonPickler
-from lightning_memsize.isolation.placeholder import Placeholder
+from lightning_memsize.isolation.pickling.placeholder import Placeholder
 
 PROTOCOL = 5
 _CONTAINERS = (list, tuple, dict, set, frozenset)

@@ -17,8 +17,8 @@ import torch
 from lightning_memsize._compat import shipping as private
 from lightning_memsize._compat.objects import attributes_of, slots_of
 from lightning_memsize._compat.torch_compile import is_compiler, uncompiled
-from lightning_memsize.isolation.pickling import PROTOCOL, GraphPickler, Recipe, set_attributes
-from lightning_memsize.isolation.resources import resource_recipe
+from lightning_memsize.isolation.pickling.graph import PROTOCOL, GraphPickler, Recipe, set_attributes
+from lightning_memsize.isolation.pickling.resources import resource_recipe
 
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_LIGHTNING, "torch"}

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lightning_memsize.isolation.layers import Kind
+from lightning_memsize.isolation.files.lookup import Kind
 
 
 class ScannedEntry:

@@ -16,12 +16,12 @@ from typing import Any
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch
 from lightning_memsize._compat.python import kept_file_functions, windows_copy
-from lightning_memsize.isolation.disk import errors_naming, failure
-from lightning_memsize.isolation.layers import Entry
-from lightning_memsize.isolation.native_files import NativeFiles
-from lightning_memsize.isolation.overlay import WRITE_FLAGS, Overlay
-from lightning_memsize.isolation.replacements import Replacements
-from lightning_memsize.isolation.scanning import Scan, ScannedEntry
+from lightning_memsize.isolation.files.disk import errors_naming, failure
+from lightning_memsize.isolation.files.lookup import Entry
+from lightning_memsize.isolation.files.native_libraries import NativeFiles
+from lightning_memsize.isolation.files.overlay import WRITE_FLAGS, Overlay
+from lightning_memsize.isolation.files.replacements import Replacements
+from lightning_memsize.isolation.files.scandir import Scan, ScannedEntry
 
 Function = Callable[..., Any]
 
