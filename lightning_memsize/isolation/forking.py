@@ -1,4 +1,8 @@
-"""Starting a child as a fork, which sees all of this process's objects and costs no copy of them."""
+"""This module starts a child as a fork, which sees all of this process's objects and costs no copy of them.
+
+Libraries register *fork handlers*, which the C library's `fork` runs. Once autograd has started its threads for a GPU,
+torch's handler forbids backward in every fork. glibc's `_Fork` runs no handlers, so it is used then, and only then.
+"""
 
 import ctypes
 import gc
@@ -12,7 +16,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any
 
 import threadpoolctl
@@ -21,120 +24,140 @@ import torch
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import answer, ignore, original_of, patch
 from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
+from lightning_memsize.isolation import seccomp
 from lightning_memsize.isolation.channel import connect_to_parent
-from lightning_memsize.isolation.child import Child
-from lightning_memsize.isolation.kill_pipe import Lifeline, hold_lifeline
-from lightning_memsize.isolation.linux import libc
-from lightning_memsize.isolation.seccomp import lead_a_group
+from lightning_memsize.isolation.child import LONGEST_EXIT_SECONDS, Child, handled_signals
+from lightning_memsize.isolation.kill_pipe import KillPipe, arm_kill_pipe
+from lightning_memsize.isolation.linux import last_error, libc
 
 IS_SUPPORTED = sys.platform == "linux"
-"""On macOS, the system's own libraries may abort a fork."""
-_LONGEST_EXIT_SECONDS = 5.0
+"""Whether a sealed process may be a fork. On macOS the system's own libraries may abort one, and Windows has none."""
 
 _skips_handlers = False
-"""This process was forked without the C libraries' fork handlers, and so its own forks must be too."""
+"""Whether this process was forked without the fork handlers, in which case its own forks must be too."""
 
 
 class Forked(BaseException):
-    """Raised in the child, which so gets back to whichever caller has work for it."""
+    """This is raised by `fork` in the child, and takes the child back to whichever caller has work for it."""
 
-    def __init__(self, connection: Any, lifeline: int) -> None:
+    def __init__(self, connection: Any, kill_pipe_end: int) -> None:
         self.connection = connection
-        self.own_descriptors = {connection.fileno(), lifeline}
+        """The child's connection to its parent."""
+        self.own_descriptors = {connection.fileno(), kill_pipe_end}
+        """The descriptors that the child must keep when it replaces those that it has inherited."""
 
 
 def is_possible() -> bool:
-    """Whether a fork of this process could run backward."""
-    return IS_SUPPORTED and (not _must_skip_handlers() or has_plain_fork())
+    """Tell whether this process can have a fork that is able to run backward."""
+    if not IS_SUPPORTED:
+        return False
+    return not _must_skip_handlers() or has_plain_fork()
 
 
 def has_plain_fork() -> bool:
-    """Whether the C library has `_Fork`, as glibc does from 2.34."""
+    """Tell whether the C library has `_Fork`, which runs no fork handlers. glibc has it from 2.34 on."""
     return hasattr(libc(), "_Fork")
 
 
 def _must_skip_handlers() -> bool:
-    """Once autograd has started its threads for a GPU, torch's fork handler forbids backward in every fork."""
-    return sys.platform == "linux" and (_skips_handlers or has_autograd_threads())
+    """Tell whether torch's fork handler would forbid backward in a fork of this process."""
+    if sys.platform != "linux":
+        return False
+    return _skips_handlers or has_autograd_threads()
 
 
 def fork(*, may_idle: bool = False) -> Child:
-    """Return the child. In the child itself, raise Forked.
+    """Fork this process. In the parent, return the child. In the child, which is not sealed yet, raise Forked.
 
     The child leads a process group of its own, so the terminal's signals do not reach it. That whole group is killed
-    through its `Lifeline`, when the parent is done or has died.
+    through a `KillPipe`, when the parent is done or has died. A child that `may_idle` is never taken for stalled.
     """
-    ours, theirs = Pipe()
-    lifeline = Lifeline()
+    parent_connection, child_connection = Pipe()
+    kill_pipe = KillPipe()
     random_state = random.getstate()  # Python seeds a fork afresh.
     skips_handlers = _must_skip_handlers() and has_plain_fork()
-    parent = os.getpid()
-    # No handler of the user's may run in the child before it has dropped them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    fork_name = "_Fork" if skips_handlers else "fork"
+    parent_pid = os.getpid()
+    # No signal handler of the user's may run in the child before the child has dropped them.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        pid = _fork_with(libc()["_Fork" if skips_handlers else "fork"])
+        pid = _fork_with(libc()[fork_name])
         if pid == 0:
-            ours.close()
-            os.close(lifeline.parents_end)
-            _begin(lifeline.childs_end, skips_handlers)
+            parent_connection.close()
+            os.close(kill_pipe.parent_end)
+            _set_up_child(kill_pipe.child_end, skips_handlers)
             random.setstate(random_state)
-            connect_to_parent(theirs)
+            connect_to_parent(child_connection)
     except BaseException:
-        if os.getpid() != parent:
+        # An error must not unwind a child into the user's program, which would then run twice.
+        if os.getpid() != parent_pid:
             os._exit(1)
-        lifeline.cut()
+        kill_pipe.trigger()
         raise
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
     if pid == 0:
-        raise Forked(theirs, lifeline.childs_end)
-    theirs.close()
-    return Child(_Fork(pid, lifeline), ours, may_idle=may_idle)
+        raise Forked(child_connection, kill_pipe.child_end)
+    child_connection.close()
+    return Child(_ForkedProcess(pid, kill_pipe), parent_connection, may_idle=may_idle)
 
 
 def _fork_with(c_function: Callable[[], int]) -> int:
     """Do what `os.fork` does, with either of the C library's two functions and without its warning about threads.
 
-    Python must be told before and after, and no bytecode may run in between: it could hand the GIL to a thread that
-    the child does not have. So the three calls are lazy iterators, which one unpacking runs through in C.
+    In plain Python, that would be:
+
+        PyOS_BeforeFork()
+        pid = c_function()
+        if pid == 0:
+            PyOS_AfterFork_Child()
+        else:
+            PyOS_AfterFork_Parent()
+
+    But no bytecode may run between those calls: it could hand the GIL to a thread that the child does not have. So the
+    calls are wrapped in lazy iterators, which one unpacking runs through in C.
     """
     api = ctypes.pythonapi
     call = operator.methodcaller("__call__")
-    before = map(call, [api.PyOS_BeforeFork])
-    pids, same_pids = itertools.tee(map(call, [c_function]))
-    in_child = {0: api.PyOS_AfterFork_Child}
-    after = map(call, map(in_child.get, same_pids, [api.PyOS_AfterFork_Parent]))
-    _, _, pid = itertools.chain(before, after, pids)
+    before_fork = map(call, [api.PyOS_BeforeFork])
+    # The first of these two iterators to be read makes the fork. The other then gives the same pid.
+    pid_to_return, pid_to_test = itertools.tee(map(call, [c_function]))
+    # This looks the pid up in a dict that has only the child's 0, with the parent's function as the default.
+    after_fork_by_pid = {0: api.PyOS_AfterFork_Child}
+    after_fork_function = map(after_fork_by_pid.get, pid_to_test, [api.PyOS_AfterFork_Parent])
+    fork_and_after_fork = map(call, after_fork_function)
+    # Nothing has been called so far. All three calls are made in this statement.
+    _, _, pid = itertools.chain(before_fork, fork_and_after_fork, pid_to_return)
     if pid < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        raise last_error()
     return int(pid)
 
 
-def _begin(lifeline: int, skips_handlers: bool) -> None:
+def _set_up_child(kill_pipe_end: int, skips_handlers: bool) -> None:
+    """Take a new fork out of its parent's process group, signal handling and thread pools. Signals are blocked."""
     global _skips_handlers
     _skips_handlers = skips_handlers
-    gc.freeze()  # The parent's garbage keeps its finalizers, and a collection copies none of the parent's pages.
-    _lead_a_group()
-    hold_lifeline(lifeline)
+    # The finalizers of the parent's garbage are the parent's to run, and a collection would copy the parent's pages.
+    gc.freeze()
+    _start_process_group()
+    arm_kill_pipe(kill_pipe_end)
     _drop_signal_handlers()
     _use_one_thread(skips_handlers)
 
 
-def _lead_a_group() -> None:
-    """Start a session, in which the terminal can still be read. In a sealed process that is skipped for a group."""
+def _start_process_group() -> None:
+    """Make this process the leader of a new process group.
+
+    A new session is preferred, since the terminal can still be read from there. In a fork of a sealed process, the
+    seccomp filter skips `setsid`, and only a new group can be had.
+    """
     os.setsid()
     if os.getpgrp() != os.getpid():
-        lead_a_group()
-
-
-def handled_signals() -> list[int]:
-    """Return the signals that a child must ignore. A scheduler sends them to every process of a job."""
-    return [int(number) for number in signal.valid_signals() if callable(signal.getsignal(number))]
+        seccomp.start_process_group()
 
 
 def _drop_signal_handlers() -> None:
-    """What the user handles is the parent's business alone."""
+    """Ignore each signal that the user's program handles, since reacting to it is the parent's job alone."""
     signal.set_wakeup_fd(-1)
     for number in handled_signals():
         signal.signal(number, signal.SIG_IGN)
@@ -143,8 +166,8 @@ def _drop_signal_handlers() -> None:
 
 
 def _use_one_thread(skips_handlers: bool) -> None:
-    """The pools of OpenMP and BLAS would wait for the parent's threads."""
-    # A CPU kernel's scratch memory must still be worked out for all of them.
+    """Compute on one thread for good, since the pools of OpenMP and BLAS would wait for the parent's threads."""
+    # A CPU kernel's scratch memory must still be worked out for the parent's number of threads.
     patch(Effect.ONE_THREAD, torch, "get_num_threads", answer(torch.get_num_threads()))
     if skips_handlers:
         # `torch.set_num_threads` would wait for the end of a pool that its handler has not abandoned.
@@ -157,40 +180,35 @@ def _use_one_thread(skips_handlers: bool) -> None:
     patch(Effect.ONE_THREAD, torch, "set_num_threads", ignore)
 
 
-def be_expendable() -> None:
-    """Have the kernel take this process and not the user's if memory runs out, and write no core file of a crash."""
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    if sys.platform != "win32":
-        import resource
+class _ForkedProcess:
+    """The `ProcessHandle` of a fork."""
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-class _Fork:
-    def __init__(self, pid: int, lifeline: Lifeline) -> None:
+    def __init__(self, pid: int, kill_pipe: KillPipe) -> None:
         self.pid = pid
-        self._lifeline = lifeline
-        self._status: int | None = None
+        self._kill_pipe = kill_pipe
+        self._exit_status: int | None = None
 
     def poll(self) -> int | None:
-        if self._status is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # The program ignores SIGCHLD, or has collected the status itself.
-                self._status = 0
-            else:
-                self._status = os.waitstatus_to_exitcode(status) if pid else None
-        return self._status
+        if self._exit_status is not None:
+            return self._exit_status
+        try:
+            ended_pid, wait_status = os.waitpid(self.pid, os.WNOHANG)
+        except ChildProcessError:
+            # The program ignores SIGCHLD, or has collected the status itself. `subprocess` also reports 0 then.
+            self._exit_status = 0
+        else:
+            if ended_pid != 0:
+                self._exit_status = os.waitstatus_to_exitcode(wait_status)
+        return self._exit_status
 
-    def end(self) -> None:
-        if self._lifeline.is_cut:
+    def kill(self) -> None:
+        if self._kill_pipe.is_triggered:
             return
-        # Either of the two is enough. Under seccomp alone, this call is the one that does nothing.
+        # Either the signal or the pipe is enough. In a process that is sealed by seccomp alone, `killpg` does nothing.
         if self.poll() is None:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        self._lifeline.cut()
-        last_moment = time.monotonic() + _LONGEST_EXIT_SECONDS
-        while self.poll() is None and time.monotonic() < last_moment:
+        self._kill_pipe.trigger()
+        deadline = time.monotonic() + LONGEST_EXIT_SECONDS
+        while self.poll() is None and time.monotonic() < deadline:
             time.sleep(0.001)

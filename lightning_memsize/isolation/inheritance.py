@@ -1,208 +1,167 @@
-"""What a fork still shares with its parent, and how it gets its own: descriptors and shared memory.
+"""This module replaces the open files, sockets and shared memory through which a process could still reach out.
 
-The kernel's restrictions apply only to what is opened later, so whatever was open before has to be replaced.
+The kernel's restrictions apply only to what is opened later, so whatever was open before has to be replaced. That is
+needed after a fork, and when a process gives up some of its access. A descriptor is replaced under its own number and
+never just closed, since the user's objects still hold that number.
+
+Windows has no `fcntl`, so other modules import this one only inside the functions that need it.
 """
 
-import ctypes
 import fcntl
-import mmap
 import os
-import re
 import socket
 import stat
 import sys
 import tempfile
 from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import NamedTuple
 
-from lightning_memsize.isolation.linux import call
+from lightning_memsize.isolation import macos, shared_mappings
 from lightning_memsize.units import MIB
 
-_LARGEST_COPIED_BYTES = 64 * MIB
-# From include/uapi/asm-generic/mman{,-common}.h.
-_MAP_FIXED = 0x10
-_MAP_NORESERVE = 0x4000
-_PROT_NONE = 0
-# Only these entries of /dev are plain memory. A mapping of any other may be a device's registers or queues.
-_MEMORY_IN_DEV = ("/dev/zero", "/dev/shm/", "/dev/hugepages/")
-_SHARED_MAPPING = re.compile(rb"\n(\w+)-(\w+) .(.).s (\w+) (\w+):(\w+) (\d+) *(.*)")
-_MOST_PATH_BYTES = 1024
+_LARGEST_COPIED_FILE_BYTES = 64 * MIB
+_LAST_STANDARD_STREAM = 2
 
 
-class _Mapping(NamedTuple):
-    address: int
-    size_bytes: int
-    is_writable: bool
-    offset: int
-    file: tuple[int, int]
-    """The device and the inode of what is mapped."""
-    path: str
+def stop_sharing_with_parent(kept_descriptors: Container[int]) -> None:
+    """In a fork, replace all shared memory, and every descriptor but the kept ones.
 
-
-def open_descriptors() -> dict[int, os.stat_result]:
-    found = {}
-    for name in os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd"):
-        with suppress(OSError):  # The one for this listing is closed by now.
-            found[int(name)] = os.fstat(int(name))
-    return found
-
-
-def cut_off(*, kept: Container[int]) -> None:
-    """Replace all shared memory, and every descriptor but those that are `kept`."""
-    descriptors = open_descriptors()
+    A file or folder that is open for reading is opened anew, so that reading it does not move the parent's offset. A
+    file that is open for writing becomes a private copy. Sockets, pipes, standard streams and all devices but
+    /dev/urandom become the null device.
+    """
+    descriptors = _open_descriptors()
     if sys.platform == "linux":
-        _make_mappings_private(descriptors)
-    nowhere = os.open(os.devnull, os.O_RDWR)
+        open_file_paths = {}
+        for descriptor, status in descriptors.items():
+            open_file_paths[status.st_dev, status.st_ino] = _path_to_reopen(descriptor)
+        shared_mappings.make_all_private(open_file_paths)
+    null_device = os.open(os.devnull, os.O_RDWR)
     for descriptor, status in descriptors.items():
-        if descriptor in kept:
+        if descriptor in kept_descriptors:
             continue
         try:
-            _replace(descriptor, _own_version(descriptor, status))
+            _replace(descriptor, _open_private_version(descriptor, status))
         except OSError:
-            os.dup2(nowhere, descriptor, inheritable=os.get_inheritable(descriptor))
-    # A process that was started without its standard streams gets this in their place.
-    if nowhere > 2:
-        os.close(nowhere)
+            os.dup2(null_device, descriptor, inheritable=os.get_inheritable(descriptor))
+    # In a process that was started without its standard streams, the null device has become one of them, and stays.
+    if not _is_standard_stream(null_device):
+        os.close(null_device)
 
 
-def hang_up() -> None:
-    """Replace every socket that leads to an address. The nameless pairs between our own processes stay."""
-    for descriptor, status in open_descriptors().items():
-        if descriptor > 2 and stat.S_ISSOCK(status.st_mode) and _has_an_address(descriptor):
+def disconnect_sockets() -> None:
+    """Replace each socket that leads to an address with the null device. Nameless pairs between our processes stay."""
+    for descriptor, status in _open_descriptors().items():
+        if _is_standard_stream(descriptor) or not stat.S_ISSOCK(status.st_mode):
+            continue
+        if _can_reach_an_address(descriptor):
             _replace(descriptor, os.open(os.devnull, os.O_RDWR))
 
 
-def _has_an_address(descriptor: int) -> bool:
-    is_blocking = os.get_blocking(descriptor)
+def _can_reach_an_address(descriptor: int) -> bool:
+    """Tell whether a socket is anything but a Unix socket that is connected to a nameless peer."""
+    was_blocking = os.get_blocking(descriptor)
     with socket.socket(fileno=os.dup(descriptor)) as duplicate:
-        os.set_blocking(descriptor, is_blocking)  # A default timeout has just switched that off for both.
+        # With a default timeout, making the socket object has just switched blocking off for both descriptors.
+        os.set_blocking(descriptor, was_blocking)
         try:
             return duplicate.family != socket.AF_UNIX or bool(duplicate.getpeername())
-        except OSError:  # It is not connected, and could still send to any address.
+        except OSError:  # The socket is not connected, and could still send to any address.
             return True
 
 
-def follow_diversion(path_to_write: Callable[[str], str]) -> None:
-    """Move each file that is open for writing, or mapped for it, to where writes to its path go now."""
+def redirect_open_files(path_to_write: Callable[[str], str]) -> None:
+    """On Linux, keep the files that are open or mapped for writing from changing any further.
+
+    Each open file moves to where writes to its path go now, and each mapping of a file becomes private.
+
+    Args:
+        path_to_write: A function that returns where writes to a path go, after copying the file there.
+    """
     if sys.platform != "linux":
         return
-    descriptors = open_descriptors()
-    for descriptor, status in descriptors.items():
+    for descriptor, status in _open_descriptors().items():
         is_named_file = stat.S_ISREG(status.st_mode) and status.st_nlink > 0
-        if descriptor > 2 and is_named_file and _access_of(descriptor) != os.O_RDONLY:
-            path = os.readlink(_path_of(descriptor))
-            try:
-                if path_to_write(path) != path:
-                    _replace(descriptor, os.open(path, fcntl.fcntl(descriptor, fcntl.F_GETFL)))
-            except OSError:
-                _replace(descriptor, _private_copy(descriptor, status))
-    for mapping in _shared_mappings():
-        is_named_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/")
-        if mapping.is_writable and is_named_file:
-            _map_privately(mapping, mapping.path)
+        if _is_standard_stream(descriptor) or not is_named_file:
+            continue
+        if _access_mode_of(descriptor) == os.O_RDONLY:
+            continue
+        path = os.readlink(_path_to_reopen(descriptor))
+        try:
+            if path_to_write(path) != path:
+                # `os.open` is redirected, so this opens the copy.
+                _replace(descriptor, os.open(path, fcntl.fcntl(descriptor, fcntl.F_GETFL)))
+        except OSError:
+            _replace(descriptor, _open_private_copy(descriptor, status))
+    shared_mappings.make_named_files_private()
 
 
-def _replace(descriptor: int, new: int) -> None:
-    """Put `new` in the descriptor's place, at the same offset."""
+def _open_descriptors() -> dict[int, os.stat_result]:
+    """Return each open descriptor of this process, with its status."""
+    listing_folder = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+    statuses = {}
+    for descriptor in map(int, os.listdir(listing_folder)):
+        with suppress(OSError):  # The descriptor that was used for this listing is closed by now.
+            statuses[descriptor] = os.fstat(descriptor)
+    return statuses
+
+
+def _replace(descriptor: int, replacement: int) -> None:
+    """Move `replacement` to the number of `descriptor`. A regular file takes over the offset too."""
     try:
-        if stat.S_ISREG(os.fstat(new).st_mode):
-            os.lseek(new, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(new, descriptor, inheritable=os.get_inheritable(descriptor))
+        if stat.S_ISREG(os.fstat(replacement).st_mode):
+            offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+            os.lseek(replacement, offset, os.SEEK_SET)
+        os.dup2(replacement, descriptor, inheritable=os.get_inheritable(descriptor))
     finally:
-        os.close(new)
+        os.close(replacement)
 
 
-def _own_version(descriptor: int, status: os.stat_result) -> int:
-    """Open a file or a folder anew. For a socket, a pipe, a device or a standard stream, raise OSError."""
-    is_random = stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat("/dev/urandom").st_rdev
-    is_stored = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
-    if descriptor <= 2 or not (is_stored or is_random):
+def _open_private_version(descriptor: int, status: os.stat_result) -> int:
+    """Return a new descriptor for a file, a folder or /dev/urandom, through which nothing real can be changed.
+
+    Raises:
+        OSError: For a socket, a pipe, any other device or a standard stream.
+    """
+    is_urandom = stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat("/dev/urandom").st_rdev
+    can_be_reopened = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode) or is_urandom
+    if _is_standard_stream(descriptor) or not can_be_reopened:
         raise OSError("it cannot be opened a second time")
-    if is_random or _access_of(descriptor) == os.O_RDONLY:
-        return os.open(_path_of(descriptor), os.O_RDONLY)
-    return _private_copy(descriptor, status)
+    if is_urandom or _access_mode_of(descriptor) == os.O_RDONLY:
+        return os.open(_path_to_reopen(descriptor), os.O_RDONLY)
+    return _open_private_copy(descriptor, status)
 
 
-def _private_copy(descriptor: int, status: os.stat_result) -> int:
-    """Make a copy that takes writes, since HDF5 crashes if one fails. A large file is opened for reading instead."""
-    is_read = _access_of(descriptor) == os.O_RDWR
-    if is_read and status.st_size > _LARGEST_COPIED_BYTES:
-        return os.open(_path_of(descriptor), os.O_RDONLY)
+def _open_private_copy(descriptor: int, status: os.stat_result) -> int:
+    """Return a descriptor for a temporary copy of a file that is open for writing.
+
+    The copy accepts writes, since HDF5 crashes if one fails. The copy of a write-only file has the same size but not
+    the contents. A readable file that is too large to copy is opened for reading instead.
+    """
+    is_readable = _access_mode_of(descriptor) == os.O_RDWR
+    if is_readable and status.st_size > _LARGEST_COPIED_FILE_BYTES:
+        return os.open(_path_to_reopen(descriptor), os.O_RDONLY)
     with tempfile.TemporaryFile(buffering=0) as copy:
-        if is_read:
+        if is_readable:
             copy.write(os.pread(descriptor, status.st_size, 0))
         else:
             copy.truncate(status.st_size)
-        fcntl.fcntl(copy, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+        append_flag = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+        fcntl.fcntl(copy, fcntl.F_SETFL, append_flag)
         return os.dup(copy.fileno())
 
 
-def _access_of(descriptor: int) -> int:
+def _is_standard_stream(descriptor: int) -> bool:
+    return descriptor <= _LAST_STANDARD_STREAM
+
+
+def _access_mode_of(descriptor: int) -> int:
+    """Return O_RDONLY, O_WRONLY or O_RDWR."""
     return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
 
 
-def _path_of(descriptor: int) -> str:
+def _path_to_reopen(descriptor: int) -> str:
     """Return a path that opens the same file with an offset of its own."""
     if sys.platform == "darwin":
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MOST_PATH_BYTES)).rstrip(b"\0"))
+        return macos.path_of(descriptor)
     return f"/proc/self/fd/{descriptor}"
-
-
-def _shared_mappings() -> list[_Mapping]:
-    with open("/proc/self/maps", "rb") as maps:
-        rows = _SHARED_MAPPING.findall(b"\n" + maps.read())
-    return [
-        _Mapping(
-            address=int(start, 16),
-            size_bytes=int(end, 16) - int(start, 16),
-            is_writable=write == b"w",
-            offset=int(offset, 16),
-            file=(os.makedev(int(major, 16), int(minor, 16)), int(inode)),
-            path=os.fsdecode(path),
-        )
-        for start, end, write, offset, major, minor, inode, path in rows
-    ]
-
-
-def _make_mappings_private(descriptors: dict[int, os.stat_result]) -> None:
-    """Map files copy-on-write, and copy what has no file. What is too large for that becomes read-only."""
-    open_files = {(status.st_dev, status.st_ino): _path_of(descriptor) for descriptor, status in descriptors.items()}
-    room_bytes = _LARGEST_COPIED_BYTES
-    for mapping in sorted(_shared_mappings(), key=lambda mapping: mapping.size_bytes):
-        if _is_a_device(mapping.path):
-            call("mprotect", mapping.address, mapping.size_bytes, _PROT_NONE)
-        elif not mapping.is_writable:
-            continue
-        elif os.path.isfile(path := open_files.get(mapping.file, mapping.path)):
-            _map_privately(mapping, path)
-        elif mapping.size_bytes <= room_bytes:
-            room_bytes -= mapping.size_bytes
-            _copy(mapping)
-        else:
-            _make_read_only(mapping)
-
-
-def _is_a_device(path: str) -> bool:
-    return path.startswith(("/dev/", "anon_inode:", "socket:", "/sys/")) and not path.startswith(_MEMORY_IN_DEV)
-
-
-def _map_privately(mapping: _Mapping, path: str) -> None:
-    _make_read_only(mapping)
-    with suppress(OSError), open(path, "rb", buffering=0) as file:
-        _map_over(mapping, _MAP_NORESERVE, file.fileno(), mapping.offset)
-
-
-def _copy(mapping: _Mapping) -> None:
-    contents = ctypes.string_at(mapping.address, mapping.size_bytes)
-    _map_over(mapping, mmap.MAP_ANONYMOUS, -1, 0)
-    ctypes.memmove(mapping.address, contents, mapping.size_bytes)
-
-
-def _map_over(mapping: _Mapping, flags: int, descriptor: int, offset: int) -> None:
-    flags |= mmap.MAP_PRIVATE | _MAP_FIXED
-    call("mmap", mapping.address, mapping.size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
-
-
-def _make_read_only(mapping: _Mapping) -> None:
-    call("mprotect", mapping.address, mapping.size_bytes, mmap.PROT_READ)

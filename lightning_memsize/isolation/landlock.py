@@ -1,4 +1,7 @@
-"""Landlock, with which a Linux process gives up its own right to change files. It needs no privileges.
+"""This module applies Landlock, with which a Linux process gives up its own right to change files.
+
+Landlock needs no privileges. A *ruleset* names the rights that are taken away, and each of its rules gives them back
+below one path.
 
 The numbers are from include/uapi/linux/landlock.h, and the system calls have the same ones on every processor.
 """
@@ -9,19 +12,22 @@ from collections.abc import Iterable
 
 from lightning_memsize.isolation.linux import forbid_new_privileges, system_call
 
+# The system calls, and the arguments that select what they do.
 _CREATE_RULESET = 444
 _ADD_RULE = 445
 _RESTRICT_SELF = 446
 _ASK_FOR_VERSION = 1
 _PATH_BENEATH = 1
+_ALL_THREADS = 1 << 3
 
+# The rights over files.
 _WRITE_FILE = 1 << 1
 # From LANDLOCK_ACCESS_FS_REMOVE_DIR to LANDLOCK_ACCESS_FS_MAKE_SYM.
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
 _MOVE_BETWEEN_FOLDERS = 1 << 13
 _TRUNCATE = 1 << 14
+
 _SCOPE_SIGNAL = 1 << 1
-_ALL_THREADS = 1 << 3
 
 # The first version of Landlock that has each of these.
 _MOVES_VERSION = 2
@@ -29,11 +35,11 @@ _TRUNCATE_VERSION = 3
 SIGNALS_VERSION = 6
 _ALL_THREADS_VERSION = 8
 
-_DEVICES = ("/dev/null", "/dev/zero")
+_WRITABLE_DEVICES = ("/dev/null", "/dev/zero")
 
 
 def version() -> int:
-    """Return the kernel's version of Landlock, or 0 if it has none or has it switched off."""
+    """Return the kernel's version of Landlock, or 0 if the kernel has none or has it switched off."""
     try:
         return system_call(_CREATE_RULESET, None, 0, _ASK_FOR_VERSION)
     except OSError:
@@ -41,35 +47,50 @@ def version() -> int:
 
 
 def restrict(folders: Iterable[str]) -> None:
-    """From now on, files can be changed only below these folders, and signals reach only this process's descendants.
+    """Let this process and all that it starts change files only below these folders.
 
-    A later call can only take rights away. Before version 8 it leaves the threads that are running already alone.
+    From version 6 on, their signals also reach only one another. Before version 8, the other threads that are running
+    already are left alone. A later call can only take more rights away.
+
+    Raises:
+        OSError: If the kernel refuses.
     """
-    found = version()
+    landlock_version = version()
+    # A rule for a single file may name only the rights that apply to a file.
     file_rights = _WRITE_FILE
-    if found >= _TRUNCATE_VERSION:
+    if landlock_version >= _TRUNCATE_VERSION:
         file_rights |= _TRUNCATE
-    rights = file_rights | _REMOVE_AND_MAKE
-    if found >= _MOVES_VERSION:
-        rights |= _MOVE_BETWEEN_FOLDERS
-    scopes = _SCOPE_SIGNAL if found >= SIGNALS_VERSION else 0
-    # An older kernel accepts the fields that it does not know, as long as they are zero.
-    attributes = struct.pack("=QQQ", rights, 0, scopes)
-    ruleset = system_call(_CREATE_RULESET, attributes, len(attributes), 0)
+    folder_rights = file_rights | _REMOVE_AND_MAKE
+    if landlock_version >= _MOVES_VERSION:
+        folder_rights |= _MOVE_BETWEEN_FOLDERS
+    scopes = _SCOPE_SIGNAL if landlock_version >= SIGNALS_VERSION else 0
+    restrict_flags = _ALL_THREADS if landlock_version >= _ALL_THREADS_VERSION else 0
+
+    ruleset = _create_ruleset(folder_rights, scopes)
     try:
         for folder in filter(os.path.isdir, folders):
-            _allow(ruleset, folder, rights)
-        for device in filter(os.path.exists, _DEVICES):
+            _allow(ruleset, folder, folder_rights)
+        for device in filter(os.path.exists, _WRITABLE_DEVICES):
             _allow(ruleset, device, file_rights)
         forbid_new_privileges()
-        system_call(_RESTRICT_SELF, ruleset, _ALL_THREADS if found >= _ALL_THREADS_VERSION else 0)
+        system_call(_RESTRICT_SELF, ruleset, restrict_flags)
     finally:
         os.close(ruleset)
 
 
+def _create_ruleset(file_system_rights: int, scopes: int) -> int:
+    """Return the descriptor of a new ruleset that takes these rights away, and leaves the network alone."""
+    network_rights = 0
+    # This is a struct landlock_ruleset_attr. An older kernel accepts the fields that it does not know if they are zero.
+    attributes = struct.pack("=QQQ", file_system_rights, network_rights, scopes)
+    return system_call(_CREATE_RULESET, attributes, len(attributes), 0)
+
+
 def _allow(ruleset: int, path: str, rights: int) -> None:
+    """Add a rule that gives these rights back at a path and below it."""
     descriptor = os.open(path, os.O_PATH)
     try:
-        system_call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        attributes = struct.pack("=Qi", rights, descriptor)  # This is a struct landlock_path_beneath_attr.
+        system_call(_ADD_RULE, ruleset, _PATH_BENEATH, attributes, 0)
     finally:
         os.close(descriptor)

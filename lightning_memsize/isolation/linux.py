@@ -1,4 +1,4 @@
-"""Calls into Linux and its C library for which Python has no function."""
+"""This module makes the calls into Linux and its C library for which Python has no function."""
 
 import ctypes
 import functools
@@ -6,29 +6,39 @@ import os
 from typing import Any
 
 _PR_SET_NO_NEW_PRIVS = 38  # include/uapi/linux/prctl.h
+# These functions return a whole word. The others that are used here return an int.
+_RETURN_A_WORD = ("syscall", "mmap")
 
 
 @functools.cache
 def libc() -> ctypes.PyDLL:
-    """Return the C library. Calls through it keep the GIL, as a fork must."""
+    """Return the C library. Calls through this handle keep the GIL, as a fork must."""
     return ctypes.PyDLL(None, use_errno=True)
 
 
-def call(name: str, *args: Any) -> int:
+def last_error() -> OSError:
+    """Return the exception for the `errno` that this thread's latest call through `libc()` has left."""
+    number = ctypes.get_errno()
+    return OSError(number, os.strerror(number))
+
+
+def call_libc(name: str, *args: Any) -> int:
     """Call a function of the C library whose arguments are words and pointers, and raise OSError if it returns -1."""
     function = libc()[name]
-    function.restype = ctypes.c_long if name in ("syscall", "mmap") else ctypes.c_int
-    result: int = function(*(ctypes.c_long(each) if isinstance(each, int) else each for each in args))
+    function.restype = ctypes.c_long if name in _RETURN_A_WORD else ctypes.c_int
+    # ctypes would pass a Python int as a C int, which cannot hold an address.
+    c_args = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+    result: int = function(*c_args)
     if result == -1:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        raise last_error()
     return result
 
 
 def system_call(number: int, *args: Any) -> int:
-    return call("syscall", number, *args)
+    """Make the system call with this number, and raise OSError if it fails."""
+    return call_libc("syscall", number, *args)
 
 
 def forbid_new_privileges() -> None:
-    """The kernel asks this of a process before it lets it restrict itself."""
-    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    """Keep `exec` from granting privileges. The kernel asks that of a process before it may restrict itself."""
+    call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

@@ -1,9 +1,12 @@
-"""Conveniences in a sealed process, with which ordinary code goes on, or stops at once and says why.
+"""This module patches the calls by which code in a sealed process would reach outside that process.
 
-None of them protects anything: the seal does that. They last for as long as the process does.
+With the patches, ordinary code goes on without its output, workers and other threads, or stops at once and says why.
+None of them protects anything: the seal does that. They last for as long as the process does. The functions under
+`functools.cache` patch only on their first call, in this process or in the one that it was forked from.
 """
 
 import bdb
+import builtins
 import functools
 import logging
 import os
@@ -26,81 +29,94 @@ from lightning_memsize._compat.patching import ignore, patch
 from lightning_memsize.isolation.state import Escape, refuse
 
 TRACKERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboardX")
+"""The packages of experiment trackers."""
 LONGEST_WAIT_SECONDS = 10.0
+"""The longest that a sealed process sleeps, or waits for another thread, in one call."""
 
-# The parent's streams are never flushed or closed here.
+# A tracker's functions that send something have names which start with one of these.
+_TRACKER_FUNCTION_PREFIXES = ("log", "watch", "save", "alert")
+
+# The parent's stream objects are kept alive here, so that they are never flushed or closed in this process.
 _inherited_streams: list[object] = []
 
 
-def fall_silent() -> None:
-    """Have printing, logging, warnings, debuggers and experiment trackers do nothing."""
+def silence_output() -> None:
+    """Have printing, logging, warnings, debuggers and experiment trackers do nothing, and `input` raise Escape."""
     _inherited_streams.extend((sys.stdin, sys.stdout, sys.stderr))
     sys.stdin = open(os.devnull)  # noqa: SIM115
-    sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    sys.stdout = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
+    sys.stderr = sys.stdout
     logging.disable()
     warnings.simplefilter("ignore")
     sys.settrace(None)
     sys.setprofile(None)
     patch(Effect.SILENCE, sys, "breakpointhook", ignore)
     patch(Effect.SILENCE, bdb.Bdb, "set_trace", ignore)
-    patch(Effect.SILENCE, sys.modules["builtins"], "input", refuse("waits for input"))
-    for tracker in filter(None, map(sys.modules.get, TRACKERS)):
-        for owner in filter(None, (tracker, vars(tracker).get("Run"))):
-            for name, value in list(vars(owner).items()):
-                is_function = callable(value) and not isinstance(value, type)
-                if is_function and name.startswith(("log", "watch", "save", "alert")):
-                    patch(Effect.SILENCE, owner, name, ignore)
+    patch(Effect.SILENCE, builtins, "input", refuse("waits for input"))
+    for package in TRACKERS:
+        if tracker := sys.modules.get(package):
+            _silence_tracker_functions(tracker)
+            if run_class := vars(tracker).get("Run"):
+                _silence_tracker_functions(run_class)
+
+
+def _silence_tracker_functions(owner: Any) -> None:
+    """Have the functions that send something do nothing, in a tracker's module or in its `Run` class."""
+    for name, value in list(vars(owner).items()):
+        is_function = callable(value) and not isinstance(value, type)
+        if is_function and name.startswith(_TRACKER_FUNCTION_PREFIXES):
+            patch(Effect.SILENCE, owner, name, ignore)
 
 
 @functools.cache
-def stay_offline() -> None:
+def refuse_network() -> None:
     """End the rehearsal at its first use of the network, before a library can spend minutes trying again."""
     os.environ["HF_HUB_OFFLINE"] = "1"
-    if hub_settings := sys.modules.get("huggingface_hub.constants"):
-        vars(hub_settings)["HF_HUB_OFFLINE"] = True
-    stop = refuse("uses the network")
-    patch(Effect.OFFLINE, socket, "getaddrinfo", stop)
+    if hub_constants := sys.modules.get("huggingface_hub.constants"):  # The variable is read only on import.
+        vars(hub_constants)["HF_HUB_OFFLINE"] = True
+    raise_escape = refuse("uses the network")
+    patch(Effect.OFFLINE, socket, "getaddrinfo", raise_escape)
     for name in ("connect", "connect_ex", "sendto"):
-        patch(Effect.OFFLINE, socket.socket, name, stop)
+        patch(Effect.OFFLINE, socket.socket, name, raise_escape)
 
 
 @functools.cache
-def start_no_processes() -> None:
-    """This is for a system on which a new process could still use the network."""
+def refuse_subprocesses() -> None:
+    """Have `subprocess` and `os.system` fail, for a system on which a new process could still use the network."""
 
-    def refused(*args: Any, **kwargs: Any) -> None:
+    def raise_permission_error(*args: Any, **kwargs: Any) -> None:
         raise PermissionError("a rehearsal cannot start a process on this system")
 
-    patch(Effect.OFFLINE, subprocess.Popen, "__init__", refused)
-    patch(Effect.OFFLINE, os, "system", refused)
+    patch(Effect.OFFLINE, subprocess.Popen, "__init__", raise_permission_error)
+    patch(Effect.OFFLINE, os, "system", raise_permission_error)
 
 
 @functools.cache
 def load_without_workers() -> None:
     """Have every DataLoader read on the calling thread, since its workers would need shared memory."""
 
-    def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
+    def iterate_without_workers(original: Callable[..., Any], loader: DataLoader) -> Any:
         return original(copy_loader(loader, **WITHOUT_WORKERS))
 
-    patch(Effect.NO_WORKERS, DataLoader, "__iter__", iterate)
+    patch(Effect.NO_WORKERS, DataLoader, "__iter__", iterate_without_workers)
 
 
 @functools.cache
-def do_without_other_threads() -> None:
-    """A fork has none of its parent's threads. So a pool's work is done at once, and no queue is ever full."""
-    replacements: dict[tuple[Any, str], Callable[..., Any]] = {
-        (ThreadPoolExecutor, "submit"): _run_at_once,
-        (ThreadPoolExecutor, "shutdown"): ignore,
-        (queue.Queue, "put"): _put_without_waiting,
-        (queue.Queue, "join"): ignore,
-        (threading.Condition, "wait"): _wait_briefly,
-        (time, "sleep"): lambda sleep, seconds: sleep(min(seconds, LONGEST_WAIT_SECONDS)),
-    }
-    for (owner, name), replacement in replacements.items():
-        patch(Effect.NO_OTHER_THREADS, owner, name, replacement)
+def avoid_waiting_for_threads() -> None:
+    """Keep the calling thread from waiting for others, since a fork has none of its parent's threads.
+
+    A thread pool's work is done at once, no queue is ever full, and no sleep or wait exceeds `LONGEST_WAIT_SECONDS`.
+    """
+    patch(Effect.NO_OTHER_THREADS, ThreadPoolExecutor, "submit", _run_at_once)
+    patch(Effect.NO_OTHER_THREADS, ThreadPoolExecutor, "shutdown", ignore)
+    patch(Effect.NO_OTHER_THREADS, queue.Queue, "put", _put_without_waiting)
+    patch(Effect.NO_OTHER_THREADS, queue.Queue, "join", ignore)
+    patch(Effect.NO_OTHER_THREADS, threading.Condition, "wait", _wait_briefly)
+    patch(Effect.NO_OTHER_THREADS, time, "sleep", _sleep_briefly)
 
 
 def _run_at_once(submit: Any, pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+    """Replace `ThreadPoolExecutor.submit`: do the work on this thread, and return a future that is done."""
     future: Future[Any] = Future()
     try:
         future.set_result(work(*args, **kwargs))
@@ -110,17 +126,24 @@ def _run_at_once(submit: Any, pool: Any, work: Callable[..., Any], /, *args: Any
 
 
 def _put_without_waiting(put: Callable[..., None], items: "queue.Queue[Any]", item: Any, *args: Any, **_: Any) -> None:
-    limit = items.maxsize
-    items.maxsize = 0
+    """Replace `Queue.put`: add the item even if the queue is full."""
+    size_limit = items.maxsize
+    items.maxsize = 0  # To a Queue, this means no limit.
     try:
         put(items, item)
     finally:
-        items.maxsize = limit
+        items.maxsize = size_limit
 
 
 def _wait_briefly(wait: Callable[..., bool], condition: threading.Condition, timeout: float | None = None) -> bool:
+    """Replace `Condition.wait`, on which events, queues and futures are built: raise Escape in place of a long wait."""
     if timeout is not None and timeout <= LONGEST_WAIT_SECONDS:
         return wait(condition, timeout)
-    if not wait(condition, LONGEST_WAIT_SECONDS):
+    was_notified = wait(condition, LONGEST_WAIT_SECONDS)
+    if not was_notified:
         raise Escape("waits for another thread")
     return True
+
+
+def _sleep_briefly(sleep: Callable[[float], None], seconds: float) -> None:
+    return sleep(min(seconds, LONGEST_WAIT_SECONDS))

@@ -1,11 +1,12 @@
-"""The process-wide settings on which an estimate depends, as plain data that a new process can take over."""
+"""This module carries the process-wide settings on which an estimate depends over to a spawned child, as plain data."""
 
 import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,46 +26,64 @@ _BACKEND_FLAGS = (
     "cudnn.rnn.fp32_precision",
     "cuda.matmul.fp32_precision",
 )
+_ATTENTION_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")
 
 
-def settings() -> dict[str, Any]:
-    """Read this process's settings and random states, for `apply`."""
-    values = {}
-    for name, read, _ in _accessors():
+class _Accessor(NamedTuple):
+    """The name of one setting, with the functions that read and write it."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def read_settings() -> dict[str, Any]:
+    """Return this process's settings and random states, for `apply_settings`."""
+    settings = {}
+    for accessor in _accessors():
         # An older torch lacks the newer flags for TF32, and a newer one refuses the older once the newer are set.
         with suppress(AttributeError, RuntimeError):
-            values[name] = read()
-    return values
+            settings[accessor.name] = accessor.read()
+    return settings
 
 
-def apply(values: dict[str, Any]) -> None:
-    """Take over another process's settings and random states."""
-    for name, read, write in _accessors():
-        if name not in values:
+def apply_settings(settings: dict[str, Any]) -> None:
+    """Take over the settings and random states that `read_settings` has returned in another process."""
+    for accessor in _accessors():
+        if accessor.name not in settings:
             continue
-        with suppress(RuntimeError):
-            if read() == values[name]:  # Writing one setting can overwrite another.
-                continue
-        write(values[name])
+        value = settings[accessor.name]
+        # Writing one setting can overwrite another, so only those that differ are written.
+        if not _has_value(accessor, value):
+            accessor.write(value)
 
 
-def _accessors() -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], object]]]:
-    yield "default_dtype", _default_dtype, _set_default_dtype
-    yield "threads", torch.get_num_threads, torch.set_num_threads
-    yield "matmul_precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
-    yield "deterministic", torch.get_deterministic_debug_mode, _set_deterministic
+def _has_value(accessor: _Accessor, value: Any) -> bool:
+    try:
+        return accessor.read() == value
+    except RuntimeError:
+        return False
+
+
+def _accessors() -> Iterator[_Accessor]:
+    """Yield every setting, in the order in which they must be written."""
+    yield _Accessor("default_dtype", _default_dtype_name, _set_default_dtype)
+    yield _Accessor("threads", torch.get_num_threads, torch.set_num_threads)
+    yield _Accessor("matmul_precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+    yield _Accessor("deterministic", torch.get_deterministic_debug_mode, _set_deterministic)
     for path in _BACKEND_FLAGS:
-        yield path, partial(_flag, path), partial(_set_flag, path)
-    cuda = torch.backends.cuda
-    for name in ("flash", "mem_efficient", "math", "cudnn"):
-        yield f"{name}_sdp", getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")
-    yield "sdp_priority", attention_order, set_attention_order
-    yield "random", random.getstate, random.setstate
-    yield "numpy_random", _numpy_state, _set_numpy_state
-    yield "torch_random", _torch_state, _set_torch_state
+        yield _Accessor(path, partial(_backend_attribute, path), partial(_set_backend_flag, path))
+    for backend in _ATTENTION_BACKENDS:
+        is_enabled = getattr(torch.backends.cuda, f"{backend}_sdp_enabled")
+        set_enabled = getattr(torch.backends.cuda, f"enable_{backend}_sdp")
+        yield _Accessor(f"{backend}_sdp", is_enabled, set_enabled)
+    yield _Accessor("sdp_priority", attention_order, set_attention_order)
+    yield _Accessor("random", random.getstate, random.setstate)
+    yield _Accessor("numpy_random", _numpy_random_state, _set_numpy_random_state)
+    yield _Accessor("torch_random", _torch_random_state, _set_torch_random_state)
 
 
-def _default_dtype() -> str:
+def _default_dtype_name() -> str:
     return str(torch.get_default_dtype()).removeprefix("torch.")
 
 
@@ -72,31 +91,34 @@ def _set_default_dtype(name: str) -> None:
     torch.set_default_dtype(getattr(torch, name))
 
 
-def _set_deterministic(mode: int) -> None:
-    torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+def _set_deterministic(debug_mode: int) -> None:
+    """Set the mode that `torch.get_deterministic_debug_mode` returns: 0 is off, 1 warns, and 2 raises."""
+    torch.use_deterministic_algorithms(debug_mode > 0, warn_only=debug_mode == 1)
 
 
-def _flag(path: str) -> Any:
-    return reduce(getattr, path.split("."), torch.backends)
+def _backend_attribute(path: str) -> Any:
+    return attrgetter(path)(torch.backends)
 
 
-def _set_flag(path: str, value: Any) -> None:
-    *owners, name = path.split(".")
-    setattr(reduce(getattr, owners, torch.backends), name, value)
+def _set_backend_flag(path: str, value: Any) -> None:
+    owner_path, _, name = path.rpartition(".")
+    owner = _backend_attribute(owner_path) if owner_path else torch.backends
+    setattr(owner, name, value)
 
 
-def _numpy_state() -> bytes:
+def _numpy_random_state() -> bytes:
+    """Return NumPy's global random state as bytes, which unlike its arrays can be compared with `==`."""
     return pickle.dumps(np.random.get_state(legacy=False))
 
 
-def _set_numpy_state(data: bytes) -> None:
+def _set_numpy_random_state(state: bytes) -> None:
     with suppress(ValueError):  # The sender has replaced NumPy's global bit generator with another kind.
-        np.random.set_state(pickle.loads(data))
+        np.random.set_state(pickle.loads(state))
 
 
-def _torch_state() -> bytes:
+def _torch_random_state() -> bytes:
     return bytes(torch.get_rng_state().tolist())
 
 
-def _set_torch_state(data: bytes) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+def _set_torch_random_state(state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

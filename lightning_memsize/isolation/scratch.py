@@ -1,4 +1,8 @@
-"""The temporary folder of a sealed child. Its parent removes it or, if that is killed, the next process that plans."""
+"""This module makes the temporary folder of a sealed child, and removes it.
+
+The child's parent removes the folder. A parent that is killed cannot, so each parent holds a lock on its folder, and
+the next process that plans removes the folders whose locks are free.
+"""
 
 import os
 import platform
@@ -16,7 +20,7 @@ _PREFIX = "lightning-memsize-"
 
 @contextmanager
 def scratch_folder() -> Iterator[str]:
-    """Yield the path of a new folder, which is locked for as long as it is in use."""
+    """Yield the path of a new folder, which is locked during the `with` block and removed at its end."""
     folder = os.path.realpath(tempfile.mkdtemp(prefix=_PREFIX))
     with ExitStack() as locks:
         try:
@@ -31,7 +35,7 @@ def scratch_folder() -> Iterator[str]:
 
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    """Raise OSError if the folder is locked already."""
+    """Hold the lock of a folder. Raise OSError if the folder is locked already, or cannot be locked."""
     if sys.platform == "win32":
         raise OSError("Windows cannot lock a folder")
     import fcntl
@@ -45,22 +49,27 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def _marker_in(folder: str | Path) -> Path:
-    """This file says that the folder has been locked, and by which host: a network drive may show others no lock."""
+    """Return the path of the file which says that a process on this host has locked the folder.
+
+    The name includes the host, because a network drive may show other hosts no lock.
+    """
     return Path(folder, f"locked-by-{platform.node()}")
 
 
 def _remove_abandoned(*, beside: str) -> None:
-    owner = os.stat(beside).st_uid
+    """Remove the neighbours of a folder that the same user once locked on this host, and that nobody locks now."""
+    user_id = os.stat(beside).st_uid
     for folder in Path(beside).parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if folder.lstat().st_uid == owner and _marker_in(folder).exists():
+        with suppress(OSError):  # The folder is still in use, or has gone meanwhile.
+            is_same_user = folder.lstat().st_uid == user_id
+            if is_same_user and _marker_in(folder).exists():
                 with _locked(str(folder)):
                     _remove(str(folder))
 
 
 def _remove(folder: str) -> None:
-    """`shutil.rmtree` alone would leave the copies of read-only folders behind."""
+    """Remove as much of a folder as possible. `shutil.rmtree` alone would leave the copies of read-only folders."""
     try:
-        Disk(None).remove_tree(folder)
+        Disk(dir_fd=None).remove_tree(folder)
     except OSError:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,7 @@
-"""Starting a child as a new Python process, where no fork can be had. It is sent a pickle of what it works on."""
+"""This module starts a child as a new Python process, where a fork is not possible.
+
+Such a child has none of the user's objects, so `sealed.py` sends it a pickle of those that it works on.
+"""
 
 import multiprocessing.connection
 import os
@@ -9,75 +12,89 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning_memsize.isolation import windows
-from lightning_memsize.isolation.child import Child
-from lightning_memsize.isolation.forking import handled_signals
-from lightning_memsize.isolation.kill_pipe import Lifeline
+from lightning_memsize.isolation.child import LONGEST_EXIT_SECONDS, Child, handled_signals
+from lightning_memsize.isolation.kill_pipe import KillPipe
 
-# The package is imported only once the child has the parent's search path, which need not be a new process's own.
-# That takes seconds, so the signals that the parent handles are ignored before it.
+# The child's program, whose arguments are the parent's `sys.path`. The package is imported only once the child has
+# that search path, which need not be a new process's own. The import takes seconds, so the signals that the parent
+# handles are ignored before it.
 _PROGRAM = """
 import signal, sys
-for number in sys.argv[3].split():
-    signal.signal(int(number), signal.SIG_IGN)
+for number in {ignored_signals}:
+    signal.signal(number, signal.SIG_IGN)
 if hasattr(signal, "SIGCHLD"):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-sys.path[:] = sys.argv[4:]
+sys.path[:] = sys.argv[1:]
 from lightning_memsize.isolation.sealed import serve_in_new_process
-serve_in_new_process(int(sys.argv[1]), int(sys.argv[2]))
+serve_in_new_process({connection_handle}, {kill_pipe_end})
 """
-_LONGEST_EXIT_SECONDS = 5.0
 
 
 def spawn(*, keeps_terminal: bool) -> Child:
-    ours, theirs = multiprocessing.connection.Pipe()
-    with theirs:
-        return Child(_Spawned(theirs.fileno(), keeps_terminal), ours, may_idle=keeps_terminal)
+    """Start a new Python process that runs `sealed.serve_in_new_process`, and return it.
+
+    A child that `keeps_terminal` shares this process's standard streams and environment, and is never taken for
+    stalled. Any other child has the null device for its streams, and sees no GPU.
+    """
+    parent_connection, child_connection = multiprocessing.connection.Pipe()
+    with child_connection:
+        process = _SpawnedProcess(child_connection.fileno(), keeps_terminal)
+        return Child(process, parent_connection, may_idle=keeps_terminal)
 
 
 def connection_from(handle: int) -> Any:
-    """In the child, open the end of the pipe that it was given."""
+    """In the child, open the connection to the parent from the handle or descriptor that the child was given."""
     if sys.platform == "win32":
         return multiprocessing.connection.PipeConnection(handle)
     return multiprocessing.connection.Connection(handle)
 
 
-class _Spawned:
-    def __init__(self, handle: int, keeps_terminal: bool) -> None:
-        self._lifeline = ExitStack()
+class _SpawnedProcess:
+    """The `ProcessHandle` of a new Python process, which the constructor starts."""
+
+    def __init__(self, connection_handle: int, keeps_terminal: bool) -> None:
+        self._kill_on_close = ExitStack()
+        """Closing this stack kills the child and all that it has started. So does the death of this process."""
         stream = None if keeps_terminal else subprocess.DEVNULL
         options: dict[str, Any] = {"stdin": stream, "stdout": stream, "stderr": stream}
         if not keeps_terminal:
             options["env"] = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
         if sys.platform == "win32":
-            os.set_handle_inheritable(handle, True)
-            options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
-            self._popen = _start(handle, -1, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **options)
-            self._lifeline.callback(windows.kill_with_this_process(self._popen).close)
+            os.set_handle_inheritable(connection_handle, True)
+            options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [connection_handle]})
+            options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+            self._popen = _start_python(connection_handle, None, options)
+            job_object = windows.kill_with_this_process(self._popen)
+            self._kill_on_close.callback(job_object.close)
         else:
-            lifeline = Lifeline()
-            self._lifeline.callback(lifeline.cut)
-            passed = (handle, lifeline.childs_end)
+            kill_pipe = KillPipe()
+            self._kill_on_close.callback(kill_pipe.trigger)
+            options["pass_fds"] = (connection_handle, kill_pipe.child_end)
+            options["start_new_session"] = True
             try:
-                self._popen = _start(*passed, pass_fds=passed, start_new_session=True, **options)
+                self._popen = _start_python(connection_handle, kill_pipe.child_end, options)
             except BaseException:
-                lifeline.cut()
+                kill_pipe.trigger()
                 raise
         self.pid = self._popen.pid
 
     def poll(self) -> int | None:
         return self._popen.poll()
 
-    def end(self) -> None:
+    def kill(self) -> None:
         if sys.platform != "win32" and self.poll() is None:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-        self._lifeline.close()
+        self._kill_on_close.close()
         with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(_LONGEST_EXIT_SECONDS)
+            self._popen.wait(LONGEST_EXIT_SECONDS)
 
 
-def _start(handle: int, lifeline: int, **options: Any) -> "subprocess.Popen[bytes]":
-    search_path = [os.fspath(entry) for entry in sys.path]
-    ignored = " ".join(map(str, handled_signals()))
-    arguments = [str(handle), str(lifeline), ignored, *search_path]
-    return subprocess.Popen([sys.executable, "-c", _PROGRAM, *arguments], **options)
+def _start_python(
+    connection_handle: int, kill_pipe_end: int | None, popen_options: dict[str, Any]
+) -> "subprocess.Popen[bytes]":
+    search_path = [os.fspath(folder) for folder in sys.path]
+    program = _PROGRAM.format(
+        ignored_signals=handled_signals(), connection_handle=connection_handle, kill_pipe_end=kill_pipe_end
+    )
+    return subprocess.Popen([sys.executable, "-c", program, *search_path], **popen_options)

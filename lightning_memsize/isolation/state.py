@@ -1,4 +1,4 @@
-"""Whether this thread is rehearsing, and the ways in which a rehearsal ends early."""
+"""This module tells whether a thread is rehearsing, and defines the exceptions that end a rehearsal early."""
 
 import math
 import threading
@@ -11,18 +11,24 @@ class Untraceable(Exception):
 
 
 class CutOff(BaseException):
-    """A batch took too long. Not an Exception, so that a retry loop in the user's code cannot swallow it."""
+    """A batch took too long. This is not an Exception, so that a retry loop in the user's code cannot swallow it."""
 
 
 class Escape(CutOff):
-    """The step was about to do what cannot work in a sealed process. The message is as Untraceable's."""
+    """The step was about to do what cannot work in a sealed process.
+
+    `act` says what, as in "uses the network". The message completes "could not be traced: ".
+    """
 
     def __init__(self, act: str) -> None:
         super().__init__(f"it {act}, which a rehearsal must not do. Put that under `if not is_rehearsing():`")
 
 
 class _Flags(threading.local):
+    """The state of planning, which each thread has for itself."""
+
     rehearsing = False
+    """Whether this thread is running a rehearsal."""
     deadline = math.inf
     """The moment at which all planning must end, by `time.monotonic`."""
 
@@ -31,14 +37,14 @@ flags = _Flags()
 
 
 def is_rehearsing() -> bool:
-    """Whether the calling code is being rehearsed on tensors without memory, rather than really run."""
+    """Tell whether the calling code is being rehearsed on tensors without memory, rather than really run."""
     return flags.rehearsing
 
 
 def refuse(act: str) -> Callable[..., Any]:
-    """Make a replacement for a function, which ends the rehearsal and says that it does this `act`."""
+    """Return a function that takes any arguments and raises `Escape(act)`, to patch over one that must not run."""
 
-    def stop(*args: Any, **kwargs: Any) -> None:
+    def raise_escape(*args: Any, **kwargs: Any) -> None:
         raise Escape(act)
 
-    return stop
+    return raise_escape

@@ -1,4 +1,4 @@
-"""One limit on all the planning of a run, which every rehearsal inside it obeys."""
+"""This module puts one time limit on all the planning of a run, which every rehearsal inside it obeys."""
 
 import math
 import time
@@ -9,27 +9,36 @@ from lightning_memsize.isolation.state import flags
 
 
 class TimeLimit:
+    """A budget of wall time that is spent over one or more `running` blocks. `seconds=None` sets no limit."""
+
     def __init__(self, seconds: float | None) -> None:
-        self._left_seconds = math.inf if seconds is None else seconds
+        self._seconds_left = math.inf if seconds is None else seconds
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Only the time in here counts, so a stream's first batch gets what the set-up has left."""
-        with deadline_at(time.monotonic() + self._left_seconds):
+        """Set this thread's deadline from the time that is left, and deduct the time that the block takes.
+
+        Time between two blocks does not count. So planning that has to wait for a loader's first real batch gets what
+        the planning before the run has left.
+        """
+        with deadline_at(time.monotonic() + self._seconds_left):
             try:
                 yield
             finally:
-                self._left_seconds = flags.deadline - time.monotonic()
+                self._seconds_left = flags.deadline - time.monotonic()
 
 
 @contextmanager
 def deadline_at(moment: float) -> Iterator[None]:
-    before, flags.deadline = flags.deadline, moment
+    """Set this thread's deadline, by `time.monotonic`, for the length of a `with` block."""
+    previous_deadline = flags.deadline
+    flags.deadline = moment
     try:
         yield
     finally:
-        flags.deadline = before
+        flags.deadline = previous_deadline
 
 
 def is_out_of_time() -> bool:
+    """Tell whether this thread's deadline for planning has passed."""
     return time.monotonic() >= flags.deadline

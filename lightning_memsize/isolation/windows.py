@@ -1,4 +1,4 @@
-"""Windows' protection against writes, and its way to end a child with its parent.
+"""This module has Windows' protection against writes, and its way to end a child together with its parent.
 
 A process of low integrity may write only to what is labelled low, and an object without a label counts as medium.
 Any process may lower its own level, as those in Chromium's sandbox do, and none can raise it again.
@@ -28,10 +28,14 @@ _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE = 0x2000
 
 
 class _TokenMandatoryLabel(ctypes.Structure):
+    """The struct TOKEN_MANDATORY_LABEL of winnt.h."""
+
     _fields_ = (("Sid", c_void_p), ("Attributes", c_uint32))
 
 
 class _BasicLimits(ctypes.Structure):
+    """The struct JOBOBJECT_BASIC_LIMIT_INFORMATION of winnt.h."""
+
     _fields_ = (
         ("PerProcessUserTimeLimit", c_int64),
         ("PerJobUserTimeLimit", c_int64),
@@ -46,6 +50,8 @@ class _BasicLimits(ctypes.Structure):
 
 
 class _ExtendedLimits(ctypes.Structure):
+    """The struct JOBOBJECT_EXTENDED_LIMIT_INFORMATION of winnt.h."""
+
     _fields_ = (
         ("BasicLimitInformation", _BasicLimits),
         ("IoInfo", c_uint64 * 6),
@@ -72,8 +78,10 @@ def forbid_writes(scratch: str) -> None:
 def kill_with_this_process(child: subprocess.Popen[Any]) -> ExitStack:
     """Have Windows kill a child, and the processes that it starts from now on, when this process ends.
 
+    The child is put in a job object that kills its members when its last handle is closed. Only this process has one.
+
     Returns:
-        An object whose `close()` kills them at once.
+        An object whose `close()` closes that handle, and so kills the processes at once.
 
     Raises:
         OSError: If the child cannot be put in a job object.
@@ -88,7 +96,8 @@ def kill_with_this_process(child: subprocess.Popen[Any]) -> ExitStack:
         limits.BasicLimitInformation.LimitFlags = _JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
         size_bytes = ctypes.sizeof(limits)
         _checked(kernel.SetInformationJobObject(job, _JOB_OBJECT_EXTENDED_LIMIT_INFORMATION, byref(limits), size_bytes))
-        process = c_void_p(_checked(kernel.OpenProcess(_PROCESS_SET_QUOTA | _PROCESS_TERMINATE, False, child.pid)))
+        rights_to_assign = _PROCESS_SET_QUOTA | _PROCESS_TERMINATE
+        process = c_void_p(_checked(kernel.OpenProcess(rights_to_assign, False, child.pid)))
         try:
             _checked(kernel.AssignProcessToJobObject(job, process))
         finally:
@@ -97,33 +106,36 @@ def kill_with_this_process(child: subprocess.Popen[Any]) -> ExitStack:
 
 
 def _label_low(folder: str) -> None:
+    """Label a folder and all that is in it as low, so that a process of low integrity may write there."""
     kernel = _library("kernel32")
     security = _library("advapi32")
     descriptor = c_void_p()
-    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
-    _checked(parse(_LOW_LABEL, _SDDL_REVISION_1, byref(descriptor), None))
+    parse_descriptor = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    _checked(parse_descriptor(_LOW_LABEL, _SDDL_REVISION_1, byref(descriptor), None))
     try:
         label = c_void_p()
         is_present = c_int32()
         is_defaulted = c_int32()
         _checked(security.GetSecurityDescriptorSacl(descriptor, byref(is_present), byref(label), byref(is_defaulted)))
         # This function returns its error, and also labels what the folder holds already.
-        code = security.SetNamedSecurityInfoW(
+        error_code = security.SetNamedSecurityInfoW(
             folder, _SE_FILE_OBJECT, _LABEL_SECURITY_INFORMATION, None, None, None, label
         )
-        if code != 0:
-            raise OSError(f"Windows error {code} while labelling {folder}")
+        if error_code != 0:
+            raise OSError(f"Windows error {error_code} while labelling {folder}")
     finally:
         kernel.LocalFree(descriptor)
 
 
 def _lower_own_level() -> None:
+    """Set the integrity level in this process's access token to low."""
     kernel = _library("kernel32")
     security = _library("advapi32")
     kernel.GetCurrentProcess.restype = c_void_p
     with ExitStack() as stack:
+        this_process = c_void_p(kernel.GetCurrentProcess())
         token = c_void_p()
-        _checked(security.OpenProcessToken(c_void_p(kernel.GetCurrentProcess()), _TOKEN_ADJUST_DEFAULT, byref(token)))
+        _checked(security.OpenProcessToken(this_process, _TOKEN_ADJUST_DEFAULT, byref(token)))
         stack.callback(kernel.CloseHandle, token)
         sid = c_void_p()
         _checked(security.ConvertStringSidToSidW(_LOW_SID, byref(sid)))

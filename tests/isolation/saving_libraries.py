@@ -1,6 +1,6 @@
-"""Save and load with real libraries under a diversion: python saving_libraries.py FOLDER DIR_FD.
+"""Save and load with real libraries under a redirection: python saving_libraries.py FOLDER DIR_FD.
 
-It runs once with that directory descriptor and once without. Most libraries are imported before the diversion is
+It runs once with that directory descriptor and once without. Most libraries are imported before the redirection is
 installed, as in a callback's child, and h5py and datasets afterwards.
 """
 
@@ -20,7 +20,7 @@ from torch import load, save
 from torch.utils.tensorboard import SummaryWriter
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from lightning_memsize.isolation.files.redirection import Diversion
+from lightning_memsize.isolation.files.redirection import Redirection
 
 
 def tensors():
@@ -62,13 +62,13 @@ def tokenizer():
     assert AutoTokenizer.from_pretrained("tokenizer")("word")["input_ids"] == [1]
 
 
-def tables(diversion):
+def tables(redirection):
     import datasets
     import h5py
     from pyarrow import parquet
 
     rows = datasets.load_dataset("json", data_files="rows.jsonl", split="train")
-    diversion.end_direct_writes()
+    redirection.end_direct_writes()
     rows = rows.map(lambda row: {"y": 2 * row["x"]})
     rows.save_to_disk("saved")
     assert datasets.load_from_disk("saved")[:]["y"] == [2, 4]
@@ -86,12 +86,12 @@ def run(folder, dir_fd):
     (scratch / "tmp").mkdir(parents=True)
     tempfile.tempdir = str(scratch / "tmp")
     os.environ["HF_HOME"] = str(folder / "hub" / str(dir_fd))
-    diversion = Diversion(str(scratch), direct=[os.environ["HF_HOME"]], dir_fd=dir_fd)
-    diversion.install()
+    redirection = Redirection(str(scratch), direct_folders=[os.environ["HF_HOME"]], dir_fd=dir_fd)
+    redirection.install()
     tensors()
     logs()
     tokenizer()
-    tables(diversion)
+    tables(redirection)
 
 
 if __name__ == "__main__":

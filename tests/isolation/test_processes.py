@@ -91,7 +91,7 @@ class Unpicklable(Validated):
 
     def on_train_start(self):
         if is_rehearsing():
-            Path("made_up").write_text("This is diverted.")
+            Path("made_up").write_text("This is redirected.")
             self.seen.append((psutil.Process().cmdline(), ctypes.CDLL(None).mkdir(b"made_up_in_c", 0o755)))
 
 

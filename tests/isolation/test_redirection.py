@@ -1,4 +1,4 @@
-"""A diversion lasts for the life of its process, so each test installs it in a fork or in a new process."""
+"""A redirection lasts for the life of its process, so each test installs it in a fork or in a new process."""
 
 import errno
 import glob
@@ -22,8 +22,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_memsize.isolation.files.overlay import LARGEST_COPY_BYTES, WRITE_FLAGS
-from lightning_memsize.isolation.files.redirection import Diversion
+from lightning_memsize.isolation.files.disk import WRITE_FLAGS
+from lightning_memsize.isolation.files.overlay import LARGEST_COPY_BYTES
+from lightning_memsize.isolation.files.redirection import Redirection
 
 MAGIC_FD = 0x7FFF5EA1
 ROOT = Path(__file__).parents[2]
@@ -69,7 +70,7 @@ def snapshot(folder, *, times=False):
 
 @contextmanager
 def magic_fd_required():
-    """Give a new diversion functions of `os` that refuse a change that the seccomp filter would refuse."""
+    """Give a new redirection functions of `os` that refuse a change that the seccomp filter would refuse."""
 
     def checked(name, original, *args, **kwargs):
         if name != "open" or args[1] & WRITE_FLAGS:
@@ -96,8 +97,8 @@ def make_tree(folder):
 
 
 @pytest.fixture
-def diverted(tmp_path):
-    """Run a function in a fork that is diverted and works in a small tree, and check that the tree is unchanged."""
+def redirected(tmp_path):
+    """Run a function in a fork that is redirected and works in a small tree, and check that the tree is unchanged."""
     tree = make_tree(tmp_path / "tree")
     (tmp_path / "scratch/tmp").mkdir(parents=True)
 
@@ -105,9 +106,9 @@ def diverted(tmp_path):
         def child():
             os.chdir(tree)
             tempfile.tempdir = str(tmp_path / "scratch/tmp")
-            diversion = Diversion(str(tmp_path / "scratch"), **options)
-            diversion.install()
-            return function(diversion)
+            redirection = Redirection(str(tmp_path / "scratch"), **options)
+            redirection.install()
+            return function(redirection)
 
         before = snapshot(tree, times=True)
         result = in_fork(child)
@@ -218,19 +219,19 @@ def compare_with_real_files(folder, seeds, dir_fd):
     """Each seed has a tree and a layer of its own. In every other tree, `d` is a direct folder for the first half."""
     cases = {}
     for seed in seeds:
-        trees = [make_tree(folder / f"{seed}-{name}") for name in ("real", "diverted")]
+        trees = [make_tree(folder / f"{seed}-{name}") for name in ("real", "redirected")]
         os.chdir(trees[0])
         cases[seed] = (trees[1], snapshot(trees[1], times=True), random_operations(seed, lambda: None))
 
     def child(seed, tree):
         os.chdir(tree)
         with magic_fd_required() if dir_fd else nullcontext():
-            diversion = Diversion(str(folder / "scratch"), direct=["d"] if seed % 2 else [], dir_fd=dir_fd)
-        diversion.install()
+            redirection = Redirection(str(folder / "scratch"), direct_folders=["d"] if seed % 2 else [], dir_fd=dir_fd)
+        redirection.install()
 
         def halfway():
-            diversion.end_direct_writes()
-            stack.enter_context(diversion.layer())
+            redirection.end_direct_writes()
+            stack.enter_context(redirection.temporary_layer())
 
         with ExitStack() as stack:
             return random_operations(seed, halfway)
@@ -248,10 +249,10 @@ def test_random_operations_turn_out_as_on_real_files_which_stay_unchanged(tmp_pa
     compare_with_real_files(tmp_path, seeds, dir_fd)
 
 
-def test_a_layer_is_dropped_and_siblings_do_not_share_one_but_forks_do(diverted):
-    def check(diversion):
+def test_a_layer_is_dropped_and_siblings_do_not_share_one_but_forks_do(redirected):
+    def check(redirection):
         def sibling():
-            stack.enter_context(diversion.layer())
+            stack.enter_context(redirection.temporary_layer())
             seen = Path("c").read_text()
             write("a", "c", " and more")
             return seen
@@ -261,56 +262,56 @@ def test_a_layer_is_dropped_and_siblings_do_not_share_one_but_forks_do(diverted)
         assert Path("c").read_text() == "c"
         in_fork(lambda: write("w", "c", "from a worker"))
         assert [in_fork(sibling), in_fork(sibling)] == ["from a worker"] * 2
-        with diversion.layer():
-            place = diversion.path_to_write("c")
+        with redirection.temporary_layer():
+            place = redirection.path_to_write("c")
             assert subprocess.check_output(["cat", place]) == b"from a worker"
             shutil.rmtree("a")
         assert os.path.exists("a/b")
         assert subprocess.call(["test", "-e", place]) == 1
 
-    diverted(check)
+    redirected(check)
 
 
-def test_direct_folders_are_written_until_that_ends_and_no_link_leads_out_of_them(diverted, tmp_path):
+def test_direct_folders_are_written_until_that_ends_and_no_link_leads_out_of_them(redirected, tmp_path):
     cache = tmp_path / "home/.cache/hub"
 
-    def check(diversion):
+    def check(redirection):
         cache.mkdir(parents=True)
         (cache / "download").write_text("real")
-        (cache.parent / "other").write_text("diverted")
+        (cache.parent / "other").write_text("redirected")
         for folder in (cache, Path(tempfile.gettempdir())):
             (folder / "soft").symlink_to(os.path.abspath("a"))
             (folder / "soft/b").write_text("changed")
             os.link("c", folder / "hard")
             (folder / "hard").write_text("changed")
         assert Path("a/b").read_text() == Path("c").read_text() == "changed"
-        diversion.end_direct_writes()
+        redirection.end_direct_writes()
         (cache / "download").write_text("made up")
 
-    diverted(check, direct=[str(cache)])
+    redirected(check, direct_folders=[str(cache)])
     assert (cache / "download").read_text() == "real"
     assert os.listdir(cache.parent) == ["hub"]
 
 
-def test_the_root_as_a_direct_folder_keeps_every_write(diverted, tmp_path):
-    diverted(lambda diversion: (tmp_path / "kept").write_text("yes"), direct=[os.sep])
+def test_the_root_as_a_direct_folder_keeps_every_write(redirected, tmp_path):
+    redirected(lambda redirection: (tmp_path / "kept").write_text("yes"), direct_folders=[os.sep])
     assert (tmp_path / "kept").read_text() == "yes"
 
 
 @both_ways
-def test_devices_are_written_directly(diverted, capfd, dir_fd):
-    def check(diversion):
+def test_devices_are_written_directly(redirected, capfd, dir_fd):
+    def check(redirection):
         for device in (os.devnull, "/dev/stdout"):
             write("a", device, "hello")
         assert Path(os.devnull).read_text() == ""
 
-    diverted(check, dir_fd=dir_fd)
+    redirected(check, dir_fd=dir_fd)
     assert capfd.readouterr().out == "hello"
 
 
 @both_ways
-def test_the_standard_library_is_diverted_where_it_keeps_its_own_functions(diverted, dir_fd):
-    def check(diversion):
+def test_the_standard_library_is_redirected_where_it_keeps_its_own_functions(redirected, dir_fd):
+    def check(redirection):
         with tempfile.NamedTemporaryFile(dir="a") as file, tempfile.TemporaryFile(dir="a"):
             assert os.path.exists(file.name)
         with tempfile.TemporaryDirectory(dir="a") as folder:
@@ -335,74 +336,74 @@ def test_the_standard_library_is_diverted_where_it_keeps_its_own_functions(diver
         sys.path.insert(0, "code")
         assert __import__("generated").VALUE == 3
 
-    diverted(check, dir_fd=dir_fd)
+    redirected(check, dir_fd=dir_fd)
 
 
-def test_threads_that_append_to_one_real_file_lose_nothing(diverted):
-    def check(diversion):
+def test_threads_that_append_to_one_real_file_lose_nothing(redirected):
+    def check(redirection):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(partial(write, "a", "c"), "x" * 64))
         return Path("c").read_text()
 
-    assert diverted(check) == "c" + "x" * 64
+    assert redirected(check) == "c" + "x" * 64
 
 
-def test_a_very_large_file_is_renamed_and_mapped_but_never_copied(diverted, tmp_path):
+def test_a_very_large_file_is_renamed_and_mapped_but_never_copied(redirected, tmp_path):
     import numpy as np
 
     with open(tmp_path / "tree/large", "wb") as file:
         file.truncate(LARGEST_COPY_BYTES + 1)
 
-    def check(diversion):
+    def check(redirection):
         os.rename("large", "a/moved")
         assert len(np.memmap("a/moved")) == LARGEST_COPY_BYTES + 1
         with pytest.raises(PermissionError, match="256 MiB"):
             write("a", "a/moved", "more")
         write("w", "a/moved", "small")
 
-    diverted(check)
+    redirected(check)
     assert sum(path.stat().st_size for path in (tmp_path / "scratch").rglob("*") if path.is_file()) < 1000
 
 
-def test_what_the_user_may_not_write_is_refused_as_it_would_be(diverted, monkeypatch):
+def test_what_the_user_may_not_write_is_refused_as_it_would_be(redirected, monkeypatch):
     access = os.access  # The superuser may write anything, so the refusal is made up.
     monkeypatch.setattr(
         os, "access", lambda path, mode: access(path, mode) and not (mode == os.W_OK and path[-1] == "a")
     )
 
-    def check(diversion):
+    def check(redirection):
         for refused in (partial(write, "a", "b/a", "x"), partial(os.mkdir, "a/new"), partial(os.remove, "a/b")):
             with pytest.raises(OSError) as error:
                 refused()
             assert error.value.errno == errno.EACCES
 
-    diverted(check)
+    redirected(check)
 
 
-def test_the_c_functions_of_windows_are_replaced(diverted, monkeypatch):
+def test_the_c_functions_of_windows_are_replaced(redirected, monkeypatch):
     class WindowsApi:
         CopyFile2 = print
 
     monkeypatch.setitem(sys.modules, "_winapi", WindowsApi)
     monkeypatch.setattr(os.path, "isdir", callable)
 
-    def check(diversion):
+    def check(redirection):
         os.mkdir("new")
         WindowsApi.CopyFile2("c", "new/copy", 0)
         return os.path.isdir("new"), os.path.isdir("c"), Path("new/copy").read_text()
 
-    assert diverted(check) == (True, False, "c")
+    assert redirected(check) == (True, False, "c")
 
 
 @both_ways
-def test_sqlite_changes_a_copy(diverted, tmp_path, dir_fd):
+def test_sqlite_changes_a_copy(redirected, tmp_path, dir_fd):
     def run(statement, database="runs.db", **options):
         with closing(sqlite3.connect(database, **options)) as connection, connection:
             return connection.execute(statement).fetchall()
 
     run("create table runs as select 1", tmp_path / "tree/runs.db")
 
-    def check(diversion):
+    def check(redirection):
         run("insert into runs values (2)")
         assert run("select * from runs", "file:runs.db?mode=ro", uri=True) == [(1,), (2,)]
         os.remove("runs.db")
@@ -410,7 +411,7 @@ def test_sqlite_changes_a_copy(diverted, tmp_path, dir_fd):
         with pytest.raises(sqlite3.OperationalError):
             run("select 1", "missing/runs.db")
 
-    diverted(check, dir_fd=dir_fd)
+    redirected(check, dir_fd=dir_fd)
 
 
 def test_libraries_save_and_load_while_the_real_folder_stays_unchanged(tmp_path):

@@ -1,6 +1,6 @@
 """What the kernel refuses a sealed process, and what that process no longer shares with its parent.
 
-The calls go through the C library or another program, where Python's diversion of writes does not see them.
+The calls go through the C library or another program, where Python's redirection of writes does not see them.
 """
 
 import ctypes
@@ -512,7 +512,7 @@ def test_with_no_protection_only_the_steps_are_rehearsed(monkeypatch, example_ba
         def training_step(self, batch, batch_idx):
             note("training_step")
             if is_rehearsing():
-                Path("made_up").write_text("Python's writes are still diverted.")
+                Path("made_up").write_text("Python's writes are still redirected.")
             return self.loss(batch)
 
     callback = MemSizeCallback(verbose=False, example_batch=example_batch)

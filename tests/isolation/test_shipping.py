@@ -31,7 +31,10 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from lightning_memsize import estimate
 from lightning_memsize.isolation import macos, shipping, windows
 from lightning_memsize.isolation.pickling import placeholder
-from lightning_memsize.isolation.shipping import Placeholder, PlaceholderError, copy_of, dumps, loads
+from lightning_memsize.isolation.pickling.placeholder import Placeholder, PlaceholderError
+from lightning_memsize.isolation.pickling.tensor_data import location_in_sender
+from lightning_memsize.isolation.process_settings import apply_settings, read_settings
+from lightning_memsize.isolation.shipping import copy_of, dumps, loads
 from lightning_memsize.units import GIB, MIB
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +57,7 @@ os._exit(0)
 @pytest.fixture(autouse=True)
 def own_record_of_placeholders(monkeypatch):
     """Some tests call placeholders in this process, whose later forks would report them."""
-    monkeypatch.setattr(placeholder, "_used", {})
+    monkeypatch.setattr(placeholder, "_called_type_names", {})
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +234,7 @@ def test_weights_keep_their_ties_layouts_attributes_and_hooks(there):
         assert product.any() and product.grad_fn is None and not product.requires_grad
         assert meta.is_meta and meta_view.untyped_storage() is meta.untyped_storage()
         assert lazy(torch.ones(2, 5)).shape == (2, 3) and lstm(torch.ones(3, 2))[0].shape == (3, 2)
-        assert shipping.origin_of_storage(weight.untyped_storage()) is None
+        assert location_in_sender(weight.untyped_storage()) is None
         model.register_forward_hook(lambda *args: calls.append("new"))
         model(torch.ones(1, 4)).sum().backward()
         nn.init.ones_(weight)
@@ -512,17 +515,17 @@ def test_a_copy_has_new_tensors_over_the_same_storages_and_dispatches_nothing(tm
 
 def test_settings_and_random_states_travel(there):
     def look(value):
-        before = shipping.settings()
-        shipping.apply(value)
+        before = read_settings()
+        apply_settings(value)
         try:
             flags = torch.get_default_dtype(), torch.get_float32_matmul_precision(), torch._C._get_cudnn_benchmark()
             attention = torch._C._get_flash_sdp_enabled(), torch._C._get_sdp_priority_order()[0]
             draws = random.random(), np.random.rand(), torch.rand(()).item()
             return flags, attention, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), draws
         finally:
-            shipping.apply(before)
+            apply_settings(before)
 
-    original = shipping.settings()
+    original = read_settings()
     try:
         torch.set_default_dtype(torch.float64)
         torch.set_float32_matmul_precision("high")
@@ -530,11 +533,11 @@ def test_settings_and_random_states_travel(there):
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = True
         with sdpa_kernel([SDPBackend.MATH], set_priority=True):
-            changed = shipping.settings()
+            changed = read_settings()
         draws = random.random(), np.random.rand(), torch.rand(()).item()
     finally:
-        shipping.apply(original)
-    assert shipping.settings() == original
+        apply_settings(original)
+    assert read_settings() == original
     assert there(changed, look) == ((torch.float64, "high", True), (False, SDPBackend.MATH.value), 2, True, draws)
 
 
@@ -553,7 +556,7 @@ def test_a_run_on_a_gpu_arrives_on_the_cpu_and_nothing_is_allocated():
         assert torch.cuda.memory_stats() == before
         new = received.lightning_module.layers[0].weight
         assert new.is_cpu and new.grad.is_cpu and received.optimizers[0].state[new]["exp_avg"].is_cpu
-        assert shipping.origin_of_storage(new.untyped_storage()) == ("cuda", weight.untyped_storage().data_ptr())
+        assert location_in_sender(new.untyped_storage()) == ("cuda", weight.untyped_storage().data_ptr())
         assert view.tolist() == torch.arange(12).reshape(3, 4).t()[1:].tolist()
         assert type(stream) is Placeholder and generator.device.type == "cpu"
         Path("checked").touch()

@@ -1,4 +1,4 @@
-"""Sending Python's file operations through a copy-on-write overlay, for the rest of a child process's life."""
+"""This module sends Python's file operations through a copy-on-write overlay, for the rest of a process's life."""
 
 import builtins
 import errno
@@ -16,146 +16,161 @@ from typing import Any
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import Patch
 from lightning_memsize._compat.python import kept_file_functions, windows_copy
-from lightning_memsize.isolation.files.disk import errors_naming, failure
-from lightning_memsize.isolation.files.lookup import Entry
-from lightning_memsize.isolation.files.native_libraries import NativeFiles
-from lightning_memsize.isolation.files.overlay import WRITE_FLAGS, Overlay
+from lightning_memsize.isolation.files.disk import WRITE_FLAGS, errors_naming, os_error
+from lightning_memsize.isolation.files.lookup import ResolvedPath
+from lightning_memsize.isolation.files.native_calls import NativeFiles
+from lightning_memsize.isolation.files.native_libraries import NativeLibraries
+from lightning_memsize.isolation.files.overlay import Overlay
 from lightning_memsize.isolation.files.replacements import Replacements
-from lightning_memsize.isolation.files.scandir import Scan, ScannedEntry
+from lightning_memsize.isolation.files.scandir import OverlayDirEntry, ScandirIterator
 
 Function = Callable[..., Any]
 
-_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+_O_NOFOLLOW = getattr(os, "O_NOFOLLOW", 0)  # Windows has no such flag.
 _OPENER_POSITION = 5  # Among the arguments of `open` that follow the mode.
-# On Windows these are C functions that bypass `os.stat`. Each has its test of the mode, and whether it follows links.
-_PATH_TESTS: dict[str, tuple[Callable[[int], bool], bool]] = {
-    "exists": (lambda mode: True, True),
-    "lexists": (lambda mode: True, False),
-    "isdir": (stat.S_ISDIR, True),
-    "isfile": (stat.S_ISREG, True),
-    "islink": (stat.S_ISLNK, False),
-}
+_DEFAULT_FILE_MODE = 0o666  # This is the mode that `open` gives a new file.
 
 
-def _test_path(test: Callable[[int], bool], follow: bool, original: Function, path: Any) -> bool:
-    try:
-        return test(os.stat(path, follow_symlinks=follow).st_mode)
-    except (OSError, ValueError):
-        return False
+class Redirection:
+    """The patches that let code save files and read them back, while the real files stay as they are.
 
+        redirection = Redirection(scratch, direct_folders=[download_cache])
+        redirection.install()
+        shutil.rmtree("old_run")  # The folder now seems gone, to this process and its forks.
 
-def _copy_in_python(original: Function, source: str, target: str, *args: Any) -> None:
-    shutil.copyfile(source, target)
-    shutil.copystat(source, target)
-
-
-class Diversion:
-    """Lets code save files and read them back, while the real files stay as they are.
-
-    It replaces `open` and the file functions of `os`, on which pathlib, shutil, tempfile and glob are built, and the
-    functions of known libraries that open files from C. Writes go to layers in `scratch/layers`. The rest of `scratch`,
-    the `direct` folders and devices are written as usual. If `dir_fd` is given, every call that changes a file has an
-    absolute path and that number as its directory descriptor, for a seccomp filter to recognise. `c_can_write` says
-    that the system lets C code write in `scratch` all the same.
+    The patches replace `open` and the file functions of `os`, on which pathlib, shutil, tempfile and glob are built,
+    and the functions of known libraries that open files from C. Each replacement resolves the caller's path in the
+    overlay's layers, which are in `scratch/layers`, and then reads there or has the `Overlay` make the change. Until
+    the first write to a layer, reads go straight to the original functions.
 
     This is a convenience and no protection: other C code and other programs see and reach the real files.
 
-        diversion = Diversion(scratch, direct=[download_cache])
-        diversion.install()
-        shutil.rmtree("old_run")  # It now seems gone, to this process and its forks.
+    Args:
+        scratch: A folder that is written as usual, as devices are.
+        direct_folders: More folders that are written as usual, until `end_direct_writes`.
+        dir_fd: If given, every call that changes a file has an absolute path and this number as its directory
+            descriptor, for a seccomp filter to recognise.
+        c_can_write: Whether the system lets C code write in `scratch`, although it passes no `dir_fd`. Without a
+            `dir_fd`, that is taken for granted.
+        searches_all_modules: Whether every imported module is searched for its own names for the replaced functions.
+            See `Replacements`.
     """
 
     def __init__(
         self,
         scratch: str,
         *,
-        direct: Sequence[str] = (),
+        direct_folders: Sequence[str] = (),
         dir_fd: int | None = None,
         c_can_write: bool = False,
-        is_thorough: bool = True,
+        searches_all_modules: bool = True,
     ) -> None:
-        self._overlay = Overlay(scratch, direct, dir_fd)
-        self._layers = self._overlay.layers
+        self._overlay = Overlay(scratch, direct_folders, dir_fd)
+        self._stack = self._overlay.stack
         self._disk = self._overlay.disk
-        self._replacements = Replacements(is_thorough=is_thorough)
-        self._native_files = NativeFiles(self._overlay, self._replacements, c_can_write=c_can_write or dir_fd is None)
+        self._replacements = Replacements(searches_all_modules=searches_all_modules)
+        native_files = NativeFiles(self._overlay, c_can_write=c_can_write or dir_fd is None)
+        self._native_libraries = NativeLibraries(native_files, self._replacements)
 
     def install(self) -> None:
-        """Divert all threads of this process, and its later forks. This cannot be undone."""
-        self._overlay.share_with_forks()
-        replacements = self._replacements
-        for name, replacement in self._os_functions().items():
-            replacements.replace(os, name, replacement)
-        replacements.replace(builtins, "open", self._open_file)
-        replacements.replace(io, "FileIO", self._open_raw_file)
-        for name, (test, follow) in _PATH_TESTS.items():
-            if inspect.isbuiltin(getattr(os.path, name)):
-                replacements.replace(os.path, name, partial(_test_path, test, follow))
-        replacements.replace(*windows_copy(), _copy_in_python)
-        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-            functions.update([replacements.current(function) for function in functions])
-        for owner, name, value in kept_file_functions(replacements.current):
-            Patch(Effect.THROWAWAY_FILES, owner, name, value)
+        """Redirect the file operations of all threads of this process, and of its later forks, for good."""
+        self._overlay.share_state_with_later_forks()
+        self._replace_python_functions()
+        self._update_kept_references()
         # Bytecode in a layer would be thrown away, and would end the fast path for reads with the first import.
         Patch(Effect.THROWAWAY_FILES, sys, "dont_write_bytecode", True)
-        self._native_files.install()
-        replacements.spread()
+        self._native_libraries.install()
+        self._replacements.patch_aliases()
 
-    def layer(self) -> AbstractContextManager[None]:
-        """Send writes to a new layer over the earlier ones, which is dropped at the end of the block."""
-        self._overlay.share_with_forks()
-        return self._layers.pushed()
+    def temporary_layer(self) -> AbstractContextManager[None]:
+        """Return a context in which writes go to a new layer over the earlier ones. The layer is dropped at its end."""
+        self._overlay.share_state_with_later_forks()
+        return self._stack.temporary_layer()
 
     def end_direct_writes(self) -> None:
-        """Divert the `direct` folders like any other from now on."""
+        """Redirect writes to the `direct_folders` like any others from now on."""
         self._overlay.end_direct_writes()
 
     def path_to_write(self, path: str) -> str:
         """Return where a write to this path goes now, with the file's present contents copied there."""
         with errors_naming(path):
-            return self._overlay.place_to_write(self._find(path))
+            return self._overlay.path_to_write(self._find(path))
 
-    def _os_functions(self) -> dict[str, Function]:
+    def _replace_python_functions(self) -> None:
+        replace = self._replacements.replace
+        for name, replacement in self._os_replacements().items():
+            replace(os, name, replacement)
+        replace(builtins, "open", self._open_file)
+        replace(io, "FileIO", self._open_raw_file)
+        # On Windows, the tests of `os.path` and the copy of `shutil.copy2` may be C functions that bypass `os`.
+        for name, replacement in _PATH_TEST_REPLACEMENTS.items():
+            if inspect.isbuiltin(getattr(os.path, name)):
+                replace(os.path, name, replacement)
+        copy_owner, copy_name = windows_copy()
+        replace(copy_owner, copy_name, _copy_in_python)
+
+    def _update_kept_references(self) -> None:
+        """Put the replacements where the standard library keeps file functions other than in a module's globals."""
+        current = self._replacements.current
+        for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            functions.update([current(function) for function in functions])
+        for owner, name, value in kept_file_functions(current):
+            Patch(Effect.THROWAWAY_FILES, owner, name, value)
+
+    def _os_replacements(self) -> dict[str, Function]:
+        """Return the replacement for each file function of `os`, by name. Not every system has all of them."""
+        read_following_links = partial(self._read_metadata, True)
+        read_link_itself = partial(self._read_metadata, False)
+        rename_overwrites = sys.platform != "win32"
         functions: dict[str, Function] = {
             "open": self._open_descriptor,
-            "lstat": partial(self._look, False),
-            "readlink": partial(self._look, False),
+            "lstat": read_link_itself,
+            "readlink": read_link_itself,
             "access": self._access,
             "listdir": self._listdir,
             "scandir": self._scandir,
             "chdir": self._chdir,
-            "getcwd": lambda original: self._layers.shown_path(original()),
-            "getcwdb": lambda original: os.fsencode(os.getcwd()),
+            "getcwd": self._getcwd,
+            "getcwdb": self._getcwdb,
             "symlink": self._symlink,
             "link": self._link,
-            "unlink": partial(self._remove, self._overlay.unlink),
-            "remove": partial(self._remove, self._overlay.unlink),
-            "rmdir": partial(self._remove, self._overlay.rmdir),
-            "rename": partial(self._rename, sys.platform != "win32"),
+            "unlink": self._unlink,
+            "remove": self._unlink,
+            "rmdir": self._rmdir,
+            "rename": partial(self._rename, rename_overwrites),
             "replace": partial(self._rename, True),
             "truncate": self._truncate,
         }
         for name in ("stat", "statvfs", "pathconf", "getxattr", "listxattr"):
-            functions[name] = partial(self._look, True)
+            functions[name] = read_following_links
         for name in ("mkdir", "mkfifo", "mknod"):
             functions[name] = partial(self._create, name)
         for name in ("chmod", "chown", "chflags", "utime", "setxattr", "removexattr"):
             functions[name] = partial(self._set_attribute, name, True)
+        # These three also have a form with "f" for a descriptor, and one with "l" that does not follow a link.
         for name in ("chmod", "chown", "chflags"):
             functions["f" + name] = partial(self._set_attribute, name, True)
             functions["l" + name] = partial(self._set_attribute, name, False)
         return functions
 
-    def _find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Entry:
+    def _find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> ResolvedPath:
+        """Resolve whatever the functions of `os` take for a path: str, bytes, a path object or a descriptor."""
         if not isinstance(path, int):
-            return self._layers.find(os.fsdecode(path), dir_fd, follow=follow)
-        source = self._disk.path_of(path)
-        if source is None:
-            raise failure(errno.ENOTDIR)
-        return self._layers.find(self._layers.shown_path(source))
+            return self._stack.find(os.fsdecode(path), dir_fd, follow=follow)
+        disk_path = self._disk.path_of(path)
+        if disk_path is None:
+            raise os_error(errno.ENOTDIR)
+        return self._stack.find(self._stack.visible_path(disk_path))
+
+    def _opener(self, path: Any, flags: int) -> int:
+        """Open a descriptor through the overlay. This is an `opener`, as `open` takes one."""
+        return self._open_descriptor(self._disk.open_to_read, path, flags, _DEFAULT_FILE_MODE)
+
+    # The methods from here on are the replacements. Each gets the `original` function, and after it the caller's
+    # arguments, under the names that the original has for them. Parameters before `original` are bound by `partial`.
 
     def _open_file(self, original: Function, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """Open through `os.open`, which leaves the file object with the caller's path as its name."""
+        """Replace `open`. Giving it an opener, and not another path, leaves the caller's path as the file's name."""
         if len(args) > _OPENER_POSITION:
             kwargs["opener"] = args[_OPENER_POSITION]
         if kwargs.get("opener") is None:
@@ -165,87 +180,110 @@ class Diversion:
     def _open_raw_file(
         self, original: Function, /, file: Any, mode: str = "r", closefd: bool = True, opener: Function | None = None
     ) -> Any:
+        """Replace `io.FileIO`."""
         return original(file, mode, closefd, opener or self._opener)
-
-    def _opener(self, path: Any, flags: int) -> int:
-        return self._open_descriptor(self._disk.open_to_read, path, flags, 0o666)
 
     def _open_descriptor(
         self, original: Function, /, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
-        if not flags & WRITE_FLAGS and not self._layers.is_written():
+        """Replace `os.open`."""
+        is_read_only = not flags & WRITE_FLAGS
+        if is_read_only and not self._stack.has_changes():
             return original(path, flags, mode, dir_fd=dir_fd)
-        is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
-        find = self._layers.find if flags & WRITE_FLAGS else self._layers.find_to_read
+        may_create = bool(flags & os.O_CREAT)
+        must_create = may_create and bool(flags & os.O_EXCL)
+        follow = not must_create and not flags & _O_NOFOLLOW
+        find = self._stack.find_to_read if is_read_only else self._stack.find
         with errors_naming(path):
-            entry = find(os.fsdecode(path), dir_fd, follow=not (is_exclusive or flags & _NO_FOLLOW))
-            if flags & os.O_CREAT and os.fsdecode(path).endswith(os.sep):
-                raise failure(errno.EISDIR)
-            return self._overlay.open(entry, flags, mode)
+            path_text = os.fsdecode(path)
+            resolved = find(path_text, dir_fd, follow=follow)
+            if may_create and path_text.endswith(os.sep):
+                raise os_error(errno.EISDIR)
+            return self._overlay.open(resolved, flags, mode)
 
-    def _look(self, follow: bool, original: Function, /, path: Any = os.curdir, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that only reads, at the place on disk that the path leads to."""
-        if isinstance(path, int) or not self._layers.is_written():
+    def _read_metadata(
+        self, follows_by_default: bool, original: Function, /, path: Any = os.curdir, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Replace a function such as `os.stat` that only reads: call it with the disk path that `path` leads to."""
+        if isinstance(path, int) or not self._stack.has_changes():
             return original(path, *args, **kwargs)
         with errors_naming(path):
-            follow = kwargs.get("follow_symlinks", follow)
-            entry = self._layers.find_to_read(os.fsdecode(path), kwargs.pop("dir_fd", None), follow=follow)
-            source = self._layers.source(entry)
-            return original(os.fsencode(source) if isinstance(os.fspath(path), bytes) else source, *args, **kwargs)
+            follow = kwargs.get("follow_symlinks", follows_by_default)
+            dir_fd = kwargs.pop("dir_fd", None)
+            resolved = self._stack.find_to_read(os.fsdecode(path), dir_fd, follow=follow)
+            disk_path = self._stack.disk_path_of(resolved)
+            if isinstance(os.fspath(path), bytes):  # `os.readlink` then returns bytes too.
+                return original(os.fsencode(disk_path), *args, **kwargs)
+            return original(disk_path, *args, **kwargs)
 
     def _access(self, original: Function, /, *args: Any, **kwargs: Any) -> bool:
         try:
-            return self._look(True, original, *args, **kwargs)
+            return self._read_metadata(True, original, *args, **kwargs)
         except OSError:
             return False
 
     def _listdir(self, original: Function, /, path: Any = None) -> list[Any]:
-        if not self._layers.is_written():
+        if not self._stack.has_changes():
             return original(path)
-        return [entry.name for entry in self._scandir(original, path)]
+        return [dir_entry.name for dir_entry in self._scan_layers(path)]
 
     def _scandir(self, original: Function, /, path: Any = None) -> Any:
-        if not self._layers.is_written():
+        if not self._stack.has_changes():
             return original(path)
+        return self._scan_layers(path)
+
+    def _scan_layers(self, path: Any) -> ScandirIterator:
+        """Return the entries that the layers show in a folder, in the form that `os.scandir` gives for this `path`."""
         if path is None:
             path = os.curdir
         with errors_naming(path):
             folder = self._find(path)
-            listing = self._layers.listing(folder)
-        prefix = "" if isinstance(path, int) else os.path.join(os.fsdecode(path), "")
+            kinds_by_name = self._stack.list_folder(folder)
+        path_prefix = ""  # The entries of a descriptor have their names for paths.
+        to_callers_type: Function = str
+        if not isinstance(path, int):
+            path_prefix = os.path.join(os.fsdecode(path), "")
+            if isinstance(os.fspath(path), bytes):
+                to_callers_type = os.fsencode
         absolute_prefix = os.path.join(folder.path, "")
-        is_bytes = not isinstance(path, int) and isinstance(os.fspath(path), bytes)
-        spell: Function = os.fsencode if is_bytes else str
-        return Scan(
-            ScannedEntry(spell(name), spell(prefix + name), absolute_prefix + name, kind)
-            for name, kind in listing.items()
+        return ScandirIterator(
+            OverlayDirEntry(to_callers_type(name), to_callers_type(path_prefix + name), absolute_prefix + name, kind)
+            for name, kind in kinds_by_name.items()
         )
 
     def _chdir(self, original: Function, /, path: Any) -> None:
-        """Enter the lowest of a folder's sources, so that C code finds the real files by their relative paths."""
-        if isinstance(path, int) or not self._layers.is_written():
+        """Enter the lowest of a folder's disk paths, so that C code finds the real files by their relative paths."""
+        if isinstance(path, int) or not self._stack.has_changes():
             original(path)
             return
         with errors_naming(path):
             folder = self._find(path)
             if folder.kind == "missing":
-                raise failure(errno.ENOENT)
-            original(folder.sources[-1])
-            self._layers.note_opened(folder, folder.sources[-1])
+                raise os_error(errno.ENOENT)
+            lowest_disk_path = folder.disk_paths[-1]
+            original(lowest_disk_path)
+            self._stack.note_opened(folder, lowest_disk_path)
+
+    def _getcwd(self, original: Function, /) -> str:
+        return self._stack.visible_path(original())
+
+    def _getcwdb(self, original: Function, /) -> bytes:
+        return os.fsencode(os.getcwd())
 
     def _create(
-        self, name: str, original: Function, /, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
+        self, function_name: str, original: Function, /, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
     ) -> None:
+        """Replace `os.mkdir`, `os.mkfifo` or `os.mknod`."""
         with errors_naming(path):
-            entry = self._find(path, dir_fd, follow=False)
-            self._disk.call(name, self._overlay.place_to_create(entry), *args, **kwargs)
+            resolved = self._find(path, dir_fd, follow=False)
+            self._disk.call(function_name, self._overlay.path_to_create(resolved), *args, **kwargs)
 
     def _symlink(
         self, original: Function, /, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
     ) -> None:
         with errors_naming(src, dst):
-            entry = self._find(dst, dir_fd, follow=False)
-            self._disk.call("symlink", src, self._overlay.place_to_create(entry), target_is_directory)
+            link = self._find(dst, dir_fd, follow=False)
+            self._disk.call("symlink", src, self._overlay.path_to_create(link), target_is_directory)
 
     def _link(
         self,
@@ -260,15 +298,20 @@ class Diversion:
     ) -> None:
         with errors_naming(src, dst):
             old = self._find(src, src_dir_fd, follow=follow_symlinks)
-            self._overlay.link(old, self._find(dst, dst_dir_fd, follow=False))
+            new = self._find(dst, dst_dir_fd, follow=False)
+            self._overlay.link(old, new)
 
-    def _remove(self, remove: Function, original: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
+    def _unlink(self, original: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
         with errors_naming(path):
-            remove(self._find(path, dir_fd, follow=False))
+            self._overlay.unlink(self._find(path, dir_fd, follow=False))
+
+    def _rmdir(self, original: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
+        with errors_naming(path):
+            self._overlay.rmdir(self._find(path, dir_fd, follow=False))
 
     def _rename(
         self,
-        overwrites: bool,
+        may_overwrite: bool,
         original: Function,
         /,
         src: Any,
@@ -277,30 +320,68 @@ class Diversion:
         src_dir_fd: int | None = None,
         dst_dir_fd: int | None = None,
     ) -> None:
+        """Replace `os.rename` or `os.replace`. The two differ only on Windows, where the first overwrites nothing."""
         with errors_naming(src, dst):
             old = self._find(src, src_dir_fd, follow=False)
             new = self._find(dst, dst_dir_fd, follow=False)
-            if not overwrites and new.kind != "missing" and new.path != old.path:
-                raise failure(errno.EEXIST)
+            would_overwrite = new.kind != "missing" and new.path != old.path
+            if would_overwrite and not may_overwrite:
+                raise os_error(errno.EEXIST)
             self._overlay.rename(old, new)
 
     def _truncate(self, original: Function, /, path: Any, length: int) -> None:
+        """Replace `os.truncate`. A path is opened first, since the seccomp filter refuses truncating by path."""
         if isinstance(path, int):
             original(path, length)
             return
-        descriptor = self._opener(path, os.O_WRONLY | os.O_TRUNC if length == 0 else os.O_WRONLY)
+        flags = os.O_WRONLY
+        if length == 0:
+            flags |= os.O_TRUNC  # The contents then need not be copied.
+        descriptor = self._opener(path, flags)
         try:
             original(descriptor, length)
         finally:
             os.close(descriptor)
 
     def _set_attribute(
-        self, name: str, follow: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
+        self, function_name: str, follows_by_default: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
     ) -> None:
-        """Change a mode, an owner or a time. A descriptor may be that of a real file, so its path is used instead."""
+        """Replace a function that changes a mode, an owner, a time or the like.
+
+        A descriptor may be that of a real file, so the change is made through its path if it has one.
+        """
         if isinstance(path, int) and self._disk.path_of(path) is None:
             original(path, *args, **kwargs)
             return
         with errors_naming(path):
-            entry = self._find(path, kwargs.pop("dir_fd", None), follow=kwargs.pop("follow_symlinks", follow))
-            self._overlay.set_attribute(name, entry, *args, **kwargs)
+            dir_fd = kwargs.pop("dir_fd", None)
+            follow = kwargs.pop("follow_symlinks", follows_by_default)
+            resolved = self._find(path, dir_fd, follow=follow)
+            self._overlay.set_attribute(function_name, resolved, *args, **kwargs)
+
+
+def _path_test(test_mode: Callable[[int], bool], *, follow: bool) -> Function:
+    """Return a replacement for a function such as `os.path.isdir`, which asks the redirected `os.stat`."""
+
+    def test_path(original: Function, path: Any) -> bool:
+        try:
+            return test_mode(os.stat(path, follow_symlinks=follow).st_mode)
+        except (OSError, ValueError):
+            return False
+
+    return test_path
+
+
+_PATH_TEST_REPLACEMENTS = {
+    "exists": _path_test(lambda mode: True, follow=True),
+    "lexists": _path_test(lambda mode: True, follow=False),
+    "isdir": _path_test(stat.S_ISDIR, follow=True),
+    "isfile": _path_test(stat.S_ISREG, follow=True),
+    "islink": _path_test(stat.S_ISLNK, follow=False),
+}
+
+
+def _copy_in_python(original: Function, source: str, target: str, *args: Any) -> None:
+    """Replace the system call by which `shutil.copy2` copies on Windows, with functions that are redirected."""
+    shutil.copyfile(source, target)
+    shutil.copystat(source, target)

@@ -1,4 +1,4 @@
-"""What `os.scandir` returns for a folder that is put together from layers."""
+"""This module imitates what `os.scandir` returns, for a folder that is put together from layers."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lightning_memsize.isolation.files.lookup import Kind
+from lightning_memsize.isolation.files.lookup import FileKind
 
 
-class ScannedEntry:
-    """Stands for `os.DirEntry`, of which Python code can make no instance. It asks the diverted `os.stat`."""
+class OverlayDirEntry:
+    """An object with the interface of `os.DirEntry`, of which Python code can make no instance.
 
-    def __init__(self, name: Any, path: Any, absolute_path: str, kind: Kind) -> None:
+    `name` and `path` are str or bytes, like the path that was scanned. The status comes from the redirected `os.stat`.
+    """
+
+    def __init__(self, name: Any, path: Any, absolute_path: str, kind: FileKind) -> None:
         self.name = name
         self.path = path
         self._absolute_path = absolute_path
@@ -47,29 +50,30 @@ class ScannedEntry:
             return self._target_is(stat.S_ISREG)
         return self._kind == "file"
 
-    def _target_is(self, test: Callable[[int], bool]) -> bool:
+    def _target_is(self, test_mode: Callable[[int], bool]) -> bool:
+        """Tell whether this link leads to something whose mode passes a test. A broken link passes none."""
         try:
-            return test(self.stat().st_mode)
+            return test_mode(self.stat().st_mode)
         except FileNotFoundError:
             return False
 
 
-class Scan:
-    """An iterator over entries that can be closed and used in a `with` block."""
+class ScandirIterator:
+    """An iterator over a folder's entries that, like that of `os.scandir`, can be closed and used in `with`."""
 
-    def __init__(self, entries: Iterable[ScannedEntry]) -> None:
+    def __init__(self, entries: Iterable[OverlayDirEntry]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> Scan:
+    def __iter__(self) -> ScandirIterator:
         return self
 
-    def __next__(self) -> ScannedEntry:
+    def __next__(self) -> OverlayDirEntry:
         return next(self._entries)
 
     def close(self) -> None:
         self._entries = iter(())
 
-    def __enter__(self) -> Scan:
+    def __enter__(self) -> ScandirIterator:
         return self
 
     def __exit__(self, *exception: object) -> None:

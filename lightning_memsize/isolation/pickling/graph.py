@@ -1,288 +1,252 @@
-"""A pickler and an unpickler for which a failure costs one object, and not the whole graph."""
+"""This module has a pickler for which a failure costs one object, and not the whole graph of objects."""
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from lightning_memsize._compat.objects import LONGEST, PLAIN, attributes_of
+from lightning_memsize._compat.objects import LONGEST, PLAIN
 from lightning_memsize._compat.shipping import PythonPickler
 from lightning_memsize.isolation.pickling.placeholder import Placeholder
+from lightning_memsize.isolation.pickling.rebuilding import (
+    fill_or_placeholder,
+    identity,
+    make_or_placeholder,
+    type_name_of,
+    update_container,
+)
 
 PROTOCOL = 5
 _CONTAINERS = (list, tuple, dict, set, frozenset)
 _BUFFERS = (bytes, bytearray, pickle.PickleBuffer)
-# An entry of the pickler's memo, with its key, its tuple and the small temporary object that it keeps alive.
+# The size of an entry of the pickler's memo, with its key, its tuple and the small temporary that it keeps alive.
 _MEMO_ENTRY_BYTES = 250
-# A level takes up to four of Python's 1,000 frames.
-_DEEPEST = 100
-# A shorter buffer is part of a program, such as a function's code, and is sent whatever the limit.
+# The deepest nesting of objects that is followed at once. A level takes up to four of Python's 1,000 frames.
+_DEEPEST_NESTING = 100
+# A shorter buffer is part of a program, such as a function's code, and by itself is sent whatever the limit.
 _SMALLEST_DATA_BYTES = 1 << 16
 
-_kept_alive: list[object] = []
 
+class ReduceValue(NamedTuple):
+    """How to rebuild an object. These are the items of the tuple that `__reduce__` returns, with names.
 
-class Recipe(NamedTuple):
-    """How to rebuild an object: the result of `__reduce__`, with names."""
+    Loading calls `make(*args)`, appends the `list_items`, stores the `dict_items`, and then calls
+    `set_state(new_object, state)` if there is a state. A ReduceValue may itself stand among another's arguments, and
+    then loads as the object that it describes.
+    """
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
     state: Any = None
-    items: Any = None
-    pairs: Any = None
+    list_items: Any = None
+    dict_items: Any = None
     set_state: Callable[[Any, Any], object] | None = None
 
 
 @dataclass(frozen=True)
-class _Reference:
+class _ExternalReference:
+    """A token that loads as the object at this index in the list that `read_graph` is given."""
+
     index: int
 
 
-class _Full(BaseException):
-    """The limit is reached. This passes through the items of a container, so that it is replaced as a whole."""
+class _LimitReached(BaseException):
+    """The data does not fit in the limit. This passes through a container's items, so that it is replaced whole."""
 
 
 class GraphPickler(PythonPickler):
-    """Pickles any graph. A subclass says how, in `recipe_for`, and what replaces an object that fails, in `stand_in`.
+    """A pickler for any graph of objects. `rebuilding.read_graph` loads what `write_graph` has written to `stream`.
 
-    When an object fails, what was written for it is taken back. Each recipe is wrapped so that it gives a placeholder
-    if it fails on loading. Objects that `refer` was given stay out of the stream, and `read_graph` takes a list of
-    what to put in their places.
+    A subclass says how to rebuild each object, in `reduce_object`. This class adds four things to pickle:
+
+    - Failures stay local. If an object cannot be pickled, what was written for it is rolled back, and
+      `reduce_failed_object` is written instead. An object that fails on loading becomes a placeholder too.
+    - *Bulk data*, which is a long container or a large buffer, must fit in `limit_bytes`. Otherwise the outermost such
+      object is treated as a failure.
+    - An object that is given to `refer_to` or `share` stays out of the stream. `read_graph` takes a list of what to put
+      in the places of those `external_objects`.
+    - Calls in `postponed` are made after the rest is loaded. That serves cyclic keys and very deep nesting.
+
+    For example, with a generator, which pickle refuses:
+
+        pickler.write_graph({"lr": 0.1, "batches": (batch for batch in loader)})
+        read_graph(pickler.stream.getvalue(), [])  # {"lr": 0.1, "batches": <placeholder for generator>}
     """
 
     def __init__(self, limit_bytes: int) -> None:
         self.stream = io.BytesIO()
         super().__init__(self.stream, PROTOCOL)
         self.limit_bytes = limit_bytes
-        self.referred: list[Any] = []
-        self.postponed: list[Recipe] = []
-        """Calls to make once the rest of the graph is there."""
-        self._unfinished: list[int] = []
-        self._is_in_data = False
+        self.external_objects: list[Any] = []
+        """The objects that stay out of the stream."""
+        self.postponed: list[ReduceValue] = []
+        """The calls to make once the rest of the graph is there."""
+        self._unfinished_ids: list[int] = []
+        """The ids of the objects that are being written, outermost first."""
+        self._is_in_bulk_data = False
 
-    def recipe_for(self, value: Any) -> Recipe | None:
+    def reduce_object(self, value: Any) -> ReduceValue | None:
         """Say how to rebuild an object, or return None for one that is found by its name."""
         raise NotImplementedError
 
-    def stand_in(self, value: Any) -> Recipe:
+    def reduce_failed_object(self, value: Any) -> ReduceValue:
         """Say what replaces an object that cannot be pickled."""
-        return Recipe(Placeholder, (type_name(value),))
+        return ReduceValue(Placeholder, (type_name_of(value),))
 
-    def refer(self, value: Any) -> Any:
-        """Return a token to put in a recipe's arguments, for an object that stays out of the stream."""
-        self.referred.append(value)
-        return _Reference(len(self.referred) - 1)
+    def refer_to(self, value: Any) -> Any:
+        """Keep an object out of the stream, and return a token for it to put among a ReduceValue's arguments."""
+        self.external_objects.append(value)
+        return _ExternalReference(len(self.external_objects) - 1)
 
-    def share(self, value: Any) -> Recipe:
-        """Return a recipe that gives whatever `read_graph` is given for this object."""
-        return Recipe(_same, (self.refer(value),))
+    def share(self, value: Any) -> ReduceValue:
+        """Keep an object out of the stream, and return a ReduceValue for whatever `read_graph` has in its place."""
+        return ReduceValue(identity, (self.refer_to(value),))
 
-    def is_deep(self) -> bool:
+    def is_nested_deeply(self) -> bool:
         """Tell whether the current object's contents should be postponed, to stay within the recursion limit."""
-        return len(self._unfinished) > _DEEPEST
+        return len(self._unfinished_ids) > _DEEPEST_NESTING
 
     def room_bytes(self) -> int:
-        """Return how much of the limit is left."""
+        """Return how much of the limit is left. The memory that the pickler's memo takes counts too."""
         return self.limit_bytes - self.stream.tell() - len(self.memo) * _MEMO_ENTRY_BYTES
 
     def write_graph(self, value: Any) -> None:
-        """Write one pickle. It has no frames, unlike that of `dump`, so that the stream can be cut at any point."""
+        """Write one pickle. Unlike that of `dump` it has no frames, so that the stream can be cut at any point."""
         self.write(pickle.PROTO + bytes([PROTOCOL]))
         self.save(value)
         while self.postponed:
             self.save(self.postponed.pop())
-            self.write(pickle.POP)
+            self.write(pickle.POP)  # The call's result is dropped, so that the root is what the pickle returns.
         self.write(pickle.STOP)
 
     def persistent_id(self, value: Any) -> int | None:
-        return value.index if type(value) is _Reference else None
+        """Return the index of a token from `refer_to`. Pickle asks this of every object, and writes only that index."""
+        return value.index if type(value) is _ExternalReference else None
 
     def save(self, value: Any, save_persistent_id: bool = True) -> None:
-        kind = type(value)
-        if (kind in PLAIN and kind is not bytes) or kind is _Reference or id(value) in self.memo:
-            super().save(value, save_persistent_id)
+        """Write one object, or its replacement if it fails. Pickle calls this for every object in the graph."""
+        cls = type(value)
+        is_scalar_or_text = cls in PLAIN and cls is not bytes
+        if is_scalar_or_text or cls is _ExternalReference or id(value) in self.memo:
+            super().save(value, save_persistent_id)  # These contain no other object to write, and are not limited.
             return
-        marks = (self.stream.tell(), len(self.memo), len(self.referred), len(self.postponed))
-        was_in_data = self._is_in_data
-        self._unfinished.append(id(value))
+        lengths_before = (self.stream.tell(), len(self.memo), len(self.external_objects), len(self.postponed))
+        is_part_of_bulk_data = self._is_in_bulk_data
+        self._unfinished_ids.append(id(value))
         try:
             self._check_room(value)
             super().save(value)
-        except (Exception, _Full) as error:
-            if was_in_data and isinstance(error, _Full):
+        except (Exception, _LimitReached) as error:
+            if is_part_of_bulk_data and isinstance(error, _LimitReached):
                 raise
-            self._take_back(*marks)
-            self._is_in_data = False
-            self.save_reduce(*self.stand_in(value), obj=value)
+            self._roll_back(*lengths_before)
+            self._is_in_bulk_data = False
+            self.save_reduce(*self.reduce_failed_object(value), obj=value)
         finally:
-            self._is_in_data = was_in_data
-            self._unfinished.pop()
+            self._is_in_bulk_data = is_part_of_bulk_data
+            self._unfinished_ids.pop()
 
     def _check_room(self, value: Any) -> None:
-        size_bytes = memoryview(value).nbytes if type(value) in _BUFFERS else 0
-        if size_bytes >= _SMALLEST_DATA_BYTES or _is_long(value):
-            self._is_in_data = True
-        if self._is_in_data and size_bytes > self.room_bytes():
-            raise _Full
+        """Note whether bulk data begins with this object. Inside bulk data, raise _LimitReached if there is no room."""
+        buffer_bytes = memoryview(value).nbytes if type(value) in _BUFFERS else 0
+        if buffer_bytes >= _SMALLEST_DATA_BYTES or _is_long_container(value):
+            self._is_in_bulk_data = True
+        if self._is_in_bulk_data and buffer_bytes > self.room_bytes():
+            raise _LimitReached
 
-    def _take_back(self, position: int, memo_length: int, referred_length: int, postponed_length: int) -> None:
-        self.stream.seek(position)
+    def _roll_back(self, stream_length: int, memo_length: int, external_length: int, postponed_length: int) -> None:
+        """Forget all that was written or noted since the pickler's records had these lengths."""
+        self.stream.seek(stream_length)
         self.stream.truncate()
         while len(self.memo) > memo_length:
             self.memo.popitem()
-        del self.referred[referred_length:]
+        del self.external_objects[external_length:]
         del self.postponed[postponed_length:]
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in PLAIN or kind is bytearray or value is _make or value is _complete or value is _same:
-            return NotImplemented
-        if kind is Recipe:
-            recipe = value
-        elif kind is pickle.PickleBuffer:
-            recipe = Recipe(bytes if value.raw().readonly else bytearray, (value.raw().tobytes(),))
-        elif kind in _CONTAINERS:
-            recipe = self._container_recipe(value)
-        else:
-            recipe = self.recipe_for(value)
-        if recipe is None:
-            return NotImplemented
-        args = (type_name(value), recipe.make, *recipe.args)
-        if recipe.state is None and recipe.items is None and recipe.pairs is None:
-            return _make, args
-        contents = (recipe.state, list(recipe.items or ()), list(recipe.pairs or ()), recipe.set_state)
-        return _make, args, contents, None, None, _complete
+        """Return the tuple by which pickle is to write an object, or NotImplemented for pickle's own way.
 
-    def _container_recipe(self, value: Any) -> Recipe | None:
-        kind = type(value)
-        if _is_long(value):
+        The tuple wraps the object's ReduceValue in the two functions that catch a failure on loading.
+        """
+        cls = type(value)
+        if cls in PLAIN or cls is bytearray:
+            return NotImplemented
+        if value is make_or_placeholder or value is fill_or_placeholder or value is identity:
+            return NotImplemented
+        if cls is ReduceValue:
+            reduced = value
+        elif cls is pickle.PickleBuffer:
+            buffer_class = bytes if value.raw().readonly else bytearray
+            reduced = ReduceValue(buffer_class, (value.raw().tobytes(),))
+        elif cls in _CONTAINERS:
+            reduced = self._reduce_container(value)
+        else:
+            reduced = self.reduce_object(value)
+        if reduced is None:
+            return NotImplemented
+
+        make_args = (type_name_of(value), reduced.make, *reduced.args)
+        if reduced.state is None and reduced.list_items is None and reduced.dict_items is None:
+            return make_or_placeholder, make_args
+        # The items travel as a part of the state, so that a failure to add one is caught too.
+        contents = (reduced.state, list(reduced.list_items or ()), list(reduced.dict_items or ()), reduced.set_state)
+        return make_or_placeholder, make_args, contents, None, None, fill_or_placeholder
+
+    def _reduce_container(self, container: Any) -> ReduceValue | None:
+        """Say how to rebuild a built-in container, or return None if pickle's own way is safe."""
+        cls = type(container)
+        if _is_long_container(container):
             with suppress(pickle.PicklingError, RecursionError):
-                return Recipe(pickle.loads, (_dump_plain(value, self.room_bytes()),))
-        if kind in (list, tuple) or PLAIN.issuperset(map(type, value)):
+                return ReduceValue(pickle.loads, (_dump_plain(container, self.room_bytes()),))
+        if cls in (list, tuple):
             return None
-        # The remaining containers hash objects, which runs their code and may need their attributes.
-        if kind is frozenset:
-            return Recipe(frozenset, (list(value),))
-        contents = list(value.items() if kind is dict else value)
-        if set(self._unfinished).isdisjoint(map(id, value)):
-            return Recipe(kind, (), contents, set_state=_update)
-        self.postponed.append(Recipe(_update, (value, contents)))
-        return Recipe(kind, ())
+        # The remaining containers hash their keys. Unless the keys are plain values, that runs their code, which may
+        # fail and may need their attributes.
+        if PLAIN.issuperset(map(type, container)):
+            return None
+        if cls is frozenset:
+            return ReduceValue(frozenset, (list(container),))
+        contents = list(container.items() if cls is dict else container)
+        has_unfinished_key = not set(self._unfinished_ids).isdisjoint(map(id, container))
+        if has_unfinished_key:  # That key has no attributes yet when this container is loaded.
+            self.postponed.append(ReduceValue(update_container, (container, contents)))
+            return ReduceValue(cls, ())
+        return ReduceValue(cls, (), contents, set_state=update_container)
+
+
+def _is_long_container(value: Any) -> bool:
+    return type(value) in _CONTAINERS and len(value) > LONGEST
+
+
+def _dump_plain(container: Any, limit_bytes: int) -> bytes:
+    """Pickle a container of plain values in C, which is many times faster for a dataset's list of files.
+
+    Raises:
+        PicklingError: If the container holds anything but built-in values and containers.
+        _LimitReached: If the pickle would exceed the limit.
+    """
+    stream = _BoundedStream(limit_bytes)
+    _PlainPickler(stream, PROTOCOL).dump(container)
+    return stream.getvalue()
 
 
 class _PlainPickler(pickle.Pickler):
+    """A pickler that refuses all but built-in values and containers, for which C never calls `reducer_override`."""
+
     def reducer_override(self, value: Any) -> NoReturn:
         raise pickle.PicklingError("not built from plain values alone")
 
 
 class _BoundedStream(io.BytesIO):
-    limit_bytes = 0
+    """A stream in memory that raises _LimitReached rather than grow beyond a limit."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self._limit_bytes = limit_bytes
 
     def write(self, data: Any) -> int:
-        if self.tell() + len(data) > self.limit_bytes:
-            raise _Full
+        if self.tell() + len(data) > self._limit_bytes:
+            raise _LimitReached
         return super().write(data)
-
-
-def _dump_plain(value: Any, limit_bytes: int) -> bytes:
-    """Pickle a container of plain values in C, which is many times faster for a dataset's list of files."""
-    stream = _BoundedStream()
-    stream.limit_bytes = limit_bytes
-    _PlainPickler(stream, PROTOCOL).dump(value)
-    return stream.getvalue()
-
-
-def _is_long(value: Any) -> bool:
-    return type(value) in _CONTAINERS and len(value) > LONGEST
-
-
-def type_name(value: object) -> str:
-    """Return the full name of an object's class."""
-    kind = type(value)
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-
-
-class _GraphUnpickler(pickle.Unpickler):
-    referred: Sequence[Any] = ()
-
-    def persistent_load(self, index: int) -> Any:
-        return self.referred[index]
-
-    def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except (Exception, SystemExit):
-            return Placeholder(f"{module}.{name}")
-
-
-def read_graph(data: bytes, referred: Sequence[Any]) -> Any:
-    """Load what a `GraphPickler` wrote, with these objects in the places of those that it referred to."""
-    unpickler = _GraphUnpickler(io.BytesIO(data))
-    unpickler.referred = referred
-    return unpickler.load()
-
-
-def keep_alive(value: Any) -> Any:
-    """Keep an object until the process ends, and return it."""
-    _kept_alive.append(value)
-    return value
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _update(container: Any, contents: list[Any]) -> None:
-    container.update(contents)
-
-
-def _make(name: str, make: Callable[..., Any], *args: Any) -> Any:
-    if type(make) is Placeholder:
-        return Placeholder(name)
-    try:
-        value = make(*args)
-    except (Exception, SystemExit):
-        return Placeholder(name)
-    # A copy's finalizer would clean up what belongs to the original, such as a temporary folder.
-    if make is not _same and hasattr(type(value), "__del__") and not issubclass(type(value), io.IOBase):
-        keep_alive(value)
-    return value
-
-
-def _complete(value: Any, contents: tuple[Any, ...]) -> None:
-    if type(value) is Placeholder:
-        return
-    state, items, pairs, set_state = contents
-    try:
-        for item in items:
-            value.append(item)
-        for key, item in pairs:
-            value[key] = item
-        if state is not None:
-            (set_state or _set_own_state)(value, state)
-    except (Exception, SystemExit):
-        # Other objects point at this one already, so it changes in place, if its layout allows.
-        name = type_name(value)
-        with suppress(TypeError):
-            object.__setattr__(value, "__class__", Placeholder)
-            vars(value).clear()
-            value.original_type_name = name
-
-
-def _set_own_state(value: Any, state: Any) -> None:
-    if hasattr(type(value), "__setstate__"):
-        value.__setstate__(state)
-    elif type(state) is tuple:
-        set_attributes(value, state)
-    else:
-        set_attributes(value, (state, None))
-
-
-def set_attributes(value: Any, state: tuple[Any, Any]) -> None:
-    """Fill an object's `__dict__` and its slots from two dicts, without running its code."""
-    attributes, slots = state
-    attributes_of(value).update(attributes or {})
-    for name, item in (slots or {}).items():
-        object.__setattr__(value, name, item)

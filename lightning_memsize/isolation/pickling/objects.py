@@ -1,4 +1,4 @@
-"""How functions, classes and ordinary objects are taken apart, running as little of their own code as possible."""
+"""This module takes functions, classes and ordinary objects apart, running as little of their own code as possible."""
 
 import enum
 import functools
@@ -17,12 +17,14 @@ import torch
 from lightning_memsize._compat import shipping as private
 from lightning_memsize._compat.objects import attributes_of, slots_of
 from lightning_memsize._compat.torch_compile import is_compiler, uncompiled
-from lightning_memsize.isolation.pickling.graph import PROTOCOL, GraphPickler, Recipe, set_attributes
-from lightning_memsize.isolation.pickling.resources import resource_recipe
+from lightning_memsize.isolation.pickling.graph import PROTOCOL, GraphPickler, ReduceValue
+from lightning_memsize.isolation.pickling.rebuilding import set_attributes
+from lightning_memsize.isolation.pickling.resources import reduce_resource
 
-_LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
-_FRAMEWORKS = {*_LIGHTNING, "torch"}
-_TORCH_PARTS = (
+_LIGHTNING_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric"}
+_FRAMEWORK_PACKAGES = {*_LIGHTNING_PACKAGES, "torch"}
+# The classes of torch from which a training run is built.
+_TORCH_RUN_CLASSES = (
     torch.nn.Module,
     torch.optim.Optimizer,
     torch.amp.GradScaler,
@@ -31,217 +33,281 @@ _TORCH_PARTS = (
     torch.utils.data.Sampler,
     torch.TypedStorage,
 )
-_REDUCERS = ("__reduce_ex__", "__reduce__", "__getnewargs_ex__", "__getnewargs__")
+_CODE_AND_DATA_CLASSES = (type, types.FunctionType, torch.Tensor, torch.UntypedStorage, np.ndarray)
+# The methods by which a class says how its instances are made on loading.
+_REDUCE_METHODS = ("__reduce_ex__", "__reduce__", "__getnewargs_ex__", "__getnewargs__")
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_CACHED_FUNCTION = type(functools.cache(print))
-_HEAP_TYPE = 1 << 9  # CPython's Include/object.h
+_CACHED_FUNCTION_TYPE = type(functools.cache(print))
+_HEAP_TYPE_FLAG = 1 << 9  # Py_TPFLAGS_HEAPTYPE in CPython's Include/object.h.
 _POINTER_BYTES = struct.calcsize("P")
 
 
 class ObjectPickler(GraphPickler):
-    """Has a recipe for everything but tensors, storages and arrays, which subclasses send or share.
+    """A pickler for everything but tensors, storages and arrays, which its subclasses send or share.
 
-    The parts of a training run, and instances of a script's classes, go as their plain attributes if none would be
-    lost. Their `__getstate__` is meant for checkpoints and workers: Lightning's drop the Trainer, and a user's may
-    close a file.
+    A class or function goes by its name if another process can import it, and otherwise by value, mostly as
+    cloudpickle would send it.
+
+    An instance goes in one of two ways: *by its attributes*, which runs none of its code, or *by its own methods*, such
+    as `__getstate__`, as in ordinary pickling. The parts of a training run, and instances of a script's classes, go by
+    their attributes if none would be lost. Their `__getstate__` is meant for checkpoints and workers: Lightning's drop
+    the Trainer, and a user's may close a file. Any other instance goes by its own methods if it has some, and so does
+    every instance that has state in C.
+
+    For example, take a user's Dataset whose `__getstate__` drops `self.reader`. If the reader is an open file, which
+    can be opened again, `__getstate__` is not called and the copy has the file too. If the reader is a connection to a
+    database, which would arrive as a placeholder, `__getstate__` is called after all.
     """
 
     def __init__(self, limit_bytes: int) -> None:
         super().__init__(limit_bytes)
+        # This pickler writes nothing. It is only asked how it would reduce an object.
         self._cloudpickler = cloudpickle.Pickler(io.BytesIO(), PROTOCOL)
 
-    def recipe_for(self, value: Any) -> Recipe | None:
+    def reduce_object(self, value: Any) -> ReduceValue | None:
         # `isinstance` would read `__class__`, which proxies answer for their targets.
-        kind: type = type(value)
-        if issubclass(kind, type):
-            return self._by_value(value)
-        if kind is types.FunctionType:
-            return self._function_recipe(value)
-        if kind is types.CellType:
-            return _cell_recipe(value)
-        if kind is _CACHED_FUNCTION and not _has_importable_name(value):
-            return Recipe(_cache, (value.__wrapped__, value.cache_parameters()))
-        if issubclass(kind, types.ModuleType) and sys.modules.get(name := value.__name__) is value:
-            return Recipe(importlib.import_module, (name,))
-        if kind in self._cloudpickler.dispatch_table and kind is not io.TextIOWrapper:
-            return _as_recipe(self._cloudpickler.dispatch_table[kind](value))
-        return resource_recipe(value) or _torch_recipe(value) or self._instance_recipe(value)
+        cls: type = type(value)
+        if issubclass(cls, type):
+            return self._reduce_by_value(value)
+        if cls is types.FunctionType:
+            return self._reduce_function(value)
+        if cls is types.CellType:
+            return _reduce_cell(value)
+        if cls is _CACHED_FUNCTION_TYPE and not _has_importable_name(value):
+            return ReduceValue(_with_cache, (value.__wrapped__, value.cache_parameters()))
+        if issubclass(cls, types.ModuleType):
+            module_name = value.__name__
+            if sys.modules.get(module_name) is value:
+                return ReduceValue(importlib.import_module, (module_name,))
+        # cloudpickle would send the contents of a text file, which `reduce_resource` opens again instead.
+        if cls in self._cloudpickler.dispatch_table and cls is not io.TextIOWrapper:
+            return _as_reduce_value(self._cloudpickler.dispatch_table[cls](value))
+        if (resource := reduce_resource(value)) is not None:
+            return resource
+        if (torch_object := _reduce_torch_object(value)) is not None:
+            return torch_object
+        return self._reduce_instance(value)
 
-    def _by_value(self, value: Any) -> Recipe | None:
-        """Return cloudpickle's recipe for a class or a function, or None if another process can import it."""
-        return _as_recipe(self._cloudpickler.reducer_override(value))
+    def _reduce_by_value(self, class_or_function: Any) -> ReduceValue | None:
+        """Say how cloudpickle rebuilds a class or a function, or return None if another process can import it."""
+        return _as_reduce_value(self._cloudpickler.reducer_override(class_or_function))
 
-    def _function_recipe(self, function: Any) -> Recipe | None:
+    def _reduce_function(self, function: Any) -> ReduceValue | None:
         if _has_importable_name(function):
             return None
-        if compiled := uncompiled(function):
-            return Recipe(_compile, compiled)
-        name = function.__globals__.get("__name__")
-        module = sys.modules.get(name)
-        if name != "__main__" and attributes_of(module) is function.__globals__:
+        if function_and_compiler := uncompiled(function):
+            return ReduceValue(_compile_again, function_and_compiler)
+        module_name = function.__globals__.get("__name__")
+        module = sys.modules.get(module_name)
+        has_importable_globals = module_name != "__main__" and attributes_of(module) is function.__globals__
+        if has_importable_globals:
             # cloudpickle would give the function copies of its module's globals, such as torch's tables of hooks.
             fields = {field: getattr(function, field) for field in _FUNCTION_FIELDS}
             args = (function.__code__, module, function.__closure__)
-            return Recipe(_function_in, args, (vars(function), fields), set_state=set_attributes)
-        recipe = self._by_value(function)
-        if recipe is None:
+            return ReduceValue(_function_in_module, args, (vars(function), fields), set_state=set_attributes)
+        reduced = self._reduce_by_value(function)
+        if reduced is None:
             return None
-        # cloudpickle makes new cells for each function, and so parts the functions that share a variable.
-        return recipe._replace(args=(*recipe.args[:-1], function.__closure__))
+        # cloudpickle's last argument is a closure of new cells, so functions that share a variable no longer would.
+        return reduced._replace(args=(*reduced.args[:-1], function.__closure__))
 
-    def _instance_recipe(self, value: Any) -> Recipe | None:
-        kind = type(value)
-        if not _is_pure_python(kind) or issubclass(kind, enum.Enum | torch.fx.GraphModule):
-            return _own_recipe(value)
-        customizers = _packages_defining(kind, *_REDUCERS, "__getstate__", "__setstate__")
-        prefers_attributes = _is_part_of_run(value) or is_compiler(value) or kind.__module__ == "__main__"
-        if customizers and not prefers_attributes:
-            return _own_recipe(value)
-        if customizers - _FRAMEWORKS and self._would_lose_attribute(value):
-            with suppress(Exception):
-                recipe = _own_recipe(value)
-                attributes = attributes_of(value)
-                dropped = {name: attributes[name] for name in private.DROPPED_BY_GETSTATE if name in attributes}
-                self.postponed.append(Recipe(set_attributes, (value, (dropped, None))))
-                return recipe
-        has_step_hooks = issubclass(kind, torch.optim.Optimizer) and private.runs_step_hooks(value)
-        make = _blank_optimizer if has_step_hooks else _blank
-        if self.is_deep() and kind.__hash__ in (object.__hash__, None):
-            self.postponed.append(Recipe(set_attributes, (value, state_of(value))))
-            return Recipe(make, (kind,))
-        return Recipe(make, (kind,), state_of(value), set_state=set_attributes)
+    def _reduce_instance(self, value: Any) -> ReduceValue | None:
+        """Choose between an instance's attributes and its own methods, as the class's docstring describes."""
+        cls = type(value)
+        if not _is_pure_python(cls) or issubclass(cls, enum.Enum | torch.fx.GraphModule):
+            return _reduce_by_own_methods(value)
+        customizing_packages = _packages_defining(cls, *_REDUCE_METHODS, "__getstate__", "__setstate__")
+        prefers_attributes = _is_part_of_run(value) or is_compiler(value) or cls.__module__ == "__main__"
+        if customizing_packages and not prefers_attributes:
+            return _reduce_by_own_methods(value)
+        is_customized_outside_frameworks = bool(customizing_packages - _FRAMEWORK_PACKAGES)
+        if is_customized_outside_frameworks and self._would_lose_an_attribute(value):
+            with suppress(Exception):  # If its own methods fail too, losing that attribute is the lesser harm.
+                reduced = _reduce_by_own_methods(value)
+                self._restore_dropped_attributes(value)
+                return reduced
+        return self._reduce_by_attributes(value)
 
-    def _would_lose_attribute(self, value: Any) -> bool:
-        probe = _Probe(self.limit_bytes)
-        probe.write_graph(state_of(value))
-        return probe.has_lost
+    def _would_lose_an_attribute(self, value: Any) -> bool:
+        trial = _TrialPickler(self.limit_bytes)
+        trial.write_graph(attributes_and_slots_of(value))
+        return trial.has_failed
+
+    def _restore_dropped_attributes(self, value: Any) -> None:
+        """Have the loaded object get back what the `__getstate__` of torch and Lightning drop, such as its Trainer."""
+        attributes = attributes_of(value)
+        dropped = {name: attributes[name] for name in private.DROPPED_BY_GETSTATE if name in attributes}
+        self.postponed.append(ReduceValue(set_attributes, (value, (dropped, None))))
+
+    def _reduce_by_attributes(self, value: Any) -> ReduceValue:
+        cls = type(value)
+        has_step_hooks = issubclass(cls, torch.optim.Optimizer) and private.runs_step_hooks(value)
+        make = _blank_optimizer if has_step_hooks else _blank_instance
+        state = attributes_and_slots_of(value)
+        # An object with its own `__hash__` may need its attributes as soon as it is put in a dict or a set.
+        if self.is_nested_deeply() and cls.__hash__ in (object.__hash__, None):
+            self.postponed.append(ReduceValue(set_attributes, (value, state)))
+            return ReduceValue(make, (cls,))
+        return ReduceValue(make, (cls,), state, set_state=set_attributes)
 
 
-class _Probe(ObjectPickler):
-    """Finds out whether some attributes hold what cannot be pickled, without following them to the rest of the run."""
+class _TrialPickler(ObjectPickler):
+    """A pickler that only finds out whether something fails. It stops at code, tensors and the parts of a run."""
 
-    has_lost = False
+    has_failed = False
 
-    def recipe_for(self, value: Any) -> Recipe | None:
-        ends = (type, types.FunctionType, torch.Tensor, torch.UntypedStorage, np.ndarray)
-        if issubclass(type(value), ends) or _is_part_of_run(value) or is_compiler(value):
+    def reduce_object(self, value: Any) -> ReduceValue | None:
+        if issubclass(type(value), _CODE_AND_DATA_CLASSES) or _is_part_of_run(value) or is_compiler(value):
             return self.share(value)
-        return super().recipe_for(value)
+        return super().reduce_object(value)
 
-    def stand_in(self, value: Any) -> Recipe:
-        self.has_lost = True
-        return super().stand_in(value)
+    def reduce_failed_object(self, value: Any) -> ReduceValue:
+        self.has_failed = True
+        return super().reduce_failed_object(value)
 
 
-def state_of(value: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return an object's attributes and slots, as `set_attributes` takes them."""
-    return private.attributes_to_send(value), {slot.__name__: item for slot, item in slots_of(value)}
+# Inspecting objects.
+
+
+def attributes_and_slots_of(value: object) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the values in an object's `__dict__` and in its slots, as `set_attributes` takes them."""
+    attributes = private.attributes_to_send(value)
+    slots = {slot.__name__: item for slot, item in slots_of(value)}
+    return attributes, slots
 
 
 def _is_part_of_run(value: object) -> bool:
     """Tell whether an object is a module, a dataset or the like, or an instance of one of Lightning's classes."""
-    kind = type(value)
-    if issubclass(kind, _TORCH_PARTS):
+    cls = type(value)
+    if issubclass(cls, _TORCH_RUN_CLASSES):
         return True
-    return any(_package_of(base) in _LIGHTNING for base in kind.__mro__)
+    return any(_package_of(base) in _LIGHTNING_PACKAGES for base in cls.__mro__)
 
 
-def _package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
+def _package_of(cls: type) -> str:
+    return str(cls.__module__).partition(".")[0]
 
 
-def _packages_defining(kind: type, *methods: str) -> set[str]:
-    return {_package_of(base) for base in kind.__mro__[:-1] if not vars(base).keys().isdisjoint(methods)}
+def _packages_defining(cls: type, *method_names: str) -> set[str]:
+    """Return the packages of the class and those of its bases, `object` aside, that define any of these methods."""
+    packages = set()
+    for base in cls.__mro__[:-1]:
+        if not vars(base).keys().isdisjoint(method_names):
+            packages.add(_package_of(base))
+    return packages
 
 
-def _is_pure_python(kind: type) -> bool:
-    """Tell whether a class's instances have no state in C, from their size, as `object.__reduce_ex__` does."""
-    pointers = [offset for offset in (kind.__dictoffset__, kind.__weakrefoffset__) if offset > 0]
-    slots = []
-    for base in kind.__mro__[:-1]:
-        if not base.__flags__ & _HEAP_TYPE or type(vars(base).get("__new__")) is types.BuiltinFunctionType:
+def _is_pure_python(cls: type) -> bool:
+    """Tell whether a class's instances have no state in C, so that their attributes and slots are all that they hold.
+
+    As in `object.__reduce_ex__`, that is judged from an instance's size. Beyond a bare object, it may have room only
+    for pointers to its `__dict__`, its weak references and its slots.
+    """
+    pointer_count = 0
+    for offset in (cls.__dictoffset__, cls.__weakrefoffset__):
+        if offset > 0:  # Otherwise there is no such pointer, or it is outside the size that is compared.
+            pointer_count += 1
+    for base in cls.__mro__[:-1]:
+        is_static_c_type = not base.__flags__ & _HEAP_TYPE_FLAG
+        has_c_constructor = type(vars(base).get("__new__")) is types.BuiltinFunctionType
+        if is_static_c_type or has_c_constructor:
             return False
         if "__slots__" in vars(base):
-            slots += [item for item in vars(base).values() if type(item) is types.MemberDescriptorType]
-    return kind.__basicsize__ <= object.__basicsize__ + _POINTER_BYTES * (len(pointers) + len(slots))
+            slots = [member for member in vars(base).values() if type(member) is types.MemberDescriptorType]
+            pointer_count += len(slots)
+    return cls.__basicsize__ <= object.__basicsize__ + pointer_count * _POINTER_BYTES
 
 
 def _has_importable_name(function: Any) -> bool:
+    """Tell whether a function's module and qualified name lead back to it. A new process has another `__main__`."""
     if function.__module__ == "__main__":
         return False
-    found = sys.modules.get(function.__module__)
+    named_object = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is function
+        named_object = getattr(named_object, name, None)
+    return named_object is function
 
 
-def _as_recipe(reduced: Any) -> Recipe | None:
-    return Recipe(*reduced) if isinstance(reduced, tuple) else None
+# Taking objects apart.
 
 
-def _own_recipe(value: Any) -> Recipe | None:
-    """Ask an object how to pickle it. A shallow copy is asked if one will do, as `__getstate__` may delete in place."""
-    kind = type(value)
-    has_only_getstate = _packages_defining(kind, "__getstate__") and not _packages_defining(kind, *_REDUCERS)
-    if has_only_getstate and _is_pure_python(kind) and not hasattr(kind, "__del__"):
-        twin = _blank(kind)
-        set_attributes(twin, state_of(value))
-        return Recipe(_blank, (kind,), twin.__getstate__())
-    return _as_recipe(value.__reduce_ex__(PROTOCOL))
-
-
-def _torch_recipe(value: Any) -> Recipe | None:
-    kind = type(value)
-    if issubclass(kind, torch.jit.ScriptModule):
-        tensors = dict(value.named_parameters(remove_duplicate=False))
-        tensors.update(value.named_buffers(remove_duplicate=False))
-        return Recipe(private.load_script, (private.script_without_tensors(value), tensors))
-    if kind is torch.jit.ScriptFunction:
-        return Recipe(private.load_script, (value.save_to_buffer(), {}))
-    if path := private.op_path(value):
-        return Recipe(_operator, (path,))
-    if kind is torch.Generator and value.device.type != "cpu":
-        return Recipe(_cpu_generator, (value.initial_seed(),))
+def _as_reduce_value(reduced: Any) -> ReduceValue | None:
+    """Convert what a `__reduce__` returns. Anything but a tuple means that the object is found by its name."""
+    if isinstance(reduced, tuple):
+        return ReduceValue(*reduced)
     return None
 
 
-def _cell_recipe(cell: types.CellType) -> Recipe:
+def _reduce_by_own_methods(value: Any) -> ReduceValue | None:
+    """Ask an object how to pickle it. A shallow copy is asked if one will do, as `__getstate__` may delete in place."""
+    cls = type(value)
+    has_only_getstate = bool(_packages_defining(cls, "__getstate__")) and not _packages_defining(cls, *_REDUCE_METHODS)
+    # A shallow copy's finalizer would clean up what the original still uses.
+    if has_only_getstate and _is_pure_python(cls) and not hasattr(cls, "__del__"):
+        shallow_copy = _blank_instance(cls)
+        set_attributes(shallow_copy, attributes_and_slots_of(value))
+        return ReduceValue(_blank_instance, (cls,), shallow_copy.__getstate__())
+    return _as_reduce_value(value.__reduce_ex__(PROTOCOL))
+
+
+def _reduce_torch_object(value: Any) -> ReduceValue | None:
+    """Say how to rebuild TorchScript code, an operator or a GPU's random generator. Return None for anything else."""
+    cls = type(value)
+    if issubclass(cls, torch.jit.ScriptModule):
+        tensors = dict(value.named_parameters(remove_duplicate=False))
+        tensors.update(value.named_buffers(remove_duplicate=False))
+        return ReduceValue(private.load_script, (private.script_without_tensors(value), tensors))
+    if cls is torch.jit.ScriptFunction:
+        return ReduceValue(private.load_script, (value.save_to_buffer(), {}))
+    if op_path := private.op_path(value):
+        return ReduceValue(_operator_at, (op_path,))
+    if cls is torch.Generator and value.device.type != "cpu":
+        return ReduceValue(_cpu_generator, (value.initial_seed(),))
+    return None
+
+
+def _reduce_cell(cell: types.CellType) -> ReduceValue:
+    """Say how to rebuild a closure's cell. The cell is filled after it is made, since it may hold its own function."""
     try:
-        return Recipe(_empty_cell, (), (None, {"cell_contents": cell.cell_contents}))
-    except ValueError:
-        return Recipe(_empty_cell, ())
+        slots = {"cell_contents": cell.cell_contents}
+    except ValueError:  # The cell is empty.
+        return ReduceValue(_empty_cell, ())
+    return ReduceValue(_empty_cell, (), state=(None, slots))
+
+
+# Rebuilding objects. The pickle refers to these functions by name.
 
 
 def _empty_cell() -> types.CellType:
     return types.CellType()
 
 
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
+def _blank_instance(cls: type) -> Any:
+    return object.__new__(cls)
 
 
-def _blank_optimizer(kind: type) -> Any:
-    optimizer = _blank(kind)
+def _blank_optimizer(cls: type) -> Any:
+    optimizer = _blank_instance(cls)
     private.enable_step_hooks(optimizer)
     return optimizer
 
 
-def _function_in(code: types.CodeType, module: types.ModuleType, closure: Any) -> types.FunctionType:
-    if not isinstance(module, types.ModuleType):
+def _function_in_module(code: types.CodeType, module: types.ModuleType, closure: Any) -> types.FunctionType:
+    if not isinstance(module, types.ModuleType):  # The import has failed, and left a placeholder.
         raise ImportError(f"the module of {code.co_name} is missing")
     return types.FunctionType(code, vars(module), closure=closure)
 
 
-def _compile(function: Any, compiler: Any) -> Any:
+def _compile_again(function: Any, compiler: Any) -> Any:
     return compiler(function)
 
 
-def _cache(function: Any, options: dict[str, Any]) -> Any:
-    return functools.lru_cache(**options)(function)
+def _with_cache(function: Any, cache_parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**cache_parameters)(function)
 
 
-def _operator(path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), torch.ops)
+def _operator_at(op_path: str) -> Any:
+    return functools.reduce(getattr, op_path.split("."), torch.ops)
 
 
 def _cpu_generator(seed: int) -> torch.Generator:

@@ -1,7 +1,10 @@
-"""The bytes inside tensors and arrays: which are sent, and the memory that the receiver puts them in.
+"""This module chooses which bytes of tensors and arrays are sent, and makes the storages that receive them.
 
-They travel beside the pickle, and are chosen once the whole graph is known. Only then is it clear which storages
+The bytes travel beside the pickle, and are chosen once the whole graph is known. Only then is it clear which storages
 belong to weights, and the smallest can go first, so that a dataset does not crowd out a batch.
+
+An *owner* is a storage, or a NumPy array that is no view of another. Each owner becomes one CPU storage of its full
+size in the receiver, which holds zeros wherever no bytes were sent.
 """
 
 import ctypes
@@ -16,13 +19,25 @@ import torch
 from lightning_memsize._compat.zeros import map_zeros
 from lightning_memsize.units import MIB
 
-LARGEST_KEPT_BYTES = 64 * MIB
+# A larger owner is sent only in the parts that are used, and a larger part only if its values are needed.
+_LARGE_BYTES = 64 * MIB
+# A storage is copied to the stream in chunks of this size.
+_CHUNK_BYTES = 64 * MIB
 _ALIGNMENT_BYTES = 64  # c10/core/alignment.h
-_ORIGIN = "_memsize_origin"
+# The attribute in which a received storage keeps its `location_in_sender`.
+_LOCATION_ATTRIBUTE = "_memsize_origin"
 
 
-class Span(NamedTuple):
-    """The bytes that one tensor or array uses, within the storage or the array that owns them."""
+class StorageLocation(NamedTuple):
+    """Where a storage is in the user's process."""
+
+    device_type: str
+    address: int
+    """The address on the device, which is meaningful only on a CUDA device."""
+
+
+class UsedBytes(NamedTuple):
+    """The range of bytes that one tensor or array uses within its owner."""
 
     owner: Any
     start: int
@@ -32,128 +47,172 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Memory:
-    """What the receiver is told of one storage, or one array that owns its data."""
+class SentOwner:
+    """What the receiver is told of one owner."""
 
     size_bytes: int
-    origin: tuple[str, int] | None
-    positions: dict[tuple[int, int], int] = field(default_factory=dict)
-    """For the start and stop of each range that was sent, where its bytes are in the stream."""
+    location: StorageLocation | None
+    """Where the owner is in the sender, or None if it is in the host's memory."""
+    stream_positions: dict[tuple[int, int], int] = field(default_factory=dict)
+    """The position in the stream of each range that was sent, by the range's start and stop within the owner."""
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Tell whether every byte was sent."""
-        return self.size_bytes == 0 or (0, self.size_bytes) in self.positions
+        return self.size_bytes == 0 or (0, self.size_bytes) in self.stream_positions
 
 
 class Manifest(NamedTuple):
-    """Each memory, and for each span the index of its memory, or None if it lacks values that it needs."""
+    """The description of all the bytes that `write_tensor_data` has written."""
 
-    memories: list[Memory]
-    indices: list[int | None]
+    owners: list[SentOwner]
+    owner_indices: list[int | None]
+    """The index in `owners` for each `UsedBytes`, or None for one whose values were needed and could not be sent."""
 
 
-def bounds_of(array: np.ndarray) -> tuple[int, int]:
-    """Return the address of an array's first byte, and the address after its last one."""
-    first = array.ctypes.data
+def spanned_items(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the number of items from a tensor's first to its last in memory, with any that its strides skip."""
+    if 0 in shape:
+        return 0
+    last_index = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return last_index + 1
+
+
+def address_range_of(array: np.ndarray) -> tuple[int, int]:
+    """Return the lowest address of an array's bytes, and the address after the highest. Strides may be negative."""
+    first_item_address = array.ctypes.data
     if array.size == 0:
-        return first, first
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    low = first + sum(min(reach, 0) for reach in reaches)
-    high = first + sum(max(reach, 0) for reach in reaches)
-    return low, high + array.itemsize
+        return first_item_address, first_item_address
+    lowest = first_item_address
+    highest = first_item_address
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            lowest += (size - 1) * stride
+        else:
+            highest += (size - 1) * stride
+    return lowest, highest + array.itemsize
 
 
-def write_contents(stream: io.BytesIO, spans: Sequence[Span], weights: set[int], room_bytes: int) -> Manifest:
-    """Append as many of the spans' values as there is room for. `weights` has the ids of storages to leave out."""
-    owners = {id(span.owner): span.owner for span in spans}
-    index_of = {key: index for index, key in enumerate(owners)}
-    memories = [Memory(_size_of(owner), _origin_of(owner)) for owner in owners.values()]
-    indices: list[int | None] = [index_of[id(span.owner)] for span in spans]
-    ranges = [_range_to_send(span) for span in spans]
-    end = stream.tell() + room_bytes
-    for number in sorted(range(len(spans)), key=lambda number: ranges[number][1] - ranges[number][0]):
-        span = spans[number]
-        start, stop = ranges[number]
-        memory = memories[index_of[id(span.owner)]]
-        # FSDP frees the storages of tensors that it will fill again.
-        memory.size_bytes = max(memory.size_bytes, span.stop)
-        if id(span.owner) in weights or start >= stop or (start, stop) in memory.positions:
+# Sending.
+
+
+def write_tensor_data(
+    stream: io.BytesIO, usages: Sequence[UsedBytes], weight_storage_ids: set[int], room_bytes: int
+) -> Manifest:
+    """Append the values of as many tensors and arrays as there is room for, the smallest first, but of no weights."""
+    sent_owners: list[SentOwner] = []
+    index_by_owner_id: dict[int, int] = {}
+    for usage in usages:
+        if id(usage.owner) not in index_by_owner_id:
+            index_by_owner_id[id(usage.owner)] = len(sent_owners)
+            sent_owners.append(SentOwner(_size_bytes_of(usage.owner), _device_location_of(usage.owner)))
+    owner_indices: list[int | None] = [index_by_owner_id[id(usage.owner)] for usage in usages]
+
+    ranges = [_range_to_send(usage) for usage in usages]
+    range_sizes = [stop - start for start, stop in ranges]
+    stream_limit = stream.tell() + room_bytes
+    for usage_index in sorted(range(len(usages)), key=range_sizes.__getitem__):
+        usage = usages[usage_index]
+        start, stop = ranges[usage_index]
+        size_bytes = stop - start
+        sent_owner = sent_owners[index_by_owner_id[id(usage.owner)]]
+        # A tensor may reach beyond its storage: FSDP frees the storages of tensors that it will fill again.
+        sent_owner.size_bytes = max(sent_owner.size_bytes, usage.stop)
+
+        is_weight = id(usage.owner) in weight_storage_ids
+        is_sent_already = (start, stop) in sent_owner.stream_positions
+        if is_weight or is_sent_already or size_bytes <= 0:
             continue
-        if stop - start > LARGEST_KEPT_BYTES and not span.needs_values:
+        if size_bytes > _LARGE_BYTES and not usage.needs_values:
             continue
         position = stream.tell()
-        if position + stop - start <= end and _write_range(stream, span.owner, start, stop):
-            memory.positions[start, stop] = position
-        elif span.needs_values:
-            indices[number] = None
-    return Manifest(memories, indices)
+        has_room = position + size_bytes <= stream_limit
+        if has_room and _write_range(stream, usage.owner, start, stop):
+            sent_owner.stream_positions[start, stop] = position
+        elif usage.needs_values:
+            owner_indices[usage_index] = None
+    return Manifest(sent_owners, owner_indices)
 
 
-def _size_of(owner: Any) -> int:
+def _size_bytes_of(owner: Any) -> int:
     if isinstance(owner, np.ndarray):
-        low, high = bounds_of(owner)
-        return high - low
+        start_address, stop_address = address_range_of(owner)
+        return stop_address - start_address
     return owner.nbytes()
 
 
-def _origin_of(owner: Any) -> tuple[str, int] | None:
+def _device_location_of(owner: Any) -> StorageLocation | None:
     if isinstance(owner, np.ndarray) or owner.device.type == "cpu":
         return None
-    return owner.device.type, owner.data_ptr()
+    return StorageLocation(owner.device.type, owner.data_ptr())
 
 
-def _range_to_send(span: Span) -> tuple[int, int]:
+def _range_to_send(usage: UsedBytes) -> tuple[int, int]:
     """Return all of a small owner, and of a large one only the part in use, such as a batch cut from a dataset."""
-    size_bytes = _size_of(span.owner)
-    if size_bytes <= LARGEST_KEPT_BYTES:
-        return 0, size_bytes
-    return span.start, min(span.stop, size_bytes)
+    owner_bytes = _size_bytes_of(usage.owner)
+    if owner_bytes <= _LARGE_BYTES:
+        return 0, owner_bytes
+    return usage.start, min(usage.stop, owner_bytes)
 
 
 def _write_range(stream: io.BytesIO, owner: Any, start: int, stop: int) -> bool:
-    """Append a range of bytes, and tell whether it could be read."""
+    """Append a range of an owner's bytes, and tell whether the range could be read."""
     if isinstance(owner, np.ndarray):
-        address = bounds_of(owner)[0] + start
-        stream.write((ctypes.c_char * (stop - start)).from_address(address))
+        owner_address, _ = address_range_of(owner)
+        byte_array_type = ctypes.c_char * (stop - start)
+        stream.write(byte_array_type.from_address(owner_address + start))
         return True
     # A copy of contiguous bytes needs no temporary on a GPU. `numpy()` would mark the storage as not resizable.
     try:
-        source = torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner)
-        for piece in source[start:stop].split(LARGEST_KEPT_BYTES):
-            buffer = bytearray(len(piece))
-            torch.frombuffer(buffer, dtype=torch.uint8).copy_(piece)
+        all_bytes = torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner)
+        for chunk in all_bytes[start:stop].split(_CHUNK_BYTES):
+            buffer = bytearray(len(chunk))
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(chunk)
             stream.write(buffer)
     except RuntimeError:
         return False
     return True
 
 
-def read_contents(data: bytes, manifest: Manifest) -> list[torch.UntypedStorage | None]:
-    """Return a CPU storage for each span. Bytes that were not sent are zeros, and take no memory until written to."""
-    partial = [memory for memory in manifest.memories if not memory.is_whole()]
-    zeros = map_zeros(sum(_aligned(memory.size_bytes) for memory in partial), writable=True) if partial else None
-    source = np.frombuffer(data, np.uint8).ctypes.data
-    offset = 0
+# Receiving.
+
+
+def read_tensor_data(data: bytes, manifest: Manifest) -> list[torch.UntypedStorage | None]:
+    """Return a CPU storage for each `UsedBytes` that was written, or None for one that lacks values that it needs.
+
+    Bytes that were not sent are zeros, and take no memory until they are written to.
+    """
+    storages = _new_storages(manifest.owners)
+    data_address = np.frombuffer(data, np.uint8).ctypes.data
+    for owner, storage in zip(manifest.owners, storages, strict=True):
+        for (start, stop), position in owner.stream_positions.items():
+            ctypes.memmove(storage.data_ptr() + start, data_address + position, stop - start)
+        if owner.location is not None:
+            setattr(storage, _LOCATION_ATTRIBUTE, owner.location)
+    return [None if index is None else storages[index] for index in manifest.owner_indices]
+
+
+def _new_storages(owners: list[SentOwner]) -> list[torch.UntypedStorage]:
+    """Return a storage for each owner. Those that will not be filled completely lie in one mapping of zeros."""
+    zeros_bytes = sum(_aligned(owner.size_bytes) for owner in owners if not owner.is_complete())
+    zeros = map_zeros(zeros_bytes, writable=True) if zeros_bytes > 0 else None
+    offset_in_zeros = 0
     storages = []
-    for memory in manifest.memories:
-        if memory.is_whole():
-            storage = torch.UntypedStorage(memory.size_bytes)
+    for owner in owners:
+        if owner.is_complete():
+            storages.append(torch.UntypedStorage(owner.size_bytes))
         else:
-            window = torch.frombuffer(zeros, dtype=torch.uint8, count=memory.size_bytes, offset=offset)
-            storage = window.untyped_storage()
-            offset += _aligned(memory.size_bytes)
-        for (start, stop), position in memory.positions.items():
-            ctypes.memmove(storage.data_ptr() + start, source + position, stop - start)
-        if memory.origin is not None:
-            setattr(storage, _ORIGIN, memory.origin)
-        storages.append(storage)
-    return [None if index is None else storages[index] for index in manifest.indices]
+            window = torch.frombuffer(zeros, dtype=torch.uint8, count=owner.size_bytes, offset=offset_in_zeros)
+            storages.append(window.untyped_storage())
+            offset_in_zeros += _aligned(owner.size_bytes)
+    return storages
 
 
 def _aligned(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % _ALIGNMENT_BYTES
+    """Round a size up to a multiple of the alignment of torch's CPU allocator."""
+    padding_bytes = -size_bytes % _ALIGNMENT_BYTES
+    return size_bytes + padding_bytes
 
 
-def origin_of_storage(storage: torch.UntypedStorage) -> tuple[str, int] | None:
-    """Return the device type and the address that a received storage had in the sender, if not on the CPU there."""
-    return getattr(storage, _ORIGIN, None)
+def location_in_sender(storage: torch.UntypedStorage) -> StorageLocation | None:
+    """Return where a received storage was in the sender, or None if it was on the CPU there or was not received."""
+    return getattr(storage, _LOCATION_ATTRIBUTE, None)
