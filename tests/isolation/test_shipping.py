@@ -176,6 +176,22 @@ def test_a_trainer_in_the_middle_of_fit_arrives_whole_and_its_run_goes_on_unchan
     assert {path: path.stat().st_size for path in tmp_path.rglob("events*")} == sizes
 
 
+def test_step_hooks_run_when_torch_has_wrapped_the_step_of_a_base_class(there, monkeypatch):
+    weights = [nn.Parameter(torch.ones(2))]
+    torch.optim.Adam(weights)  # This wraps Adam.step, which AdamW inherits.
+    if "step" in vars(torch.optim.AdamW):  # An earlier test has wrapped it for AdamW itself.
+        monkeypatch.delattr(torch.optim.AdamW, "step")
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.AdamW(weights), 1)
+
+    def look(scheduler):
+        steps = []
+        scheduler.optimizer.register_step_post_hook(lambda *args: steps.append(1))
+        scheduler.optimizer.step()
+        return steps
+
+    assert there(scheduler, look) == [1]
+
+
 def test_a_ddp_wrapper_arrives_around_its_module(there, tmp_path):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:

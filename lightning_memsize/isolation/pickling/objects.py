@@ -141,14 +141,16 @@ class ObjectPickler(GraphPickler):
 
     def _reduce_by_attributes(self, value: Any) -> ReduceValue:
         cls = type(value)
-        has_step_hooks = issubclass(cls, torch.optim.Optimizer) and private.runs_step_hooks(value)
-        make = _blank_optimizer if has_step_hooks else _blank_instance
+        if issubclass(cls, torch.optim.Optimizer) and private.runs_step_hooks(value):
+            blank = ReduceValue(_blank_optimizer, (cls, _class_with_wrapped_step(cls)))
+        else:
+            blank = ReduceValue(_blank_instance, (cls,))
         state = attributes_and_slots_of(value)
         # An object with its own `__hash__` may need its attributes as soon as it is put in a dict or a set.
         if self.is_nested_deeply() and cls.__hash__ in (object.__hash__, None):
             self.postponed.append(ReduceValue(set_attributes, (value, state)))
-            return ReduceValue(make, (cls,))
-        return ReduceValue(make, (cls,), state, set_state=set_attributes)
+            return blank
+        return ReduceValue(blank.make, blank.args, state, set_state=set_attributes)
 
 
 class _TrialPickler(ObjectPickler):
@@ -216,6 +218,14 @@ def _is_pure_python(cls: type) -> bool:
             slots = [member for member in vars(base).values() if type(member) is types.MemberDescriptorType]
             pointer_count += len(slots)
     return cls.__basicsize__ <= object.__basicsize__ + pointer_count * _POINTER_BYTES
+
+
+def _class_with_wrapped_step(optimizer_class: type) -> type:
+    """Return the optimizer class whose `step` torch has wrapped, which is a base if one of those was built first."""
+    for base in optimizer_class.__mro__:
+        if "step" in vars(base) and issubclass(base, torch.optim.Optimizer):
+            return base
+    return optimizer_class
 
 
 def _has_importable_name(function: Any) -> bool:
@@ -286,7 +296,13 @@ def _blank_instance(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def _blank_optimizer(cls: type) -> Any:
+def _blank_optimizer(cls: type, class_with_wrapped_step: type) -> Any:
+    """Return an empty optimizer that runs step hooks.
+
+    `step` is wrapped in the same class as in the sender, because a scheduler holds that function by its name.
+    """
+    if class_with_wrapped_step is not cls:
+        private.enable_step_hooks(_blank_instance(class_with_wrapped_step))
     optimizer = _blank_instance(cls)
     private.enable_step_hooks(optimizer)
     return optimizer
