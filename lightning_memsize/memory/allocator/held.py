@@ -1,43 +1,66 @@
-"""What the process already holds on a live card, and the trace does not count."""
+"""The memory that the process already holds on a live GPU, and that the trace does not count."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from lightning_memsize.memory.allocator.caching import SMALL_REQUEST_BYTES
 from lightning_memsize.records.target import Segment, SegmentBlock
 from lightning_memsize.records.trace import Alloc, Block, Event, Free, Trace
 
-HELD = "already on the GPU"
+HELD_BLOCK_NAME = "already on the GPU"
+"""The name under which that memory appears among the largest tensors."""
 
 
-def held_pieces(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock]:
-    """Without the module's own tensors, and the libraries' workspaces that an earlier run left for this one."""
-    allocated = (event.block for event in trace.events if type(event) is Alloc) if segments else ()
-    workspaces = [block.size_bytes for block in allocated if block.category == "workspace" and not block.optional]
+def held_blocks(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock]:
+    """Return the blocks in use in the live allocator's segments, without those that the trace allocates as well.
+
+    The trace allocates the module's own tensors. It also allocates the libraries' workspaces, which an earlier run may
+    have left for this one. A block is taken for such a workspace if it has that size and the step does not use it.
+    """
+    if not segments:
+        return set()
+    unmatched_workspace_sizes = _workspace_sizes(trace)
     held = set()
-    for piece in (piece for segment in segments for piece in segment.pieces if piece.requested_bytes):
-        if piece.address in trace.counted_addresses:
-            continue
-        if piece.requested_bytes in workspaces and piece.address not in trace.used_addresses:
-            workspaces.remove(piece.requested_bytes)
-        else:
-            held.add(piece)
+    for segment in segments:
+        for block in segment.pieces:
+            is_free = block.requested_bytes == 0
+            if is_free or block.address in trace.counted_addresses:
+                continue
+            has_workspace_size = block.requested_bytes in unmatched_workspace_sizes
+            if has_workspace_size and block.address not in trace.used_addresses:
+                unmatched_workspace_sizes.remove(block.requested_bytes)
+            else:
+                held.add(block)
     return held
 
 
-def layout_of(segments: Collection[Segment], held: Collection[SegmentBlock]) -> Iterator[Event]:
-    """Events that leave an empty allocator with these pieces in use, and the same gaps beside them."""
-    gaps = []
+def _workspace_sizes(trace: Trace) -> list[int]:
+    """Return the size of each workspace that the trace cannot do without."""
+    blocks = (event.block for event in trace.events if type(event) is Alloc)
+    return [block.size_bytes for block in blocks if block.category == "workspace" and not block.optional]
+
+
+def events_that_rebuild(segments: Collection[Segment], held: Collection[SegmentBlock]) -> list[Event]:
+    """Return events that leave an empty allocator with the `held` blocks in use, and the same free space between them.
+
+    Only a fixed segment is laid out as it is on the GPU. Of any other, just the held blocks are allocated.
+    """
+    events: list[Event] = []
+    spacers = []
     for segment in segments:
-        if not any(piece in held for piece in segment.pieces):
+        if not any(segment_block in held for segment_block in segment.pieces):
             continue
         if segment.is_fixed:
-            whole = Block(sum(piece.size_bytes for piece in segment.pieces), "buffers", stream=segment.stream)
-            yield from (Alloc(whole), Free(whole))
-        for piece in segment.pieces:
-            block = Block(piece.size_bytes, "buffers", name=HELD, stream=segment.stream)
-            if piece in held:
-                yield Alloc(block)
-            elif segment.is_fixed and piece.size_bytes > SMALL_REQUEST_BYTES:
-                gaps.append(block)
-                yield Alloc(block)
-    yield from map(Free, gaps)
+            # Allocating and freeing the segment's whole size caches it, so that its blocks are cut from it.
+            size_bytes = sum(segment_block.size_bytes for segment_block in segment.pieces)
+            whole_segment = Block(size_bytes, "buffers", stream=segment.stream)
+            events += [Alloc(whole_segment), Free(whole_segment)]
+        for segment_block in segment.pieces:
+            block = Block(segment_block.size_bytes, "buffers", name=HELD_BLOCK_NAME, stream=segment.stream)
+            if segment_block in held:
+                events.append(Alloc(block))
+            elif segment.is_fixed and segment_block.size_bytes > SMALL_REQUEST_BYTES:
+                # A spacer keeps the next held block in its place. A smaller one would go to the small pool.
+                events.append(Alloc(block))
+                spacers.append(block)
+    events.extend(map(Free, spacers))
+    return events

@@ -2,288 +2,280 @@
 
 What the allocator can reuse depends on everything that it was asked for before. So the steps come in their real order:
 the sanity check, training, a short last batch, validation, and the next epoch.
+
+A "share" is the size of a batch as a fraction of the size that was planned for.
 """
 
 import itertools
 import math
-import operator
 import random
-from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
-from lightning_memsize.memory.allocator.caching import segment_bytes
+from lightning_memsize.memory.allocator.order_builder import OrderBuilder
+from lightning_memsize.memory.allocator.sections import BatchEvents, keys_of_replaced_blocks, sections_of
+from lightning_memsize.memory.allocator.shrinking import Shrinking
+from lightning_memsize.memory.allocator.variants import Variant
+from lightning_memsize.memory.trace_reading import TRAINING
 from lightning_memsize.records.schedule import EpochProfile, RunSchedule
-from lightning_memsize.records.trace import (
-    Alloc,
-    Block,
-    EmptyCache,
-    Event,
-    Free,
-    NeedsWorkspace,
-    Phase,
-    Retire,
-    Section,
-    Step,
-    Trace,
-)
+from lightning_memsize.records.trace import EmptyCache, Event, Phase
 
 # Batches that are alike soon repeat one pattern in the allocator, so this many of them stand for any more.
-_MOST_EPOCHS, _MOST_STEPS, _MOST_REPEATS = 3, 4, 2
+_MOST_EPOCHS = 3
+_MOST_STEPS = 4
+_MOST_REPEATS = 2
+# A run whose steps grow in stages is given up to this many sizes before the planned one.
 _MOST_STAGES = 5
 # Each run has about this many allocations and frees, which bounds the time for a large model.
-_CHANGES = 40_000
-_SHRINKING = ("activations", "inputs")
+_CHANGES_PER_RUN = 40_000
 
 
-class _Piece(NamedTuple):
-    """The allocations and frees of one batch, or of what lies between two."""
+class _OptimizerStep(NamedTuple):
+    """One optimizer step of an epoch that is to be played."""
 
-    step: Step | None
+    batch_count: int
+    last_share: float = 1.0
+    """The share by which the step's last batch is short, as at the end of an epoch."""
+
+
+class _InferenceLoader(NamedTuple):
+    """A loader of validation, or of another stage that does not train."""
+
     events: list[Event]
+    """The events of the one batch that was rehearsed."""
+    profile: EpochProfile
+    shares: Iterator[float]
+    """The share of each batch that is still to be played."""
 
 
-class WholeRun(AllocationOrder):
-    """A schedule that grows by pieces, each of which may be played many times and in any order."""
+def whole_run(
+    variant: Variant, schedule: RunSchedule, initial_events: Sequence[Event] = (), draw: int = 0
+) -> AllocationOrder:
+    """Return the allocations and frees of a run that follows the schedule, after those of `initial_events`.
 
-    def __init__(self, lasting: dict[Block, Any], exponents: dict[Any, float]) -> None:
-        super().__init__(Trace())
-        self._lasting, self._exponents = lasting, exponents
-        self._held: defaultdict[Any, deque[int]] = defaultdict(deque)
-
-    def play(self, piece: _Piece, share: float = 1.0, *, update: bool = True) -> None:
-        """Without `update`, leave out the optimizer's step."""
-        blocks, changes, held = self.blocks, self.changes, self._held
-        allocates = True
-        # By the time that one is freed, its key may be held by the block that replaces it.
-        retired: dict[Block, int | None] = {}
-        for event in piece.events:
-            if isinstance(event, Phase):
-                allocates = update or event.name != "optimizer"
-            elif isinstance(event, EmptyCache):
-                changes.append(None)
-            elif isinstance(event, Retire):
-                indices = held[self._lasting.get(event.block, event.block)]
-                index = retired[event.block] = indices.popleft() if indices else None
-                if event.reclaimable and index is not None:
-                    self.retirements.append((len(changes), index))
-            elif type(event) is Free and event.block in retired:
-                if (index := retired.pop(event.block)) is not None:
-                    changes.append(~index)
-            elif isinstance(event, Alloc | Free | NeedsWorkspace):
-                block = event.block
-                key = self._lasting.get(block, block)
-                if type(event) is Free:
-                    if held[key]:
-                        changes.append(~held[key].popleft())
-                # A block that is its own key and is still held is one that a run makes only once.
-                elif allocates and not (key is block and held[key]):
-                    held[key].append(len(blocks))
-                    changes.append(len(blocks))
-                    blocks.append(_packed(block) if block.unit_bytes else self._shrunk(block, share))
-
-    def hold_back(self) -> list[int]:
-        """Take back the latest frees of retired blocks, for the caller to put in later."""
-        retired = {~index for _, index in self.retirements}
-        frees: list[int] = []
-        while self.changes and (change := self.changes[-1]) is not None and change < 0:
-            frees.append(change)
-            self.changes.pop()
-        self.changes += [change for change in frees if change not in retired]
-        self.retirements = [(min(at, len(self.changes)), index) for at, index in self.retirements]
-        return [change for change in frees if change in retired]
-
-    def _shrunk(self, block: Block, share: float) -> Block:
-        exponent = share != 1 and self._exponents.get((*_origin(block), block.size_bytes), block.category in _SHRINKING)
-        if not exponent:
-            return block
-        size_bytes = max(round(block.size_bytes * share**exponent), 1)
-        return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
-
-
-def _packed(block: Block) -> Block:
-    """The segments that its many small blocks would fill."""
-    segment = segment_bytes(block.unit_bytes)
-    count = math.ceil(block.size_bytes // block.unit_bytes / (segment // block.unit_bytes))
-    return replace(block, size_bytes=count * segment)
-
-
-class Variant(NamedTuple):
-    trace: Trace
-    lags: bool = False
-    """The host runs through validation before the device has finished the last training batch."""
-
-
-def variants_of(trace: Trace) -> Iterator[Variant]:
-    """The trace, and each other way that it may go. Any of them can leave the worst gaps.
-
-    A library may do without its workspace, and another stream or thread may let go of a block at once, or late.
+    If the batches vary at random, `draw` seeds their sizes.
     """
-    yield Variant(trace)
-    for keep in (_unless_optional, _freed_at_once):
-        events = [kept for event in trace.events if (kept := keep(event)) is not None]
-        if any(map(operator.is_not, events, trace.events)):
-            yield Variant(replace(trace, events=events))
-    if Section("inference") in trace.events and any(type(event) is Retire for event in trace.events):
-        yield Variant(trace, lags=True)
+    return _RunAssembler(variant, schedule, draw).assemble(initial_events)
 
 
-def _unless_optional(event: Event) -> Event | None:
-    return None if isinstance(event, Alloc | Free) and event.block.optional else event
+class _RunAssembler:
+    """Decides which rehearsed batch to play next, and at what size, until they make up a run.
+
+    A trace holds the set-up, the first optimizer step, a steady optimizer step that a long run repeats, one batch of
+    each inference loader, and the ends of the loops. A real run is far too long to replay, so the assembler plays a few
+    epochs of a few steps that keep its structure.
+
+    Take a small model, 10 epochs of 100 equal batches of which the last is half full, and validation. The run becomes:
+
+        set-up, 2 validation batches for the sanity check
+        first step, 2 steady steps, a steady step at share 0.5, 3 validation batches, the epoch's end
+        twice more: 3 steady steps, a steady step at share 0.5, 3 validation batches, the epoch's end
+
+    That is for a validation loader of three or more batches. If the batches' sizes vary, there are as many steps as the
+    time allows.
+    """
+
+    def __init__(self, variant: Variant, schedule: RunSchedule, draw: int) -> None:
+        self._schedule = schedule
+        self._device_lags = variant.device_lags
+        self._sections = sections_of(variant.trace.events)
+        self._training_batches = self._sections[TRAINING].batches
+        self._steady_batches = [batch for batch in self._training_batches if batch.step.steady]
+        self._training_shares = _batch_shares(schedule.training, draw)
+
+        self._loaders: list[_InferenceLoader] = []
+        for index, batch in enumerate(self._sections["inference"].batches):
+            profile = schedule.inference[index] if index < len(schedule.inference) else EpochProfile()
+            self._loaders.append(_InferenceLoader(batch.events, profile, _batch_shares(profile, draw)))
+
+        self._affordable_steps = self._count_affordable_steps()
+        self._builder = self._new_builder(variant.trace.least_events)
+
+    def assemble(self, initial_events: Sequence[Event]) -> AllocationOrder:
+        """Play the whole run, and return its order."""
+        self._play_setup(initial_events)
+        if self._training_batches:
+            self._play_fit()
+        else:
+            self._play_inference()
+        return self._builder.order
+
+    def _count_affordable_steps(self) -> int:
+        """Return how many steady optimizer steps the time allows or, without any, how many batches of every loader."""
+        if self._steady_batches:
+            changes_per_step = sum(len(batch.events) for batch in self._steady_batches)
+        else:
+            changes_per_step = sum(len(loader.events) for loader in self._loaders)
+        return _CHANGES_PER_RUN // max(changes_per_step, 1)
+
+    def _new_builder(self, least_events: list[Event]) -> OrderBuilder:
+        """Return a builder that knows how the trace's blocks shrink, and which of them replace each other."""
+        sections = self._sections
+        training_profile = self._schedule.training
+        steady_parts = [batch.events for batch in self._steady_batches]
+
+        shrinking = Shrinking()
+        shrinking.learn(steady_parts, sections["smaller training"].parts(), training_profile.smaller_share)
+        shrinking.learn(steady_parts, [least_events], training_profile.least_share)
+        for loader, smaller_batch in zip(self._loaders, sections["smaller inference"].batches, strict=False):
+            shrinking.learn([loader.events], [smaller_batch.events], loader.profile.smaller_share)
+
+        all_parts = []
+        for name in (TRAINING, "inference", "inference end", "epoch end"):
+            all_parts += sections[name].parts()
+        repeated_parts = steady_parts + sections["inference"].parts()
+        return OrderBuilder(keys_of_replaced_blocks(all_parts, repeated_parts), shrinking)
+
+    def _play_setup(self, initial_events: Sequence[Event]) -> None:
+        setup = self._sections[TRAINING].opening
+        events = [*initial_events, *setup]
+        # Lightning empties the cache once the strategy is set up. A strategy that does more after that marks the place.
+        if not any(type(event) is EmptyCache for event in setup):
+            events.append(EmptyCache())
+        self._builder.play(events)
+
+    def _play_fit(self) -> None:
+        if self._schedule.sanity_batches:
+            self._play_inference(batch_limit=self._schedule.sanity_batches)
+
+        # The first optimizer step is played from all that was rehearsed before the steady one.
+        rehearsed = self._training_batches[: len(self._training_batches) - len(self._steady_batches)]
+        if not rehearsed:
+            rehearsed = self._steady_batches
+        for steps in _plan_epochs(self._schedule, self._affordable_steps, validates=bool(self._loaders)):
+            for step in steps:
+                self._play_optimizer_step(step, rehearsed)
+                rehearsed = self._steady_batches
+            self._play_inference()
+            self._play_section("epoch end")
+
+    def _play_optimizer_step(self, step: _OptimizerStep, rehearsed: list[BatchEvents]) -> None:
+        """Play a step from its rehearsed batches.
+
+        Under gradient accumulation those are the step's first batch, perhaps one from its middle, and its last.
+        """
+        play = self._builder.play
+        shares = self._training_shares
+        *leading, last = rehearsed
+        middle = None
+        if len(leading) > 1 and not leading[-1].step.syncs:
+            middle = leading.pop()
+
+        accumulates = len(leading) == 1 and not leading[0].step.syncs
+        if accumulates and step.batch_count == 1:
+            # An epoch's last step may have a single batch, which both replaces the gradients and updates the weights.
+            play([*leading[0].events, *_from_optimizer_phase(last.events)], next(shares) * step.last_share)
+            return
+
+        for batch in leading:
+            play(batch.events, next(shares))
+        middle_count = step.batch_count - 2
+        if middle is not None:
+            for _ in range(min(middle_count, _MOST_STEPS)):
+                play(middle.events, next(shares))
+        else:
+            # The last batch also adds to existing gradients, so without its update it stands for one from the middle.
+            for _ in range(min(middle_count, _MOST_REPEATS)):
+                play(last.events, next(shares), updates=False)
+        play(last.events, next(shares) * step.last_share)
+
+    def _play_inference(self, batch_limit: float = math.inf) -> None:
+        """Play one pass over the inference loaders, with at most `batch_limit` batches of each."""
+        self._builder.play(self._sections["inference"].opening)
+        postponed_frees = self._builder.postpone_frees() if self._device_lags else []
+        for loader in self._loaders:
+            self._play_loader(loader, batch_limit)
+        self._play_section("inference end")
+        self._builder.order.changes += postponed_frees
+
+    def _play_loader(self, loader: _InferenceLoader, batch_limit: float) -> None:
+        profile = loader.profile
+        real_count = profile.batches or _MOST_REPEATS
+        if not profile.shares:
+            affordable_count = _MOST_REPEATS + 1
+        elif self._steady_batches:
+            # The passes of all epochs together get about half as many batches as training gets steps.
+            affordable_count = max(self._affordable_steps // (_MOST_EPOCHS * 2), 2)
+        else:
+            affordable_count = max(self._affordable_steps, 2)
+        played_count = int(min(real_count, batch_limit, affordable_count))
+
+        reaches_last_batch = real_count <= batch_limit
+        for index in range(played_count):
+            share = next(loader.shares)
+            if reaches_last_batch and index == played_count - 1:
+                share *= profile.last_share
+            self._builder.play(loader.events, share)
+
+    def _play_section(self, name: str) -> None:
+        for part in self._sections[name].parts():
+            self._builder.play(part)
 
 
-def _freed_at_once(event: Event) -> Event:
-    return Free(event.block) if type(event) is Retire else event
+def _plan_epochs(schedule: RunSchedule, affordable_steps: int, *, validates: bool) -> Iterator[list[_OptimizerStep]]:
+    """Yield the optimizer steps to play in each epoch: a few full ones, and then the one that ends the real epoch."""
+    profile = schedule.training
+    epoch_count = _count_epochs(schedule, affordable_steps, validates=validates)
+    fewest_steps = 2 if epoch_count > 1 else 3
+    most_steps = max(affordable_steps // epoch_count, fewest_steps)
+    if not profile.varies:
+        most_steps = min(most_steps, _MOST_STEPS * _MOST_EPOCHS // epoch_count)
 
+    real_batches = profile.batches or most_steps * schedule.accumulate
+    steps_before_last, extra_batches = divmod(real_batches - 1, schedule.accumulate)
+    real_steps = steps_before_last + 1
+    full_step = _OptimizerStep(schedule.accumulate)
+    whole_epoch = [full_step] * (min(real_steps, most_steps) - 1)
+    whole_epoch.append(_OptimizerStep(extra_batches + 1, profile.last_share))
 
-def whole_run(variant: Variant, schedule: RunSchedule, before: Sequence[Event] = (), draw: int = 0) -> WholeRun:
-    """The run, after the events that came `before` it. If its batches vary at random, each `draw` differs."""
-    sections = _sections(variant.trace.events)
-    setup, *training = sections["training"]
-    clearing, *inference = sections.get("inference", [_Piece(None, [])])
-    epochs = [*schedule.inference, *[EpochProfile()] * (len(inference) - len(schedule.inference))]
-    steady = [piece for piece in training if piece.step and piece.step.steady]
-    exponents = _exponents(steady, sections.get("smaller training", []), schedule.training.smaller_share)
-    exponents |= _exponents(steady, [_Piece(None, variant.trace.least_events)], schedule.training.least_share)
-    for piece, smaller, epoch in zip(inference, sections.get("smaller inference", [])[1:], epochs, strict=False):
-        exponents |= _exponents([piece], [smaller], epoch.smaller_share)
-    inference_end, epoch_end = (sections.get(name, []) for name in ("inference end", "epoch end"))
-    every_piece = [setup, *training, clearing, *inference, *inference_end, *epoch_end]
-    lasting = _lasting(every_piece, [*steady, clearing, *inference])
-    affordable = _CHANGES // max(sum(len(piece.events) for piece in steady or inference), 1)
-
-    def evaluate(run: WholeRun, draws: list[Iterator[float]], most: float = math.inf) -> None:
-        run.play(clearing)
-        late = run.hold_back() if variant.lags else []
-        for piece, epoch, shares in zip(inference, epochs, draws, strict=False):
-            batches = epoch.batches or _MOST_REPEATS
-            limit = max(affordable // (_MOST_EPOCHS * 2 if steady else 1), 2) if epoch.shares else _MOST_REPEATS + 1
-            count = int(min(batches, most, limit))
-            for index in range(count):
-                run.play(piece, next(shares) * (epoch.last_share if index == count - 1 and batches <= most else 1))
-        for piece in inference_end:
-            run.play(piece)
-        run.changes += late
-
-    run = WholeRun(lasting, exponents)
-    shares, *draws = (_shares(epoch, draw) for epoch in (schedule.training, *epochs))
-    # Lightning empties the cache once the strategy is set up. One that does more after that marks the place.
-    emptying = [] if any(isinstance(event, EmptyCache) for event in setup.events) else [EmptyCache()]
-    run.play(_Piece(None, [*before, *setup.events, *emptying]))
-    if schedule.sanity_batches or not training:
-        evaluate(run, draws, schedule.sanity_batches if training else math.inf)
-    cycles = itertools.chain([training[: len(training) - len(steady)] or steady], itertools.repeat(steady))
-    for steps in _epochs(schedule, affordable, bool(inference)) if training else ():
-        for batches, last_share in steps:
-            _optimizer_step(run, next(cycles), batches, shares, last_share)
-        evaluate(run, draws)
-        for piece in epoch_end:
-            run.play(piece)
-    return run
-
-
-def _epochs(schedule: RunSchedule, affordable: int, validates: bool) -> Iterator[list[tuple[int, float]]]:
-    """For each epoch, its optimizer steps: how many batches each has, and the share of the last of them."""
-    epoch, accumulate = schedule.training, schedule.accumulate
-    count = min(schedule.epochs or _MOST_EPOCHS, _MOST_EPOCHS if affordable >= _MOST_EPOCHS * 2 else 2)
-    count = count if validates or epoch.last_share < 1 else 1
-    most = max(affordable // count, 2 if count > 1 else 3)
-    most = most if epoch.varies else min(most, _MOST_STEPS * _MOST_EPOCHS // count)
-    full, rest = divmod((epoch.batches or most * accumulate) - 1, accumulate)
-    steps = [(accumulate, 1.0)] * min(full, most - 1) + [(rest + 1, epoch.last_share)]
-    # The rehearsed steps are always played, however short the run is.
-    steps = steps if len(steps) * count > 1 else steps * 2
-    left = max(schedule.steps or count * (full + 2), 2)
-    for _ in range(count):
-        yield steps if left > full else [(accumulate, 1.0)] * min(left, most)
-        if (left := left - full - 1) <= 0:
+    # Both rehearsed steps are always played, however short the run is.
+    if epoch_count == 1 and len(whole_epoch) == 1:
+        whole_epoch *= 2
+    real_steps_left = max(schedule.steps, 2) if schedule.steps else math.inf
+    for _ in range(epoch_count):
+        if real_steps_left >= real_steps:
+            yield whole_epoch
+        else:
+            # `max_steps` ends the run within this epoch.
+            yield [full_step] * int(min(real_steps_left, most_steps))
+        real_steps_left -= real_steps
+        if real_steps_left <= 0:
             return
 
 
-def _optimizer_step(
-    run: WholeRun, pieces: list[_Piece], batches: int, shares: Iterator[float], last_share: float
-) -> None:
-    """Under accumulation the pieces are the first batch, perhaps one from the middle, and the last."""
-    *earlier, last = pieces
-    middle = earlier.pop() if len(earlier) > 1 and not (earlier[-1].step and earlier[-1].step.syncs) else last
-    if batches == 1 and len(earlier) == 1 and earlier[0].step and not earlier[0].step.syncs:
-        # An epoch's last step may have a single batch, which both replaces the gradients and updates.
-        update = itertools.dropwhile(lambda event: type(event) is not Phase or event.name != "optimizer", last.events)
-        run.play(_Piece(last.step, [*earlier[0].events, *update]), next(shares) * last_share)
-        return
-    for piece in earlier:
-        run.play(piece, next(shares))
-    for _ in range(min(batches - 2, _MOST_REPEATS if middle is last else _MOST_STEPS)):
-        run.play(middle, next(shares), update=middle is not last)
-    run.play(last, next(shares) * last_share)
+def _count_epochs(schedule: RunSchedule, affordable_steps: int, *, validates: bool) -> int:
+    """Return how many epochs to play."""
+    has_short_batch = schedule.training.last_share < 1
+    if not validates and not has_short_batch:
+        # Neither interrupts the pattern of the steps, so one epoch stands for all.
+        return 1
+    affordable_epochs = _MOST_EPOCHS if affordable_steps >= _MOST_EPOCHS * 2 else 2
+    if schedule.epochs:
+        return min(schedule.epochs, affordable_epochs)
+    return affordable_epochs
 
 
-def _shares(epoch: EpochProfile, draw: int) -> Iterator[float]:
-    """Random batches, each followed by the worst. A long run meets that order sooner or later, and it fails first."""
-    picker = random.Random(draw)
-    shares = picker.sample(epoch.shares, len(epoch.shares))
-    batches = (each for share in itertools.cycle(shares or [1.0]) for each in (share, 1.0))
-    if epoch.least_share == 1:
-        return batches
-    # The stages come first and rise, and what lasts is placed among their blocks.
-    stages = [epoch.least_share, *sorted(picker.uniform(epoch.least_share, 1) for _ in range(draw % _MOST_STAGES))]
-    return itertools.chain((share for share in stages for _ in range(_MOST_REPEATS)), batches)
+def _from_optimizer_phase(events: list[Event]) -> list[Event]:
+    """Return a batch's events from the start of the optimizer's phase on, or none if it has no such phase."""
+    for position, event in enumerate(events):
+        if type(event) is Phase and event.name == "optimizer":
+            return events[position:]
+    return []
 
 
-def _sections(events: list[Event]) -> dict[str, list[_Piece]]:
-    """Each section's pieces. The first is what comes before its first batch."""
-    pieces = [_Piece(None, [])]
-    sections, freed = {"training": pieces}, set()
-    retired: dict[Block, _Piece] = {}
-    for event in events:
-        if isinstance(event, Section):
-            pieces = sections[event.name] = [_Piece(None, [])]
-        elif isinstance(event, Step):
-            pieces.append(_Piece(event, []))
-        elif isinstance(event, Phase | EmptyCache):
-            pieces[-1].events.append(event)
-        elif isinstance(event, Alloc | Free | NeedsWorkspace | Retire) and event.block.size_bytes:
-            if event.block in freed:
-                continue
-            # Other streams finish with a batch's blocks before the next batch, whatever that is.
-            retired.get(event.block, pieces[-1]).events.append(event)
-            if isinstance(event, Retire):
-                retired[event.block] = pieces[-1]
-            elif isinstance(event, Free):
-                freed.add(event.block)
-    return sections
+def _batch_shares(profile: EpochProfile, draw: int) -> Iterator[float]:
+    """Yield, without end, the share of each batch to play.
 
-
-def _lasting(pieces: list[_Piece], repeated: list[_Piece]) -> dict[Block, Any]:
-    """A key for each block that one batch leaves for another to free, which its like in other batches share."""
-
-    def crossing(piece: _Piece, kind: type) -> set[Block]:
-        made, freed = ({event.block for event in piece.events if type(event) is each} for each in (Alloc, Free))
-        return made - freed if kind is Alloc else freed - made
-
-    def key(block: Block) -> Any:
-        return block.category, block.name, block.module, block.size_bytes, block.stream
-
-    replaced = {key(block) for piece in repeated for block in crossing(piece, Free)}
-    return {block: key(block) for piece in pieces for block in crossing(piece, Alloc) if key(block) in replaced}
-
-
-def _origin(block: Block) -> tuple[str, str, str]:
-    return block.name, block.module, block.source
-
-
-def _exponents(planned: list[_Piece], smaller: list[_Piece], share: float) -> dict[Any, float]:
-    """By origin and size, the power of the batch's size that a block goes with: 0 for weights, 2 for attention."""
-    sizes: list[defaultdict[Any, list[int]]] = [defaultdict(list), defaultdict(list)]
-    for pieces, by_origin in zip((planned, smaller), sizes, strict=True):
-        for event in itertools.chain.from_iterable(piece.events for piece in pieces):
-            if isinstance(event, Alloc):
-                by_origin[_origin(event.block)].append(event.block.size_bytes)
-    return {
-        (*origin, large): max(math.log(small / large, share), 0)
-        for origin, larger in sizes[0].items()
-        if share < 1 and len(larger) == len(sizes[1][origin])
-        for large, small in zip(larger, sizes[1][origin], strict=True)
-    }
+    Each random batch is followed by the worst. A long run meets that sequence sooner or later, and it fails first.
+    """
+    generator = random.Random(draw)
+    shuffled = generator.sample(profile.shares, len(profile.shares))
+    if profile.least_share != 1:
+        # A run in stages starts with its smallest steps, and what lasts is placed among the blocks of those stages.
+        later_stages = sorted(generator.uniform(profile.least_share, 1) for _ in range(draw % _MOST_STAGES))
+        for share in (profile.least_share, *later_stages):
+            yield from itertools.repeat(share, _MOST_REPEATS)
+    for share in itertools.cycle(shuffled or [1.0]):
+        yield share
+        yield 1.0

@@ -1,1 +1,1 @@
-"""From a trace to the figures of an estimate."""
+"""The figures of an estimate, worked out from a trace: the device's memory, the host's, and the tables beside them."""

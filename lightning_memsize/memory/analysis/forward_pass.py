@@ -2,57 +2,91 @@
 
 from dataclasses import dataclass, field
 
-from lightning_memsize.records.trace import SETUP, Alloc, Block, Enter, Exit, Free, Phase, Section, Step, Trace
+from lightning_memsize.memory.trace_reading import spans_of
+from lightning_memsize.records.trace import SETUP, Alloc, Block, Enter, Event, Exit, Free, Phase, Trace
 
-_INFERENCE = ("validation", "test", "predict")
+_FORWARD_PHASES = ("forward", "validation", "test", "predict")
 # The batch, a cuBLAS workspace or a replaced buffer may also outlive forward, but not for backward's sake.
-_MADE_BY_FORWARD = ("activations", "temporaries")
+_CATEGORIES_KEPT_FOR_BACKWARD = ("activations", "temporaries")
 
 
 @dataclass
 class ForwardPass:
+    """The module calls and allocations of one batch's forward work."""
+
     events: list[Enter | Exit | Alloc] = field(default_factory=list)
     kept: set[Block] = field(default_factory=set)
-    """Allocated by this pass and still alive when a backward pass starts."""
-    trains: bool = False
+    """The blocks that this pass allocates, and that are still alive when a backward pass starts."""
+    is_training: bool = False
 
 
 def steady_forward(trace: Trace) -> ForwardPass:
-    """The last steady training batch's forward work, or else the first loader's inference pass.
+    """Return the forward work of the last steady training batch, or else that of the first inference loader.
 
-    Under manual optimization a batch may go forward and backward several times, and all of them count.
+    Under manual optimization a batch may go forward and backward several times, and all of those count. A trace with no
+    such work gives an empty pass.
     """
-    passes: list[ForwardPass] = []
-    alive: set[Block] = set()
-    phase, steady = SETUP, False
-    recomputing = 0
-    for event in trace.events:
-        if isinstance(event, Step):
-            steady = event.steady
-            passes.append(ForwardPass())
-            alive.clear()
-        elif isinstance(event, Section):
-            steady = False
-        elif isinstance(event, Phase):
-            phase = event.name
-            if steady and phase == "backward":
-                passes[-1].kept |= alive
-                alive.clear()
-        elif isinstance(event, Free):
-            alive.discard(event.block)
-        elif not steady or not isinstance(event, Enter | Exit | Alloc):
-            continue
-        elif phase != "forward" and phase not in _INFERENCE:
-            # The root's outermost call is the whole step, which ends after forward does. Recomputation is left out.
-            if isinstance(event, Exit) and not event.module and not recomputing:
-                passes[-1].events.append(event)
-            elif isinstance(event, Enter | Exit) and not event.module:
-                recomputing += 1 if isinstance(event, Enter) else -1
+    reader = _ForwardReader()
+    passes = []
+    for span in spans_of(trace.events):
+        events = trace.events[span.start : span.end]
+        if span.step is not None and span.step.steady:
+            passes.append(reader.read(events))
         else:
-            passes[-1].events.append(event)
-            if phase == "forward":
-                passes[-1].trains = True
-                if isinstance(event, Alloc) and event.block.category in _MADE_BY_FORWARD:
-                    alive.add(event.block)
-    candidates = [one for one in reversed(passes) if one.trains] or [one for one in passes if one.events]
-    return candidates[0] if candidates else ForwardPass()
+            reader.skip(events)
+
+    for forward in reversed(passes):
+        if forward.is_training:
+            return forward
+    for forward in passes:
+        if forward.events:
+            return forward
+    return ForwardPass()
+
+
+class _ForwardReader:
+    """Picks the forward work out of one batch after another. A phase lasts until the next, even across batches."""
+
+    def __init__(self) -> None:
+        self._phase = SETUP
+        # The number of open calls of the root that began outside forward, as recomputation makes them.
+        self._open_recomputations = 0
+
+    def skip(self, events: list[Event]) -> None:
+        """Pass over events, noting only the phase that they end in."""
+        for event in events:
+            if type(event) is Phase:
+                self._phase = event.name
+
+    def read(self, events: list[Event]) -> ForwardPass:
+        """Return the forward work among the events of one batch."""
+        forward = ForwardPass()
+        alive: set[Block] = set()
+        for event in events:
+            if isinstance(event, Phase):
+                self._phase = event.name
+                if event.name == "backward":
+                    forward.kept |= alive
+                    alive.clear()
+            elif isinstance(event, Free):
+                alive.discard(event.block)
+            elif not isinstance(event, (Enter, Exit, Alloc)):
+                continue
+            elif self._phase in _FORWARD_PHASES:
+                forward.events.append(event)
+                if self._phase == "forward":
+                    forward.is_training = True
+                    if isinstance(event, Alloc) and event.block.category in _CATEGORIES_KEPT_FOR_BACKWARD:
+                        alive.add(event.block)
+            elif not isinstance(event, Alloc) and event.module == "":
+                self._follow_root_outside_forward(event, forward)
+        return forward
+
+    def _follow_root_outside_forward(self, event: Enter | Exit, forward: ForwardPass) -> None:
+        """Keep the Exit of the root's outermost call, which is the whole step and so ends after forward does."""
+        if isinstance(event, Enter):
+            self._open_recomputations += 1
+        elif self._open_recomputations:
+            self._open_recomputations -= 1
+        else:
+            forward.events.append(event)

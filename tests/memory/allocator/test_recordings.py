@@ -4,7 +4,7 @@ import pytest
 
 from lightning_memsize.memory.allocator.caching import CachingAllocator, Chunk
 from lightning_memsize.memory.allocator.expandable import ExpandableAllocator
-from lightning_memsize.memory.allocator.settings import Settings
+from lightning_memsize.memory.allocator.settings import AllocatorSettings
 from tests.memory.allocator.recordings import load, names
 
 
@@ -67,7 +67,7 @@ def test_fixed_segments_get_every_address_and_size(name):
         assert size == recorded_size
         return address
 
-    allocator = CachingAllocator(Settings(), driver)
+    allocator = CachingAllocator(AllocatorSettings(), driver)
     for segment in recording["start_segments"]:
         restore(allocator, segment, [block[:2] for block in segment["live_blocks"]], live)
     expected_reserved = allocator.reserved_bytes
@@ -105,7 +105,7 @@ def from_empty(recording):
     maps = [(address, size) for action, size, address, _ in recording["events"] if action == "segment_map"]
     ends = {address + size for address, size in maps}
     origins = iter(address for address, _ in maps if address not in ends)
-    allocator = ExpandableAllocator(Settings(), lambda _: next(origins))
+    allocator = ExpandableAllocator(AllocatorSettings(), lambda _: next(origins))
     if any(event[0] == "oom" for event in recording["events"]):
         # The card's room was not recorded. It was at least the most that it ever gave.
         allocator.capacity_bytes = recording["meta"]["peak_reserved_bytes"]
@@ -113,7 +113,7 @@ def from_empty(recording):
 
 
 def warmed_up(recording):
-    allocator, live = ExpandableAllocator(Settings(), driver=None), {}
+    allocator, live = ExpandableAllocator(AllocatorSettings(), driver=None), {}
     # The recording frees all that it allocates, so it starts as it ends.
     for segment in recording["end_segments"]:
         tail = restore(allocator, segment, blocks_in_use(segment), live)

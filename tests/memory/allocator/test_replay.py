@@ -4,7 +4,7 @@ import pytest
 
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.replay import Replayer
-from lightning_memsize.memory.allocator.settings import Settings
+from lightning_memsize.memory.allocator.settings import AllocatorSettings
 from lightning_memsize.records.trace import Alloc, Block, Free, Trace
 from lightning_memsize.units import MIB
 from tests.memory.allocator.recordings import load, names
@@ -28,11 +28,11 @@ def trace_of(recording):
 
 @pytest.mark.parametrize("name", names(expandable_segments=False, streams=1))
 def test_search_lands_just_above_the_highest_capacity_that_fails(name):
-    schedule = AllocationOrder(trace_of(load(name)))
-    replayer = Replayer(schedule, Settings(), (2, 13))
-    found = replayer.least_capacity(max(schedule.levels([block.size_bytes for block in schedule.blocks])) - 1)
+    order = AllocationOrder(trace_of(load(name)))
+    replayer = Replayer(order, AllocatorSettings(), (2, 13))
+    found = replayer.least_capacity(max(order.levels([block.size_bytes for block in order.blocks])) - 1)
     # A run is the same at every capacity from its own peak up to the one that it was given.
-    failing = replayer.roomy.reserved_bytes
+    failing = replayer.unlimited.reserved_bytes
     while (replay := replayer.within(failing)) is not None:
         failing = replay.reserved_bytes - 1
     assert failing < found <= 1.005 * failing
@@ -43,7 +43,7 @@ def test_search_does_not_settle_below_a_failure():
     events = [Alloc(first), Free(first), Alloc(second), Free(second), Alloc(pin), Alloc(last)]
     filler = Block(30 * MIB, "activations", stream=1)
     events[4:4] = [Alloc(filler), Free(filler)]
-    replayer = Replayer(AllocationOrder(Trace(events)), Settings(), (2, 13))
+    replayer = Replayer(AllocationOrder(Trace(events)), AllocatorSettings(), (2, 13))
     # At 162 MiB the filler flushes the cache. With more room it does not, and `pin` lands in a large segment.
     assert replayer.within(162 * MIB) is not None
     assert replayer.within(200 * MIB) is None

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_memsize.memory.allocator.settings import Settings, config_from, parse_settings
+from lightning_memsize.memory.allocator.settings import AllocatorSettings, config_from, parse_settings
 from lightning_memsize.units import MIB
 
 OLD, HIP, NEW = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
@@ -17,12 +17,12 @@ OLD, HIP, NEW = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_AL
     ],
 )
 def test_spellings_of_the_same_settings(config):
-    assert parse_settings(config) == Settings(expandable_segments=True, max_split_bytes=128 * MIB)
+    assert parse_settings(config) == AllocatorSettings(expandable_segments=True, max_split_bytes=128 * MIB)
 
 
 def test_a_list_of_divisions_does_not_swallow_the_next_setting():
     settings = parse_settings("roundup_power2_divisions:[256:1,512:2,1024:4,>:8],expandable_segments:True")
-    assert settings == Settings(expandable_segments=True, divisions=(1,) * 9 + (2, 4) + (8,) * 5)
+    assert settings == AllocatorSettings(expandable_segments=True, divisions=(1,) * 9 + (2, 4) + (8,) * 5)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_what_is_not_modelled_is_left_out_and_named(config):
     settings = parse_settings(config)
     (note,) = settings.notes
     assert config in note
-    assert settings == Settings(notes=(note,))
+    assert settings == AllocatorSettings(notes=(note,))
 
 
 @pytest.mark.cuda(card="L4")
