@@ -6,6 +6,10 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Event, Trace
 
+_ENGINES_BY_STAGE = (Stage0, Stages1And2, Stages1And2, Stage3)
+
 
 def rewrite(trace: Trace, job: Job, zero: Zero) -> list[Event]:
-    return (Stage0, Stages1And2, Stages1And2, Stage3)[zero.stage](trace, job, zero).rewrite()
+    """Return the events of the fullest rank under DeepSpeed."""
+    engine_class = _ENGINES_BY_STAGE[zero.stage]
+    return engine_class(trace, job, zero).rewrite()

@@ -1,14 +1,15 @@
 """What all stages have in common: DeepSpeed takes each gradient from backward, and steps on flat fp32 shards."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from itertools import pairwise
 
-from lightning_memsize.memory.parallel.holding import Holder
+from lightning_memsize.memory.parallel.deepspeed.optimizer_copies import optimizer_copies
+from lightning_memsize.memory.parallel.rewriter import TraceRewriter
+from lightning_memsize.memory.trace_reading import lasting_blocks, spans_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import (
+    SETUP,
     Alloc,
     Block,
     Category,
@@ -17,160 +18,155 @@ from lightning_memsize.records.trace import (
     GradientReady,
     Parameter,
     Phase,
-    Section,
     Step,
     Trace,
 )
 from lightning_memsize.units import FP32_BYTES
 
-# Norms are taken of a copy in double precision (get_norm_dtype).
-NORM_BYTES = 8
+# Norms are taken of a copy in double precision (get_norm_dtype), which has this many bytes for each element.
+NORM_ITEMSIZE = 8
 GATHER_STREAM = 1
 REDUCE_STREAM = 2
-# Moments and temporaries of the optimizers that a config can name. Any other is taken to be like torch's Adam.
-_CONFIGURED = {"adam": (2, 0), "adamw": (2, 0), "lion": (1, 0)}
 
 
-class Engine(Holder, ABC):
-    """Replays a trace with DeepSpeed's hooks."""
+class Engine(TraceRewriter, ABC):
+    """Rewrites a trace by walking through it and calling the hooks of a ZeRO stage, which a subclass implements.
+
+    Activations and the other blocks of the step pass through unchanged. The engine takes over what DeepSpeed manages.
+    It leaves out the single device's weights, optimizer state and optimizer temporaries, and the stage allocates its
+    own. Each gradient is allocated where the trace has it, and is then held under the role "gradient" until the stage
+    releases it. Backward ends at the first Phase after a gradient, and the optimizer steps there if the batch syncs.
+    """
 
     def __init__(self, trace: Trace, job: Job, zero: Zero) -> None:
         super().__init__()
-        self.trace, self.job, self.zero = trace, job, zero
-        self.ranks = job.parallelism.world_size
-        self.trainable = [each for each in trace.parameters if each.trainable and each.numel and job.stage == "fit"]
-        self.numel = sum(parameter.numel for parameter in self.trainable)
-        self.itemsize = max((each.size_bytes // each.numel for each in self.trainable), default=FP32_BYTES)
+        self.trace = trace
+        self.zero = zero
+        self.world_size = job.parallelism.world_size
+        self.trainable: list[Parameter] = []
+        if job.stage == "fit":
+            self.trainable = [parameter for parameter in trace.parameters if parameter.trainable and parameter.numel]
+        self.trainable_numel = sum(parameter.numel for parameter in self.trainable)
+        itemsizes = [parameter.size_bytes // parameter.numel for parameter in self.trainable]
+        self.itemsize = max(itemsizes, default=FP32_BYTES)
+        """The bytes for each element of the trainable weights and of their gradients."""
         self.reduce_stream = REDUCE_STREAM if zero.overlap_comm else 0
         self.syncs = True
-        """Whether this batch ends in an optimizer step."""
-        self._taken: set[Block] = set()
-        self._in_backward = False
-        self._phase = ""
-        self._moments, self._temporaries = _optimizer_of(trace, zero, self.trainable)
+        """Whether the current batch ends in an optimizer step."""
+
+        self._optimizer_copies = optimizer_copies(trace, zero, self.trainable)
+        # The trace's blocks whose further allocations and frees are left out, because DeepSpeed manages them.
+        self._taken_over: set[Block] = set()
+        self._is_in_backward = False
+        self._phase = SETUP
 
     @abstractmethod
     def set_up(self, weights: list[Block]) -> None:
         """Bring the weights to the device, and build the optimizer's wrapper."""
 
     @abstractmethod
-    def gradient(self, parameter: Parameter) -> None:
-        """Backward has written the "gradient" of this parameter."""
+    def on_gradient(self, parameter: Parameter) -> None:
+        """Handle the gradient that backward has just written, which is held as this parameter's "gradient"."""
 
     @abstractmethod
-    def end_backward(self) -> None: ...
+    def end_backward(self) -> None:
+        """Finish the reduction of the gradients, as far as this batch reduces them."""
 
     @abstractmethod
-    def step(self) -> None: ...
-
-    def run_batch(self, events: list[Event]) -> None:
-        for event in events:
-            self.play(event)
+    def step_optimizer(self) -> None:
+        """Update the weights. Only a batch that syncs does so."""
 
     def rewrite(self) -> list[Event]:
+        """Return the events of the fullest rank."""
         events = self.trace.events
-        starts = [index for index, event in enumerate(events) if isinstance(event, Step | Section)]
-        setup = events[: starts[0]] if starts else events
-        weights = [e.block for e in setup if isinstance(e, Alloc) and e.block.category == "parameters"]
-        self._taken.update(weights)
-        for event in setup:
-            self.play(event)
-        freed = {event.block for event in setup if isinstance(event, Free)}
-        self.set_up([block for block in weights if block not in freed])
-        for start, stop in pairwise([*starts, len(events)]):
-            self.run_batch(events[start:stop])
-            if self._in_backward:
+        setup_span, *later_spans = spans_of(events)
+        self._play_setup(events[setup_span.start : setup_span.end])
+        for span in later_spans:
+            self.play_batch(events[span.start : span.end])
+            if self._is_in_backward:
+                # No Phase has followed this batch's backward, so one is added to end it.
                 self.play(Phase("optimizer" if self.syncs else "backward"))
         return self.events
 
+    def play_batch(self, events: list[Event]) -> None:
+        """Play the events of one batch, or those with which a section opens."""
+        for event in events:
+            self.play(event)
+
     def play(self, event: Event) -> None:
-        if isinstance(event, Alloc | Free):
-            if isinstance(event, Alloc) and (event.block.category == "optimizer_state" or self._is_update(event.block)):
-                self._taken.add(event.block)
-            if event.block not in self._taken:
+        """Copy one of the trace's events unless DeepSpeed has taken its block over, and call the hooks that are due."""
+        if isinstance(event, Alloc) and self._belongs_to_optimizer(event.block):
+            self._taken_over.add(event.block)
+        elif isinstance(event, (Alloc, Free)):
+            if event.block not in self._taken_over:
                 self.events.append(event)
-            return
-        if isinstance(event, Phase) and self._in_backward:
-            self._in_backward = False
-            self.end_backward()
-            self.events.append(event)
-            if self.syncs:
-                self.step()
+        elif isinstance(event, Phase):
+            self._start_phase(event)
         else:
             self.events.append(event)
-        if isinstance(event, Phase):
-            self._phase = event.name
-        elif isinstance(event, Step):
-            self.syncs = event.syncs
-        elif isinstance(event, GradientReady) and self.numel:
-            self._in_backward = True
-            self._take_gradient(event.parameter, event.block)
-            self.gradient(event.parameter)
+            if isinstance(event, Step):
+                self.syncs = event.syncs
+            elif isinstance(event, GradientReady) and self.trainable:
+                self._is_in_backward = True
+                self._take_over_gradient(event.parameter, event.block)
+                self.on_gradient(event.parameter)
 
-    def _is_update(self, block: Block) -> bool:
-        return self._phase == "optimizer" and block.category == "temporaries"
+    def hold(self, role: str, size_bytes: int, category: Category, owner: Hashable = None, stream: int = 0) -> None:
+        """Allocate a block and hold it. Reports show the role as part of the block's name."""
+        module = ""
+        if isinstance(owner, Parameter) and owner.owners:
+            module = owner.owners[0]
+        self.hold_block(role, Block(size_bytes, category, module, f"ZeRO {role}", stream=stream), owner)
 
-    def _take_gradient(self, parameter: Parameter, block: Block | None) -> None:
-        if block and block.category == "gradients" and block not in self._taken:
-            self._taken.add(block)
-            self.adopt("gradient", block, parameter)
-        elif not self.holds("gradient", parameter):
-            # One device adds this to the gradient that it has, and DeepSpeed has taken that away.
-            self.hold("gradient", parameter.size_bytes, "gradients", parameter)
-
-    def update(self, numel: int, group: int = 0) -> None:
-        """The optimizer's own step, on one flat fp32 parameter."""
-        if not self.holds("optimizer state", group):
-            for _ in range(self._moments):
-                self.hold("optimizer state", numel * FP32_BYTES, "optimizer_state", group)
-        for _ in range(self._temporaries):
-            self.hold("update", numel * FP32_BYTES, "temporaries")
-        self.release("update")
+    def hold_briefly(self, role: str, size_bytes: int, category: Category = "temporaries", stream: int = 0) -> None:
+        """Allocate a block and free it at once."""
+        self.hold(role, size_bytes, category, stream=stream)
+        self.release(role)
 
     def flatten_gradients(self, numel: int) -> None:
-        """Make the "fp32 gradient shard" that the optimizer takes."""
+        """Make the "fp32 gradient shard" that the optimizer takes, by way of a flat copy for 16-bit gradients."""
         if self.itemsize != FP32_BYTES:
             self.hold("flat gradient shard", numel * self.itemsize, "gradients")
         self.hold("fp32 gradient shard", numel * FP32_BYTES, "gradients")
         self.release("flat gradient shard")
 
-    def hold(self, role: str, size_bytes: int, category: Category, owner: Hashable = None, stream: int = 0) -> None:
-        module = owner.owners[0] if isinstance(owner, Parameter) and owner.owners else ""
-        self.place(role, Block(size_bytes, category, module, f"ZeRO {role}", stream=stream), owner)
+    def update_flat_parameter(self, numel: int, group: int = 0) -> None:
+        """Run the optimizer's own step on the flat fp32 parameter of a group. The first step creates its state."""
+        if not self.holds("optimizer state", group):
+            for _ in range(self._optimizer_copies.moments):
+                self.hold("optimizer state", numel * FP32_BYTES, "optimizer_state", group)
+        for _ in range(self._optimizer_copies.temporaries):
+            self.hold("update", numel * FP32_BYTES, "temporaries")
+        self.release("update")
 
-    def touch(self, role: str, size_bytes: int, category: Category = "temporaries", stream: int = 0) -> None:
-        self.hold(role, size_bytes, category, stream=stream)
-        self.release(role)
+    def _play_setup(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Alloc) and event.block.category == "parameters":
+                self._taken_over.add(event.block)
+            self.play(event)
+        self.set_up([block for block in lasting_blocks(events) if block.category == "parameters"])
 
+    def _start_phase(self, phase: Phase) -> None:
+        """Copy a Phase. If it ends backward, the last reductions come before it, and the optimizer's step after it."""
+        ends_backward = self._is_in_backward
+        self._is_in_backward = False
+        if ends_backward:
+            self.end_backward()
+        self.events.append(phase)
+        self._phase = phase.name
+        if ends_backward and self.syncs:
+            self.step_optimizer()
 
-def _optimizer_of(trace: Trace, zero: Zero, trainable: list[Parameter]) -> tuple[int, int]:
-    """How many tensors the size of a parameter the optimizer keeps, and how many more its step makes."""
-    if zero.optimizer is not None:
-        if zero.optimizer not in _CONFIGURED:
-            trace.note("The optimizer in the DeepSpeed config is taken to use memory as torch's Adam does.")
-        return _CONFIGURED.get(zero.optimizer, (2, 1))
-    sizes = {parameter.name: parameter.size_bytes for parameter in trainable}
-    state = dict.fromkeys(sizes, 0)
-    alive: set[Block] = set()
-    phase, level, peak, at_once = "", 0, 0, False
-    for event in trace.events:
-        if isinstance(event, Phase):
-            phase = event.name
-        elif isinstance(event, Alloc) and event.block.category == "optimizer_state" and event.block.name in state:
-            state[event.block.name] += event.block.size_bytes
-        elif isinstance(event, Alloc) and phase == "optimizer" and event.block.category == "temporaries":
-            alive.add(event.block)
-            level += event.block.size_bytes
-            peak, at_once = max(peak, level), at_once or "foreach" in event.block.name
-        elif isinstance(event, Free) and event.block in alive:
-            level -= event.block.size_bytes
-    if not sizes:
-        return 0, 0
-    # A foreach op makes a temporary for every parameter at once. A loop is at its peak on the largest.
-    largest = max(sizes, key=sizes.__getitem__)
-    return _copies(state[largest], sizes[largest]), _copies(peak, sum(sizes.values()) if at_once else sizes[largest])
+    def _belongs_to_optimizer(self, block: Block) -> bool:
+        if block.category == "optimizer_state":
+            return True
+        return block.category == "temporaries" and self._phase == "optimizer"
 
-
-def _copies(size_bytes: int, of_bytes: int) -> int:
-    """Rounded up, but not for the few bytes of a step counter."""
-    return math.ceil(round(size_bytes / of_bytes, 1))
+    def _take_over_gradient(self, parameter: Parameter, block: Block | None) -> None:
+        """See to it that the parameter's new gradient is held under the role "gradient"."""
+        if block is not None and block.category == "gradients" and block not in self._taken_over:
+            self._taken_over.add(block)
+            self.adopt("gradient", block, parameter)
+        elif not self.holds("gradient", parameter):
+            # One device adds the new gradient to the one that it has, but DeepSpeed has taken that one away.
+            self.hold("gradient", parameter.size_bytes, "gradients", parameter)

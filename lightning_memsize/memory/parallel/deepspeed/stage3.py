@@ -3,216 +3,309 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import NamedTuple
 
-from lightning_memsize.memory.parallel.deepspeed.engine import GATHER_STREAM, NORM_BYTES, Engine
+from lightning_memsize.memory.parallel.deepspeed.engine import GATHER_STREAM, NORM_ITEMSIZE, Engine
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.parallelism import Zero
 from lightning_memsize.records.trace import Backward, Block, Enter, Event, Exit, Parameter, Phase, Trace, lineage_of
 from lightning_memsize.units import FP32_BYTES, round_up
 
 
-class Hook(NamedTuple):
+class _FetchModule(NamedTuple):
+    """The point at which a module's forward or backward starts, and needs the module's weights."""
+
     module: str
-    fetches: bool
-    """Otherwise it releases."""
+
+
+class _ReleaseModule(NamedTuple):
+    """The point at which a module's forward or backward ends."""
+
+    module: str
 
 
 class Stage3(Engine):
+    """ZeRO's stage 3: each rank keeps an equal partition of every weight, and of its gradient and optimizer state.
+
+    Small weights also stay whole on every rank. The others are gathered around each module's forward and backward, by a
+    `_Coordinator` for each batch. Gradients are reduced through one lasting bucket, and the optimizer updates the
+    partitions in groups of about `sub_group_size` elements.
+    """
+
     def __init__(self, trace: Trace, job: Job, zero: Zero) -> None:
         super().__init__(trace, job, zero)
-        self.owned: dict[str, list[Parameter]] = {}
+        self._parameters_by_module: dict[str, list[Parameter]] = {}
         for parameter in trace.parameters:
             for owner in parameter.owners:
-                self.owned.setdefault(owner, []).append(parameter)
-        self._groups = [0]
-        for parameter in self.trainable:
-            if self._groups[-1] >= zero.sub_group_size:
-                self._groups.append(0)
-            self._groups[-1] += self._piece(parameter)
-        self._bucket: list[Parameter] = []
-        self._filled = 0
+                self._parameters_by_module.setdefault(owner, []).append(parameter)
 
-    def _piece(self, parameter: Parameter) -> int:
-        return round_up(parameter.numel, self.ranks) // self.ranks
+        self._group_numels = [0]
+        for parameter in self.trainable:
+            if self._group_numels[-1] >= zero.sub_group_size:
+                self._group_numels.append(0)
+            self._group_numels[-1] += self._partition_numel(parameter)
+
+        self._bucket: list[Parameter] = []
+        self._bucket_numel = 0
+
+    def parameters_of(self, module: str) -> list[Parameter]:
+        """Return the parameters that a module holds directly."""
+        return self._parameters_by_module.get(module, [])
 
     def padded_bytes(self, parameter: Parameter) -> int:
-        return self._piece(parameter) * self.ranks * parameter.size_bytes // max(parameter.numel, 1)
+        """Return the size of a gathered weight, which is padded to divide evenly among the ranks."""
+        padded_numel = round_up(parameter.numel, self.world_size)
+        return padded_numel * parameter.size_bytes // max(parameter.numel, 1)
 
     def persists(self, parameter: Parameter) -> bool:
+        """Return whether a weight is small enough to stay gathered for the whole run."""
         return parameter.numel <= self.zero.persistence_threshold
 
-    def set_up(self, weights: list[Block]) -> None:
-        zero, parameters = self.zero, self.trace.parameters
-        # `zero.Init` partitions each weight as it is made, in fp32 at first. Any others arrive all together.
-        late = [each.numel for each in parameters if each.name not in self.trace.early_weights]
-        self.touch("weight to partition", max(late, default=0) * (FP32_BYTES + self.itemsize), "parameters")
-        for block in weights:
-            if block.name in self.trace.early_weights:
-                self.place("weights to partition", block)
-        self.release("weights to partition")
-        if not zero.offload_parameters:
-            self.hold("weight shard", sum(map(self.padded_bytes, parameters)) // self.ranks, "parameters")
-        for parameter in filter(self.persists, parameters):
-            self.hold("small weights", self.padded_bytes(parameter), "parameters", parameter)
-        if not self.numel:
-            return
-        if not zero.offload_optimizer:
-            for numel in self._groups:
-                self.hold("fp32 weight shard", numel * FP32_BYTES, "optimizer_state")
-                self.touch("copy of the fp32 shard", numel * FP32_BYTES)
-        self.hold("reduce bucket", zero.reduce_bucket_size * self.itemsize, "communication")
-        if not zero.offload_optimizer:
-            self.hold("gradient shard", sum(self._groups) * self.itemsize, "gradients")
+    def _partition_numel(self, parameter: Parameter) -> int:
+        return round_up(parameter.numel, self.world_size) // self.world_size
 
-    def run_batch(self, events: list[Event]) -> None:
-        hooked = list(_with_hooks(events))
-        order = [event.module for event in hooked if isinstance(event, Hook) and event.fetches]
-        if self.numel and not any(isinstance(event, Backward) for event in events):
-            # Validation follows the order that training recorded, so it keeps weights for a backward.
-            order += order[::-1]
-        coordinator = Coordinator(self, order)
-        for event in hooked:
-            if isinstance(event, Hook):
-                (coordinator.fetch if event.fetches else coordinator.release)(event.module)
+    def set_up(self, weights: list[Block]) -> None:
+        self._partition_weights(weights)
+        if not self.trainable:
+            return
+        optimizer_is_on_device = not self.zero.offload_optimizer
+        if optimizer_is_on_device:
+            for numel in self._group_numels:
+                self.hold("fp32 weight shard", numel * FP32_BYTES, "optimizer_state")
+                self.hold_briefly("copy of the fp32 shard", numel * FP32_BYTES)
+        self.hold("reduce bucket", self.zero.reduce_bucket_size * self.itemsize, "communication")
+        if optimizer_is_on_device:
+            self.hold("gradient shard", sum(self._group_numels) * self.itemsize, "gradients")
+
+    def _partition_weights(self, weights: list[Block]) -> None:
+        parameters = self.trace.parameters
+        early_names = self.trace.early_weights
+        # `zero.Init` partitions each weight as it is made, in fp32 at first.
+        late_numels = [parameter.numel for parameter in parameters if parameter.name not in early_names]
+        largest_late_bytes = max(late_numels, default=0) * (FP32_BYTES + self.itemsize)
+        self.hold_briefly("weight to partition", largest_late_bytes, "parameters")
+        # The weights that were made before the strategy was set up arrive all together.
+        for block in weights:
+            if block.name in early_names:
+                self.hold_block("weights to partition", block)
+        self.release("weights to partition")
+
+        if not self.zero.offload_parameters:
+            self.hold("weight shard", sum(map(self.padded_bytes, parameters)) // self.world_size, "parameters")
+        for parameter in parameters:
+            if self.persists(parameter):
+                self.hold("small weights", self.padded_bytes(parameter), "parameters", parameter)
+
+    def play_batch(self, events: list[Event]) -> None:
+        hooked_events = list(_with_hooks(events))
+        fetched_modules = [event.module for event in hooked_events if isinstance(event, _FetchModule)]
+        has_backward = any(isinstance(event, Backward) for event in events)
+        if self.trainable and not has_backward:
+            # Validation follows the sequence that training recorded, so it keeps weights for a backward.
+            fetched_modules += fetched_modules[::-1]
+
+        coordinator = _Coordinator(self, fetched_modules)
+        for event in hooked_events:
+            if isinstance(event, _FetchModule):
+                coordinator.fetch(event.module)
+            elif isinstance(event, _ReleaseModule):
+                coordinator.release(event.module)
             else:
                 if isinstance(event, Phase) and event.name == "optimizer":
                     coordinator.release_all()
                 self.play(event)
         coordinator.release_all()
 
-    def gradient(self, parameter: Parameter) -> None:
-        if self._filled + parameter.numel > self.zero.reduce_bucket_size:
-            self._reduce()
+    def on_gradient(self, parameter: Parameter) -> None:
+        if self._bucket_numel + parameter.numel > self.zero.reduce_bucket_size:
+            self._reduce_bucket()
         self._bucket.append(parameter)
-        self._filled += parameter.numel
-        if self._filled <= self.zero.reduce_bucket_size:
+        self._bucket_numel += parameter.numel
+        # A gradient that is larger than the bucket is not copied, and stays until it has been reduced.
+        if self._bucket_numel <= self.zero.reduce_bucket_size:
             self.release("gradient", parameter)
-
-    def _reduce(self) -> None:
-        bucket = self._bucket
-        if len(bucket) > 1 or self._filled % self.ranks:
-            size_bytes = sum(map(self.padded_bytes, bucket))
-            self.hold("gradients to send", size_bytes, "communication", stream=self.reduce_stream)
-        if self.zero.offload_optimizer and self.syncs:
-            self.touch("norm", max(map(self._piece, bucket), default=0) * NORM_BYTES, stream=self.reduce_stream)
-        for parameter in bucket:
-            self.release("gradient", parameter)
-        self.release("gradients to send")
-        self._bucket, self._filled = [], 0
 
     def end_backward(self) -> None:
-        self._reduce()
+        self._reduce_bucket()
 
-    def step(self) -> None:
+    def step_optimizer(self) -> None:
         if self.zero.offload_optimizer:
             return
-        self.touch("norm", max(map(self._piece, self.trainable)) * NORM_BYTES)
-        for group, numel in enumerate(self._groups):
+        self.hold_briefly("norm", self._norm_bytes(self.trainable))
+        for group, numel in enumerate(self._group_numels):
             self.flatten_gradients(numel)
-            self.update(numel, group)
+            self.update_flat_parameter(numel, group)
             self.release("fp32 gradient shard")
 
+    def _reduce_bucket(self) -> None:
+        # Only a lone gradient that needs no padding is sent without being copied.
+        needs_padding = self._bucket_numel % self.world_size != 0
+        if len(self._bucket) > 1 or needs_padding:
+            size_bytes = sum(map(self.padded_bytes, self._bucket))
+            self.hold("gradients to send", size_bytes, "communication", stream=self.reduce_stream)
+        if self.zero.offload_optimizer and self.syncs:
+            self.hold_briefly("norm", self._norm_bytes(self._bucket), stream=self.reduce_stream)
+        for parameter in self._bucket:
+            self.release("gradient", parameter)
+        self.release("gradients to send")
+        self._bucket = []
+        self._bucket_numel = 0
 
-class Coordinator:
-    """Gathers and releases weights in one batch, knowing the order in which its modules run."""
+    def _norm_bytes(self, parameters: list[Parameter]) -> int:
+        """Return the memory for taking the norms of the parameters' gradient partitions, one at a time."""
+        return max(map(self._partition_numel, parameters), default=0) * NORM_ITEMSIZE
 
-    def __init__(self, engine: Stage3, order: list[str]) -> None:
-        self._engine, self._zero = engine, engine.zero
-        owned = [engine.owned.get(module, []) for module in order]
-        self._queue = [(step, parameter) for step, parameters in enumerate(owned) for parameter in parameters]
-        self._passed = [0, *accumulate(sum(each.numel for each in parameters) for parameters in owned)]
-        self._uses: dict[Parameter, list[int]] = {}
-        for step, parameter in self._queue:
-            self._uses.setdefault(parameter, []).append(step)
-        self._step = self._queued = self._live = 0
-        self._fetched_for: dict[Parameter, int] = {}
-        self._available: dict[Parameter, None] = {}
+
+class _Coordinator:
+    """Gathers and releases the weights during one batch, knowing the sequence in which its modules will be fetched.
+
+    Each fetch gathers what its module lacks, and then prefetches the weights of the next modules until it has about
+    `prefetch_bucket_size` more elements, or `max_live_parameters` in all. A release drops a weight unless it is still
+    in use, has been prefetched for a later fetch, or is needed again within `max_reuse_distance` elements.
+
+    Take three layers of 100 elements, fetched as a, b, c for forward and c, b, a for backward, with a prefetch size of
+    100 and a reuse distance of 150. Fetching a gathers a and prefetches b. Releasing a drops it, since 400 elements are
+    fetched before it is needed again. Fetching b prefetches c. Releasing c keeps it, since it is the very next to be
+    used.
+    """
+
+    def __init__(self, engine: Stage3, fetched_modules: list[str]) -> None:
+        self._engine = engine
+        self._zero = engine.zero
+
+        # The batch's fetches are numbered from 0. These are all uses of a weight, each with the number of its fetch.
+        self._uses: list[tuple[int, Parameter]] = []
+        self._fetches_using: dict[Parameter, list[int]] = {}
+        # For each fetch, the number of elements that all earlier fetches use.
+        self._numel_before = [0]
+        for fetch, module in enumerate(fetched_modules):
+            parameters = engine.parameters_of(module)
+            for parameter in parameters:
+                self._uses.append((fetch, parameter))
+                self._fetches_using.setdefault(parameter, []).append(fetch)
+            self._numel_before.append(self._numel_before[-1] + sum(parameter.numel for parameter in parameters))
+
+        self._next_fetch = 0
+        # The index in `_uses` up to which prefetching has looked, and for each weight the last fetch that it has seen.
+        self._next_use = 0
+        self._prefetched_for: dict[Parameter, int] = {}
+        # The weights that are gathered or being gathered, oldest first, and their number of elements.
+        self._gathered: dict[Parameter, None] = {}
+        self._gathered_numel = 0
+        # For each weight that has not been awaited since it was gathered into a shared buffer, all of that buffer's.
         self._in_flight: dict[Parameter, tuple[Parameter, ...]] = {}
-        self._awaited: Counter[tuple[Parameter, ...]] = Counter()
-        self._users: Counter[Parameter] = Counter()
+        self._awaited_counts: Counter[tuple[Parameter, ...]] = Counter()
+        # The number of modules that have fetched each weight and not yet released it.
+        self._user_counts: Counter[Parameter] = Counter()
 
     def fetch(self, module: str) -> None:
-        parameters = self._engine.owned.get(module, [])
-        self._gather([parameter for parameter in parameters if self._is_absent(parameter)])
+        """Make the module's weights whole, and start gathering those that come next."""
+        parameters = self._engine.parameters_of(module)
+        self._gather([parameter for parameter in parameters if self._needs_gathering(parameter)])
         for parameter in parameters:
-            self._users[parameter] += 1
+            self._user_counts[parameter] += 1
             self._await(parameter)
-        wanted = min(self._zero.max_live_parameters - self._live, self._zero.prefetch_bucket_size)
-        ahead: dict[Parameter, None] = {}
-        while self._queued < len(self._queue) and (wanted > 0 or self._queue[self._queued][0] <= self._step):
-            step, parameter = self._queue[self._queued]
-            self._queued += 1
-            self._fetched_for[parameter] = step
-            if self._is_absent(parameter) and parameter not in ahead:
-                ahead[parameter] = None
-                wanted -= parameter.numel
-        self._gather(list(ahead))
-        self._step += 1
+        self._prefetch()
+        self._next_fetch += 1
 
     def release(self, module: str) -> None:
-        for parameter in self._engine.owned.get(module, []):
-            self._users[parameter] -= 1
-            uses = self._uses.get(parameter, [])
-            index = bisect_left(uses, self._step)
-            is_near = index < len(uses) and (
-                self._passed[uses[index]] - self._passed[self._step] < self._zero.max_reuse_distance
-            )
-            is_prefetched = self._fetched_for.get(parameter, 0) > self._step
-            if parameter in self._available and not (is_near or is_prefetched or self._users[parameter] > 0):
+        """Drop those of the module's weights that are not needed again soon."""
+        for parameter in self._engine.parameters_of(module):
+            self._user_counts[parameter] -= 1
+            if parameter in self._gathered and not self._is_worth_keeping(parameter):
                 self._drop(parameter)
 
     def release_all(self) -> None:
-        for parameter in list(self._available):
+        """Drop every gathered weight, as before the optimizer's step."""
+        for parameter in list(self._gathered):
             self._await(parameter)
             self._drop(parameter)
 
-    def _is_absent(self, parameter: Parameter) -> bool:
-        return parameter not in self._available and not self._engine.persists(parameter)
+    def _prefetch(self) -> None:
+        room_numel = self._zero.max_live_parameters - self._gathered_numel
+        wanted_numel = min(room_numel, self._zero.prefetch_bucket_size)
+        upcoming: dict[Parameter, None] = {}
+        while self._next_use < len(self._uses):
+            fetch, parameter = self._uses[self._next_use]
+            # The uses up to the current fetch are always consumed, even with nothing to be prefetched.
+            if wanted_numel <= 0 and fetch > self._next_fetch:
+                break
+            self._next_use += 1
+            self._prefetched_for[parameter] = fetch
+            if self._needs_gathering(parameter) and parameter not in upcoming:
+                upcoming[parameter] = None
+                wanted_numel -= parameter.numel
+        self._gather(list(upcoming))
+
+    def _needs_gathering(self, parameter: Parameter) -> bool:
+        return parameter not in self._gathered and not self._engine.persists(parameter)
+
+    def _is_worth_keeping(self, parameter: Parameter) -> bool:
+        if self._user_counts[parameter] > 0:
+            return True
+        prefetched_for = self._prefetched_for.get(parameter)
+        if prefetched_for is not None and prefetched_for > self._next_fetch:
+            return True
+        fetches = self._fetches_using.get(parameter, [])
+        index = bisect_left(fetches, self._next_fetch)
+        if index == len(fetches):
+            return False
+        reuse_distance = self._numel_before[fetches[index]] - self._numel_before[self._next_fetch]
+        return reuse_distance < self._zero.max_reuse_distance
 
     def _gather(self, parameters: list[Parameter]) -> None:
-        self._available.update(dict.fromkeys(parameters))
-        self._live += sum(parameter.numel for parameter in parameters)
+        """Start gathering weights. A lone one goes straight into its own tensor, and several into a shared buffer."""
+        self._gathered.update(dict.fromkeys(parameters))
+        self._gathered_numel += sum(parameter.numel for parameter in parameters)
         if len(parameters) == 1:
-            self._hold(parameters[0])
+            self._hold_whole(parameters[0])
         elif parameters:
             size_bytes = sum(map(self._engine.padded_bytes, parameters))
             self._engine.hold("gather buffer", size_bytes, "communication", parameters[0], GATHER_STREAM)
             self._in_flight.update(dict.fromkeys(parameters, tuple(parameters)))
 
     def _await(self, parameter: Parameter) -> None:
-        """The first use of a weight in a buffer copies them all out, but the buffer lasts until the last is used."""
-        if not (group := self._in_flight.pop(parameter, ())):
-            return
-        first = group[0]
-        if not self._awaited[group]:
-            for member in group:
-                self._hold(member)
-        self._awaited[group] += 1
-        if self._awaited[group] == len(group):
-            del self._awaited[group]
-            self._engine.release("gather buffer", first)
+        """Finish gathering a weight that may be in a shared buffer.
 
-    def _hold(self, parameter: Parameter) -> None:
+        The first weight to be awaited copies them all out, but the buffer lasts until the last has been awaited.
+        """
+        group = self._in_flight.pop(parameter, None)
+        if group is None:
+            return
+        if not self._awaited_counts[group]:
+            for member in group:
+                self._hold_whole(member)
+        self._awaited_counts[group] += 1
+        if self._awaited_counts[group] == len(group):
+            del self._awaited_counts[group]
+            self._engine.release("gather buffer", group[0])
+
+    def _hold_whole(self, parameter: Parameter) -> None:
         size_bytes = self._engine.padded_bytes(parameter)
         self._engine.hold("gathered weights", size_bytes, "communication", parameter, GATHER_STREAM)
 
     def _drop(self, parameter: Parameter) -> None:
-        del self._available[parameter]
-        self._live -= parameter.numel
+        del self._gathered[parameter]
+        self._gathered_numel -= parameter.numel
         self._engine.release("gathered weights", parameter)
 
 
-def _with_hooks(events: list[Event]) -> Iterator[Event | Hook]:
-    """A module is fetched as its forward or its backward starts, and released as that ends."""
-    inside: list[str] = []
+def _with_hooks(events: list[Event]) -> Iterator[Event | _FetchModule | _ReleaseModule]:
+    """Yield the events, with a fetch where each module's forward or backward starts and a release where it ends."""
+    # The modules that backward is working in, outermost first.
+    open_modules: list[str] = []
     for event in events:
         yield event
-        if isinstance(event, Enter | Exit):
-            yield Hook(event.module, isinstance(event, Enter))
+        if isinstance(event, Enter):
+            yield _FetchModule(event.module)
+        elif isinstance(event, Exit):
+            yield _ReleaseModule(event.module)
         elif isinstance(event, Backward):
             lineage = lineage_of(event.module)
-            yield from (Hook(module, False) for module in reversed(inside) if module not in lineage)
-            yield from (Hook(module, True) for module in lineage if module not in inside)
-            inside = lineage
+            for module in reversed(open_modules):
+                if module not in lineage:
+                    yield _ReleaseModule(module)
+            for module in lineage:
+                if module not in open_modules:
+                    yield _FetchModule(module)
+            open_modules = lineage

@@ -2,18 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
+from collections.abc import Callable
 from math import prod
 
-from lightning_memsize.memory.parallel.fsdp.hook_points import EndOfBackward, Hook, with_hooks
+from lightning_memsize.memory.parallel.fsdp.hook_points import EndOfBackward, HookFinder, HookKind, UnitHook
 from lightning_memsize.memory.parallel.gradients import added_gradients
-from lightning_memsize.memory.parallel.holding import Holder
-from lightning_memsize.memory.parallel.optimizer_shares import is_static, with_local_optimizer
+from lightning_memsize.memory.parallel.local_optimizer import with_local_optimizer
+from lightning_memsize.memory.parallel.rewriter import TraceRewriter
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import (
     Alloc,
     Block,
     Category,
     EmptyCache,
+    Enter,
     Event,
     Free,
     FsdpUnit,
@@ -30,11 +32,25 @@ GATHER_STREAM = 1
 REDUCE_STREAM = 2
 COPY_STREAM = 3
 
+_INFERENCE_SECTIONS = ("inference", "inference end", "smaller inference")
 
-class Sharding(Holder, ABC):
-    """Replays a trace, calling the hooks of a version of FSDP."""
+
+class FsdpRewriter(TraceRewriter, ABC):
+    """Rewrites a trace by walking through it and calling the hooks of a version of FSDP, which a subclass implements.
+
+    Activations pass through unchanged. The rest of the single device's memory changes in these ways:
+
+    - The weights are left out. Where the first of them was allocated, every unit is wrapped and keeps its shard. The
+      hooks hold a unit's "gathered weights" while it runs.
+    - The optimizer's state and temporaries shrink to the rank's part of each parameter.
+    - Each gradient is allocated where the trace has it, and is then held among its unit's "whole gradients" until the
+      hooks reduce those to a "gradient shard". That shard goes where the single device frees the unit's last `.grad`.
+
+    A block that a second stream has used is retired, and can be reused only once the host has waited for the device.
+    """
 
     step_is_forward = False
+    """Whether Lightning runs the whole step as the root unit's forward."""
 
     def __init__(self, trace: Trace, units: list[FsdpUnit], job: Job) -> None:
         super().__init__()
@@ -43,213 +59,298 @@ class Sharding(Holder, ABC):
         self.job = job
         self.parameters = {parameter.name: parameter for parameter in trace.parameters}
         self.prefetched_by: dict[FsdpUnit, FsdpUnit] = {}
-        self._unit_of = {name: unit for unit in units for name in unit.shapes}
-        # The single device's `.grad` tensors: when the last of a unit's is dropped, so is the unit's shard.
-        self._gradients: dict[Block, FsdpUnit] = {}
-        self._gradient_counts: Counter[FsdpUnit] = Counter()
-        self._written: dict[FsdpUnit, dict[str, None]] = {}
-        # Blocks that another stream may still be using, oldest first, and how many have ever been.
-        self._retired: deque[Block] = deque()
-        self.retirements = 0
+        """For each unit that is prefetched during forward, the unit that prefetches it."""
         self.syncs = True
-        """Whether this batch ends in an optimizer step."""
-        self._infers = False
+        """Whether the current batch ends in an optimizer step, and so reduces its gradients."""
+        self.retired_count = 0
+        """The number of blocks that have been retired so far, which marks a point in the device's work."""
+
+        self._unit_by_parameter: dict[str, FsdpUnit] = {}
+        for unit in units:
+            self._unit_by_parameter.update(dict.fromkeys(unit.shapes, unit))
+        self._is_wrapped = False
+        self._is_in_inference = False
+        # The single device's live `.grad` tensors, and how many of them each unit has.
+        self._unit_by_gradient: dict[Block, FsdpUnit] = {}
+        self._gradient_counts: Counter[FsdpUnit] = Counter()
+        self._added_gradients: dict[int, Block] = {}
+        self._names_with_gradients: dict[FsdpUnit, set[str]] = {}
+        # The blocks that another stream may still be using, oldest first.
+        self._retired: deque[Block] = deque()
+
+    # What a version of FSDP implements.
 
     @abstractmethod
-    def local_numel(self, unit: FsdpUnit) -> dict[str, int]:
-        """How many elements of each parameter the fullest rank updates."""
+    def local_numels(self, unit: FsdpUnit) -> dict[str, int]:
+        """Return how many elements of each of the unit's parameters the fullest rank updates, by name."""
 
     @abstractmethod
-    def shard_sizes(self, unit: FsdpUnit) -> dict[str, int]:
-        """The elements of each tensor that stores the unit's shard, padding included, by name."""
+    def shard_numels(self, unit: FsdpUnit) -> dict[str, int]:
+        """Return the elements of each tensor that stores the unit's shard, padding included, by the tensor's name."""
 
     @abstractmethod
     def wrap(self, unit: FsdpUnit) -> None:
-        """Replace a unit's "weights to wrap" by its shard."""
+        """Replace the unit's "weights to wrap" by its shard."""
+
+    def after_wrapping(self) -> None:
+        """Do what happens once, before the first batch of any kind."""
 
     @abstractmethod
-    def pre_forward(self, unit: FsdpUnit) -> None: ...
+    def start_batch(self) -> None:
+        """Forget the order in which the last batch ran the units."""
 
     @abstractmethod
-    def post_forward(self, unit: FsdpUnit) -> None: ...
+    def pre_forward(self, unit: FsdpUnit) -> None:
+        """Gather the unit's weights for its forward."""
 
     @abstractmethod
-    def recompute(self, unit: FsdpUnit) -> None: ...
+    def post_forward(self, unit: FsdpUnit) -> None:
+        """Release the unit's gathered weights, unless it keeps them for backward."""
 
     @abstractmethod
-    def pre_backward(self, unit: FsdpUnit) -> None: ...
+    def ensure_gathered(self, unit: FsdpUnit) -> None:
+        """Gather the unit's weights unless they are there already, as before its forward is recomputed."""
 
     @abstractmethod
-    def post_backward(self, unit: FsdpUnit) -> None: ...
+    def pre_backward(self, unit: FsdpUnit) -> None:
+        """Gather the unit's weights for its backward."""
 
     @abstractmethod
-    def end_backward(self, unfinished: list[FsdpUnit]) -> None: ...
+    def post_backward(self, unit: FsdpUnit) -> None:
+        """Deal with the unit's gathered weights and its "whole gradients" once its backward is over."""
 
     @abstractmethod
-    def start_step(self) -> None: ...
+    def end_backward(self, unfinished: list[FsdpUnit]) -> None:
+        """Finish the units that backward worked on to the very end, given innermost first, and then clean up."""
+
+    def drop_gradient_shard(self, unit: FsdpUnit) -> None:
+        """Let go of the unit's gradient shard, as when the optimizer clears the gradients."""
+        self.release("gradient shard", unit)
+
+    # The walk through the trace.
 
     def rewrite(self) -> list[Event]:
-        local_bytes = {
-            name: 0 if self.offloads(unit) else numel * unit.stored_itemsize
-            for unit in self.units
-            for name, numel in self.local_numel(unit).items()
-        }
-        events = list(with_local_optimizer(self.trace, local_bytes))
-        self._added = added_gradients(events)
-        ready = (each for each in events if type(each) is GradientReady and each.parameter.name in self._unit_of)
-        kept = {self._added.get(id(each)) for each in ready}
-        events = [event for event in events if not (type(event) is Free and event.block in kept)]
-        wrapped = False
-        static = is_static(self.trace)
-        step_is_forward = self.step_is_forward and not self.job.own_loop
-        hooked = with_hooks(events, self.units, step_is_forward=step_is_forward, prefetched_by=self.prefetched_by)
-        for event in events if static else hooked:
-            if isinstance(event, Hook):
-                getattr(self, event.name)(event.unit)
-            elif isinstance(event, EndOfBackward):
-                self.end_backward(event.unfinished)
-            elif isinstance(event, Alloc | Free) and self._is_sharded(event.block, "parameters"):
-                if not wrapped:
-                    wrapped = True
-                    self._wrap_all()
-            elif static:
-                self._static(event, local_bytes)
-            else:
-                self._step(event)
-        if static:
-            # Whatever the step does, it gathers each unit at some time.
-            largest = max(self.units, key=lambda unit: self.shard_numel(unit) * unit.compute_itemsize)
-            if largest.shards > 1:
-                self.hold("gathered weights", largest, self.whole_numel(largest) * largest.compute_itemsize)
-                self.release("gathered weights", largest)
-        self._end_step()
+        """Return the events of the fullest rank."""
+        local_bytes = self._local_bytes_by_parameter()
+        events = self._without_frees_of_added_gradients(with_local_optimizer(self.trace, local_bytes))
+        # The trace's `failure` does not say whether it holds a step, as that may be a failure of validation only.
+        if any(isinstance(event, Enter) for event in self.trace.events):
+            self._rewrite_steps(events)
+        else:
+            self._rewrite_static_terms(events, local_bytes)
+        self._end_batch()
         return self.events
 
-    def _wrap_all(self) -> None:
-        """Shard every unit. A GPU receives one at a time, and the host holds them all unless they are on meta."""
-        at_once = self.job.target.kind == "cpu" and not self.trace.meta_weights
-        for units in [self.units] if at_once else [[unit] for unit in self.units]:
-            for unit in units:
-                for shape in unit.shapes.values():
-                    self.hold("weights to wrap", unit, prod(shape) * unit.stored_itemsize, category="parameters")
-            for unit in units:
-                self.wrap(unit)
-        self.events.append(EmptyCache())
-        self.initialise()
+    def _local_bytes_by_parameter(self) -> dict[str, int]:
+        """Return how much of each sharded parameter the rank has on its device."""
+        local_bytes = {}
+        for unit in self.units:
+            is_on_host = self.offloads(unit)
+            for name, numel in self.local_numels(unit).items():
+                local_bytes[name] = 0 if is_on_host else numel * unit.stored_itemsize
+        return local_bytes
 
-    def initialise(self) -> None:
-        """What happens once, before the first batch of any kind."""
+    def _without_frees_of_added_gradients(self, events: list[Event]) -> list[Event]:
+        """Find the gradients that one device adds to a `.grad` and frees at once. A rank keeps those for longer."""
+        self._added_gradients = added_gradients(events)
+        kept = set()
+        for event in events:
+            is_sharded_gradient = type(event) is GradientReady and event.parameter.name in self._unit_by_parameter
+            if is_sharded_gradient and id(event) in self._added_gradients:
+                kept.add(self._added_gradients[id(event)])
+        return [event for event in events if not (type(event) is Free and event.block in kept)]
+
+    def _rewrite_steps(self, events: list[Event]) -> None:
+        hooks: dict[HookKind, Callable[[FsdpUnit], None]] = {
+            "pre_forward": self.pre_forward,
+            "post_forward": self.post_forward,
+            "recompute": self.ensure_gathered,
+            "pre_backward": self.pre_backward,
+            "post_backward": self.post_backward,
+        }
+        step_is_forward = self.step_is_forward and not self.job.own_loop
+        finder = HookFinder(self.units, step_is_forward=step_is_forward, prefetched_by=self.prefetched_by)
+        for event in finder.with_hooks(events):
+            if isinstance(event, UnitHook):
+                hooks[event.kind](event.unit)
+            elif isinstance(event, EndOfBackward):
+                self.end_backward(event.unfinished)
+            elif isinstance(event, (Alloc, Free)) and self._is_sharded(event.block, "parameters"):
+                self._wrap_all_once()
+            elif isinstance(event, Free) and event.block in self._unit_by_gradient:
+                self._forget_gradient(event.block)
+            else:
+                self._play(event)
+
+    def _rewrite_static_terms(self, events: list[Event], local_bytes: dict[str, int]) -> None:
+        """Shard a trace that holds no step, but only weights, gradients and optimizer state."""
+        for event in events:
+            if not isinstance(event, (Alloc, Free)):
+                self.events.append(event)
+            elif self._is_sharded(event.block, "parameters"):
+                self._wrap_all_once()
+            elif not self._is_sharded(event.block, "gradients"):
+                self.events.append(event)
+            elif isinstance(event, Alloc):
+                name = event.block.name
+                self.hold("gradient shard", self._unit_by_parameter[name], local_bytes[name], category="gradients")
+
+        # Whatever the step does, it gathers each unit at some time.
+        largest = max(self.units, key=lambda unit: self.shard_numel(unit) * unit.compute_itemsize)
+        if largest.shards > 1:
+            self.hold_briefly("gathered weights", largest, self.whole_numel(largest) * largest.compute_itemsize)
 
     def _is_sharded(self, block: Block, category: Category) -> bool:
-        return block.category == category and block.name in self._unit_of
+        """Return whether a block is of this category, and belongs to a parameter of some unit."""
+        return block.category == category and block.name in self._unit_by_parameter
 
-    def _static(self, event: Event, local_bytes: dict[str, int]) -> None:
-        if isinstance(event, Alloc) and self._is_sharded(event.block, "gradients"):
-            name = event.block.name
-            self.hold("gradient shard", self._unit_of[name], local_bytes[name], category="gradients")
-        elif not (isinstance(event, Free) and self._is_sharded(event.block, "gradients")):
-            self.events.append(event)
-
-    def _step(self, event: Event) -> None:
-        if isinstance(event, Free) and event.block in self._gradients:
-            unit = self._gradients.pop(event.block)
-            self._gradient_counts[unit] -= 1
-            if not self._gradient_counts[unit]:
-                self.drop_gradient_shard(unit)
+    def _wrap_all_once(self) -> None:
+        """Shard every unit. A GPU receives one at a time, and the host holds them all unless they are on meta."""
+        if self._is_wrapped:
             return
-        if isinstance(event, Step | Section):
-            self._end_step()
+        self._is_wrapped = True
+        if self.job.target.kind == "cpu" and not self.trace.meta_weights:
+            for unit in self.units:
+                self._hold_weights_to_wrap(unit)
+            for unit in self.units:
+                self.wrap(unit)
+        else:
+            for unit in self.units:
+                self._hold_weights_to_wrap(unit)
+                self.wrap(unit)
+        self.events.append(EmptyCache())
+        self.after_wrapping()
+
+    def _hold_weights_to_wrap(self, unit: FsdpUnit) -> None:
+        for shape in unit.shapes.values():
+            self.hold("weights to wrap", unit, prod(shape) * unit.stored_itemsize, category="parameters")
+
+    def _play(self, event: Event) -> None:
+        """Copy one of the trace's events, and do what FSDP does at that point."""
+        if isinstance(event, (Step, Section)):
+            self._end_batch()
         self.events.append(event)
         if isinstance(event, Section):
-            self._infers = "inference" in event.name
+            self._is_in_inference = event.name in _INFERENCE_SECTIONS
         elif isinstance(event, Step):
             self.syncs = event.syncs or self.trace.manual_optimization
-            self.start_step()
-        elif isinstance(event, Phase) and self._infers:
-            # Every batch but the first finds these gathered.
+            self.start_batch()
+        elif isinstance(event, Phase) and self._is_in_inference:
+            # Without a backward these units stay gathered, so every batch but the first finds them so.
             for unit in self.units:
                 if unit.reshard_after_forward is False and unit.shards > 1:
-                    self.recompute(unit)
-        elif isinstance(event, GradientReady) and event.parameter.name in self._unit_of:
-            name, block = event.parameter.name, event.block
-            unit = self._unit_of[name]
-            written = self._written.setdefault(unit, {})
-            if block and block.category == "gradients" and block not in self._gradients:
-                self._gradients[block] = unit
-                self._gradient_counts[unit] += 1
-                self.adopt("whole gradients", block, unit)
-            elif id(event) in self._added:
-                # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
-                self.adopt("whole gradients", self._added[id(event)], unit)
-            elif name not in written:
-                self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
-            written[name] = None
+                    self.ensure_gathered(unit)
+        elif isinstance(event, GradientReady) and event.parameter.name in self._unit_by_parameter:
+            self._take_over_gradient(event)
 
-    def _end_step(self) -> None:
-        # Without a backward some units stay gathered. The next batch takes them over, so they count as its own.
-        for unit in self.units if self._infers else ():
-            self.release("gathered weights", unit)
+    def _take_over_gradient(self, event: GradientReady) -> None:
+        """See to it that a parameter's new gradient is held among its unit's "whole gradients"."""
+        name = event.parameter.name
+        unit = self._unit_by_parameter[name]
+        names_with_gradients = self._names_with_gradients.setdefault(unit, set())
+        block = event.block
+        if block is not None and block.category == "gradients" and block not in self._unit_by_gradient:
+            self._unit_by_gradient[block] = unit
+            self._gradient_counts[unit] += 1
+            self.adopt("whole gradients", block, unit)
+        elif id(event) in self._added_gradients:
+            # One device adds this to the gradient that it has. A rank has only a shard to add it to, later.
+            self.adopt("whole gradients", self._added_gradients[id(event)], unit)
+        elif name not in names_with_gradients:
+            self.hold("whole gradients", unit, event.parameter.size_bytes, category="gradients")
+        names_with_gradients.add(name)
+
+    def _forget_gradient(self, gradient: Block) -> None:
+        """Note that the single device frees a `.grad`. With the last of a unit's, the unit's gradient shard goes."""
+        unit = self._unit_by_gradient.pop(gradient)
+        self._gradient_counts[unit] -= 1
+        if not self._gradient_counts[unit]:
+            self.drop_gradient_shard(unit)
+
+    def _end_batch(self) -> None:
+        if self._is_in_inference:
+            # Without a backward some units stay gathered. The next batch takes them over, so they count as its own.
+            for unit in self.units:
+                self.release("gathered weights", unit)
         # Lightning reads a flag that the ranks share before each training batch, which waits for the device.
-        self.wait()
+        self.wait_for_device()
 
-    def take_written(self, unit: FsdpUnit) -> list[str]:
-        """The unit's parameters that have been given a gradient since the last call."""
-        return list(self._written.pop(unit, ()))
+    # What the hooks are written with.
 
     def offloads(self, unit: FsdpUnit) -> bool:
-        """Whether the unit's shard leaves the device, which it cannot when the device is the host."""
+        """Return whether the unit's shard leaves the device, which it cannot when the device is the host."""
         return unit.offload and self.job.target.kind != "cpu"
 
     def shard_numel(self, unit: FsdpUnit) -> int:
-        return sum(self.shard_sizes(unit).values())
+        """Return the number of elements in one rank's shard of the unit, padding included."""
+        return sum(self.shard_numels(unit).values())
 
     def whole_numel(self, unit: FsdpUnit) -> int:
+        """Return the number of elements in the gathered unit, padding included."""
         return self.shard_numel(unit) * unit.shards
 
-    def keep_shard(self, unit: FsdpUnit) -> None:
-        if not self.offloads(unit):
-            for name, numel in self.shard_sizes(unit).items():
-                self.events.append(Alloc(Block(numel * unit.stored_itemsize, "parameters", unit.modules[0], name)))
+    def take_names_with_gradients(self, unit: FsdpUnit) -> set[str]:
+        """Return the names of the unit's parameters that have been given a gradient since the last call."""
+        return self._names_with_gradients.pop(unit, set())
 
     def hold(
         self, role: str, unit: FsdpUnit, size_bytes: int, *, category: Category = "communication", stream: int = 0
     ) -> None:
-        stream = stream if self.job.target.kind == "cuda" else 0
-        self.place(role, Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream), unit)
+        """Allocate a block for a unit and hold it. Reports show the role as part of the block's name."""
+        if self.job.target.kind != "cuda":
+            stream = 0
+        self.hold_block(role, Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream), unit)
+
+    def hold_briefly(self, role: str, unit: FsdpUnit, size_bytes: int, *, stream: int = 0) -> None:
+        """Allocate a block for a unit and free it at once."""
+        self.hold(role, unit, size_bytes, stream=stream)
+        self.release(role, unit)
 
     def retire(self, role: str, unit: FsdpUnit) -> None:
-        """Release what a second stream has used. At worst it can be reused only once the host has waited."""
+        """Release blocks that a second stream has used. At worst they can be reused only once the host has waited."""
         if self.job.target.kind != "cuda":
             self.release(role, unit)
-        for block in self.give_up(role, unit):
+            return
+        for block in self.disown(role, unit):
             self.events.append(Retire(block))
             self._retired.append(block)
-            self.retirements += 1
+            self.retired_count += 1
 
-    def wait(self, retirements: int | None = None) -> None:
-        """The host waits for the device to come to where this many blocks had been retired, or to catch up."""
-        later = 0 if retirements is None else self.retirements - retirements
-        while len(self._retired) > later:
+    def wait_for_device(self, until_retired_count: int | None = None) -> None:
+        """Free retired blocks, as when the host waits for the device.
+
+        The device catches up completely, or only to the point at which `retired_count` had the given value.
+        """
+        still_in_use = 0
+        if until_retired_count is not None:
+            still_in_use = self.retired_count - until_retired_count
+        while len(self._retired) > still_in_use:
             self.events.append(Free(self._retired.popleft()))
 
-    def drop_gradient_shard(self, unit: FsdpUnit) -> None:
-        self.release("gradient shard", unit)
-
-    def collective(self, unit: FsdpUnit, whole_bytes: int) -> None:
+    def run_collective(self, unit: FsdpUnit, whole_bytes: int) -> None:
         """Count the copy of the whole tensor that gloo works in (ProcessGroupGloo.cpp). NCCL needs none."""
         if self.job.target.kind == "cpu" and unit.shards > 1:
-            self.hold("copy in gloo", unit, whole_bytes)
-            self.release("copy in gloo", unit)
+            self.hold_briefly("copy in gloo", unit, whole_bytes)
 
-    def keep_gradient_shard(self, unit: FsdpUnit, numel: int) -> None:
-        """The end of a reduction: cast its output to the stored dtype, then keep it or add it to the last one."""
-        keep = not self.holds("gradient shard", unit)
-        role = "gradient shard" if keep else "new gradient shard"
-        if unit.reduce_itemsize != unit.stored_itemsize:
-            self.hold("reduced gradient", unit, numel * unit.reduce_itemsize, stream=REDUCE_STREAM)
-            self.collective(unit, numel * unit.shards * unit.reduce_itemsize)
-        self.hold(role, unit, numel * unit.stored_itemsize, category="gradients", stream=REDUCE_STREAM)
+    def keep_weight_shard(self, unit: FsdpUnit) -> None:
+        """Allocate the rank's shard of the unit's weights for the rest of the run, unless it is offloaded."""
+        if self.offloads(unit):
+            return
+        for name, numel in self.shard_numels(unit).items():
+            self.events.append(Alloc(Block(numel * unit.stored_itemsize, "parameters", unit.modules[0], name)))
+
+    def reduce_to_gradient_shard(self, unit: FsdpUnit, numel: int) -> None:
+        """Reduce gradients to a shard of `numel` elements in the stored dtype. Keep that, or add it to the last one."""
+        role = "new gradient shard" if self.holds("gradient shard", unit) else "gradient shard"
+        shard_bytes = numel * unit.stored_itemsize
+        whole_bytes = numel * unit.shards * unit.reduce_itemsize
         if unit.reduce_itemsize == unit.stored_itemsize:
-            self.collective(unit, numel * unit.shards * unit.reduce_itemsize)
-        self.release("reduced gradient", unit)
+            self.hold(role, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
+            self.run_collective(unit, whole_bytes)
+        else:
+            # The collective has an output of its own, which is then cast.
+            self.hold("reduced gradient", unit, numel * unit.reduce_itemsize, stream=REDUCE_STREAM)
+            self.run_collective(unit, whole_bytes)
+            self.hold(role, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
+            self.release("reduced gradient", unit)
         self.release("new gradient shard", unit)
