@@ -59,7 +59,7 @@ class FsdpRewriter(TraceRewriter, ABC):
         self.job = job
         self.parameters = {parameter.name: parameter for parameter in trace.parameters}
         self.prefetched_by: dict[FsdpUnit, FsdpUnit] = {}
-        """For each unit that is prefetched during forward, the unit that prefetches it."""
+        """The unit that prefetches each unit during forward, if any does."""
         self.syncs = True
         """Whether the current batch ends in an optimizer step, and so reduces its gradients."""
         self.retired_count = 0
