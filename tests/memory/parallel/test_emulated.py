@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_memsize._compat.lightning_script import deepspeed_strategy_without_deepspeed
-from tests.benchmarks import deepspeed_runs
+from tests.benchmarks import deepspeed_runs, strategy_runs
 from tests.benchmarks.strategy_runs import SGD, ddp, estimate_of, fsdp
 from tests.memory.parallel.emulated import Run, fsdp2, train
 
@@ -19,6 +19,18 @@ RUNS = {
     "fsdp": Run(fsdp(), **SIZES),
     "fsdp accumulate": Run(fsdp(), accumulate=4, uneven=True, **SIZES),
     "fsdp2": fsdp2(**SIZES),
+}
+# Each DDP run with the recorded error of its `peak_bytes`. The estimate leaves out the first bucket once that is
+# replaced, but the emulator's steps are so fast that NCCL's watchdog still holds it (tests/benchmarks/README.md).
+DDP_RUNS = {
+    "ddp small": (RUNS["ddp"], -0.202),
+    "ddp": (strategy_runs.RUNS["ddp"], -0.127),
+    "ddp sgd": (strategy_runs.RUNS["ddp sgd"], -0.229),
+    "ddp view": (strategy_runs.RUNS["ddp view"], -0.098),
+    "ddp accumulate": (strategy_runs.RUNS["ddp accumulate"], -0.121),
+    "ddp static": (strategy_runs.RUNS["ddp static"], -0.124),
+    # This one never replaces its buckets.
+    "ddp unused": (strategy_runs.RUNS["ddp unused"], 0.0),
 }
 # The estimate is for the fullest rank, which in these is not the recorded one.
 ANOTHER_RANK = {"1 offload": 0.10, "2 offload small": 0.07}
@@ -30,6 +42,18 @@ def test_sharded_peaks_on_a_device_that_lags(name):
     result, peaks = estimate_of(RUNS[name]), train(RUNS[name])
     assert result.peak_bytes == pytest.approx(peaks["allocated"], rel=0.03)
     assert result.reserved_bytes == pytest.approx(peaks["reserved"], rel=0.1)
+
+
+@pytest.mark.cuda(card="A100", count=4, lag=True)
+@pytest.mark.parametrize("name", DDP_RUNS)
+def test_ddp_peaks_have_their_recorded_error_and_required_covers_it(name):
+    run, recorded_error = DDP_RUNS[name]
+    result = estimate_of(run)
+    peaks = train(run)
+    assert result.peak_bytes / peaks["allocated"] - 1 == pytest.approx(recorded_error, abs=0.005)
+    # The terms that are there for other purposes must not be what covers the bucket.
+    other_bytes = result.overhead["context"] + result.overhead["nccl"] + result.overhead["margin"]
+    assert result.required_bytes - other_bytes >= peaks["allocated"]
 
 
 @pytest.mark.cuda(card="A100", count=4, lag=True)
