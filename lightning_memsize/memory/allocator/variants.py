@@ -29,7 +29,8 @@ def variants_of(trace: Trace) -> list[Variant]:
         # Each of these blocks is then freed twice, and `sections_of` drops the second Free.
         freed_at_once = [Free(event.block) if type(event) is Retire else event for event in trace.events]
         variants.append(Variant(replace(trace, events=freed_at_once)))
-        if Section("inference") in trace.events:
+        has_inference = any(type(event) is Section and event.name == "inference" for event in trace.events)
+        if has_inference:
             variants.append(Variant(trace, device_lags=True))
     return variants
 
