@@ -1,76 +1,121 @@
-"""One run on several devices, side by side."""
+"""The report that compares one run on several devices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich.text import Text
 
 from lightning_memsize.records.figures import Figures, Limits
 from lightning_memsize.report import details, summary
-from lightning_memsize.report.lines import Cell, header, join_sections, literal, paragraph, table, write
-from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, settings, verdict_of
+from lightning_memsize.report.lines import Cell, bold_row, bullet, join_sections, literal, paragraph, print_lines, table
+from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, heading_subject, run_settings, verdict_of
 from lightning_memsize.units import format_bytes
 
 
 def show_comparison(
     estimates: Sequence[Figures], limits: Sequence[Limits], layers: int = 0, formulas: bool = False
 ) -> None:
+    """Print a table with a row for each device, then the advice for each device, and the notes.
+
+    `estimates` and `limits` have an entry for each device. The per-layer table down to depth `layers` and the rules of
+    thumb are shown for the first device only.
+    """
+    sections = [_heading(estimates), _comparison_table(estimates, limits), _legend(limits)]
+    for estimate in estimates:
+        sections.append(_under_device_name(estimate, summary.advice(estimate)))
     first = estimates[0]
-    kind = "Partial estimate (see the notes)" if any(one.method == "partial" for one in estimates) else "Memory"
-    is_alike = len({settings(each) for each in estimates}) == 1
-    heading = paragraph(f"{kind} per device for {settings(first)}.") if is_alike else []
-    heading += [
-        line for each in estimates if not is_alike for line in paragraph(f"On {each.device}: {settings(each)}.")
-    ]
-    sections = [heading, _table(estimates, limits), _legend(limits)]
-    sections += [_on(estimate, summary.advice(estimate)) for estimate in estimates]
     if layers:
-        sections += [_on(first, details.layer_table(first, layers)), _on(first, details.largest_tensors(first))]
+        sections.append(_under_device_name(first, details.layer_table(first, layers)))
+        sections.append(_under_device_name(first, details.largest_tensors(first)))
     if formulas:
-        sections.append(_on(first, details.rules_of_thumb(first)))
-    write(join_sections([*sections, _notes(estimates)]))
+        sections.append(_under_device_name(first, details.rules_of_thumb(first)))
+    sections.append(_notes(estimates))
+    print_lines(join_sections(sections))
 
 
-def _table(estimates: Sequence[Figures], limits: Sequence[Limits]) -> list[Text]:
-    columns: dict[str, list[Any]] = {
-        "Largest batch": [each.largest_batch_size for each in limits],
-        "Max length": [each.longest_sequence for each in limits],
-        "Max image": [
-            each.largest_image and each.largest_image[0] and "{}x{}".format(*each.largest_image) for each in limits
-        ],
-        "Devices": [each.fewest_devices for each in limits],
-    }
-    columns = {title: cells for title, cells in columns.items() if "Max" not in title or set(cells) != {None}}
-    rows: list[list[Cell]] = [[*header("Device", "Verdict", "Required", "Available", *columns)]]
-    for estimate, *cells in zip(estimates, *columns.values(), strict=True):
+def _heading(estimates: Sequence[Figures]) -> list[Text]:
+    """Return the run's settings: once if they are the same on all devices, and otherwise for each device."""
+    distinct_settings = {run_settings(estimate) for estimate in estimates}
+    if len(distinct_settings) == 1:
+        is_partial = any(estimate.method == "partial" for estimate in estimates)
+        return paragraph(f"{heading_subject(is_partial=is_partial)} per device for {run_settings(estimates[0])}.")
+    lines = []
+    for estimate in estimates:
+        lines += paragraph(f"On {estimate.device}: {run_settings(estimate)}.")
+    return lines
+
+
+def _comparison_table(estimates: Sequence[Figures], limits: Sequence[Limits]) -> list[Text]:
+    limit_columns = _limit_columns(limits)
+    rows = [bold_row("Device", "Verdict", "Required", "Available", *limit_columns)]
+    for estimate, *limit_cells in zip(estimates, *limit_columns.values(), strict=True):
         verdict = verdict_of(estimate)
-        rows.append(
-            [
-                estimate.device,
-                literal(VERDICTS[verdict], VERDICT_STYLES[verdict]),
-                *map(format_bytes, (estimate.required_bytes, estimate.budget_bytes)),
-                *("unknown" if cell is None else str(cell or "none") for cell in cells),
-            ]
-        )
-    return table(rows, "<<>>" + ">" * len(columns))
+        row: list[Cell] = [
+            estimate.device,
+            literal(VERDICTS[verdict], VERDICT_STYLES[verdict]),
+            format_bytes(estimate.required_bytes),
+            format_bytes(estimate.budget_bytes),
+            *limit_cells,
+        ]
+        rows.append(row)
+    return table(rows, "<<>>" + ">" * len(limit_columns))
+
+
+def _limit_columns(limits: Sequence[Limits]) -> dict[str, list[str]]:
+    """Return the cells of each column of limits, by title. Length and image size appear only if known on a device."""
+    columns = {"Largest batch": [_limit_cell(limit.largest_batch_size) for limit in limits]}
+    if any(limit.longest_sequence is not None for limit in limits):
+        columns["Max length"] = [_limit_cell(limit.longest_sequence) for limit in limits]
+    if any(limit.largest_image is not None for limit in limits):
+        columns["Max image"] = [_image_cell(limit.largest_image) for limit in limits]
+    columns["Devices"] = [_limit_cell(limit.fewest_devices) for limit in limits]
+    return columns
+
+
+def _limit_cell(limit: int | None) -> str:
+    """Return a field of `Limits` as text. Such a field is None where unknown, and 0 where nothing fits."""
+    if limit is None:
+        return "unknown"
+    if limit == 0:
+        return "none"
+    return str(limit)
+
+
+def _image_cell(image_size: tuple[int, int] | None) -> str:
+    if image_size is None:
+        return "unknown"
+    height, width = image_size
+    if height == 0:
+        return "none"
+    return f"{height}x{width}"
 
 
 def _legend(limits: Sequence[Limits]) -> list[Text]:
-    strategies = " or ".join(dict.fromkeys(each.fewest_devices_with for each in limits if each.fewest_devices_with))
-    several = f" More than one needs {strategies}." if strategies else ""
-    return paragraph(
-        f"Each limit holds with all else as it is. Devices are the fewest that fit this batch on each.{several}"
-    )
+    text = "Each limit holds with all else as it is. Devices are the fewest that fit this batch on each."
+    strategies = [limit.fewest_devices_with for limit in limits if limit.fewest_devices_with]
+    if strategies:
+        distinct_strategies = dict.fromkeys(strategies)
+        text += f" More than one needs {' or '.join(distinct_strategies)}."
+    return paragraph(text)
 
 
-def _on(estimate: Figures, section: list[Text]) -> list[Text]:
-    return [literal(f"On {estimate.device}:"), *section] if section else []
+def _under_device_name(estimate: Figures, section: list[Text]) -> list[Text]:
+    """Return the section below a line that names the estimate's device. An empty section stays empty."""
+    if not section:
+        return []
+    return [literal(f"On {estimate.device}:"), *section]
 
 
 def _notes(estimates: Sequence[Figures]) -> list[Text]:
-    """Each note once, with the devices that it holds for unless that is all of them."""
+    """Return each note once, with the devices that it holds for unless it holds for all."""
+    all_notes: list[str] = []
+    for estimate in estimates:
+        all_notes += estimate.notes
+
     lines = []
-    for note in dict.fromkeys(note for estimate in estimates for note in estimate.notes):
+    for note in dict.fromkeys(all_notes):
         devices = [estimate.device for estimate in estimates if note in estimate.notes]
-        lines += paragraph(note if len(devices) == len(estimates) else f"{', '.join(devices)}: {note}", "- ", "  ")
+        if len(devices) == len(estimates):
+            lines += bullet(note)
+        else:
+            lines += bullet(f"{', '.join(devices)}: {note}")
     return lines

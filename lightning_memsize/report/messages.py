@@ -1,4 +1,8 @@
-"""What planning says about a choice of batch size, in notes and warnings."""
+"""The notes, warnings and errors of planning: about the batch size, the data that was seen, and a run that is too big.
+
+A `role` names a loop: "fit" for training, "validation" for the validation inside a fit, or "validate", "test" or
+"predict" for the Trainer's other calls.
+"""
 
 from collections.abc import Sequence
 
@@ -10,6 +14,8 @@ from lightning_memsize.report.wording import shortfall
 from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
+CUT_SHORT = "Planning reached its time_limit, so other batch sizes and changes may not have been tried."
+# What can limit the batch size, other than the device's memory.
 _CEILINGS = {
     "max_batch_size": "max_batch_size",
     "host": "the host's memory, which must hold the batches that the loader has ready",
@@ -20,108 +26,190 @@ _CEILINGS = {
 
 
 def changed(role: str, choice: BatchChoice, accumulation: int, ranks: int, *, is_same: bool = True) -> str:
-    """What became of the batch size. `accumulation` is the requested one. `is_same`: nothing is in doubt."""
-    name = "" if role == "fit" else "validation " if role == "validate" else f"{role} "
-    sizes = f"from {choice.requested} to {choice.batch_size}"
-    before, after = (size * accumulation * ranks for size in (choice.requested, choice.batch_size * choice.factor))
-    effect = f", so the effective batch {f'stays {before}' if choice.exact else f'changed from {before} to {after}'}"
-    effect = effect if role == "fit" and (is_same or not choice.exact) else ""
-    cut = (
-        f"A {name}batch of {choice.batch_size} like the planned one is cut into {choice.micro_batches} micro-batches "
-        f"of up to {choice.step_size}{', whose gradients are added up' if role == 'fit' else ''}"
-    )
+    """Return the note that a loop's loader was resized, that its batches are cut into micro-batches, or both.
+
+    Args:
+        role: The loop.
+        choice: The requested batch size and what takes its place.
+        accumulation: The requested number of batches for gradient accumulation.
+        ranks: The world size.
+        is_same: Whether no reason is known why the result could differ. Only then does the note say that the effective
+            batch stays the same.
+    """
+    effect = ""
+    if role == "fit":
+        effect = _effective_batch_clause(choice, accumulation * ranks, is_same=is_same)
+
     if not choice.resizes:
-        return f"{cut}{effect}."
+        return f"{_cutting_clause(role, choice)}{effect}."
+    resizing = _resizing_sentence(role, choice, accumulation, effect)
+    if choice.cuts:
+        return f"{resizing} {_cutting_clause(role, choice)}."
+    return resizing
+
+
+def _effective_batch_clause(choice: BatchChoice, batches_per_update: int, *, is_same: bool) -> str:
+    """Return the end of a sentence on the samples in one optimizer step, which is empty if it could mislead."""
+    before = choice.requested * batches_per_update
+    after = choice.batch_size * choice.factor * batches_per_update
+    if not choice.exact:
+        return f", so the effective batch changed from {before} to {after}"
+    if is_same:
+        return f", so the effective batch stays {before}"
+    return ""
+
+
+def _cutting_clause(role: str, choice: BatchChoice) -> str:
+    clause = (
+        f"A {_batch_noun(role)} of {choice.batch_size} like the planned one is cut into {choice.micro_batches} "
+        f"micro-batches of up to {choice.step_size}"
+    )
+    if role == "fit":
+        clause += ", whose gradients are added up"
+    return clause
+
+
+def _resizing_sentence(role: str, choice: BatchChoice, accumulation: int, effect: str) -> str:
+    sizes = f"from {choice.requested} to {choice.batch_size}"
     if role != "fit":
-        resized = f"The {name}batch size was changed {sizes}."
-    elif choice.factor == 1:
-        resized = f"The batch size was changed {sizes}{effect}. The learning rate was not."
-    else:
-        raised = f"accumulation from {accumulation} to {accumulation * choice.factor}"
-        resized = f"The batch size was scaled {sizes} and {raised}{effect}."
-    return f"{resized} {cut}." if choice.cuts else resized
+        return f"The {_batch_noun(role)} size was changed {sizes}."
+    if choice.factor == 1:
+        return f"The batch size was changed {sizes}{effect}. The learning rate was not."
+    accumulations = f"from {accumulation} to {accumulation * choice.factor}"
+    return f"The batch size was scaled {sizes} and accumulation {accumulations}{effect}."
+
+
+def _batch_noun(role: str) -> str:
+    if role == "fit":
+        return "batch"
+    if role == "validate":
+        return "validation batch"
+    return f"{role} batch"
 
 
 def ceiling(name: str) -> str:
+    """Return the note that something other than the device's memory has limited the batch size."""
     return f"The batch was kept from growing further by {_CEILINGS[name]}."
 
 
 def larger_batch(shape: Sequence[int], required_bytes: float, budget_bytes: int, *, in_validation: bool) -> str:
-    needs, has, gap = map(format_bytes, (required_bytes, budget_bytes, required_bytes - budget_bytes))
+    """Return the warning for a batch of the live run that is larger than planned and is predicted not to fit."""
+    batch = "validation batch" if in_validation else "batch"
+    dimensions = "x".join(map(str, shape))
     return (
-        f"This {'validation ' if in_validation else ''}batch ({'x'.join(map(str, shape))}) is larger than planned, and "
-        f"is predicted not to fit: it needs {needs} and has {has}, short by {gap}. Pass such a batch as example_batch= "
-        "to plan for it."
+        f"This {batch} ({dimensions}) is larger than planned, and is predicted not to fit: it "
+        f"{_shortage_clause(required_bytes, budget_bytes)}. Pass such a batch as example_batch= to plan for it."
     )
 
 
-def _extent(seen: int, total: int) -> str:
-    return f"all {seen:,}" if seen >= total else f"{seen:,} of {total:,}"
+def short_on(rank: int, required_bytes: int, budget_bytes: int) -> str:
+    """Return the note that the run does not fit on this rank."""
+    return f"Rank {rank} {_shortage_clause(required_bytes, budget_bytes)}."
+
+
+def _shortage_clause(required_bytes: float, budget_bytes: int) -> str:
+    needs = format_bytes(required_bytes)
+    has = format_bytes(budget_bytes)
+    return f"needs {needs} and has {has}, short by {format_bytes(required_bytes - budget_bytes)}"
 
 
 def worst_batch(seen: int, total: int, worst: Figures, first: Figures, *, summed: bool) -> str:
-    kind = "the largest batch that the run can expect" if summed else "a batch of the largest"
+    """Return the note that samples vary in shape, with the peaks of the first batch and of the worst.
+
+    `seen` of the `total` samples were read. `summed` says that a batch is as large as its samples together, and is not
+    padded to the largest of them.
+    """
+    worst_case = "the largest batch that the run can expect" if summed else "a batch of the largest"
     return (
-        f"Sample shapes vary ({_extent(seen, total)} samples seen). The first batch peaks at "
-        f"{format_bytes(first.peak_bytes)}, and this plan is for the worst case, {kind}: "
+        f"Sample shapes vary ({_share_seen(seen, total)} samples seen). The first batch peaks at "
+        f"{format_bytes(first.peak_bytes)}, and this plan is for the worst case, {worst_case}: "
         f"{format_bytes(worst.peak_bytes)}."
     )
 
 
 def partly_seen(seen: int, total: int) -> str:
-    return f"{_extent(seen, total)} samples were seen. If others are larger, raise scan_items or pass example_batch."
+    """Return the note that the samples which were not read may be larger than those which were."""
+    share = _share_seen(seen, total)
+    return f"{share} samples were seen. If others are larger, raise scan_items or pass example_batch."
+
+
+def _share_seen(seen: int, total: int) -> str:
+    if seen >= total:
+        return f"all {seen:,}"
+    return f"{seen:,} of {total:,}"
 
 
 def fragmentation(estimate: Figures, expandable: Figures, config: str) -> str:
+    """Return the note on what fragmentation costs. `expandable` is the estimate with the allocator set to `config`."""
+    gain = "which leaves room for a larger batch" if estimate.fits else "and fits"
     return (
         f"Fragmentation takes {format_bytes(estimate.overhead['fragmentation'])}. With "
-        f"PYTORCH_CUDA_ALLOC_CONF={config} the run needs {format_bytes(expandable.required_bytes)}"
-        + (", which leaves room for a larger batch." if estimate.fits else ", and fits.")
+        f"PYTORCH_CUDA_ALLOC_CONF={config} the run needs {format_bytes(expandable.required_bytes)}, {gain}."
     )
 
 
 def fp16_assumed(gpu: str) -> str:
+    """Return the note that a Trainer on a CPU, which reports bf16-mixed, is planned as 16-mixed for this GPU."""
     return (
         f"This plan is for 16-mixed, since {gpu} has no native bfloat16. On a CPU, Lightning runs 16-mixed as "
         "bf16-mixed and does not say which was asked for."
     )
 
 
-def short_on(rank: int, required_bytes: int, budget_bytes: int) -> str:
-    needs, has, gap = map(format_bytes, (required_bytes, budget_bytes, required_bytes - budget_bytes))
-    return f"Rank {rank} needs {needs} and has {has}, short by {gap}."
-
-
 def hopeless(smallest: Figures) -> str:
+    """Return the error for a run that fits at no batch size. `smallest` is the estimate at the smallest one."""
     if smallest.method == "partial":
         return f"No batch size helps: the weights and their training state do not fit. {shortfall(smallest)}"
     return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
 
 
 def by_hand(obstacle: str, choices: dict[str, BatchChoice], accumulation: int | None) -> str:
-    """What to set by hand. `accumulation` is the requested one, or None where it has no effect."""
+    """Return the warning that the batch size could not be changed, with the settings for the user to make.
+
+    `choices` has the choice for each role. `accumulation` is the Trainer's `accumulate_grad_batches`, or None where
+    that setting has no effect.
+    """
     settings = []
     for role, choice in choices.items():
-        if choice.resizes:
-            settings.append(f"{'the validation ' if role == 'validation' else ''}batch_size={choice.batch_size}")
-            if role == "fit" and choice.factor > 1:
-                by_trainer = accumulation and f"accumulate_grad_batches={accumulation * choice.factor}"
-                settings.append(by_trainer or f"accumulate {choice.factor} times as many batches")
-    advice = f" Set {' and '.join(settings)} by hand." if settings else ""
-    return f"The batch size was left as it is, because {obstacle}.{advice}"
+        if not choice.resizes:
+            continue
+        if role == "validation":
+            settings.append(f"the validation batch_size={choice.batch_size}")
+        else:
+            settings.append(f"batch_size={choice.batch_size}")
+        if role == "fit" and choice.factor > 1:
+            settings.append(_accumulation_setting(accumulation, choice.factor))
+
+    warning = f"The batch size was left as it is, because {obstacle}."
+    if settings:
+        warning += f" Set {' and '.join(settings)} by hand."
+    return warning
 
 
-CUT_SHORT = "Planning reached its time_limit, so other batch sizes and changes may not have been tried."
+def _accumulation_setting(accumulation: int | None, factor: int) -> str:
+    if accumulation is None:
+        return f"accumulate {factor} times as many batches"
+    return f"accumulate_grad_batches={accumulation * factor}"
 
 
 def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
-    """The fix that fits with the least change to the experiment, for a warning that is read without the report."""
+    """Return a sentence with the fix that fits and changes the experiment least, which is empty if no fix fits.
+
+    The sentence is for a warning that is read without the report. A fix that only changes batch sizes is preferred.
+    """
     fitting = [fix for fix in fixes if fix.estimate.fits]
+    if not fitting:
+        return ""
     for fix in fitting:
-        if all(each.kind in ("batch", "validation_batch") for each in fix.settings):
-            return f"Use {worded(fix).setting}" + (', or pass action="scale".' if can_scale else ".")
-    return f"It would fit with {worded(fitting[0]).setting}." if fitting else ""
+        changes_only_batch_sizes = all(setting.kind in ("batch", "validation_batch") for setting in fix.settings)
+        if not changes_only_batch_sizes:
+            continue
+        if can_scale:
+            return f'Use {worded(fix).setting}, or pass action="scale".'
+        return f"Use {worded(fix).setting}."
+    return f"It would fit with {worded(fitting[0]).setting}."
 
 
 def partial_estimate(cause: Note) -> str:
+    """Return the warning that the estimate is partial, with the reason."""
     return f"The memory estimate is partial. {sentence(cause)}"

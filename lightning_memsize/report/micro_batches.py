@@ -1,18 +1,22 @@
-"""What is said about micro-batches: how their result may differ, and what became of running out of memory."""
+"""The warnings and errors about micro-batches: how their result may differ, and recovery from running out of memory."""
 
 from collections.abc import Sequence
 
 from lightning_memsize.records.additivity import Caveat, ValueKey
 
 NOT_RECOVERED = "MemSize: The run cannot go on in smaller micro-batches"
+# The reasons that `not_recovered` can be given.
 ONE_SAMPLE = "not even one sample fits"
 LEAKING = "memory is leaking, and has left no room for one sample"
 OUTSIDE_THE_STEP = "memory ran out outside the forward and backward passes, which alone they make smaller"
+
 COMMUNICATES_UNFORESEEN = (
     "This step communicates with other ranks, which it had not done before, in a batch that this rank has cut into "
     "micro-batches on its own. The ranks would hang. Communicate in a batch hook or with self.log(sync_dist=True), or "
     "do so from the first batch on."
 )
+
+# The reason for each kind of `Caveat`. `_caveat_reason` fills in the fields.
 _CAVEATS = {
     "batch_norm": "BatchNorm now takes its statistics from {size} samples in place of {whole}",
     "state": "{names} updated{at} for each micro-batch, and not once for the batch",
@@ -30,56 +34,89 @@ _CAVEATS = {
     "random": "random draws, such as dropout's, fall differently",
     "shared_gradient": "a weight that is shared under reentrant checkpointing may have lost a part of one gradient",
 }
-_CERTAIN = frozenset({"batch_norm", "state", "compares", "not_mean", "edited_loss", "random"})
+# The kinds of caveat with which the result is sure to differ.
+_CERTAIN_CAVEATS = frozenset({"batch_norm", "state", "compares", "not_mean", "edited_loss", "random"})
+# The most names that a reason lists. The others are only counted.
 _MOST_NAMED = 8
+# The name of each loop whose role is not its name.
+_LOOP_NAMES = {"fit": "training", "validate": "validation", "predict": "prediction"}
 
 
 def differs(size: int, whole: int, caveats: Sequence[Caveat], *, is_resized: bool = False) -> str:
-    """Return one reason of each kind why a batch of `whole` samples gives another result at this size."""
-    reasons = []
-    for kind in dict.fromkeys(caveat.kind for caveat in caveats):
-        alike = [caveat for caveat in caveats if caveat.kind == kind]
-        subjects = list(dict.fromkeys(caveat.subject for caveat in alike))
-        names = _listed([f"`{subject}`" for subject in subjects]) + (" is" if len(subjects) == 1 else " are")
-        at = f" at {alike[0].line}" if alike[0].line else ""
-        reasons.append(_CAVEATS[kind].format(names=names, subjects=_listed(subjects), at=at, size=size, whole=whole))
-    verb = "will" if any(caveat.kind in _CERTAIN for caveat in caveats) else "may"
+    """Return the warning that a batch of `whole` samples may give another result when run `size` samples at a time.
+
+    The warning has one reason for each kind of caveat. `is_resized` says that the smaller batches come from a resized
+    loader, and not from cutting a batch inside the step.
+    """
+    caveats_by_kind: dict[str, list[Caveat]] = {}
+    for caveat in caveats:
+        caveats_by_kind.setdefault(caveat.kind, []).append(caveat)
+    reasons = [_caveat_reason(same_kind, size, whole) for same_kind in caveats_by_kind.values()]
+
+    is_certain = any(kind in _CERTAIN_CAVEATS for kind in caveats_by_kind)
+    verb = "will" if is_certain else "may"
     unit = "batches" if is_resized else "micro-batches"
     return f"In {unit} of {size}, the result {verb} differ from that of the unscaled run: {'; '.join(reasons)}."
 
 
+def _caveat_reason(same_kind: list[Caveat], size: int, whole: int) -> str:
+    """Return one reason for several caveats of one kind, with all their subjects and the source line of the first."""
+    first = same_kind[0]
+    subjects = list(dict.fromkeys(caveat.subject for caveat in same_kind))
+    quoted_subjects = [f"`{subject}`" for subject in subjects]
+    verb = "is" if len(subjects) == 1 else "are"
+    return _CAVEATS[first.kind].format(
+        names=f"{_listed(quoted_subjects)} {verb}",
+        subjects=_listed(subjects),
+        at=f" at {first.line}" if first.line else "",
+        size=size,
+        whole=whole,
+    )
+
+
 def _listed(names: list[str]) -> str:
+    """Return the names as ``a, b and c``."""
     if len(names) > _MOST_NAMED:
         names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    parts = [", ".join(names[:-1]), names[-1]]
+    return " and ".join(part for part in parts if part)
 
 
 def value_name(key: ValueKey, step: str) -> str:
-    """Return a value of the step as the user's code has it."""
-    if key[0] == "log":
-        return f"self.log({key[1]!r})" if len(key) == 2 else f"self.log({key[1]!r}, batch_size=...)"
-    return f"{step}()" + "".join(f"[{part!r}]" for part in key[1:])
+    """Return a value that the step logs or returns as the user's code has it, such as ``training_step()['loss']``."""
+    source, *path = key
+    if source != "log":
+        subscripts = "".join(f"[{part!r}]" for part in path)
+        return f"{step}(){subscripts}"
+    if len(path) == 1:
+        return f"self.log({path[0]!r})"
+    return f"self.log({path[0]!r}, batch_size=...)"
 
 
 def recovered(role: str, step: int, phase: str, size: int, whole: int) -> str:
-    name = {"fit": "training", "validate": "validation", "predict": "prediction"}.get(role, role)
-    again = f"in micro-batches of up to {size} of its {whole} samples" if size < whole else "with the cache emptied"
+    """Return the warning that a batch of `whole` samples ran out of memory, and then ran `size` samples at a time."""
+    loop = _LOOP_NAMES.get(role, role)
+    how = "with the cache emptied"
+    if size < whole:
+        how = f"in micro-batches of up to {size} of its {whole} samples"
     return (
-        f"A {name} batch ran out of memory in {phase} at step {step}, and was run again {again}. No sample was "
+        f"A {loop} batch ran out of memory in {phase} at step {step}, and was run again {how}. No sample was "
         "skipped. Later recoveries are only counted, under memsize/recoveries."
     )
 
 
 def not_recovered(obstacle: str) -> str:
+    """Return the note for an out-of-memory error from which smaller micro-batches cannot recover."""
     return f"{NOT_RECOVERED}: {obstacle}."
 
 
 def uncuttable(refusal: str | None) -> str:
-    """`refusal` is the error that the step raised on a micro-batch, if it was given one."""
+    """Return why a batch cannot be cut. `refusal` is the error that the step raised on a micro-batch, if it got one."""
     if refusal:
         return f"the step fails on a part of its batch, with {refusal.rstrip('.')}"
     return "this batch cannot be cut, as the step needs it whole or one of its tensors has no row for each sample"
 
 
 def runs_whole(refusal: str) -> str:
+    """Return the warning that batches run whole from now on, because the step raised `refusal` on a micro-batch."""
     return f"Batches are no longer cut and may not fit, because {uncuttable(refusal)}."

@@ -1,4 +1,7 @@
-"""A spinner for work that takes a while. It imports neither torch nor Lightning, whose loading it may be for."""
+"""A spinner for work that takes a while.
+
+This module imports neither torch nor Lightning, because the spinner is also shown while they load.
+"""
 
 import os
 import sys
@@ -9,25 +12,36 @@ from contextlib import AbstractContextManager, contextmanager
 
 @contextmanager
 def progress(activity: str, *, after_seconds: float = 0.0) -> Iterator[None]:
-    """Show the activity and the time so far, on a terminal only. It leaves nothing behind."""
-    if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
+    """Show the activity and the time so far, if stderr is a terminal, and erase both when the block ends.
+
+    Nothing is shown for a block that ends within `after_seconds`.
+    """
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    if not is_terminal:
         yield
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    # Redirection stays off, as whatever is imported meanwhile would keep rich's proxy for its log handlers.
     display = Progress(
-        *columns, console=Console(file=sys.stderr), transient=True, redirect_stdout=False, redirect_stderr=False
+        SpinnerColumn("line"),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        console=Console(file=sys.stderr),
+        transient=True,
+        # With redirection, whatever is imported meanwhile would keep rich's proxy for its log handlers.
+        redirect_stdout=False,
+        redirect_stderr=False,
     )
     display.add_task(activity, total=None)
-    timer, process = threading.Timer(after_seconds, display.start), os.getpid()
+    owner_pid = os.getpid()
+    timer = threading.Timer(after_seconds, display.start)
     timer.start()
     try:
         yield
     finally:
-        if os.getpid() == process:  # A fork that goes on with a script passes through here.
+        # A forked child that goes on with the user's script also leaves this block, but the spinner is its parent's.
+        if os.getpid() == owner_pid:
             timer.cancel()
             timer.join()
             if display.live.is_started:
@@ -35,5 +49,5 @@ def progress(activity: str, *, after_seconds: float = 0.0) -> Iterator[None]:
 
 
 def while_planning() -> AbstractContextManager[None]:
-    """Most plans are ready too soon to need one."""
+    """Return the spinner for planning. It starts late, because most plans are ready too soon to need one."""
     return progress("Planning memory", after_seconds=2.0)
