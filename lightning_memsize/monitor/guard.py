@@ -1,4 +1,4 @@
-"""Keeps the monitor's own failures away from the run."""
+"""Keeping the monitor's own failures from ending the user's run."""
 
 import warnings
 from collections.abc import Callable
@@ -9,18 +9,28 @@ from lightning_memsize.errors import MemSizeWarning
 P = ParamSpec("P")
 T = TypeVar("T")
 
+MEASURING = "Measuring memory"
+"""The name under which a `Guard` runs a meter."""
+
 
 def warn(message: str) -> None:
+    """Issue a MemSizeWarning."""
     warnings.warn(message, MemSizeWarning, stacklevel=2)
 
 
 class Guard:
-    """Runs named parts. A part that raises is reported once, and is not run again."""
+    """Runs named parts of the monitor. A part that raises is reported once, and is not run again.
+
+    A part's name opens the warning, so it is a phrase such as "Measuring memory". Stored pickles of the callback name
+    this class and its attribute `failed`, so neither can be renamed or moved.
+    """
 
     def __init__(self) -> None:
         self.failed: set[str] = set()
+        """The names of the parts that are switched off."""
 
     def run(self, part: str, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Return the result of `work(*args, **kwargs)`, or None if that raises or the part is already switched off."""
         if part in self.failed:
             return None
         try:
@@ -30,8 +40,12 @@ class Guard:
             return None
 
     def switch_off(self, part: str, error: Exception) -> None:
-        """For code in every step, which catches the error itself to save a call."""
+        """Switch a part off and warn of its error.
+
+        Code that runs in every step catches its own errors and calls this method, which saves it a call of `run`.
+        """
         if isinstance(error, MemSizeWarning):
-            raise error  # The user's filters turned it into an error.
+            # The part did not fail: the user's filters turned one of its warnings into an error.
+            raise error
         self.failed.add(part)
         warn(f"{part} failed and is switched off; the run goes on. {type(error).__name__}: {error}")

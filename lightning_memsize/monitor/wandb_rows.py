@@ -1,46 +1,62 @@
-"""Keeps our values from advancing Weights & Biases' own step, below which it drops what the user logs."""
+"""Logging to Weights & Biases without advancing its step.
+
+W&B collects values in a row, and raises its own step by one each time a row is committed. It drops whatever the user
+logs at a lower step than that. So the monitor commits no row where it can, and its values join the user's next row.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patch
 
-# For each logger, W&B's step when we last wrote, and the moment that those values were for.
-_open_rows: weakref.WeakKeyDictionary[Any, tuple[int, object]] = weakref.WeakKeyDictionary()
+
+class _LastWrite(NamedTuple):
+    """The monitor's last write to one logger. Its values are uncommitted for as long as W&B's step stays the same."""
+
+    wandb_step: int
+    write_id: object
+
+
+_last_writes: weakref.WeakKeyDictionary[Any, _LastWrite] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
-def joining_next_row(logger: Any, moment: object | None) -> Iterator[None]:
-    """Have what a WandbLogger is given wait for the user's next row. Other loggers are left as they are.
+def joining_next_row(logger: Any, write_id: object | None) -> Iterator[None]:
+    """Have what a WandbLogger is given in this block wait for the user's next row. Other loggers are left as they are.
 
-    Values of an earlier `moment` that still wait get a row of their own, or these would overwrite them.
+    `write_id` is equal for values that belong in one row. Values with another id that still wait are committed first,
+    or the new ones would overwrite them. Values with an id of None join whichever row is open.
     """
-    step = _step_of(logger) if is_a(logger, "WandbLogger") else None
-    if step is None:
+    wandb_step = _wandb_step_of(logger)
+    if wandb_step is None:
         yield
         return
     run = logger.experiment
-    if moment is not None:
-        open_step, open_moment = _open_rows.get(logger, (None, None))
-        if open_step == step and open_moment != moment:
+    if write_id is not None:
+        last_write = _last_writes.get(logger)
+        if last_write is not None and last_write.wandb_step == wandb_step and last_write.write_id != write_id:
             run.log({}, commit=True)
-            step += 1
-        _open_rows[logger] = step, moment
-    with patch(Effect.WANDB_ROW, run, "log", _uncommitted):
+            wandb_step += 1
+        _last_writes[logger] = _LastWrite(wandb_step, write_id)
+    with patch(Effect.WANDB_ROW, run, "log", _log_without_commit):
         yield
 
 
-def _step_of(logger: Any) -> int | None:
-    """None for a run in shared mode, which has no step and raises."""
+def _wandb_step_of(logger: Any) -> int | None:
+    """Return W&B's own step, or None for another kind of logger and for a run that has no step."""
+    if not is_a(logger, "WandbLogger"):
+        return None
     try:
         return int(logger.experiment.step)
-    except Exception:
+    except Exception:  # A run in shared mode raises.
         return None
 
 
-def _uncommitted(log: Callable[..., None], data: Any, step: int | None = None, commit: bool | None = None) -> None:
+def _log_without_commit(
+    log: Callable[..., None], data: Any, step: int | None = None, commit: bool | None = None
+) -> None:
     log(data, step=step, commit=False)

@@ -1,4 +1,4 @@
-"""The worst values between two writes, on one rank and across ranks."""
+"""The worst values between two writes to the loggers, on one rank and across ranks."""
 
 from __future__ import annotations
 
@@ -6,80 +6,103 @@ import itertools
 import json
 import time
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from lightning_memsize._compat.lightning_run import default_store
 
-# A rank that is later than this goes into the next write, and is not waited for again until it has caught up.
-_WAIT_SECONDS, _LAST_WAIT_SECONDS = 2.0, 10.0
+# How long rank zero waits for the other ranks' windows. A rank that is later than this goes into the next write, and is
+# not waited for again until it has caught up.
+_WAIT_SECONDS = 2.0
+# The same for the last write of a run, which waits for every rank.
+_LAST_WAIT_SECONDS = 10.0
 _POLL_SECONDS = 1e-4
 
-# Every rank starts the same runs in the same order, so this names a run alike on all of them.
-_runs = itertools.count()
+# Every rank starts the same runs in the same order, so a run gets the same number on all ranks.
+_run_numbers = itertools.count()
 
 
 @dataclass
 class Window:
+    """The worst values since the last write to the loggers."""
+
     peaks: dict[str, int] = field(default_factory=dict)
+    """The highest peak of each phase that ran, in bytes."""
     reserved_bytes: int = 0
+    """The most that the allocator held."""
     host_rss_bytes: int = 0
+    """The highest resident memory of the process."""
     headroom_bytes: int | None = None
+    """The room that was left on the device or under the budget, or None if it was not read."""
     micro_batches: int = 0
-    """The most that a batch ran in. It is 0 under an action that cuts none."""
+    """The most micro-batches that a batch ran in. They are counted only under an action that can cut batches."""
     recoveries: int = 0
-    """The batches that have run out of memory so far, on the rank that has had the most."""
+    """The number of batches that have run again after running out of memory, since the run began."""
 
     def merge(self, other: Window) -> None:
+        """Take the worse of the two values for each field."""
         for phase, peak_bytes in other.peaks.items():
-            raise_to(self.peaks, phase, peak_bytes)
+            keep_highest(self.peaks, phase, peak_bytes)
         self.reserved_bytes = max(self.reserved_bytes, other.reserved_bytes)
         self.host_rss_bytes = max(self.host_rss_bytes, other.host_rss_bytes)
         self.micro_batches = max(self.micro_batches, other.micro_batches)
         self.recoveries = max(self.recoveries, other.recoveries)
-        rooms = (self.headroom_bytes, other.headroom_bytes)
-        self.headroom_bytes = min((room for room in rooms if room is not None), default=None)
+        if self.headroom_bytes is None:
+            self.headroom_bytes = other.headroom_bytes
+        elif other.headroom_bytes is not None:
+            self.headroom_bytes = min(self.headroom_bytes, other.headroom_bytes)
 
 
-def raise_to(peaks: dict[str, int], phase: str, peak_bytes: int) -> None:
-    if peak_bytes > peaks.get(phase, -1):
+def keep_highest(peaks: dict[str, int], phase: str, peak_bytes: int) -> None:
+    """Store a phase's peak, unless `peaks` has a higher one for that phase."""
+    if peak_bytes >= peaks.get(phase, 0):
         peaks[phase] = peak_bytes
 
 
-class Exchange:
+class RankExchange:
     """Brings every rank's windows to rank zero.
 
-    It uses the process group's store, since a collective would hang when ranks differ, and reading its result would
-    wait for the GPU.
+    Each rank numbers its writes from 1, and leaves each window in the process group's key-value store under that
+    number. Rank zero reads them in order and deletes them. The store is used because a collective would hang when ranks
+    differ, and reading its result would wait for the GPU.
     """
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank = rank
-        self._prefix = f"lightning_memsize/{next(_runs)}"
-        self._writes = 0
-        self._read = dict.fromkeys(range(1, world_size), 0)
+        self._key_prefix = f"lightning_memsize/{next(_run_numbers)}"
+        self._write_count = 0
+        self._received_counts = dict.fromkeys(range(1, world_size), 0)
+        """The number of windows received from each rank whose last window has yet to come."""
 
-    def gather(self, window: Window, last: bool) -> None:
-        """On rank zero, merge the other ranks' windows into this one."""
+    def gather(self, window: Window, is_last: bool) -> None:
+        """Send this rank's window, or on rank zero merge the other ranks' windows into it."""
         store = default_store()
-        self._writes += 1
-        if self._rank:
-            store.set(self._key(self._rank, self._writes), json.dumps([asdict(window), last]))
+        self._write_count += 1
+        if self._rank != 0:
+            store.set(self._key(self._rank, self._write_count), json.dumps([asdict(window), is_last]))
             return
-        deadline = time.monotonic() + (_LAST_WAIT_SECONDS if last else _WAIT_SECONDS)
-        for rank, read in list(self._read.items()):
-            wait = last or read == self._writes - 1
-            while rank in self._read and (last or self._read[rank] < self._writes):
-                key = self._key(rank, self._read[rank] + 1)
-                if store.check([key]):
-                    values, finished = json.loads(store.get(key))
-                    store.delete_key(key)
-                    window.merge(Window(**values))
-                    self._read[rank] += 1
-                    if finished:
-                        del self._read[rank]
-                elif wait and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS)
-                else:
-                    break
+        wait_seconds = _LAST_WAIT_SECONDS if is_last else _WAIT_SECONDS
+        deadline = time.monotonic() + wait_seconds
+        for rank in list(self._received_counts):
+            self._receive(store, rank, window, deadline, is_last)
 
-    def _key(self, rank: int, write: int) -> str:
-        return f"{self._prefix}/{rank}/{write}"
+    def _receive(self, store: Any, rank: int, window: Window, deadline: float, is_last: bool) -> None:
+        """Merge a rank's windows into `window`: up to the present write, or all of them if this write is the last."""
+        is_up_to_date = self._received_counts[rank] == self._write_count - 1
+        may_wait = is_last or is_up_to_date
+        while is_last or self._received_counts[rank] < self._write_count:
+            key = self._key(rank, self._received_counts[rank] + 1)
+            if not store.check([key]):
+                if not may_wait or time.monotonic() >= deadline:
+                    return
+                time.sleep(_POLL_SECONDS)
+                continue
+            values, rank_has_finished = json.loads(store.get(key))
+            store.delete_key(key)
+            window.merge(Window(**values))
+            if rank_has_finished:
+                del self._received_counts[rank]
+                return
+            self._received_counts[rank] += 1
+
+    def _key(self, rank: int, write_number: int) -> str:
+        return f"{self._key_prefix}/{rank}/{write_number}"

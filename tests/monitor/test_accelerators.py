@@ -7,7 +7,7 @@ import torch
 
 from lightning_memsize.monitor.meters import accelerators
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
-from lightning_memsize.monitor.meters.protocol import Batch
+from lightning_memsize.monitor.meters.protocol import BatchInfo
 from lightning_memsize.monitor.run import Monitor
 from tests import null_gpu
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, trainer_with
@@ -45,7 +45,7 @@ def test_cuda_counters_are_split_into_phases(reset_peaks, monkeypatch):
     monkeypatch.setattr(
         Monitor,
         "_meter_for",
-        lambda self, device, reset_peaks: CudaMeter(device, self._record, reset_peaks=reset_peaks),
+        lambda self, device, reset_peaks: CudaMeter(device, self._peaks.add, reset_peaks=reset_peaks),
     )
 
     class Scripted(Net):
@@ -76,11 +76,11 @@ def test_mps_takes_the_higher_end_of_each_phase(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 100)
     peaks = {}
     meter = MpsMeter(peaks.__setitem__)
-    meter.begin_batch(Batch("train", 5, ()), None)
-    meter.lap("forward")
+    meter.begin_batch(BatchInfo("train", 5, ()), None)
+    meter.read_peak("forward")
     meter.end_batch("backward")
     assert peaks == {"forward": 50, "backward": 50}
-    assert (meter.resident_bytes(), meter.room_bytes(meter.take_reserved_bytes())) == (15, 30)
+    assert (meter.retained_bytes(), meter.room_bytes(meter.take_reserved_bytes())) == (15, 30)
 
 
 @pytest.mark.cuda

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.monitor.diagnosis import leftovers
+from lightning_memsize.monitor.diagnosis import checkpoints
 from tests.monitor.runs import Net, Rows, batches, fit, monitor, trainer_with
 
 WIDTH = 2200  # 18.7 MiB of weights
@@ -39,8 +39,8 @@ def test_a_local_plain_dict_of_weights_is_reported():
 def test_a_small_models_later_fits_look_again_only_once_the_process_has_grown(monkeypatch):
     fit(Net(), batches(1))
     gc.collect()
-    with mock.patch.object(leftovers, "_checkpoint_like", wraps=leftovers._checkpoint_like) as search:
-        leftovers._found_nothing.set()
+    with mock.patch.object(checkpoints, "_checkpoint_like_dicts", wraps=checkpoints._checkpoint_like_dicts) as search:
+        checkpoints._growth_since_search.reset()
         fit(Net(), batches(1))
     assert not search.called
     anothers = torch.nn.Linear(4096, 4096).state_dict()

@@ -61,7 +61,9 @@ def test_it_can_be_copied_in_the_middle_of_a_step():
         assert fit(Net(256), batches(2), None, duplicate).measured["backward"] > callback.measured["backward"]
 
 
-@pytest.mark.parametrize("method", ["__init__", "begin_batch", "lap", "end_batch", "resident_bytes", "room_bytes"])
+@pytest.mark.parametrize(
+    "method", ["__init__", "begin_batch", "read_peak", "end_batch", "retained_bytes", "room_bytes"]
+)
 def test_an_error_inside_warns_once_and_the_run_goes_on(method, monkeypatch):
     def broken(*args):
         raise KeyError("broken")

@@ -36,7 +36,7 @@ def leak_warning(keep, **options):
 
 def assert_no_leak(module, loader, **options):
     """No warning comes, although the watch did look at the level throughout the run."""
-    with mock.patch.object(LeakWatch, "_close_window", autospec=True, side_effect=LeakWatch._close_window) as looks:
+    with mock.patch.object(LeakWatch, "_take_reading", autospec=True, side_effect=LeakWatch._take_reading) as looks:
         fit(module, loader, **options)
     assert looks.call_count >= 7
 

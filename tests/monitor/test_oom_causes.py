@@ -88,7 +88,7 @@ def test_a_library_that_finds_no_room_beside_the_cache():
 
 def account(error, device="cpu"):
     assert is_out_of_memory(error)
-    return oom.account(error, oom.OomContext("forward", 0, 0, (), {}, None, None), torch.device(device))
+    return oom.explain_oom(error, oom.OomContext("forward", 0, 0, (), {}, None, None), torch.device(device))
 
 
 def error_of(request, processes, allocated="75.21 GiB", cached="412.45 MiB"):

@@ -1,38 +1,62 @@
-"""Noticing, at any point of a run, that it has used up its budget or nearly so."""
+"""Noticing, at any point of a run, that the run has used up its budget or nearly so."""
 
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB, format_bytes
 
-# Less than the margin of an estimate, so that a run which goes as planned never comes this close.
-_NEARLY_GONE = 0.02
+# The warning comes when less than this share of the memory is left. The share is below the safety margin of an
+# estimate, so that a run which goes as planned never comes this close.
+_NEARLY_GONE_SHARE = 0.02
 # On a CPU, a smaller peak may be the heap's noise.
-_LEAST_BYTES = 16 * MIB
+_SMALLEST_PEAK_BYTES = 16 * MIB
 
 
 class BudgetWatch:
+    """Follows the run's highest peak, and gives one warning when that peak leaves almost no room."""
+
     def __init__(self) -> None:
         self.is_done = False
-        self.has_news = False
-        """The peak has risen since the last check."""
-        self._peak_bytes, self._phase = 0, ""
+        """Whether the warning has been given or is not wanted, so that `check` need not be called again."""
+        self.needs_check = False
+        """Whether the peak has risen since the last check."""
+        self._peak_bytes = 0
+        self._peak_phase = ""
 
-    def see(self, phase: str, peak_bytes: int) -> None:
+    def add_peak(self, phase: str, peak_bytes: int) -> None:
+        """Keep a peak if it is the highest so far."""
         if peak_bytes > self._peak_bytes:
-            self._peak_bytes, self._phase, self.has_news = peak_bytes, phase, not self.is_done
+            self._peak_bytes = peak_bytes
+            self._peak_phase = phase
+            self.needs_check = not self.is_done
 
     def check(self, estimate: Estimate, step: int, room_bytes: int | None) -> str | None:
-        """The warning, once. `room_bytes` is what the device has left, which other processes can take too."""
-        budget_bytes, self.has_news = estimate.budget_bytes, False
-        left_bytes = min(budget_bytes - self._peak_bytes, budget_bytes if room_bytes is None else room_bytes)
-        # A run that was not to fit has had its warning.
-        if self._peak_bytes < _LEAST_BYTES or not budget_bytes or estimate.fits is False:
+        """Return the warning if it is due.
+
+        `room_bytes` is what the device has left, if that has been read. Other processes can use that up too.
+        """
+        self.needs_check = False
+        if self._peak_bytes < _SMALLEST_PEAK_BYTES or not estimate.budget_bytes:
             return None
-        if left_bytes >= _NEARLY_GONE * (self._peak_bytes + left_bytes):
+        # A run that was predicted not to fit has had its warning.
+        if estimate.fits is False:
+            return None
+
+        left_bytes = estimate.budget_bytes - self._peak_bytes
+        if room_bytes is not None:
+            left_bytes = min(left_bytes, room_bytes)
+        usable_bytes = self._peak_bytes + left_bytes
+        if left_bytes >= _NEARLY_GONE_SHARE * usable_bytes:
             return None
         self.is_done = True
-        peak = f"A peak of {format_bytes(self._peak_bytes)} in {self._phase.replace('_', ' ')}, by step {step:,},"
-        left = "has passed" if self._peak_bytes > budget_bytes else f"leaves {format_bytes(max(left_bytes, 0))} of"
+        return self._warning(estimate, step, left_bytes)
+
+    def _warning(self, estimate: Estimate, step: int, left_bytes: int) -> str:
+        phase = self._peak_phase.replace("_", " ")
+        if self._peak_bytes > estimate.budget_bytes:
+            relation = "has passed"
+        else:
+            relation = f"leaves {format_bytes(max(left_bytes, 0))} of"
         return (
-            f"{peak} {left} the budget of {format_bytes(budget_bytes)}. The plan was for a peak of "
-            f"{format_bytes(estimate.peak_bytes)}. Unless memory use falls, the run may not get to its end."
+            f"A peak of {format_bytes(self._peak_bytes)} in {phase}, by step {step:,}, {relation} the budget of "
+            f"{format_bytes(estimate.budget_bytes)}. The plan was for a peak of {format_bytes(estimate.peak_bytes)}. "
+            "Unless memory use falls, the run may not get to its end."
         )

@@ -1,220 +1,282 @@
-"""Notices memory that grows step after step, and finds the attribute that holds it."""
+"""Noticing memory that grows step after step, or from one validation to the next.
 
-import inspect
+The "level" in this module is the tensor memory that stays between two batches, up to a constant.
+"""
+
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_memsize._compat.lightning_run import logged_metrics
-from lightning_memsize.monitor.census import Census, Holder
+from lightning_memsize.monitor.census import TensorHolder
+from lightning_memsize.monitor.diagnosis.leak_sources import (
+    advice_for_holder,
+    advice_without_holder,
+    find_holders,
+    growth_bytes,
+    may_be_cleared_each_epoch,
+    sizes_by_name,
+)
 from lightning_memsize.units import MIB, format_bytes
 
-_FIRST_STEP = 10
-_EARLY_STEPS, _EARLY_WINDOW, _LATE_WINDOW = 200, 25, 100
-# Windows in a row that must each end higher. Fewer do when the run is about to run out of memory, or is over.
-_RISES, _FEW_RISES = 6, 2
-_CONFIRMATIONS = 8
+# The level is first read after 10 batches, then every 25, and every 100 once the run is past batch 200.
+_FIRST_READING_STEP = 10
+_EARLY_STEPS = 200
+_EARLY_INTERVAL_STEPS = 25
+_LATE_INTERVAL_STEPS = 100
+
+# The rises in a row, from one reading to the next, that make a leak.
+_RISES = 6
+# Fewer rises do when memory is about to run out or has done so, and when training is over.
+_RISES_WHEN_SHORT_OF_MEMORY = 2
+_RISES_AT_END = 3
+# Memory is about to run out when it lasts for fewer steps than this.
+_FEW_STEPS_LEFT = 200
+# The batches after the last rise at which the level must stay up.
+_CONFIRMING_BATCHES = 8
+
 # Growth counts from 1 MiB if it is also 1% of the level, and from 32 MiB whatever the level.
-_SMALL_BYTES, _SHARE, _LARGE_BYTES = MIB, 0.01, 32 * MIB
-_EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end")
+_SMALLEST_GROWTH_BYTES = MIB
+_NOTABLE_GROWTH_SHARE = 0.01
+_ALWAYS_NOTABLE_GROWTH_BYTES = 32 * MIB
+
+# The rises in a row, from one validation to the next, that make a leak.
+_VALIDATION_RISES = 2
+# The least share of the last such rise that one holder must explain.
+_HOLDER_SHARE_OF_RISE = 0.25
 
 
-class _Floor(NamedTuple):
+class _Reading(NamedTuple):
+    """The level after one training batch, with the size of that batch."""
+
     step: int
     level_bytes: int
     batch_bytes: int
 
 
 class LeakWatch:
-    """Looks at the level once in each window of steps, and also after an epoch's end, when lists are cleared."""
+    """Gives at most one warning of a leak in a run.
+
+    Reading the level can take a millisecond, so the watch reads it only every so many batches. It keeps a streak: the
+    latest readings, of which each is higher than the one before. A level that has fallen ends the streak, and the watch
+    also looks for such a fall at the start of an epoch, when lists have been cleared. A streak has three states:
+
+    1. Rising. After the first notable rise, the size of every attribute is noted, to find later which one has grown.
+    2. Confirming. Once the streak is long enough, the level is read after each of the next few batches.
+    3. Waiting for the next epoch, but only if the attribute that grows may be cleared then and memory lasts that long.
+
+    For example, a step that appends its output to `self.outputs` has its level read after batches 10, 35, 60 and so on.
+    Batch 160 brings the sixth rise. The level stays up in batches 161 to 168, and the last of those gives the warning.
+    If `on_train_epoch_end` names `outputs`, the warning comes only if the next epoch starts no lower.
+
+    Args:
+        trainer: The running Trainer.
+        level_bytes: Returns the level now.
+        room_bytes: Returns how much more memory the run could take.
+    """
 
     def __init__(self, trainer: Trainer, level_bytes: Callable[[], int], room_bytes: Callable[[], int]) -> None:
         self._trainer = trainer
         self._level_bytes = level_bytes
         self._room_bytes = room_bytes
-        self._floors: deque[_Floor] = deque(maxlen=_RISES + 1)
-        self._streak_start: _Floor | None = None
-        self._earlier_holders: dict[str, int] | None = None
+        self._has_reported = False
+
         self._step = 0
-        self._window_end = _FIRST_STEP
-        self._epoch = -1
-        self._looked_after_epoch = True
-        self._to_confirm = 0
-        self._awaits_clearing = False
-        self._validations: list[int] = []
-        self._held_after_validation: dict[str, int] = {}
-        self._done = False
+        """The number of training batches so far."""
+        self._epoch: int | None = None
+        self._next_reading_step = _FIRST_READING_STEP
+        self._checks_at_next_epoch = False
+        """Whether to look for a fall when the next epoch starts, which is done at most once between two readings."""
+
+        self._streak: deque[_Reading] = deque(maxlen=_RISES + 1)
+        self._streak_start_bytes = 0
+        """The level at the streak's first reading, which `_streak` may no longer hold."""
+        self._sizes_early_in_streak: dict[str, int] | None = None
+        self._confirmations_left = 0
+        self._waits_for_next_epoch = False
+
+        self._validation_levels_bytes: list[int] = []
+        """The levels after the latest validations, of which each is notably higher than the one before."""
+        self._sizes_after_validation: dict[str, int] = {}
 
     def after_batch(self, batch_bytes: int) -> str | None:
-        """The warning, once."""
+        """Count a training batch of this size, and return the warning if it is due. Most batches need no reading."""
         self._step += 1
-        if self._done:
+        if self._has_reported:
             return None
-        before, self._epoch = self._epoch, self._trainer.current_epoch
-        new_epoch = self._epoch != before
-        if self._awaits_clearing:
-            if new_epoch and self._level_bytes() < self._floors[-1].level_bytes:
-                self._start_over()
-            elif new_epoch:
-                return self._describe()
-        elif self._to_confirm:
-            # A level that only follows the length of the batches falls back within a few steps.
-            if self._level_bytes() < self._floors[-2].level_bytes:
-                self._start_over()
-            elif self._to_confirm > 1:
-                self._to_confirm -= 1
-            elif self._may_be_cleared_in_time():
-                self._awaits_clearing = True
-            else:
-                return self._describe()
-        elif self._step >= self._window_end:
-            self._close_window(_Floor(self._step, self._level_bytes(), batch_bytes))
-        elif new_epoch and not self._looked_after_epoch:
-            self._looked_after_epoch = True
-            if self._floors and self._level_bytes() < self._floors[-1].level_bytes:
-                self._start_over()
+        epoch = self._trainer.current_epoch
+        is_new_epoch = epoch != self._epoch
+        self._epoch = epoch
+
+        if self._waits_for_next_epoch:
+            if is_new_epoch:
+                return self._report_unless_cleared()
+        elif self._confirmations_left:
+            return self._confirm()
+        elif self._step >= self._next_reading_step:
+            self._take_reading(batch_bytes)
+        elif is_new_epoch and self._checks_at_next_epoch:
+            self._checks_at_next_epoch = False
+            if self._streak and self._has_fallen():
+                self._end_streak()
         return None
 
     def after_validation(self) -> str | None:
-        """The warning for what each validation leaves, which short epochs would show too late step by step."""
-        if self._done:
+        """Return the warning for what each validation leaves behind, which short epochs would show too late by step."""
+        if self._has_reported:
             return None
-        self._validations.append(self._level_bytes())
-        rises = [late - early for early, late in pairwise(self._validations)]
-        if not rises or min(rises) < max(_SMALL_BYTES / _FEW_RISES, _SHARE * self._validations[-1]):
-            self._validations, self._held_after_validation = self._validations[-1:], {}
+        level_bytes = self._level_bytes()
+        self._validation_levels_bytes.append(level_bytes)
+        rises_bytes = [later - earlier for earlier, later in pairwise(self._validation_levels_bytes)]
+        notable_bytes = max(_SMALLEST_GROWTH_BYTES / _VALIDATION_RISES, _NOTABLE_GROWTH_SHARE * level_bytes)
+        if not rises_bytes or min(rises_bytes) < notable_bytes:
+            self._validation_levels_bytes = [level_bytes]
+            self._sizes_after_validation = {}
             return None
-        holders = self._holders()
-        if len(rises) < _FEW_RISES:
-            self._held_after_validation = {holder.name: holder.size_bytes for holder in holders}
+        if len(rises_bytes) < _VALIDATION_RISES:
+            self._sizes_after_validation = sizes_by_name(find_holders(self._trainer))
             return None
-        # Unfreezing raises the level from epoch to epoch too, but through no attribute.
-        growths = [(each.size_bytes - self._held_after_validation.get(each.name, 0), each) for each in holders]
-        grown_bytes, holder = max(growths, key=lambda pair: pair[0], default=(0, None))
-        if holder is None or grown_bytes < rises[-1] / 4 or _is_handled_each_epoch(self._trainer, holder):
-            self._validations = self._validations[-1:]
+
+        rise_bytes = rises_bytes[-1]
+        holder = self._holder_of_validation_rise(rise_bytes)
+        if holder is None:
+            self._validation_levels_bytes = [level_bytes]
             return None
-        self._done, left = True, max(self._room_bytes() // rises[-1], 0)
+        self._has_reported = True
+        validations_left = max(self._room_bytes() // rise_bytes, 0)
         return (
-            f"Memory leak: tensor memory grows by {format_bytes(rises[-1])} from one validation to the next, and at "
-            f"this rate runs out after about {left:,} more. {_blame(holder)}"
+            f"Memory leak: tensor memory grows by {format_bytes(rise_bytes)} from one validation to the next, and at "
+            f"this rate runs out after about {validations_left:,} more. {advice_for_holder(holder)}"
         )
 
-    def unreported_growth(self) -> str | None:
-        """The warning for a run that is ending, for which shorter evidence has to do."""
-        if self._done or not self._is_growing(_FEW_RISES + 1) or self._level_bytes() < self._floors[-1].level_bytes:
+    def _holder_of_validation_rise(self, rise_bytes: int) -> TensorHolder | None:
+        """Return the holder that has grown most since the last validation, if it explains the rise as a leak."""
+        earlier_sizes = self._sizes_after_validation
+        holders = find_holders(self._trainer)
+        holder = max(holders, key=lambda candidate: growth_bytes(candidate, earlier_sizes), default=None)
+        # Unfreezing raises the level from epoch to epoch too, but through no attribute.
+        if holder is None or growth_bytes(holder, earlier_sizes) < _HOLDER_SHARE_OF_RISE * rise_bytes:
             return None
-        return self._describe()
+        if may_be_cleared_each_epoch(self._trainer, holder):
+            return None
+        return holder
+
+    def warning_at_end(self) -> str | None:
+        """Return the warning for a run that is ending, for which a shorter streak has to do."""
+        if self._has_reported or not self._is_growing(_RISES_AT_END) or self._has_fallen():
+            return None
+        return self._report()
 
     def growth_so_far(self) -> str | None:
-        """The growth, if any, before a run ran out of memory."""
-        return self._describe() if self._is_growing(_FEW_RISES) else None
+        """Describe the growth, if there was any, before a run ran out of memory. An earlier warning does not matter."""
+        if self._is_growing(_RISES_WHEN_SHORT_OF_MEMORY):
+            return self._report()
+        return None
 
-    def _start_over(self) -> None:
-        self._floors.clear()
-        self._streak_start, self._earlier_holders, self._to_confirm = None, None, 0
-        self._awaits_clearing = False
+    def _take_reading(self, batch_bytes: int) -> None:
+        """Extend the streak or start a new one, and start confirming if the streak is long enough."""
+        reading = _Reading(self._step, self._level_bytes(), batch_bytes)
+        interval_steps = _EARLY_INTERVAL_STEPS if self._step < _EARLY_STEPS else _LATE_INTERVAL_STEPS
+        self._next_reading_step = self._step + interval_steps
+        self._checks_at_next_epoch = True
 
-    def _may_be_cleared_in_time(self) -> bool:
-        """Whether the growth is outputs that are collected for the epoch's end, and memory lasts until then."""
-        trainer, holder = self._trainer, self._suspect()
-        if holder is None or not trainer.num_training_batches < self._steps_left():
-            return False
-        return _is_handled_each_epoch(trainer, holder)
+        if self._streak and reading.level_bytes <= self._streak[-1].level_bytes:
+            self._end_streak()
+        if not self._streak:
+            self._streak_start_bytes = reading.level_bytes
+        self._streak.append(reading)
 
-    def _close_window(self, floor: _Floor) -> None:
-        self._window_end = floor.step + (_EARLY_WINDOW if floor.step < _EARLY_STEPS else _LATE_WINDOW)
-        self._looked_after_epoch = False
-        if self._floors and floor.level_bytes <= self._floors[-1].level_bytes:
-            self._start_over()
-        self._floors.append(floor)
-        self._streak_start = self._streak_start or floor
-        if self._earlier_holders is None and self._is_growing(1):
-            self._earlier_holders = {holder.name: holder.size_bytes for holder in self._holders()}
-        elif self._is_growing(_RISES) or (self._is_growing(_FEW_RISES) and self._steps_left() < _EARLY_STEPS):
-            self._to_confirm = _CONFIRMATIONS
+        if self._sizes_early_in_streak is None and self._is_growing(1):
+            self._sizes_early_in_streak = sizes_by_name(find_holders(self._trainer))
+        elif self._is_growing(_RISES) or self._is_about_to_run_out():
+            self._confirmations_left = _CONFIRMING_BATCHES
+
+    def _confirm(self) -> str | None:
+        """Check that the level has stayed up after one more batch, and return the warning after the last such check."""
+        # A level that only follows the length of the batches falls back within a few steps.
+        if self._level_bytes() < self._streak[-2].level_bytes:
+            self._end_streak()
+            return None
+        self._confirmations_left -= 1
+        if self._confirmations_left:
+            return None
+        if self._may_be_cleared_in_time():
+            self._waits_for_next_epoch = True
+            return None
+        return self._report()
+
+    def _report_unless_cleared(self) -> str | None:
+        if self._has_fallen():
+            self._end_streak()
+            return None
+        return self._report()
+
+    def _end_streak(self) -> None:
+        self._streak.clear()
+        self._sizes_early_in_streak = None
+        self._confirmations_left = 0
+        self._waits_for_next_epoch = False
+
+    def _has_fallen(self) -> bool:
+        """Return whether the level is now below the last reading."""
+        return self._level_bytes() < self._streak[-1].level_bytes
 
     def _is_growing(self, rises: int) -> bool:
-        if len(self._floors) <= rises or self._streak_start is None:
+        """Return whether the streak has at least so many rises, and has grown by enough for that number."""
+        if len(self._streak) <= rises:
             return False
-        if rises > 1 and all(early.batch_bytes < late.batch_bytes for early, late in pairwise(self._floors)):
-            return False  # Data sorted by length.
-        level_bytes = self._floors[-1].level_bytes
-        grown_bytes = level_bytes - self._streak_start.level_bytes
-        # The holders are noted after one rise, well before the total is worth a warning.
-        needed_bytes = min(max(_SMALL_BYTES, _SHARE * level_bytes), _LARGE_BYTES) * rises / _RISES
-        return grown_bytes >= needed_bytes
+        # With data that is sorted by length, the level only follows the size of the batches.
+        batches_grow_too = all(earlier.batch_bytes < later.batch_bytes for earlier, later in pairwise(self._streak))
+        if rises > 1 and batches_grow_too:
+            return False
 
-    def _rate_bytes(self) -> float:
-        first, last = self._floors[0], self._floors[-1]
+        level_bytes = self._streak[-1].level_bytes
+        notable_bytes = max(_SMALLEST_GROWTH_BYTES, _NOTABLE_GROWTH_SHARE * level_bytes)
+        notable_bytes = min(notable_bytes, _ALWAYS_NOTABLE_GROWTH_BYTES)
+        # A shorter streak needs only its share, so the holders are noted well before the total is worth a warning.
+        return level_bytes - self._streak_start_bytes >= notable_bytes * rises / _RISES
+
+    def _is_about_to_run_out(self) -> bool:
+        return self._is_growing(_RISES_WHEN_SHORT_OF_MEMORY) and self._steps_left() < _FEW_STEPS_LEFT
+
+    def _may_be_cleared_in_time(self) -> bool:
+        """Return whether the growth may be outputs that are kept for the epoch's end, and memory lasts an epoch."""
+        holder = self._growing_holder()
+        if holder is None or self._trainer.num_training_batches >= self._steps_left():
+            return False
+        return may_be_cleared_each_epoch(self._trainer, holder)
+
+    def _growth_per_step_bytes(self) -> float:
+        first = self._streak[0]
+        last = self._streak[-1]
         return (last.level_bytes - first.level_bytes) / (last.step - first.step)
 
     def _steps_left(self) -> int:
-        return max(0, int(self._room_bytes() / self._rate_bytes()))
+        return max(0, int(self._room_bytes() / self._growth_per_step_bytes()))
 
-    def _holders(self) -> list[Holder]:
-        census = Census(self._trainer.strategy.root_device)
-        census.add_training_state(self._trainer)
-        return census.add_attributes(self._trainer) + census.add_globals(self._trainer)
+    def _growing_holder(self) -> TensorHolder | None:
+        """Return the holder that has grown most during the streak, among those that could explain the growth."""
+        earlier_sizes = self._sizes_early_in_streak or {}
+        per_step_bytes = self._growth_per_step_bytes()
+        candidates = []
+        for holder in find_holders(self._trainer):
+            grown_bytes = growth_bytes(holder, earlier_sizes)
+            # A scalar loss is four bytes, and its graph may be all of the leak.
+            collects_graphs = grown_bytes > 0 and holder.graph_count > 1
+            if grown_bytes >= per_step_bytes or collects_graphs:
+                candidates.append(holder)
+        return max(candidates, key=lambda candidate: growth_bytes(candidate, earlier_sizes), default=None)
 
-    def _suspect(self) -> Holder | None:
-        earlier = self._earlier_holders or {}
-
-        def growth_bytes(holder: Holder) -> int:
-            return holder.size_bytes - earlier.get(holder.name, 0)
-
-        # A scalar loss is four bytes, and its graph may be all of the leak.
-        rate_bytes = self._rate_bytes()
-        suspects = [
-            holder
-            for holder in self._holders()
-            if growth_bytes(holder) >= rate_bytes or (growth_bytes(holder) > 0 and holder.graphs > 1)
-        ]
-        return max(suspects, key=growth_bytes, default=None)
-
-    def _describe(self) -> str:
-        self._done = True
-        holder = self._suspect()
-        return (
-            f"Memory leak: tensor memory grows by {format_bytes(self._rate_bytes())} per step, and at this rate runs "
-            f"out in about {self._steps_left():,} steps. {_blame(holder) if holder else _guess(self._holders())}"
+    def _report(self) -> str:
+        """Return the description of the streak as a leak. No warning follows it."""
+        self._has_reported = True
+        holder = self._growing_holder()
+        growth = (
+            f"Memory leak: tensor memory grows by {format_bytes(self._growth_per_step_bytes())} per step, and at this "
+            f"rate runs out in about {self._steps_left():,} steps."
         )
-
-
-def _is_handled_each_epoch(trainer: Any, holder: Holder) -> bool:
-    """Whether a hook between epochs names the attribute, or it belongs to a metric that Lightning resets."""
-    module = trainer.lightning_module
-    logged = set(map(id, logged_metrics(trainer)))
-    if any(
-        id(part) in logged and holder.name.startswith(f"{name}.") for name, part in module.named_modules(prefix="self")
-    ):
-        return True
-    hooks = [getattr(owner, name) for owner in (module, *trainer.callbacks) for name in _EPOCH_HOOKS]
-    codes = [getattr(inspect.unwrap(hook), "__code__", None) for hook in hooks]
-    attribute = holder.name.partition(".")[2].partition(".")[0] or holder.name
-    return any(attribute in code.co_names for code in codes if code)
-
-
-def _guess(holders: list[Holder]) -> str:
-    """Where to look for growth that no attribute's own tensors explain."""
-    elsewhere = "look for a global, a closure or a hook that keeps tensors from every step."
-    if names := [holder.name for holder in holders if holder.graphs][:3]:
-        return (
-            f"An autograd graph is kept by {', '.join(names)}. A running total keeps that of every step, so add "
-            f".detach() or .item() to it instead. Otherwise, {elsewhere}"
-        )
-    return f"No attribute of the module or of a callback holds it: {elsewhere}"
-
-
-def _blame(holder: Holder) -> str:
-    graph = "keep their autograd graph" if holder.graphs else "keep no autograd graph"
-    if holder.in_metric:
-        fix = f"Call {holder.name.rpartition('.')[0]}.reset() after each epoch, or pass the metric to self.log."
-    elif holder.graphs:
-        fix = "Store .detach() or .item() instead, and clear it when you are done with it."
-    else:
-        fix = "Clear it when you are done with it, or keep less in it."
-    return f"{holder.name} holds {format_bytes(holder.size_bytes)} of tensors, which {graph}. {fix}"
+        if holder is None:
+            return f"{growth} {advice_without_holder(find_holders(self._trainer))}"
+        return f"{growth} {advice_for_holder(holder)}"

@@ -1,7 +1,6 @@
-"""The CPU meter: a few batches are recorded exactly, and resident memory is watched for spikes in all the others."""
+"""The CPU meter: a few batches are recorded exactly, and resident memory (RSS) is watched for spikes in the others."""
 
 import time
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,220 +10,289 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_profiler import profiler_is_active
 from lightning_memsize.inputs.host_memory import host_memory
-from lightning_memsize.monitor.census import Census, resident
+from lightning_memsize.monitor.census import Census, take_census
 from lightning_memsize.monitor.guard import Guard
-from lightning_memsize.monitor.meters.cpu_hooks import Gap
-from lightning_memsize.monitor.meters.cpu_kept import Kept
-from lightning_memsize.monitor.meters.cpu_recording import Sample
-from lightning_memsize.monitor.meters.cpu_sampling import Known, Sampling
-from lightning_memsize.monitor.meters.protocol import Batch, Record
+from lightning_memsize.monitor.meters.cpu_hooks import HooksMeasurement
+from lightning_memsize.monitor.meters.cpu_recording import Recording, RecordingResult
+from lightning_memsize.monitor.meters.cpu_retained import RetainedMemory
+from lightning_memsize.monitor.meters.cpu_schedule import RecordingSchedule, ReferenceBatch
+from lightning_memsize.monitor.meters.cpu_spikes import SMALLEST_SPIKE_BYTES, SpikeDetector
+from lightning_memsize.monitor.meters.protocol import BatchInfo, PeakCallback
 from lightning_memsize.monitor.meters.rss import ProcessMemory
-from lightning_memsize.monitor.window import raise_to
+from lightning_memsize.monitor.window import keep_highest
 from lightning_memsize.records.trace import HOOKS
-from lightning_memsize.units import MIB
 
 _CPU = torch.device("cpu")
-# The heap's slack moves from step to step. A rise in RSS smaller than both of these is not taken for a tensor.
-_SPIKE_BYTES, _SPIKE_SHARE = 4 * MIB, 0.25
-_RECENT_BATCHES = 16
+# How long a reading of the host's available memory is used before it is read again.
 _HOST_REFRESH_SECONDS = 2.0
 
 
 @dataclass(slots=True)
-class _Running:
-    batch: Batch
-    known: Known | None
-    """What stands for this batch. Without it, a census was taken and gave `start_bytes`."""
+class _RunningBatch:
+    """A batch that is being measured. Exactly one of `reference`, `recording` and `census_peaks` is set."""
+
+    info: BatchInfo
+    reference: ReferenceBatch | None
+    """The recorded batch that stands for this one."""
     start_bytes: int
-    rss_bytes: dict[str, int]
-    """Each phase that ran, with the high-water mark if it raised that."""
+    """The tensor memory when the batch began, from the reference or from a census."""
+    high_rss_by_phase: dict[str, int | None]
+    """Each phase that has run, with the RSS to which it raised `highest_rss_bytes`, or None if it did not."""
     start_rss_bytes: int = 0
-    high_rss_bytes: int = 0
-    sample: Sample | None = None
-    levels: dict[str, int] | None = None
-    """The census at each phase's end, when the batch is neither recorded nor stood for."""
-    cost_seconds: float = 0.0
+    highest_rss_bytes: int = 0
+    recording: Recording | None = None
+    census_peaks: dict[str, int] | None = None
+    """The highest census at each phase's end, for a batch that was to be recorded but cannot be."""
+    start_cost_seconds: float = 0.0
+    """The time that the first census and the start of the recording took."""
     data: Any = None
-    """What a recorded batch began with. Under `dataloader_iter` that is the previous batch, which outlives the step."""
+    """The data that a recorded batch began with. Under `dataloader_iter` that is the previous batch, which outlives
+    the step."""
 
 
 class CpuMeter:
-    def __init__(self, trainer: Trainer, record: Record, process: ProcessMemory, guard: Guard) -> None:
-        self.exact = True
+    """Measures the peak of tensor memory on the CPU, whose allocator has no counters. `Meter` describes the methods.
+
+    A batch is measured in one of three ways, and its peaks are reported when it ends:
+
+    - Recorded. A census gives the memory at the start, and a `Recording` every allocation and free from there on. That
+      is exact but slow, so the `RecordingSchedule` picks few batches for it.
+    - By reference. The batch repeats the peaks of the recorded batch that is most like it, unless the `SpikeDetector`
+      finds that RSS rose far beyond them. Nearly all batches go this way, which must stay fast.
+    - Approximated. The batch was to be recorded, but the profiler is in use or has failed. A census at each phase's
+      end and the rise in RSS take the recording's place, and the meter is no longer exact.
+
+    For example, a run of equal batches has its first eight recorded, and the ninth repeats the peaks of the eighth. If
+    batch 34 makes a temporary tensor of 64 MiB, RSS shows that as a spike in its phase, and batch 35 is recorded.
+
+    `RetainedMemory` follows what attributes hold and what grows out of a census's reach. Both are added to the peaks.
+    """
+
+    def __init__(self, trainer: Trainer, report_peak: PeakCallback, process: ProcessMemory, guard: Guard) -> None:
+        self.is_exact = True
         self._trainer = trainer
-        self._record = record
+        self._report_peak = report_peak
         self._process = process
         self._guard = guard
-        self._sampling = Sampling()
-        self._kept = Kept(trainer, process)
-        self._running: _Running | None = None
-        self._gap: Gap | None = None
-        self._latest_sample: Sample | None = None
-        """An exception can come between any two lines, and a recording that is lost would grow for ever."""
-        # For each kind of batch: RSS at the start, and the highest RSS less the tensors' peak.
-        self._recent: dict[str, deque[tuple[int, int]]] = {}
-        self._reported: tuple[Known | None, int, int] = (None, 0, 0)
-        self._follows_sample = False
+        self._schedule = RecordingSchedule()
+        self._retained = RetainedMemory(trainer, process)
+        self._spikes = SpikeDetector()
+        # Lightning's PyTorchProfiler starts and stops on a schedule of its own, so nothing is recorded beside it.
+        self._has_lightning_profiler = is_a(trainer.profiler, "PyTorchProfiler")  # type: ignore[attr-defined]
+
+        self._running: _RunningBatch | None = None
+        self._hooks: HooksMeasurement | None = None
+        self._latest_recording: Recording | None = None
+        """Kept for `close`: an exception can come between any two lines, and a lost recording would grow for ever."""
+        self._last_reported: _RunningBatch | None = None
+        """The last batch that was reported, if it went by reference and another like it need not be reported."""
+        self._previous_batch_was_recorded = False
+
         self._highest_bytes = 0
-        self._ceiling_bytes = 0
-        self._ceiling_expires = 0.0
-        # Lightning's PyTorchProfiler starts and stops on a schedule of its own.
-        self._profiler_configured = is_a(trainer.profiler, "PyTorchProfiler")  # type: ignore[attr-defined]
+        """The highest peak since `take_reserved_bytes` was last called."""
+        self._most_rss_bytes = 0
+        """The size to which the process could grow, as last read from the host."""
+        self._most_rss_expiry_time = 0.0
 
-    def begin_batch(self, batch: Batch, data: Any) -> None:
-        known = self._sampling.recorded_like(batch)
-        if known is not None:
-            running = _Running(batch, known, known.start_bytes + self._kept.attribute_bytes, {})
+    def begin_batch(self, batch: BatchInfo, data: Any) -> None:
+        reference = self._schedule.reference_for(batch)
+        if reference is None:
+            running = self._begin_recorded_batch(batch, data)
         else:
-            running = self._begin_recording(batch, data)
+            running = _RunningBatch(batch, reference, reference.start_bytes + self._retained.attribute_bytes, {})
         self._running = running
-        running.start_rss_bytes = running.high_rss_bytes = self._process.restart()
+        running.start_rss_bytes = self._process.restart()
+        running.highest_rss_bytes = running.start_rss_bytes
 
-    def _begin_recording(self, batch: Batch, data: Any) -> _Running:
-        started = time.perf_counter()
+    def _begin_recorded_batch(self, batch: BatchInfo, data: Any) -> _RunningBatch:
+        start_time = time.perf_counter()
         census = Census(_CPU)
         census.add_training_state(self._trainer)
-        census.add(data, whole=False)
-        self._kept.count(census)
-        running = _Running(batch, None, census.total_bytes, {}, data=data)
-        running.sample = self._sample(census)
-        if running.sample is None:
-            running.levels = {}
-        running.cost_seconds = time.perf_counter() - started
+        census.add(data, whole_storages=False)
+        self._retained.update(census)
+        running = _RunningBatch(batch, reference=None, start_bytes=census.total_bytes, high_rss_by_phase={}, data=data)
+        running.recording = self._start_recording(census)
+        if running.recording is None:
+            running.census_peaks = {}
+        running.start_cost_seconds = time.perf_counter() - start_time
         return running
 
-    def _sample(self, census: Census) -> Sample | None:
-        if self._profiler_configured or profiler_is_active():
+    def _start_recording(self, census: Census) -> Recording | None:
+        """Return a new recording, or None if the profiler is in use or does not work."""
+        if self._has_lightning_profiler or profiler_is_active():
             return None
-        self._latest_sample = self._guard.run("Recording the CPU allocator", Sample, self._trainer, census)
-        return self._latest_sample
+        self._latest_recording = self._guard.run("Recording the CPU allocator", Recording, self._trainer, census)
+        return self._latest_recording
 
-    def begin_hooks(self, *, closely: bool) -> None:
-        self._drop_gap()
-        sample = self._sample(resident(self._trainer, _CPU)) if closely and self._sampling.takes_hooks() else None
-        self._gap = Gap(self._trainer, self._process, sample)
-
-    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
-        gap, self._gap = self._gap, None
-        if gap is not None and (peak_bytes := gap.finish(arrived_bytes, if_risen=phase == HOOKS)) is not None:
-            self._report(phase, peak_bytes)
-
-    def _drop_gap(self) -> None:
-        gap, self._gap = self._gap, None
-        if gap is not None:
-            gap.drop()
-
-    def lap(self, phase: str | None, *passing: Any) -> None:
-        high_bytes = self._process.new_high_bytes()
-        running = self._running
+    def read_peak(self, phase: str | None, *live_values: Any) -> None:
+        high_rss_bytes = self._process.new_high_bytes()
         if phase is None:
             return
+        running = self._running
         if running is None:
-            if passing:  # A checkpoint.
-                self._report(phase, resident(self._trainer, _CPU, *passing).total_bytes)
+            # Outside a batch, only a checkpoint is measured here. `end_hooks` measures the hooks.
+            if live_values:
+                self._report(phase, take_census(self._trainer, _CPU, *live_values).total_bytes)
             return
-        if high_bytes:
-            running.rss_bytes[phase] = running.high_rss_bytes = high_bytes
-        elif phase not in running.rss_bytes:
-            running.rss_bytes[phase] = 0
-        if running.sample is not None:
-            running.sample.lap(phase)
-        elif running.levels is not None:
-            raise_to(running.levels, phase, resident(self._trainer, _CPU, *passing).total_bytes)
 
-    def end_batch(self, phase: str, *passing: Any) -> None:
-        self.lap(phase, *passing)
-        running, self._running = self._running, None
+        if high_rss_bytes is not None:
+            running.high_rss_by_phase[phase] = high_rss_bytes
+            running.highest_rss_bytes = high_rss_bytes
+        elif phase not in running.high_rss_by_phase:
+            running.high_rss_by_phase[phase] = None
+
+        if running.recording is not None:
+            running.recording.end_phase(phase)
+        elif running.census_peaks is not None:
+            keep_highest(running.census_peaks, phase, take_census(self._trainer, _CPU, *live_values).total_bytes)
+
+    def end_batch(self, phase: str, *live_values: Any) -> None:
+        self.read_peak(phase, *live_values)
+        running = self._running
         if running is None:
             return
-        self._kept.batches += running.batch.kind == "train"
-        if running.known is None:
-            peaks = self._end_recording(running, passing)
+        self._running = None
+        if running.info.kind == "train":
+            self._retained.batches_since_update += 1
+
+        if running.reference is None:
+            peaks = self._end_recorded_batch(running, live_values)
+            self._last_reported = None
         else:
-            self._follows_sample = False
-            # Most batches end here: they are like the one before, which is already in the window.
-            known, phases, high_bytes = self._reported
-            same = known is running.known and phases == len(running.rss_bytes)
-            if same and running.high_rss_bytes < high_bytes + _SPIKE_BYTES:
-                return
-            peaks = self._carried(running, running.known)
-        self._reported = (running.known, len(running.rss_bytes), running.high_rss_bytes)
-        recent = self._recent.setdefault(running.batch.kind, deque(maxlen=_RECENT_BATCHES))
-        recent.append((running.start_rss_bytes, running.high_rss_bytes - max(peaks.values())))
-        for name, peak_bytes in peaks.items():
-            self._report(name, peak_bytes)
+            self._previous_batch_was_recorded = False
+            # Most batches end here: they are like the last one reported, whose peaks are already in the window.
+            last = self._last_reported
+            if last is not None and last.reference is running.reference:
+                has_same_phases = len(last.high_rss_by_phase) == len(running.high_rss_by_phase)
+                if has_same_phases and running.highest_rss_bytes < last.highest_rss_bytes + SMALLEST_SPIKE_BYTES:
+                    return
+            peaks = self._peaks_by_reference(running, running.reference)
+            self._last_reported = running
 
-    def _end_recording(self, running: _Running, passing: tuple[Any, ...]) -> dict[str, int]:
-        started = time.perf_counter()
-        reading = running.sample.finish() if running.sample is not None else None
-        peaks = reading.peaks if reading is not None else self._approximated(running)
-        if reading is not None and self._follows_sample and running.batch.kind == "train":
-            reachable_bytes = resident(self._trainer, _CPU, running.data, *passing).total_bytes - running.start_bytes
-            self._kept.unreachable_per_batch.append(reading.net_bytes - reachable_bytes)
-        self._follows_sample = reading is not None
-        held_bytes = self._kept.attribute_bytes
-        known = Known({name: peak - held_bytes for name, peak in peaks.items()}, running.start_bytes - held_bytes)
-        # Recording slows the allocations about as much as reading the events back takes.
-        self._sampling.add(running.batch, known, 2 * (running.cost_seconds + time.perf_counter() - started))
+        non_tensor_bytes = running.highest_rss_bytes - max(peaks.values())
+        self._spikes.add_batch(running.info.kind, running.start_rss_bytes, non_tensor_bytes)
+        for measured_phase, peak_bytes in peaks.items():
+            self._report(measured_phase, peak_bytes)
+
+    def _end_recorded_batch(self, running: _RunningBatch, live_values: tuple[Any, ...]) -> dict[str, int]:
+        """Return the peaks of a batch that has no reference, and make the batch the reference for others."""
+        start_time = time.perf_counter()
+        result = None
+        if running.recording is not None:
+            result = running.recording.finish()
+        if result is None:
+            peaks = self._approximate_peaks(running)
+        else:
+            peaks = result.peaks
+            if self._previous_batch_was_recorded and running.info.kind == "train":
+                self._note_unreachable_growth(running, result, live_values)
+        self._previous_batch_was_recorded = result is not None
+
+        attribute_bytes = self._retained.attribute_bytes
+        reference = ReferenceBatch(
+            peaks={phase: peak_bytes - attribute_bytes for phase, peak_bytes in peaks.items()},
+            start_bytes=running.start_bytes - attribute_bytes,
+        )
+        # Recording slows the allocations about as much as reading the events back takes, so the cost is doubled.
+        overhead_seconds = running.start_cost_seconds + time.perf_counter() - start_time
+        self._schedule.add(running.info, reference, 2 * overhead_seconds)
         return peaks
 
-    def _carried(self, running: _Running, known: Known) -> dict[str, int]:
-        """The recorded batch's peaks, raised where resident memory rose beyond what recent batches explain."""
-        held_bytes = self._kept.attribute_bytes
-        peaks = {phase: known.peaks.get(phase, known.start_bytes) + held_bytes for phase in running.rss_bytes}
-        if peaks.keys() - known.peaks.keys():
-            self._sampling.record_next()
-        usual_bytes = max(peaks.values())
-        limit_bytes = usual_bytes + max(_SPIKE_BYTES, _SPIKE_SHARE * usual_bytes)
-        starts, others = zip(*self._recent[running.batch.kind], strict=True)
-        # What is not tensors: libraries, the heap's slack, and whatever arrived between two batches.
-        other_bytes = max(others) + max(0, running.start_rss_bytes - max(starts))
-        for phase, rss_bytes in running.rss_bytes.items():
-            if not rss_bytes:
-                continue
-            # The first misses a spike after the process has shrunk; the second, one that fills the heap's slack.
-            by_level = rss_bytes - other_bytes
-            by_rise = running.start_bytes + rss_bytes - running.start_rss_bytes
-            if by_level > limit_bytes or by_rise > limit_bytes + 2 * usual_bytes:
-                peaks[phase] = max(by_level, by_rise)
-                self._sampling.record_next()
+    def _note_unreachable_growth(
+        self, running: _RunningBatch, result: RecordingResult, live_values: tuple[Any, ...]
+    ) -> None:
+        """Note how much of the memory that a recorded batch has left behind is missing from a new census."""
+        end_bytes = take_census(self._trainer, _CPU, running.data, *live_values).total_bytes
+        reachable_growth_bytes = end_bytes - running.start_bytes
+        self._retained.unreachable_growths_bytes.append(result.net_bytes - reachable_growth_bytes)
+
+    def _approximate_peaks(self, running: _RunningBatch) -> dict[str, int]:
+        """Return peaks without the allocator's events: the census at each phase's end, or the rise in RSS if more."""
+        self.is_exact = False
+        census_peaks = running.census_peaks or {}
+        # In the first batch of a kind, RSS mostly shows libraries being paged in.
+        uses_rss = self._spikes.has_seen(running.info.kind)
+        peaks = {}
+        for phase, high_rss_bytes in running.high_rss_by_phase.items():
+            peak_bytes = max(census_peaks.get(phase, 0), running.start_bytes)
+            if uses_rss and high_rss_bytes is not None:
+                rise_bytes = high_rss_bytes - running.start_rss_bytes
+                peak_bytes = max(peak_bytes, running.start_bytes + rise_bytes)
+            peaks[phase] = peak_bytes
         return peaks
 
-    def _approximated(self, running: _Running) -> dict[str, int]:
-        """Without the allocator's events: the census at each phase's end, or the rise in RSS if that is more."""
-        self.exact = False
-        levels = running.levels or {}
-        peaks = {phase: max(levels.get(phase, 0), running.start_bytes) for phase in running.rss_bytes}
-        # In the first batch, RSS mostly shows libraries being paged in.
-        if running.batch.kind in self._recent:
-            for phase, rss_bytes in running.rss_bytes.items():
-                peaks[phase] = max(peaks[phase], running.start_bytes + rss_bytes - running.start_rss_bytes)
+    def _peaks_by_reference(self, running: _RunningBatch, reference: ReferenceBatch) -> dict[str, int]:
+        """Return the reference's peaks for the phases that ran, except where RSS shows a spike."""
+        attribute_bytes = self._retained.attribute_bytes
+        peaks = {}
+        for phase in running.high_rss_by_phase:
+            if phase in reference.peaks:
+                peaks[phase] = reference.peaks[phase] + attribute_bytes
+            else:
+                peaks[phase] = reference.start_bytes + attribute_bytes
+                self._schedule.record_next_batch()
+
+        spikes = self._spikes.find_spikes(
+            running.info.kind,
+            running.high_rss_by_phase,
+            start_rss_bytes=running.start_rss_bytes,
+            start_bytes=running.start_bytes,
+            usual_peak_bytes=max(peaks.values()),
+        )
+        if spikes:
+            peaks.update(spikes)
+            self._schedule.record_next_batch()
         return peaks
 
-    def _report(self, phase: str, peak_bytes: int) -> None:
-        peak_bytes += self._kept.unreachable_bytes
+    def begin_hooks(self, *, record_allocations: bool) -> None:
+        unfinished = self._hooks
+        if unfinished is not None:
+            self._hooks = None
+            unfinished.cancel()
+        recording = None
+        if record_allocations and self._schedule.request_hook_recording():
+            recording = self._start_recording(take_census(self._trainer, _CPU))
+        self._hooks = HooksMeasurement(self._trainer, self._process, recording)
+
+    def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
+        hooks = self._hooks
+        if hooks is None:
+            return
+        self._hooks = None
+        peak_bytes = hooks.finish(arrived_bytes, only_if_risen=phase == HOOKS)
+        if peak_bytes is not None:
+            self._report(phase, peak_bytes)
+
+    def _report(self, phase: str, reachable_peak_bytes: int) -> None:
+        peak_bytes = reachable_peak_bytes + self._retained.unreachable_bytes
         self._highest_bytes = max(self._highest_bytes, peak_bytes)
-        self._record(phase, peak_bytes)
+        self._report_peak(phase, peak_bytes)
 
-    def resident_bytes(self) -> int:
-        self._kept.count(Census(_CPU))
-        self._reported = (None, 0, 0)
-        return self._kept.attribute_bytes + self._kept.unreachable_bytes
+    def retained_bytes(self) -> int:
+        self._retained.update(Census(_CPU))
+        # The new figures change the peaks of batches that go by reference, so the next one must be reported.
+        self._last_reported = None
+        return self._retained.attribute_bytes + self._retained.unreachable_bytes
 
     def take_reserved_bytes(self) -> int:
-        """The CPU allocator keeps no cache, so its hold is the tensors themselves."""
-        self._reported = (None, 0, 0)
-        highest_bytes, self._highest_bytes = self._highest_bytes, 0
+        """Return the highest peak since the last call. The CPU allocator has no cache, so it holds only the tensors."""
+        # A new window starts here, and must get the peaks of the next batch.
+        self._last_reported = None
+        highest_bytes = self._highest_bytes
+        self._highest_bytes = 0
         return highest_bytes
 
     def room_bytes(self, reserved_bytes: int) -> int:
-        if time.perf_counter() > self._ceiling_expires:
-            self._ceiling_bytes = host_memory().available_bytes + self._process.current_bytes()
-            self._ceiling_expires = time.perf_counter() + _HOST_REFRESH_SECONDS
-        return self._ceiling_bytes - self._process.highest_bytes()
+        """Return the host's available memory when RSS was at its highest, which says more than `reserved_bytes`."""
+        if time.perf_counter() > self._most_rss_expiry_time:
+            self._most_rss_bytes = host_memory().available_bytes + self._process.current_bytes()
+            self._most_rss_expiry_time = time.perf_counter() + _HOST_REFRESH_SECONDS
+        return self._most_rss_bytes - self._process.highest_bytes()
 
     def close(self) -> None:
-        sample = self._latest_sample
-        self._latest_sample = self._running = self._gap = None
-        if sample is not None:
-            sample.finish()
+        recording = self._latest_recording
+        self._latest_recording = None
+        self._running = None
+        self._hooks = None
+        if recording is not None:
+            recording.finish()

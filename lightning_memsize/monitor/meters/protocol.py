@@ -1,47 +1,62 @@
-"""What the monitor needs from the meter of a device."""
+"""The interface between the monitor and the meter of a device."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-Record = Callable[[str, int], None]
-"""Takes a phase and its peak. A meter may call it late, but by the end of the batch."""
+PeakCallback = Callable[[str, int], None]
+"""The function to which a meter reports a phase and its peak in bytes: at the latest when the batch ends."""
 
 
-class Batch(NamedTuple):
-    """Which batch is starting."""
+class BatchInfo(NamedTuple):
+    """What a meter knows about a batch before the batch runs."""
 
     kind: str
     """``"train"``, ``"sanity_check"``, or the phase of an evaluation loop."""
     size_bytes: int
     variant: tuple[int, ...]
-    """Batches of one kind and variant take the same path, and differ only by their data."""
+    """A key that is equal for batches of one kind that take the same path, and differ only by their data."""
 
 
 class Meter(Protocol):
+    """Measures the memory of one device, and reports each phase's peak to a `PeakCallback`."""
+
     @property
-    def exact(self) -> bool:
-        """The peaks come from the allocator, so they can be held against a prediction."""
+    def is_exact(self) -> bool:
+        """Whether the peaks come from the allocator, so that they can be compared with a prediction."""
 
-    def begin_batch(self, batch: Batch, data: Any) -> None: ...
+    def begin_batch(self, batch: BatchInfo, data: Any) -> None:
+        """Start a batch. `data` is the batch itself, as the step gets it."""
 
-    def lap(self, phase: str | None, *passing: Any) -> None:
-        """The time since the last lap belongs to `phase`, or to none. `passing` values are alive besides the model."""
+    def read_peak(self, phase: str | None, *live_values: Any) -> None:
+        """Count the peak since the last reading towards `phase`, or towards nothing if that is None.
 
-    def begin_hooks(self, *, closely: bool) -> None:
-        """The user's hooks may run from here on, outside any batch. `closely` is worth a millisecond."""
+        `live_values` hold tensors that the module and the optimizers do not, such as the batch or a checkpoint.
+        """
+
+    def end_batch(self, phase: str, *live_values: Any) -> None:
+        """Read the peak of the batch's last phase, and end the batch."""
+
+    def begin_hooks(self, *, record_allocations: bool) -> None:
+        """Start the time outside any batch in which the user's hooks may run.
+
+        With `record_allocations`, the hooks are worth measuring exactly even if that costs about a millisecond.
+        """
 
     def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
-        """A lap. As "hooks" it counts only if memory rose in it, by more than a batch that has arrived."""
+        """Count the peak of the hooks towards `phase`.
 
-    def end_batch(self, phase: str, *passing: Any) -> None: ...
+        The phase "hooks" counts only if memory rose by notably more than `arrived_bytes`, the size of a batch that has
+        been loaded meanwhile.
+        """
 
-    def resident_bytes(self) -> int:
-        """What the batch that just ended left behind, up to a constant. It may take a millisecond."""
+    def retained_bytes(self) -> int:
+        """Return the memory that stays after the batch that just ended, up to a constant. It may take a millisecond."""
 
     def take_reserved_bytes(self) -> int:
-        """The allocator's highest hold since the last call."""
+        """Return the most that the allocator has held since the last call."""
 
     def room_bytes(self, reserved_bytes: int) -> int:
-        """What the device had left when the allocator held this much."""
+        """Return what the device had left when the allocator held `reserved_bytes`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop measuring. The monitor may call this more than once."""

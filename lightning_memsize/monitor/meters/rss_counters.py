@@ -15,7 +15,11 @@ if sys.platform != "win32":
 
 
 class RssCounters:
-    """The counters are read several times in every step, so the /proc files stay open and getrusage is preferred."""
+    """Reads the size of the process, its page faults, and the kernel's high-water mark of its size.
+
+    The counters are read several times in every step, so the /proc files stay open and getrusage is preferred to them.
+    Where /proc is missing, the size comes from psutil.
+    """
 
     def __init__(self) -> None:
         self._files = ExitStack()
@@ -25,11 +29,13 @@ class RssCounters:
         if self._statm is None:
             with suppress(psutil.Error, OSError):
                 self._process = psutil.Process()
+        # The mark as it was last read from /proc/self/status, and the count of page faults at that time.
         self._status_faults: int | None = None
         self._status_mark_bytes = 0
         # On Linux, ru_maxrss is the mark, but never below what the process had before it ran exec.
         usage_bytes, _ = self._usage()
         self._inherited_bytes = 0
+        """The value of ru_maxrss, if that stems from before exec. Only a higher value is this process's own mark."""
         if self._status is not None and usage_bytes > self._read_mark_bytes():
             self._inherited_bytes = usage_bytes
 
@@ -42,7 +48,8 @@ class RssCounters:
     def current_bytes(self) -> int:
         """Return resident memory now, or zero where the system does not tell."""
         if self._statm is not None:
-            return int(_text_of(self._statm).split()[1]) * mmap.PAGESIZE
+            resident_pages = int(_text_of(self._statm).split()[1])
+            return resident_pages * mmap.PAGESIZE
         if self._process is not None:
             with suppress(psutil.Error, OSError):
                 return self._process.memory_info().rss
@@ -59,19 +66,25 @@ class RssCounters:
         usage_bytes, faults = self._usage()
         if usage_bytes > self._inherited_bytes:
             return usage_bytes
+        # The file is slower to read, and its mark cannot have risen without a page fault.
         if faults is None or faults != self._status_faults:
             self._status_faults = faults
             self._status_mark_bytes = self._read_mark_bytes() or usage_bytes
         return self._status_mark_bytes
 
     def close(self) -> None:
+        """Close the /proc files."""
         self._files.close()
 
     def _read_mark_bytes(self) -> int:
+        """Return the mark from /proc/self/status, or zero where that file is missing or does not have it."""
         if self._status is None:
             return 0
-        _, found, rest = _text_of(self._status).partition(b"VmHWM:")
-        return int(rest.split(None, 1)[0]) * KIB if found else 0
+        _, field_name, text_after = _text_of(self._status).partition(b"VmHWM:")
+        if not field_name:
+            return 0
+        mark_kib = int(text_after.split(maxsplit=1)[0])
+        return mark_kib * KIB
 
     def _usage(self) -> tuple[int, int | None]:
         """Return ru_maxrss in bytes, or its counterpart on Windows, and the count of page faults if there is one."""
@@ -83,7 +96,8 @@ class RssCounters:
         # getrusage(2): bytes on macOS, KiB elsewhere.
         unit_bytes = 1 if sys.platform == "darwin" else KIB
         # Any process has had faults, so a count of zero comes from a sandbox that keeps none.
-        return usage.ru_maxrss * unit_bytes, (usage.ru_minflt + usage.ru_majflt) or None
+        faults = (usage.ru_minflt + usage.ru_majflt) or None
+        return usage.ru_maxrss * unit_bytes, faults
 
 
 def _text_of(file: FileIO) -> bytes:
