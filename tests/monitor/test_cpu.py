@@ -15,7 +15,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memsize.errors import MemSizeWarning
+from lightning_memsize.monitor.census import Census
 from lightning_memsize.monitor.meters import cpu
+from lightning_memsize.monitor.meters.cpu_recording import Recording
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from tests.monitor.runs import MIB, Net, Rows, batches, fit, monitor, planned, trainer_with
 from tests.truth import allocator_peak, fit_peak, loader_of
@@ -242,6 +244,19 @@ def test_a_torch_without_the_profiler_call_still_gets_a_census(monkeypatch):
         callback = fit(Net(256), batches(4))
     assert sum(issubclass(item.category, MemSizeWarning) for item in caught) == 1
     assert callback.measured["optimizer"] >= 4 * 4 * 256 * 256
+
+
+def test_a_recording_that_cannot_start_watches_no_storage(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_enable_profiler_legacy")
+    ignored_errors = []
+    monkeypatch.setattr(sys, "unraisablehook", ignored_errors.append)
+    census = Census(torch.device("cpu"))
+    census.add(torch.ones(8))
+    # The traceback keeps the unfinished recording from the garbage collector.
+    with pytest.raises(AttributeError) as _caught:
+        Recording(SimpleNamespace(model=None), census)
+    census.storages.clear()
+    assert not ignored_errors
 
 
 def test_batches_that_a_step_fetches_itself_are_not_taken_for_a_leak():

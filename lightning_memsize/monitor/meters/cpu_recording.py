@@ -62,7 +62,12 @@ class Recording:
             weakref.ref(storage, partial(self._on_older_block_freed, size_bytes))
             for storage, size_bytes in census.storages.values()
         ]
-        self._events = AllocatorEvents()
+        try:
+            self._events = AllocatorEvents()
+        except BaseException:
+            # The watches keep this object alive, and would call it without any events to put a marker among.
+            self._storage_watches.clear()
+            raise
 
     def end_phase(self, phase: str) -> None:
         """Count the events since the last call, or since the start, towards `phase`."""
