@@ -29,19 +29,27 @@ def describe_op(op: Function, allocations: Callable[..., Any]) -> Function:
     for name, value in (("op", op), ("allocations", allocations)):
         if not callable(value):
             raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
-    if (registered := op_of(op)) is not None:
-        if registered.namespace == "aten":
-            raise ValueError(f"{registered} is one of torch's own ops, which cannot be described.")
-        WRITTEN_OUT.update({(kind, short_name(registered)): allocations for kind in KINDS})
-        return op
+    registered_op = op_of(op)
+    if registered_op is None:
+        return _replaced_in_rehearsals(op, allocations)
+    if registered_op.namespace == "aten":
+        raise ValueError(f"{registered_op} is one of torch's own ops, which cannot be described.")
+    # Unlike the package's own rules, a user's description replaces any earlier one.
+    for device_kind in KINDS:
+        WRITTEN_OUT[device_kind, short_name(registered_op)] = allocations
+    return op
 
-    @functools.wraps(op)
+
+def _replaced_in_rehearsals(function: Function, allocations: Callable[..., Any]) -> Function:
+    """Wrap a function that torch's dispatcher does not know, so that a rehearsal calls `allocations` instead."""
+
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_rehearsing():
-            return op(*args, **kwargs)
-        with torch.no_grad():  # Like the function itself, which autograd cannot follow.
+            return function(*args, **kwargs)
+        with torch.no_grad():  # Autograd cannot follow the real function either.
             result = allocations(*args, **kwargs)
-        forget_blanks(result)
+        forget_blanks(result)  # The real function would have filled the empty tensors with values.
         return result
 
     return cast(Function, call)

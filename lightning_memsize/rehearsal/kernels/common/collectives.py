@@ -1,9 +1,8 @@
-"""Functional collectives, as DTensor uses them. They answer as if every rank held what this one holds.
+"""Functional collectives, as DTensor uses them. Each answers as if every rank held what this rank holds.
 
 Follows torch/csrc/distributed/c10d/Functional.cpp.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,55 +10,71 @@ import torch
 from torch import Tensor
 
 from lightning_memsize._compat.torch_distributed import group_size
-from lightning_memsize.rehearsal.kernels.registry import written_out
+from lightning_memsize.rehearsal.kernels.registry import SubstituteRule, substitute
 
 
-def _names(*names: str) -> list[str]:
-    return [f"{namespace}::{name}" for namespace in ("_c10d_functional", "_c10d_functional_autograd") for name in names]
+def _collective(*names: str) -> Callable[[SubstituteRule], SubstituteRule]:
+    """Register a substitute for these collectives, in both of the namespaces that torch has for them."""
+    plain = [f"_c10d_functional::{name}" for name in names]
+    differentiable = [f"_c10d_functional_autograd::{name}" for name in names]
+    return substitute("any", *plain, *differentiable)
 
 
-@written_out(
-    "any", *_names("wait_tensor", "_wrap_tensor_autograd", "all_reduce_", "all_reduce_coalesced_", "broadcast_")
-)
+@_collective("wait_tensor", "_wrap_tensor_autograd", "all_reduce_", "all_reduce_coalesced_", "broadcast_")
 def in_place(tensors: Any, *args: Any) -> Any:
+    """These ops allocate nothing, and return the tensor or the list that they were given."""
     return tensors
 
 
-@written_out("any", *_names("all_reduce", "broadcast"))
+@_collective("all_reduce", "broadcast")
 def all_reduce(tensor: Tensor, *args: Any) -> Tensor:
+    """The collective runs in place on a contiguous copy."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@written_out("any", *_names("all_gather_into_tensor"))
+@_collective("all_gather_into_tensor")
 def all_gather(tensor: Tensor, ranks: int, group: Any) -> Tensor:
-    return torch.cat([torch.atleast_1d(tensor.contiguous())] * ranks)
+    """Return the tensor once for each rank, joined along the first dimension."""
+    shard = torch.atleast_1d(tensor.contiguous())
+    return torch.cat([shard] * ranks)
 
 
-@written_out("any", *_names("reduce_scatter_tensor"))
+@_collective("reduce_scatter_tensor")
 def reduce_scatter(tensor: Tensor, reduction: str, ranks: int, group: Any) -> Tensor:
-    return tensor.contiguous()[: len(tensor) // ranks].clone()
+    """Return a copy of the first rank's shard."""
+    shard_length = len(tensor) // ranks
+    return tensor.contiguous()[:shard_length].clone()
 
 
-@written_out("any", *_names("all_to_all_single"))
-def all_to_all(tensor: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
+@_collective("all_to_all_single")
+def all_to_all(tensor: Tensor, received_lengths: list[int], sent_lengths: list[int], group: Any) -> Tensor:
+    """Return the rows that this rank receives. They have the values of the rows sent only if there are as many."""
     tensor = tensor.contiguous()
-    return tensor.clone() if sum(received) == len(tensor) else tensor.new_empty(sum(received), *tensor.shape[1:])
+    received_rows = sum(received_lengths)
+    if received_rows == len(tensor):
+        return tensor.clone()
+    return tensor.new_empty(received_rows, *tensor.shape[1:])
 
 
-@written_out("any", "_dtensor::shard_dim_alltoall")
-def reshard(tensor: Tensor, gathered: int, sharded: int, group: Any) -> Tensor:
-    sent = tensor.movedim(sharded, 0).contiguous()
-    received = sent.clone().movedim(0, sharded)
-    return torch.cat(received.chunk(group_size(group), sharded), gathered).contiguous()
+@substitute("any", "_dtensor::shard_dim_alltoall")
+def reshard(tensor: Tensor, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
+    """Turn a shard along `gather_dim` into a shard along `shard_dim`, through buffers to send and to receive."""
+    sent = tensor.movedim(shard_dim, 0).contiguous()
+    received = sent.clone().movedim(0, shard_dim)
+    chunks = received.chunk(group_size(group), shard_dim)
+    return torch.cat(chunks, gather_dim).contiguous()
 
 
-def _each(rule: Callable[..., Tensor], tensors: list[Tensor], *args: Any) -> list[Tensor]:
-    return [rule(tensor, *args) for tensor in tensors]
+@_collective("all_reduce_coalesced")
+def all_reduce_coalesced(tensors: list[Tensor], *args: Any) -> list[Tensor]:
+    return [all_reduce(tensor, *args) for tensor in tensors]
 
 
-for _name, _rule in (
-    ("all_reduce", all_reduce),
-    ("all_gather_into_tensor", all_gather),
-    ("reduce_scatter_tensor", reduce_scatter),
-):
-    written_out("any", *_names(f"{_name}_coalesced"))(functools.partial(_each, _rule))
+@_collective("all_gather_into_tensor_coalesced")
+def all_gather_coalesced(tensors: list[Tensor], *args: Any) -> list[Tensor]:
+    return [all_gather(tensor, *args) for tensor in tensors]
+
+
+@_collective("reduce_scatter_tensor_coalesced")
+def reduce_scatter_coalesced(tensors: list[Tensor], *args: Any) -> list[Tensor]:
+    return [reduce_scatter(tensor, *args) for tensor in tensors]

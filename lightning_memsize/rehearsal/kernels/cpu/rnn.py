@@ -11,7 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_memsize.rehearsal.kernels.cpu.instructions import lanes, multiplies_bf16, note_other_processors
+from lightning_memsize.rehearsal.kernels.cpu.instructions import (
+    CACHE_LINE_BYTES,
+    lanes,
+    multiplies_bf16,
+    note_other_processors,
+)
 from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, Temporary, outputs, scratch
 from lightning_memsize.units import FP32_BYTES, round_up
@@ -20,108 +25,180 @@ _GATES = 4
 _PAGE_BYTES = 4096
 # From this batch size on, forward computes the gates one time step at a time.
 _LARGE_BATCH = 128
-# It brought oneDNN 3.10. Before 3.9, the hidden states were kept three times and the gates' scratch was booked twice.
-_LEAN_SINCE = (2, 11)
+# This release of torch brought oneDNN 3.10.
+_FIRST_TORCH_WITH_NEW_ONEDNN = (2, 11)
 
 
-def _row(length: int, itemsize: int) -> int:
-    """Elements in a padded row: whole cache lines, and never a multiple of 256 (get_good_ld)."""
-    line = 64 // itemsize
-    padded = round_up(length, line)
-    return padded + line * (padded % 256 == 0)
+def _padded_length(length: int, itemsize: int) -> int:
+    """Return the elements in a padded row: whole cache lines, and never a multiple of 256 (`get_good_ld`)."""
+    cache_line = CACHE_LINE_BYTES // itemsize
+    padded = round_up(length, cache_line)
+    if padded % 256 == 0:
+        return padded + cache_line
+    return padded
 
 
-def _pages(*sizes: int) -> int:
-    return sum(round_up(size, _PAGE_BYTES) for size in sizes)
+def _page_aligned_bytes(sizes: list[int]) -> int:
+    """Return the total size of buffers that each take whole pages."""
+    return sum(round_up(size_bytes, _PAGE_BYTES) for size_bytes in sizes)
 
 
 class _Layer(NamedTuple):
+    """The sizes of one direction of one LSTM layer, and of the buffers that oneDNN needs for it.
+
+    oneDNN takes three kinds of memory: the workspace, which backward reads, a scratchpad for the gates, and copies of
+    the two weights in its own layout, which is either padded or blocked.
+    """
+
     steps: int
     batch: int
-    inputs: int
-    hidden: int
+    input_size: int
+    hidden_size: int
     itemsize: int
-    lean: bool
+    is_old_onednn: bool
+    """Whether oneDNN is older than 3.9, and so keeps the hidden states three times and books the gates twice."""
 
     @classmethod
     def of(cls, call: OpCall) -> _Layer:
-        steps, batch, inputs = call["input"].shape
-        lean = call.target.torch_version >= _LEAN_SINCE
-        return cls(steps, batch, inputs, call["hidden_size"], call["input"].element_size(), lean)
+        steps, batch, input_size = call["input"].shape
+        is_old_onednn = call.target.torch_version < _FIRST_TORCH_WITH_NEW_ONEDNN
+        return cls(steps, batch, input_size, call["hidden_size"], call["input"].element_size(), is_old_onednn)
 
-    def rows_bytes(self, count: int, length: int, itemsize: int) -> int:
-        return count * self.batch * _row(length, itemsize) * itemsize
+    @property
+    def is_half(self) -> bool:
+        """Whether the tensors hold 16-bit numbers."""
+        return self.itemsize == 2
 
-    def workspace_bytes(self, training: bool) -> int:
+    def rows_bytes(self, rows: int, length: int, itemsize: int) -> int:
+        """Return the size of so many padded rows for each sample."""
+        return rows * self.batch * _padded_length(length, itemsize) * itemsize
+
+    def workspace_bytes(self, *, training: bool) -> int:
+        """Return the size of the workspace: the states, and in training also the gates and the states' gradients."""
         # States are kept for the layer's input as well as its output, and for one step more than there are.
-        slots, widest = 2 * (self.steps + 1), max(self.inputs, self.hidden)
-        cells = slots * self.batch * self.hidden
-        sizes = [self.rows_bytes(slots, widest, self.itemsize)] * (1 if self.lean else 3) + [cells * self.itemsize]
+        state_rows = 2 * (self.steps + 1)
+        state_size = max(self.input_size, self.hidden_size)
+        hidden_states_bytes = self.rows_bytes(state_rows, state_size, self.itemsize)
+        cell_state_numel = state_rows * self.batch * self.hidden_size
+
+        sizes = [hidden_states_bytes, cell_state_numel * self.itemsize]
+        if self.is_old_onednn:
+            sizes += [hidden_states_bytes, hidden_states_bytes]
         if training:
-            sizes += [self.rows_bytes(self.steps, each * self.hidden, self.itemsize) for each in (_GATES, 1)]
-            sizes += [self.rows_bytes(slots, widest, FP32_BYTES)] * 2 + [cells * FP32_BYTES]
-        return _pages(*sizes)
+            gates_bytes = self.rows_bytes(self.steps, _GATES * self.hidden_size, self.itemsize)
+            outputs_bytes = self.rows_bytes(self.steps, self.hidden_size, self.itemsize)
+            hidden_gradients_bytes = self.rows_bytes(state_rows, state_size, FP32_BYTES)
+            sizes += [gates_bytes, outputs_bytes]
+            sizes += [hidden_gradients_bytes, hidden_gradients_bytes, cell_state_numel * FP32_BYTES]
+        return _page_aligned_bytes(sizes)
 
-    def gates_bytes(self, all_steps: bool, itemsize: int) -> int:
-        gates = self.rows_bytes(self.steps if all_steps else 1, _GATES * self.hidden, itemsize)
-        states = [self.rows_bytes(1, self.hidden, size) for size in (self.itemsize, FP32_BYTES)]
-        return _pages(gates, *states, 1) + (0 if self.lean else gates * itemsize + sum(states) * self.itemsize)
+    def scratchpad_bytes(self, gate_itemsize: int, *, all_steps: bool) -> int:
+        """Return the size of the scratchpad: the gates of all steps or of one, and two hidden states."""
+        steps = self.steps if all_steps else 1
+        gates_bytes = self.rows_bytes(steps, _GATES * self.hidden_size, gate_itemsize)
+        state_bytes = self.rows_bytes(1, self.hidden_size, self.itemsize)
+        fp32_state_bytes = self.rows_bytes(1, self.hidden_size, FP32_BYTES)
+        size_bytes = _page_aligned_bytes([gates_bytes, state_bytes, fp32_state_bytes]) + _PAGE_BYTES
+        if self.is_old_onednn:
+            size_bytes += gates_bytes * gate_itemsize + (state_bytes + fp32_state_bytes) * self.itemsize
+        return size_bytes
 
-    def padded_weights(self, by_gate: bool, itemsize: int) -> Iterator[Temporary]:
-        """Both weights as matrices with padded rows. torch stores them `by_gate`, so that needs no copy unpadded."""
-        gates = _GATES * self.hidden
-        for width in (self.inputs, self.hidden):
-            rows, length = (gates, width) if by_gate else (width, gates)
-            if not by_gate or _row(length, itemsize) != length:
-                yield Temporary(rows * _row(length, itemsize) * itemsize)
+    def padded_weights(self) -> Iterator[Temporary]:
+        """Yield copies of both weights with padded rows. A weight whose rows need no padding is not copied."""
+        for width in (self.input_size, self.hidden_size):
+            padded_width = _padded_length(width, self.itemsize)
+            if padded_width != width:
+                yield Temporary(_GATES * self.hidden_size * padded_width * self.itemsize)
 
-    def blocked_weights(self, forward: bool) -> Iterator[Temporary]:
-        block, pair = 2 * lanes(), FP32_BYTES // self.itemsize
-        for width in (self.inputs, self.hidden):
-            blocked, paired = (self.hidden, width) if forward else (width, self.hidden)
-            yield Temporary(_GATES * round_up(blocked, block) * round_up(paired, pair) * self.itemsize)
+    def transposed_weights(self, itemsize: int) -> Iterator[Temporary]:
+        """Yield transposed copies of both weights, with padded rows."""
+        row_bytes = _padded_length(_GATES * self.hidden_size, itemsize) * itemsize
+        for width in (self.input_size, self.hidden_size):
+            yield Temporary(width * row_bytes)
+
+    def blocked_weights(self, *, forward: bool) -> Iterator[Temporary]:
+        """Yield copies of both weights in blocks: of two vectors along one side, and of 32 bits along the other."""
+        block = 2 * lanes()
+        numbers_per_word = FP32_BYTES // self.itemsize
+        for width in (self.input_size, self.hidden_size):
+            if forward:
+                gate_numel = round_up(self.hidden_size, block) * round_up(width, numbers_per_word)
+            else:
+                gate_numel = round_up(width, block) * round_up(self.hidden_size, numbers_per_word)
+            yield Temporary(_GATES * gate_numel * self.itemsize)
 
 
 @outputs("cpu", "mkldnn_rnn_layer")
 def lstm_results(call: OpCall) -> tuple[torch.Tensor | None, ...]:
-    """The meta kernel leaves the workspace empty."""
-    layer, sequence = _Layer.of(call), call["input"]
-    workspace = sequence.new_empty(layer.workspace_bytes(training=True), dtype=torch.uint8)
-    shapes = (layer.steps, layer.batch, layer.hidden), call["hx_"].shape, call["cx_"].shape
-    return (*map(sequence.new_empty, shapes), workspace if torch.is_grad_enabled() else None)
+    """Return the output, the last hidden and cell states, and the workspace, which the meta kernel leaves empty."""
+    layer = _Layer.of(call)
+    sequence = call["input"]
+    workspace = None
+    if torch.is_grad_enabled():
+        workspace = sequence.new_empty(layer.workspace_bytes(training=True), dtype=torch.uint8)
+    return (
+        sequence.new_empty((layer.steps, layer.batch, layer.hidden_size)),
+        sequence.new_empty(call["hx_"].shape),
+        sequence.new_empty(call["cx_"].shape),
+        workspace,
+    )
 
 
 @scratch("cpu", "mkldnn_rnn_layer")
 def lstm(call: OpCall) -> Iterator[ScratchStep]:
+    """Forward copies the weights and takes a scratchpad, which in inference also holds the workspace."""
     note_other_processors(call)
-    layer, training = _Layer.of(call), torch.is_grad_enabled()
-    if multiplies_bf16() if layer.itemsize == 2 else not training:
+    layer = _Layer.of(call)
+    training = torch.is_grad_enabled()
+    uses_blocked_weights = multiplies_bf16() if layer.is_half else not training
+    if uses_blocked_weights:
         yield from layer.blocked_weights(forward=True)
-        gates = layer.gates_bytes(False, FP32_BYTES)
+        scratchpad_bytes = layer.scratchpad_bytes(FP32_BYTES, all_steps=False)
     else:
-        yield from layer.padded_weights(False, layer.itemsize)
-        gates = layer.gates_bytes(layer.batch < _LARGE_BATCH, FP32_BYTES)
-    yield Temporary(gates + (0 if training else layer.workspace_bytes(training=False)))
+        yield from layer.transposed_weights(layer.itemsize)
+        scratchpad_bytes = layer.scratchpad_bytes(FP32_BYTES, all_steps=layer.batch < _LARGE_BATCH)
+    if not training:
+        scratchpad_bytes += layer.workspace_bytes(training=False)
+    yield Temporary(scratchpad_bytes)
 
 
 @outputs("cpu", "mkldnn_rnn_layer_backward")
 def lstm_gradients(call: OpCall) -> tuple[torch.Tensor, ...]:
-    """Always in fp32. Autograd casts them afterwards."""
-    gates = (_GATES * call["hidden_size"],)
-    shapes = (call["input"].shape, call["weight1"].shape, call["weight2"].shape, gates, gates)
-    return tuple(
-        call["input"].new_empty(shape, dtype=torch.float32)
-        for shape in (*shapes, call["hx_"].shape, call["cx_tmp"].shape)
+    """The gradients are always in fp32. Autograd casts them afterwards."""
+    bias_shape = (_GATES * call["hidden_size"],)
+    shapes = (
+        call["input"].shape,
+        call["weight1"].shape,
+        call["weight2"].shape,
+        bias_shape,
+        bias_shape,
+        call["hx_"].shape,
+        call["cx_tmp"].shape,
     )
+    return tuple(call["input"].new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
 @scratch("cpu", "mkldnn_rnn_layer_backward")
 def lstm_backward(call: OpCall) -> Iterator[ScratchStep]:
+    """Backward needs the incoming gradients dense and in fp32, copies of the weights, and a scratchpad."""
     layer = _Layer.of(call)
-    for gradient, result in (("grad_output", "output"), ("grad_hy", "hy_"), ("grad_cy", "cy_")):
-        yield Temporary(call[result].nbytes) if call[gradient] is None else contiguous(call[gradient])
-        yield Temporary(call[result].numel() * FP32_BYTES if layer.itemsize == 2 else 0)
-    blocked = layer.itemsize == 2 and multiplies_bf16()
-    yield from layer.blocked_weights(forward=False) if blocked else layer.padded_weights(True, layer.itemsize)
-    yield from layer.padded_weights(False, FP32_BYTES)
-    yield Temporary(layer.gates_bytes(not blocked, layer.itemsize))
+    results_and_gradients = (
+        (call["output"], call["grad_output"]),
+        (call["hy_"], call["grad_hy"]),
+        (call["cy_"], call["grad_cy"]),
+    )
+    for result, gradient in results_and_gradients:
+        if gradient is None:  # Zeros take its place.
+            yield Temporary(result.nbytes)
+        else:
+            yield contiguous(gradient)
+        if layer.is_half:
+            yield Temporary(result.numel() * FP32_BYTES)
+
+    uses_blocked_weights = layer.is_half and multiplies_bf16()
+    if uses_blocked_weights:
+        yield from layer.blocked_weights(forward=False)
+    else:
+        yield from layer.padded_weights()
+    yield from layer.transposed_weights(FP32_BYTES)  # The weights' gradients, in oneDNN's layout.
+    yield Temporary(layer.scratchpad_bytes(layer.itemsize, all_steps=not uses_blocked_weights))

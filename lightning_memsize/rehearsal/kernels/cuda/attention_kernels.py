@@ -12,55 +12,85 @@ from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import OpCall, Output, ScratchStep, Temporary, scratch
 from lightning_memsize.units import FP32_BYTES, round_up
 
+# The gradients of the queries, the keys and the values, which are the first three outputs of each backward op.
+_INPUT_GRADIENTS = (Output(0), Output(1), Output(2))
+_FLASH_QUERY_BLOCK = 64
+_MOST_FLASH_SPLITS = 128
+# The size of the lock on each tile of the efficient kernel's workspace.
 _LOCK_BYTES = 16
-# In half precision, the efficient kernels add heads up to this size up in registers.
+# In half precision, the efficient kernels keep their sums in registers for head sizes up to this.
 _WIDEST_IN_REGISTERS = 128
 # Where the efficient kernel needs memory for each split of the keys, batch x heads x splits stays within this.
 _MOST_SPLIT_BLOCKS = 200
-_MOST_FLASH_SPLITS = 128
 
 
 def _ungrouped_gradients(call: OpCall) -> Iterator[Temporary]:
     """With grouped queries, each query head first gets key and value gradients of its own."""
-    group = call["query"].size(1) // call["key"].size(1)
-    if group > 1:
-        yield from (Temporary(call[name].nbytes * group) for name in ("key", "value"))
-
-
-def _flash_width(width: int) -> int:
-    return round_up(width, 32 if width <= 128 else 64)
-
-
-def _flash_splits(blocks: int, slots: int, key_blocks: int) -> int:
-    """The fewest splits of the keys that fill the card nearly as well as any (`num_splits_heuristic`)."""
-    if blocks >= 0.8 * slots:
-        return 1
-    counts = range(1, min(_MOST_FLASH_SPLITS, slots, key_blocks) + 1)
-    distinct = [n for n in counts if n == 1 or math.ceil(key_blocks / n) != math.ceil(key_blocks / (n - 1))]
-    filled = {n: blocks * n / slots / math.ceil(blocks * n / slots) for n in distinct}
-    return next(n for n in distinct if filled[n] >= 0.85 * max(filled.values()))
+    group_size = call["query"].size(1) // call["key"].size(1)
+    if group_size > 1:
+        yield Temporary(call["key"].nbytes * group_size)
+        yield Temporary(call["value"].nbytes * group_size)
 
 
 @scratch("cuda", "_scaled_dot_product_flash_attention")
 def flash(call: OpCall) -> Iterator[ScratchStep]:
-    """With too few queries to fill the card the keys are split, and each part gets an fp32 output."""
-    batch, heads, length, width = call["query"].shape
-    key_blocks = math.ceil(call["key"].size(2) / (256 if width <= 64 else 128 if width <= 128 else 64))
-    splits = _flash_splits(batch * heads * math.ceil(length / 64), 2 * call.gpu.multiprocessors, key_blocks)
-    if splits > 1 and not call["dropout_p"]:
-        yield from (Temporary(splits * batch * heads * length * n * FP32_BYTES) for n in (1, _flash_width(width)))
+    """With too few queries to fill the GPU the keys are split, and each split gets an fp32 output."""
+    batch, heads, length, head_size = call["query"].shape
+    splits = _flash_splits(
+        query_blocks=batch * heads * math.ceil(length / _FLASH_QUERY_BLOCK),
+        key_blocks=math.ceil(call["key"].size(2) / _flash_key_block(head_size)),
+        blocks_per_wave=2 * call.gpu.multiprocessors,
+    )
+    if splits > 1 and call["dropout_p"] == 0:
+        rows = splits * batch * heads * length
+        yield Temporary(rows * FP32_BYTES)  # The log-sum-exp of each row.
+        yield Temporary(rows * _flash_rounded_head_size(head_size) * FP32_BYTES)
+
+
+def _flash_key_block(head_size: int) -> int:
+    """Return the number of keys in one block of the kernel that splits them."""
+    if head_size <= 64:
+        return 256
+    if head_size <= 128:
+        return 128
+    return 64
+
+
+def _flash_rounded_head_size(head_size: int) -> int:
+    return round_up(head_size, 32 if head_size <= 128 else 64)
+
+
+def _flash_splits(query_blocks: int, key_blocks: int, blocks_per_wave: int) -> int:
+    """Return the fewest splits of the keys that fill the GPU nearly as well as any number (`num_splits_heuristic`).
+
+    A wave is as many thread blocks as the GPU runs at once.
+    """
+    if query_blocks >= 0.8 * blocks_per_wave:
+        return 1
+    efficiencies = {}
+    for splits in range(1, min(_MOST_FLASH_SPLITS, blocks_per_wave, key_blocks) + 1):
+        if splits > 1 and math.ceil(key_blocks / splits) == math.ceil(key_blocks / (splits - 1)):
+            continue  # The splits would be no shorter than with one split fewer.
+        waves = query_blocks * splits / blocks_per_wave
+        efficiencies[splits] = waves / math.ceil(waves)
+    good_enough = 0.85 * max(efficiencies.values())
+    return min(splits for splits, efficiency in efficiencies.items() if efficiency >= good_enough)
 
 
 @scratch("cuda", "_scaled_dot_product_flash_attention_backward")
 def flash_backward(call: OpCall) -> Iterator[ScratchStep]:
-    batch, heads, length, width = call["query"].shape
+    """The kernel keeps a sum for each row, and adds the gradient of the queries up in fp32."""
+    batch, heads, length, head_size = call["query"].shape
     rows = batch * heads * round_up(length, 128)
-    # To be deterministic, each multiprocessor that shares a head adds up a gradient of its own.
-    copies = math.ceil(call.gpu.multiprocessors / (batch * heads)) if must_be_deterministic() else 1
-    yield from (contiguous(call[name].transpose(1, 2)) for name in ("grad_out", "out"))
-    yield from map(Output, range(3))
+    copies = 1
+    if must_be_deterministic():
+        # Each multiprocessor that shares a head then adds up a gradient of its own.
+        copies = math.ceil(call.gpu.multiprocessors / (batch * heads))
+    yield contiguous(call["grad_out"].transpose(1, 2))
+    yield contiguous(call["out"].transpose(1, 2))
+    yield from _INPUT_GRADIENTS
     yield Temporary(rows * FP32_BYTES)
-    yield Temporary(copies * rows * _flash_width(width) * FP32_BYTES)
+    yield Temporary(copies * rows * _flash_rounded_head_size(head_size) * FP32_BYTES)
     yield from _ungrouped_gradients(call)
 
 
@@ -72,39 +102,62 @@ def cudnn_backward(call: OpCall) -> Iterator[ScratchStep]:
     what they do there.
     """
     query = call["query"]
-    yield from map(Output, range(3))
-    yield Temporary((query.numel() + query.shape[:-1].numel()) * FP32_BYTES)
+    rows = query.shape[:-1].numel()
+    yield from _INPUT_GRADIENTS
+    yield Temporary((query.numel() + rows) * FP32_BYTES)
     yield from _ungrouped_gradients(call)
 
 
 @scratch("cuda", "_scaled_dot_product_efficient_attention")
 def efficient(call: OpCall) -> Iterator[ScratchStep]:
+    """A half-precision output that is too wide for registers is added up in an fp32 buffer."""
     output = call.result[0]
     if output.element_size() < FP32_BYTES and output.size(-1) > _WIDEST_IN_REGISTERS:
         yield Temporary(output.numel() * FP32_BYTES)
 
 
-def _efficient_workspace(call: OpCall) -> Temporary:
-    """The query's gradient is added up in tiles, each with a lock, and those of wide keys and values beside it."""
-    batch, heads, length, width = call["query"].shape
-    widths, half = (width, call["value"].size(-1)), call["query"].element_size() < FP32_BYTES
-    ampere = call.gpu.capability >= (8, 0)
-    rows = 128 if max(widths) > 64 and (half or ampere) else 64
-    columns = 128 if half and ampere and 64 < max(widths) <= _WIDEST_IN_REGISTERS else 64
-    size_bytes = math.ceil(length / rows) * math.ceil(width / columns) * (rows * columns * FP32_BYTES + _LOCK_BYTES)
-    if half and max(widths) > _WIDEST_IN_REGISTERS:
-        splits = max(min(math.ceil(call["key"].size(2) / columns), _MOST_SPLIT_BLOCKS // (batch * heads)), 1)
-        size_bytes += splits * columns * sum(round_up(size, rows) for size in widths) * FP32_BYTES
-    return Temporary(batch * heads * size_bytes)
-
-
 @scratch("cuda", "_scaled_dot_product_efficient_attention_backward")
 def efficient_backward(call: OpCall) -> Iterator[ScratchStep]:
-    batch, heads, length, _ = call["query"].shape
+    """The kernel needs each row's sum of `grad * output`, and a workspace."""
+    output = call["out"]
     yield contiguous(call["grad_out_"].transpose(1, 2))
-    yield from map(Output, range(3))
+    yield from _INPUT_GRADIENTS
     yield from _ungrouped_gradients(call)
-    # Each row's sum of grad * output, which only the half-precision kernels work out for themselves.
-    product = Temporary(call["out"].nbytes if call["out"].element_size() == FP32_BYTES else 0)
-    yield from (product, Temporary(batch * heads * length * FP32_BYTES), product)
-    yield _efficient_workspace(call)
+
+    row_sums = Temporary(call["query"].shape[:3].numel() * FP32_BYTES)
+    if output.element_size() == FP32_BYTES:
+        # Only the half-precision kernels work the sums out for themselves.
+        product = Temporary(output.nbytes)
+        yield product
+        yield row_sums
+        yield product
+    else:
+        yield row_sums
+    yield Temporary(_efficient_workspace_bytes(call))
+
+
+def _efficient_workspace_bytes(call: OpCall) -> int:
+    """Return the size of the workspace in which the efficient backward kernel adds gradients up.
+
+    The gradient of the queries is kept in tiles, each with a lock. The gradients of wide keys and values lie beside it.
+    """
+    batch, heads, length, head_size = call["query"].shape
+    value_head_size = call["value"].size(-1)
+    widest = max(head_size, value_head_size)
+    is_half = call["query"].element_size() < FP32_BYTES
+    is_ampere_or_later = call.gpu.capability >= (8, 0)
+
+    has_tall_tiles = widest > 64 and (is_half or is_ampere_or_later)
+    has_wide_tiles = is_half and is_ampere_or_later and 64 < widest <= _WIDEST_IN_REGISTERS
+    tile_rows = 128 if has_tall_tiles else 64
+    tile_columns = 128 if has_wide_tiles else 64
+    tiles = math.ceil(length / tile_rows) * math.ceil(head_size / tile_columns)
+    bytes_per_head = tiles * (tile_rows * tile_columns * FP32_BYTES + _LOCK_BYTES)
+
+    if is_half and widest > _WIDEST_IN_REGISTERS:
+        key_blocks = math.ceil(call["key"].size(2) / tile_columns)
+        most_splits = _MOST_SPLIT_BLOCKS // (batch * heads)
+        splits = max(min(key_blocks, most_splits), 1)
+        padded_head_sizes = round_up(head_size, tile_rows) + round_up(value_head_size, tile_rows)
+        bytes_per_head += splits * tile_columns * padded_head_sizes * FP32_BYTES
+    return batch * heads * bytes_per_head

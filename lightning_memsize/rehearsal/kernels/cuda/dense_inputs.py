@@ -2,60 +2,68 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from lightning_memsize.rehearsal.kernels.layouts import contiguous, suggested_format
 from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, scratch
 
 # By op, the arguments that are made contiguous.
 _CONTIGUOUS = {
     # SoftMax.cu
-    "_softmax": "self",
-    "_log_softmax": "self",
-    "_log_softmax_backward_data": "grad_output",
+    "_softmax": ["self"],
+    "_log_softmax": ["self"],
+    "_log_softmax_backward_data": ["grad_output"],
     # group_norm_kernel.cu, through ../group_norm.cpp
-    "native_group_norm": "input",
-    "native_group_norm_backward": "input grad_out",
+    "native_group_norm": ["input"],
+    "native_group_norm_backward": ["input", "grad_out"],
     # MultiMarginLoss.cu
-    "multi_margin_loss": "self",
-    "multi_margin_loss_backward": "self",
+    "multi_margin_loss": ["self"],
+    "multi_margin_loss_backward": ["self"],
     # AdaptiveMaxPooling2d.cu, AdaptiveMaxPooling3d.cu and AveragePool3d.cu
-    "adaptive_max_pool2d_backward": "grad_output self indices",
-    "adaptive_max_pool3d_backward": "grad_output",
-    "avg_pool3d": "self",
-    "avg_pool3d_backward": "grad_output",
+    "adaptive_max_pool2d_backward": ["grad_output", "self", "indices"],
+    "adaptive_max_pool3d_backward": ["grad_output"],
+    "avg_pool3d": ["self"],
+    "avg_pool3d_backward": ["grad_output"],
     # TensorModeKernel.cpp
-    "mode": "self",
+    "mode": ["self"],
     # MultiLabelMarginCriterion.cu
-    "multilabel_margin_loss_forward": "self",
-    "multilabel_margin_loss_backward": "self",
+    "multilabel_margin_loss_forward": ["self"],
+    "multilabel_margin_loss_backward": ["self"],
     # MaxUnpooling.cu
-    "max_unpool2d": "self indices",
-    "max_unpool3d": "self indices",
+    "max_unpool2d": ["self", "indices"],
+    "max_unpool3d": ["self", "indices"],
     # ReflectionPad.cu
-    "reflection_pad1d": "self",
-    "reflection_pad2d": "self",
-    "reflection_pad2d_backward": "grad_output",
+    "reflection_pad1d": ["self"],
+    "reflection_pad2d": ["self"],
+    "reflection_pad2d_backward": ["grad_output"],
     # UpSample*.cu
-    "upsample_nearest1d_backward": "grad_output",
-    "upsample_linear1d_backward": "grad_output",
-    "upsample_nearest3d": "self",
-    "upsample_nearest3d_backward": "grad_output",
-    "upsample_trilinear3d_backward": "grad_output",
-    "upsample_bicubic2d_backward": "grad_output",
+    "upsample_nearest1d_backward": ["grad_output"],
+    "upsample_linear1d_backward": ["grad_output"],
+    "upsample_nearest3d": ["self"],
+    "upsample_nearest3d_backward": ["grad_output"],
+    "upsample_trilinear3d_backward": ["grad_output"],
+    "upsample_bicubic2d_backward": ["grad_output"],
 }
-# These take channels last too, if the first argument suggests it (DilatedMaxPool*.cu, AveragePool2d.cu).
-_IN_ONE_FORMAT = {
-    "max_pool3d_with_indices": "self",
-    "max_pool2d_with_indices": "self",
-    "max_pool2d_with_indices_backward": "self grad_output",
-    "avg_pool2d": "self",
-    "avg_pool2d_backward": "self grad_output",
+# By op, the arguments that are made contiguous in the format that the first of them suggests, which may be channels
+# last (DilatedMaxPool*.cu, AveragePool2d.cu).
+_IN_SUGGESTED_FORMAT = {
+    "max_pool3d_with_indices": ["self"],
+    "max_pool2d_with_indices": ["self"],
+    "max_pool2d_with_indices_backward": ["self", "grad_output"],
+    "avg_pool2d": ["self"],
+    "avg_pool2d_backward": ["self", "grad_output"],
 }
 
 
-@scratch("cuda", *_CONTIGUOUS, *_IN_ONE_FORMAT)
-def copies(call: OpCall) -> Iterator[ScratchStep]:
-    tensors = [call[name] for name in (_CONTIGUOUS | _IN_ONE_FORMAT)[call.name].split()]
-    layout = suggested_format(tensors[0]) if call.name in _IN_ONE_FORMAT else torch.contiguous_format
-    yield from (contiguous(tensor, layout) for tensor in tensors)
+@scratch("cuda", *_CONTIGUOUS)
+def contiguous_copies(call: OpCall) -> Iterator[ScratchStep]:
+    """The kernel copies each listed argument that is not contiguous."""
+    for name in _CONTIGUOUS[call.name]:
+        yield contiguous(call[name])
+
+
+@scratch("cuda", *_IN_SUGGESTED_FORMAT)
+def copies_in_suggested_format(call: OpCall) -> Iterator[ScratchStep]:
+    """The kernel copies each listed argument that is not contiguous in the format that the first suggests."""
+    tensors = [call[name] for name in _IN_SUGGESTED_FORMAT[call.name]]
+    memory_format = suggested_format(tensors[0])
+    for tensor in tensors:
+        yield contiguous(tensor, memory_format)

@@ -1,110 +1,92 @@
-"""Embeddings, and writing through indices and masks, on a GPU. Paths are under aten/src/ATen/native/."""
+"""Writing through indices and masks on a GPU. Paths are under aten/src/ATen/native/."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from lightning_memsize.rehearsal.kernels.cuda.scratch import accumulator_bytes
-from lightning_memsize.rehearsal.kernels.cuda.sorting import INDEX_BYTES, sort_with_positions
+from lightning_memsize.rehearsal.kernels.cuda.sorting import sort_with_positions
+from lightning_memsize.rehearsal.kernels.dtypes import INT64_BYTES
 from lightning_memsize.rehearsal.kernels.layouts import contiguous
-from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
-from lightning_memsize.units import round_up
+from lightning_memsize.rehearsal.kernels.registry import OpCall, Proceed, ScratchStep, Temporary, decomposition, scratch
 
-# cuda/Embedding.cu and cuda/EmbeddingBackwardKernel.cu.
-_MOST_UNSORTED_INDICES = 3072
-_ROWS_PER_PARTIAL_SUM = 10
-_THREADS_PER_BLOCK, _WARP, _BUSY_BLOCKS = 1024, 32, 4
-_MAX_MODE = 2
-_MASKS = (torch.bool, torch.uint8)
+_MASK_DTYPES = (torch.bool, torch.uint8)
 
 
-def _adds_atomically(call: OpCall, runs: int, pieces: int, width: int) -> bool:
-    """From torch 2.11, where too few rows would leave the card idle (pytorch/pytorch#172454)."""
-    gpu, threads = call.target.gpu, round_up(width, _WARP)
-    if gpu is None or call.target.torch_version < (2, 11) or torch.are_deterministic_algorithms_enabled():
-        return False
-    blocks = math.ceil(runs * threads / max(min(threads, _THREADS_PER_BLOCK), 1))
-    return blocks < gpu.multiprocessors * _BUSY_BLOCKS and pieces > blocks * _BUSY_BLOCKS
+@decomposition("cuda", "_index_put_impl_")
+def index_put(call: OpCall, proceed: Proceed) -> torch.Tensor:
+    """To accumulate, as the gradient of indexing does, the kernel sorts one linear index (cuda/Indexing.cu).
 
+    It does the same to be deterministic.
+    """
+    tensor = call["self"]
+    values = call["values"]
+    given_indices = [index for index in call["indices"] if index is not None]
+    is_lone_mask = len(given_indices) == 1 and given_indices[0].dtype in _MASK_DTYPES
+    if is_lone_mask and values.numel() == 1 and not call["accumulate"]:
+        return tensor  # The op is then a masked fill (TensorAdvancedIndexing.cpp).
 
-def _add_up_rows(call: OpCall, gradient: torch.Tensor, proceed: Callable[[], Any], *, bags: bool) -> torch.Tensor:
-    """The indices are sorted, and each run of equal ones is added up in pieces."""
-    indices = call["indices"].contiguous()
-    _sorted, count = sort_with_positions(indices), indices.numel()
-    _frequencies = indices.new_empty(count if call["scale_grad_by_freq"] else 0)
-    result, runs = proceed(), min(count, call["num_weights"])
-    pieces = count // _ROWS_PER_PARTIAL_SUM + runs
-    _offsets = [indices.new_empty(length) for length in (count, runs, runs, pieces)]
-    rows, width, itemsize = pieces, gradient.size(-1), accumulator_bytes(gradient.dtype)
-    if not bags and _adds_atomically(call, runs, pieces, width):
-        _offsets.append(indices.new_empty(pieces))
-        rows = call["num_weights"] if itemsize > gradient.itemsize else 0
-    gradient.new_empty(rows * width * itemsize, dtype=torch.uint8)
-    return result
-
-
-@spelled("cuda", "embedding_dense_backward")
-def embedding_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
-    gradient = call["grad_output"].contiguous()
-    if call["indices"].numel() <= _MOST_UNSORTED_INDICES and not call["scale_grad_by_freq"]:
-        return proceed()
-    return _add_up_rows(call, gradient, proceed, bags=False)
-
-
-@spelled("cuda", "_embedding_bag_backward")
-def embedding_bag_backward(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
-    """Sums and means are sorted however few they are (cuda/EmbeddingBag.cu)."""
-    gradient = call["grad"].contiguous()
-    return proceed() if call["mode"] == _MAX_MODE else _add_up_rows(call, gradient, proceed, bags=True)
-
-
-def _selected(tensor: torch.Tensor, mask: torch.Tensor, values: torch.Tensor, dim: int) -> int:
-    """How many elements of a mask at `dim` are set: as many as there are values for, or else perhaps all."""
-    place = tensor.dim() - dim - mask.dim() + 1
-    return min(values.size(-place), mask.numel()) if values.dim() >= place and values.size(-place) > 1 else mask.numel()
-
-
-@spelled("cuda", "_index_put_impl_")
-def index_put(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
-    """To accumulate, as the gradient of indexing does, it sorts one linear index (cuda/Indexing.cu)."""
-    tensor, values = call["self"], call["values"]
-    given = [index for index in call["indices"] if index is not None]
-    if not call["accumulate"] and values.numel() == 1 and len(given) == 1 and given[0].dtype in _MASKS:
-        return tensor  # It is a masked fill (TensorAdvancedIndexing.cpp).
-    positions: list[torch.Tensor | None] = []
-    for index in call["indices"]:
-        if index is not None and index.dtype in _MASKS:
-            count = _selected(tensor, index, values, len(positions)) if len(given) == 1 else 1
-            positions += index.new_empty((index.dim(), count), dtype=torch.int64).unbind()
-        else:
-            positions.append(index)
+    indices = _masks_as_positions(call, is_lone_mask)
     if not (call["accumulate"] or torch.are_deterministic_algorithms_enabled()):
         return tensor
-    _dense = tensor.contiguous()
-    count = math.prod(torch.broadcast_shapes(*(index.shape for index in positions if index is not None)))
-    linear = tensor.new_empty(count, dtype=torch.int64)
-    indexed = [dim for dim, index in enumerate(positions) if index is not None]
-    total = count * math.prod(size for dim, size in enumerate(tensor.shape) if dim not in indexed)
-    _values = values.contiguous() if values.numel() == total else values.new_empty(total)
-    sort_with_positions(linear)
+
+    _dense_tensor = tensor.contiguous()
+    index_shapes = {dim: index.shape for dim, index in enumerate(indices) if index is not None}
+    index_count = math.prod(torch.broadcast_shapes(*index_shapes.values()))
+    linear_index = tensor.new_empty(index_count, dtype=torch.int64)
+    slice_numel = math.prod(size for dim, size in enumerate(tensor.shape) if dim not in index_shapes)
+    if values.numel() == index_count * slice_numel:
+        _dense_values = values.contiguous()
+    else:  # The values are broadcast.
+        _dense_values = values.new_empty(index_count * slice_numel)
+    sort_with_positions(linear_index)
     return tensor
+
+
+def _masks_as_positions(call: OpCall, is_lone_mask: bool) -> list[torch.Tensor | None]:
+    """Return the call's indices with each mask replaced by the positions that it selects, as `nonzero` gives them.
+
+    A meta tensor has no values, so a mask beside other indices is taken to select one element.
+    """
+    indices: list[torch.Tensor | None] = []
+    for index in call["indices"]:
+        if index is None or index.dtype not in _MASK_DTYPES:
+            indices.append(index)
+            continue
+        selected = 1
+        if is_lone_mask:
+            selected = _selected_count(call["self"], index, call["values"], first_dim=len(indices))
+        indices += index.new_empty((index.dim(), selected), dtype=torch.int64).unbind()
+    return indices
+
+
+def _selected_count(tensor: torch.Tensor, mask: torch.Tensor, values: torch.Tensor, first_dim: int) -> int:
+    """Return how many elements of a mask are set: as many as there are values for, or else perhaps all.
+
+    The mask covers the tensor's dimensions from `first_dim` on, and they become one dimension of the values.
+    """
+    trailing_dims = tensor.dim() - first_dim - mask.dim()
+    if values.dim() > trailing_dims:
+        value_count = values.size(-trailing_dims - 1)
+        if value_count > 1:
+            return min(value_count, mask.numel())
+    return mask.numel()
 
 
 @scratch("cuda", "masked_scatter_")
 def masked_scatter(call: OpCall) -> Iterator[ScratchStep]:
     """A running count of the mask says which value goes where (cuda/IndexKernel.cpp)."""
     yield contiguous(call["mask"].expand(call["self"].shape))
-    yield Temporary(call["self"].numel() * INDEX_BYTES)
+    yield Temporary(call["self"].numel() * INT64_BYTES)
     yield contiguous(call["source"])
 
 
-@spelled("cuda", "scatter_reduce.two", "scatter_reduce_.two", "index_reduce", "index_reduce_")
-def scattered_mean(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
+@decomposition("cuda", "scatter_reduce.two", "scatter_reduce_.two", "index_reduce", "index_reduce_")
+def scattered_mean(call: OpCall, proceed: Proceed) -> torch.Tensor:
     """A mean counts what each element received (TensorAdvancedIndexing.cpp, cuda/Indexing.cu)."""
     result = proceed()
     if call["reduce"] == "mean":
-        _ones = torch.ones_like(call["src" if "src" in call.arguments else "source"])
-        torch.ones_like(result).eq(0)
+        source = call["src"] if "src" in call.arguments else call["source"]
+        _ones = torch.ones_like(source)
+        torch.ones_like(result).eq(0)  # The counts, and the mask of those that are zero.
     return result

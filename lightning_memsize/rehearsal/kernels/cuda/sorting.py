@@ -1,94 +1,132 @@
-"""Sorting on a GPU, and the selections built on it. Paths are under aten/src/ATen/native/cuda/."""
+"""Sorting on a GPU, and the selections built on it. Paths are under aten/src/ATen/native/cuda/.
+
+A row here is one slice along the dimension that is sorted.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 from lightning_memsize.gpus import threads_per_multiprocessor
-from lightning_memsize.rehearsal.kernels.layouts import is_dense
-from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, Temporary, scratch, spelled
+from lightning_memsize.rehearsal.kernels.dtypes import INT32_BYTES, INT64_BYTES
+from lightning_memsize.rehearsal.kernels.layouts import contiguous, is_dense
+from lightning_memsize.rehearsal.kernels.registry import OpCall, Proceed, ScratchStep, Temporary, decomposition, scratch
 
-INDEX_BYTES = 8
-_DIGITS = 256
-# CUB's tiles hold a few thousand keys, by card and dtype. Its counters come to about 1% of the sort.
+_RADIX_DIGITS = 256
+# CUB's tiles hold a few thousand keys, by GPU and dtype. Its counters come to about 1% of the sort.
 _KEYS_PER_TILE = 4096
 # Sort.h and SortStable.cu.
 _LONGEST_ROW_SORTED_IN_PLACE = 4096
 _SHORTEST_ROW_SORTED_ALONE = 1_000_000
-_FEWEST_ROWS_SORTED_APART = 128
-# TensorTopK.cu: up to so many rows, the length from which several blocks share a row.
-_LONG_ROWS = ((20, 20_000), (40, 10_000), (80, 8000), (199, 5000), (799, 3000), (4000, 800), (math.inf, 400))
-_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 6
+_FEWEST_ROWS_FOR_SEGMENTED_SORT = 128
+# TensorTopK.cu: pairs of a number of rows and, for up to so many, the length from which several blocks share a row.
+_MULTIBLOCK_LENGTHS = ((20, 20_000), (40, 10_000), (80, 8000), (199, 5000), (799, 3000), (4000, 800), (math.inf, 400))
+_TOPK_THREADS_PER_BLOCK = 256
+_TOPK_BLOCKS_PER_MULTIPROCESSOR = 6
+_TOPK_FEWEST_ITEMS_PER_THREAD = 4
+_TOPK_MOST_ITEMS_PER_THREAD = 64
 
 
-def radix_sort_bytes(count: int, item_bytes: int) -> int:
+def _radix_sort_bytes(count: int, item_bytes: int) -> int:
     """CUB's radix sort wants a second buffer of keys and values, and a counter for each digit in each tile."""
-    return count * item_bytes + math.ceil(count / _KEYS_PER_TILE) * _DIGITS * 4
+    tiles = math.ceil(count / _KEYS_PER_TILE)
+    return count * item_bytes + tiles * _RADIX_DIGITS * INT32_BYTES
 
 
 def sort_with_positions(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For `spelled` rules: how kernels that add rows up bring equal indices together."""
-    result = indices.new_empty(indices.numel()), indices.new_empty(indices.numel())
-    _range = indices.new_empty(indices.numel())
-    indices.new_empty(radix_sort_bytes(indices.numel(), 2 * indices.element_size()), dtype=torch.uint8)
-    return result
+    """Allocate as a sort of the indices does, and return tensors for the sorted indices and their original positions.
+
+    Kernels that add rows up bring equal indices together in this way. The function is for use in decompositions.
+    """
+    count = indices.numel()
+    sorted_indices = indices.new_empty(count)
+    sorted_positions = indices.new_empty(count)
+    _unsorted_positions = indices.new_empty(count)
+    indices.new_empty(_radix_sort_bytes(count, 2 * indices.element_size()), dtype=torch.uint8)
+    return sorted_indices, sorted_positions
 
 
 @scratch("cuda", "sort", "sort.stable")
 def sort(call: OpCall) -> Iterator[ScratchStep]:
-    """Long rows go to CUB, in one of three ways (Sort.cpp, SortStable.cu)."""
-    tensor, dim = call["self"], call["dim"]
-    if not tensor.dim() or tensor.size(dim) <= _LONGEST_ROW_SORTED_IN_PLACE:
+    """Short rows are sorted in place. Long ones go to CUB, which needs each row contiguous (Sort.cpp)."""
+    tensor = call["self"]
+    dim = call["dim"]
+    if tensor.dim() == 0 or tensor.size(dim) <= _LONGEST_ROW_SORTED_IN_PLACE:
         return
-    count, length, pair_bytes = tensor.numel(), tensor.size(dim), tensor.element_size() + INDEX_BYTES
     if tensor.stride(dim) != 1 or not is_dense(tensor):
         yield Temporary(tensor.nbytes)
-    if call.result[0].stride(dim) != 1:
-        yield from map(Temporary, (tensor.nbytes, count * INDEX_BYTES))
+    if call.result[0].stride(dim) != 1:  # The values and the indices are sorted into buffers, and copied out.
+        yield Temporary(tensor.nbytes)
+        yield Temporary(tensor.numel() * INT64_BYTES)
     if tensor.element_size() < 4 and call.gpu.capability < (9, 0):
         # Short keys take CUB's older sort there, with at most a counter for each thread of five full grids.
-        yield Temporary(5 * call.gpu.multiprocessors * threads_per_multiprocessor(call.gpu) * 4)
-    if count == length or length >= _SHORTEST_ROW_SORTED_ALONE:
-        yield from map(Temporary, (length * INDEX_BYTES, radix_sort_bytes(length, pair_bytes)))
-    elif count // length < _FEWEST_ROWS_SORTED_APART:
+        gpu_threads = call.gpu.multiprocessors * threads_per_multiprocessor(call.gpu)
+        yield Temporary(5 * gpu_threads * INT32_BYTES)
+    yield from _sort_long_rows(tensor, row_length=tensor.size(dim))
+
+
+def _sort_long_rows(tensor: torch.Tensor, row_length: int) -> Iterator[Temporary]:
+    """Yield the buffers of whichever of its three ways of sorting SortStable.cu picks."""
+    count = tensor.numel()
+    rows = count // row_length
+    key_and_index_bytes = tensor.element_size() + INT64_BYTES
+    if rows == 1 or row_length >= _SHORTEST_ROW_SORTED_ALONE:
+        # One row at a time, with the positions in a row.
+        yield Temporary(row_length * INT64_BYTES)
+        yield Temporary(_radix_sort_bytes(row_length, key_and_index_bytes))
+    elif rows < _FEWEST_ROWS_FOR_SEGMENTED_SORT:
         # All rows as one, with each key's row and position, and then again by row.
-        yield from map(Temporary, (count * INDEX_BYTES, count * INDEX_BYTES, tensor.nbytes))
-        yield Temporary(radix_sort_bytes(count, pair_bytes))
+        yield Temporary(count * INT64_BYTES)
+        yield Temporary(count * INT64_BYTES)
+        yield Temporary(tensor.nbytes)
+        yield Temporary(_radix_sort_bytes(count, key_and_index_bytes))
     else:
-        yield from map(Temporary, (count * INDEX_BYTES, count * pair_bytes))
+        # CUB's segmented sort, with each key's position and a second buffer of both.
+        yield Temporary(count * INT64_BYTES)
+        yield Temporary(count * key_and_index_bytes)
 
 
 @scratch("cuda", "topk")
-def selection(call: OpCall) -> Iterator[ScratchStep]:
+def topk_selection(call: OpCall) -> Iterator[ScratchStep]:
     """Where several blocks share a row, each counts the digits of its part (TensorTopK.cu, mbtopk)."""
     tensor = call["self"]
-    yield Temporary(0 if tensor.is_contiguous() else tensor.nbytes)
-    if not (tensor.dim() and tensor.numel() and call["k"]):
+    yield contiguous(tensor)
+    if tensor.dim() == 0 or tensor.numel() == 0 or call["k"] == 0:
         return
-    length = tensor.size(call["dim"])
-    rows = tensor.numel() // length
-    if length >= next(shortest for most, shortest in _LONG_ROWS if rows <= most):
-        threads = call.gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR * _THREADS
-        items_per_thread = min(max(math.ceil(tensor.numel() / threads), 4), 64)
-        blocks = rows * math.ceil(length / (items_per_thread * _THREADS))
-        yield from map(Temporary, (2 * rows * tensor.element_size(), 2 * rows * 4))
-        yield from map(Temporary, (blocks * _DIGITS * 2, rows * _DIGITS * 4, blocks * 4, blocks * 4))
+    row_length = tensor.size(call["dim"])
+    rows = tensor.numel() // row_length
+    multiblock_length = next(length for most_rows, length in _MULTIBLOCK_LENGTHS if rows <= most_rows)
+    if row_length < multiblock_length:
+        return
+
+    gpu_threads = call.gpu.multiprocessors * _TOPK_BLOCKS_PER_MULTIPROCESSOR * _TOPK_THREADS_PER_BLOCK
+    items_per_thread = max(math.ceil(tensor.numel() / gpu_threads), _TOPK_FEWEST_ITEMS_PER_THREAD)
+    items_per_thread = min(items_per_thread, _TOPK_MOST_ITEMS_PER_THREAD)
+    blocks = rows * math.ceil(row_length / (items_per_thread * _TOPK_THREADS_PER_BLOCK))
+    # The state of the search: two values and two counts for each row.
+    yield Temporary(2 * rows * tensor.element_size())
+    yield Temporary(2 * rows * INT32_BYTES)
+    # A count of each digit: in 16 bits for each block, and in 32 for each row.
+    yield Temporary(blocks * _RADIX_DIGITS * 2)
+    yield Temporary(rows * _RADIX_DIGITS * INT32_BYTES)
+    # Two more counts for each block.
+    yield Temporary(blocks * INT32_BYTES)
+    yield Temporary(blocks * INT32_BYTES)
 
 
-@spelled("cuda", "topk")
-def largest(call: OpCall, proceed: Callable[[], Any]) -> tuple[torch.Tensor, torch.Tensor]:
+@decomposition("cuda", "topk")
+def topk(call: OpCall, proceed: Proceed) -> tuple[torch.Tensor, torch.Tensor]:
     """A long result is sorted into copies (TensorTopK.cpp)."""
     values, indices = proceed()
     if call["sorted"] and call["k"] > _LONGEST_ROW_SORTED_IN_PLACE:
-        _sorted, order = values.sort(call["dim"])
+        _sorted_values, order = values.sort(call["dim"])
         indices.gather(call["dim"], order)
     return values, indices
 
 
-@spelled("cuda", "median", "nanmedian")
-def median(call: OpCall, proceed: Callable[[], Any]) -> torch.Tensor:
-    """That of a whole tensor sorts it (Sorting.cpp)."""
-    _sorted = call["self"].flatten().sort().values
+@decomposition("cuda", "median", "nanmedian")
+def median(call: OpCall, proceed: Proceed) -> torch.Tensor:
+    """The median of a whole tensor is found by sorting the tensor (Sorting.cpp)."""
+    _sorted_values = call["self"].flatten().sort().values
     return proceed()
