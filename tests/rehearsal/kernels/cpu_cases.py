@@ -1,4 +1,4 @@
-"""Typical models by name."""
+"""Typical models by name. Each value is a function that builds a `cpu_models.Case`."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.rehearsal.kernels import cpu_models as models
 
+# Models without convolutions, recurrent layers or sparse tensors, whose fp32 estimates are held to be exact.
 DENSE = {
     "MLP": models.mlp,
     "MLP with norm and dropout": partial(models.mlp, activation=nn.GELU, norm=nn.LayerNorm, dropout=0.1),

@@ -19,15 +19,21 @@ from tests.truth import QUIET, fit_peak
 
 
 class Classifier(pl.LightningModule):
-    """The last item of a batch holds the labels, and the others go to the network."""
+    """Trains a network with cross entropy, or on the scalar loss that the network returns.
+
+    The last item of a batch holds the labels, and the others go to the network.
+    """
 
     def __init__(self, network, optimizer):
         super().__init__()
-        self.network, self.make_optimizer = network, optimizer
+        self.network = network
+        self.make_optimizer = optimizer
 
     def training_step(self, batch):
         scores = self.network(*batch[:-1])
-        return scores if scores.dim() == 0 else F.cross_entropy(scores, batch[-1])
+        if scores.dim() == 0:
+            return scores
+        return F.cross_entropy(scores, batch[-1])
 
     def validation_step(self, batch):
         self.training_step(batch)
@@ -38,27 +44,38 @@ class Classifier(pl.LightningModule):
 
 @dataclass(frozen=True)
 class Case:
+    """A network to build, a batch and an optimizer. The methods' `options` are a Trainer's, and `validate`."""
+
     network: Callable[[], nn.Module]
     batch: tuple[torch.Tensor, ...]
     optimizer: Callable[[Any], torch.optim.Optimizer] = torch.optim.AdamW
 
     def takes(self, options):
-        """torch cannot clip sparse gradients, and has no sparse products under autocast."""
-        parts = list(self.network().modules())
+        """Return whether the case can run with these options.
+
+        torch cannot clip sparse gradients, and has no sparse products under autocast.
+        """
+        network = self.network()
         if "gradient_clip_val" in options:
-            return not any(getattr(part, "sparse", False) for part in parts)
-        return "precision" not in options or not any(each.is_sparse for each in parts[0].buffers())
+            return not any(getattr(layer, "sparse", False) for layer in network.modules())
+        if "precision" in options:
+            return not any(buffer.is_sparse for buffer in network.buffers())
+        return True
 
     def module(self):
         return Classifier(self.network(), self.optimizer)
 
     def real_bytes(self, validate=False, **options):
+        """Return the allocator's peak over a real fit."""
         return fit_peak(self.module, self.batch, steps=2, validate=validate, **options)
 
     def estimate(self, validate=False, device="cpu", **options):
+        """Return the estimate of the run that `real_bytes` measures."""
         module = self.module()
+        loop = None
         if "gradient_clip_val" in options:
             module.trainer = pl.Trainer(**QUIET, **options)
+            loop = loop_settings_of(module.trainer)
         job = Job(
             module,
             (self.batch,),
@@ -66,19 +83,19 @@ class Case:
             validation_batches=(self.batch,) if validate else (),
             precision=options.get("precision", "32-true"),
             accumulate_grad_batches=options.get("accumulate_grad_batches", 1),
-            loop=loop_settings_of(module.trainer) if "gradient_clip_val" in options else None,
+            loop=loop,
         )
         return evaluate(job).estimate
 
     def error(self, **options):
-        """Of the estimate, as a fraction of the real peak."""
+        """Return the error of the estimate, as a fraction of the real peak."""
         estimate = self.estimate(**options)
         assert estimate.method == "traced", estimate.notes[0]
         return estimate.peak_bytes / self.real_bytes(**options) - 1
 
 
 class Wired(nn.Module):
-    """Named parts, and a function that says how they are connected."""
+    """A module made of named parts, whose forward is `wiring(module, *inputs)`."""
 
     def __init__(self, wiring, **parts):
         super().__init__()
@@ -95,21 +112,27 @@ def labels(*shape):
 
 
 def mlp(batch=256, width=512, depth=3, extra=(), activation=nn.ReLU, norm=nn.Identity, dropout=0.0):
+    """Return a stack of linear layers. `extra` gives the input more dimensions between its batch and its width."""
+
     def network():
-        blocks = [(nn.Linear(width, width), norm(width), activation(), nn.Dropout(dropout)) for _ in range(depth)]
+        layers = []
+        for _ in range(depth):
+            layers += [nn.Linear(width, width), norm(width), activation(), nn.Dropout(dropout)]
         head = nn.Linear(width * torch.Size(extra).numel(), 10)
-        return nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten(), head)
+        return nn.Sequential(*layers, nn.Flatten(), head)
 
     return Case(network, (torch.randn(batch, *extra, width), labels(batch)))
 
 
 def encoder(batch=8, length=128, width=128, heads=4, depth=2, padded=False, **options):
+    """Return an `nn.TransformerEncoder`. If `padded`, the sequences have different lengths and a mask."""
     batch_first = options.setdefault("batch_first", True)
+    time_dim = 1 if batch_first else 0
 
     def wiring(self, tokens):
         states = self.embed(tokens if batch_first else tokens.t())
         states = self.layers(states, src_key_padding_mask=tokens == 0 if padded else None)
-        return self.head(states.mean(int(batch_first)))
+        return self.head(states.mean(time_dim))
 
     def network():
         layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, heads, 4 * width, **options), depth)
@@ -122,13 +145,14 @@ def encoder(batch=8, length=128, width=128, heads=4, depth=2, padded=False, **op
 
 
 def decoder(batch=8, length=128, width=128, heads=4, depth=2, vocabulary=1000, fused=True, dropout=0.0):
-    """A GPT as people write it by hand."""
+    """Return a GPT as people write it by hand."""
 
     def block(self, states):
         parts = self.qkv(self.first(states)).split(width, dim=2)
         query, key, value = (part.view(batch, length, heads, -1).transpose(1, 2) for part in parts)
         if fused:
-            mixed = F.scaled_dot_product_attention(query, key, value, None, dropout * self.training, is_causal=True)
+            dropout_p = dropout if self.training else 0.0
+            mixed = F.scaled_dot_product_attention(query, key, value, None, dropout_p, is_causal=True)
         else:
             scores = query @ key.transpose(-2, -1) * key.size(-1) ** -0.5
             scores = scores.masked_fill(torch.ones(length, length).tril() == 0, float("-inf"))
@@ -154,6 +178,7 @@ def decoder(batch=8, length=128, width=128, heads=4, depth=2, vocabulary=1000, f
 
 
 def language_model(family, batch=4, length=128, width=128, depth=2, vocabulary=2000, **options):
+    """Return a small model of the transformers library."""
     import transformers
 
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": depth, "num_attention_heads": 4}
@@ -170,7 +195,8 @@ def language_model(family, batch=4, length=128, width=128, depth=2, vocabulary=2
     return Case(network, (torch.randint(1, vocabulary, (batch, length)), labels(batch)))
 
 
-def _images(layers, features, shape, channels_last=False):
+def image_classifier(layers, features, shape, channels_last=False):
+    """Return a case of `layers()`, which end in `features` channels, with pooling and a linear head."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
 
     def network():
@@ -181,53 +207,59 @@ def _images(layers, features, shape, channels_last=False):
     return Case(network, (torch.randn(shape).contiguous(memory_format=layout), labels(shape[0])))
 
 
-def _normed(*args, activation=nn.ReLU, **kwargs):
+def _conv_block(*args, activation=nn.ReLU, **kwargs):
+    """Return a convolution, a batch norm and an activation. Slicing with `[:2]` leaves the activation out."""
     return nn.Sequential(nn.Conv2d(*args, bias=False, **kwargs), nn.BatchNorm2d(args[1]), activation(inplace=True))
 
 
 def resnet(batch=8, size=64, width=64, channels_last=False):
-    def block(before, after):
-        stride = after // before
-        body = nn.Sequential(_normed(before, after, 3, stride, 1), _normed(after, after, 3, 1, 1)[:2])
-        skip = nn.Identity() if stride == 1 else _normed(before, after, 1, stride)[:2]
+    def block(in_width, out_width):
+        stride = out_width // in_width
+        body = nn.Sequential(
+            _conv_block(in_width, out_width, 3, stride, 1), _conv_block(out_width, out_width, 3, 1, 1)[:2]
+        )
+        skip = nn.Identity() if stride == 1 else _conv_block(in_width, out_width, 1, stride)[:2]
         return Wired(lambda self, x: self.body(x).add_(self.skip(x)).relu_(), body=body, skip=skip)
 
     def layers():
         widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-        return [_normed(3, width, 7, 2, 3), nn.MaxPool2d(3, 2, 1), *map(block, widths, widths[1:])]
+        return [_conv_block(3, width, 7, 2, 3), nn.MaxPool2d(3, 2, 1), *map(block, widths, widths[1:])]
 
-    return _images(layers, 8 * width, (batch, 3, size, size), channels_last)
+    return image_classifier(layers, 8 * width, (batch, 3, size, size), channels_last)
 
 
 def plain_cnn(shape=(64, 1, 28, 28), widths=(32, 64), kernel=3, stride=1, pool_every=1, channels_last=False):
-    """VGG-like, in as many dimensions as `shape` has."""
-    conv, pool = (getattr(nn, f"{name}{len(shape) - 2}d") for name in ("Conv", "MaxPool"))
+    """Return a network like VGG, in as many dimensions as `shape` has."""
+    conv = getattr(nn, f"Conv{len(shape) - 2}d")
+    pool = getattr(nn, f"MaxPool{len(shape) - 2}d")
 
     def layers():
-        for index, (before, after) in enumerate(zip((shape[1], *widths), widths, strict=False), 1):
-            yield from (conv(before, after, kernel, stride, kernel // 2), nn.ReLU())
+        for index, (in_width, out_width) in enumerate(pairwise((shape[1], *widths)), 1):
+            yield from (conv(in_width, out_width, kernel, stride, kernel // 2), nn.ReLU())
             if index % pool_every == 0:
                 yield pool(2)
 
-    return _images(layers, widths[-1], shape, channels_last)
+    return image_classifier(layers, widths[-1], shape, channels_last)
 
 
 def mobilenet(batch=8, size=64, widths=(16, 24, 40), channels_last=False):
     def layers():
-        yield _normed(3, widths[0], 3, 2, 1)
-        for index, (before, after) in enumerate(pairwise(widths)):
-            yield _normed(before, 6 * before, 1, activation=nn.ReLU6)
-            yield _normed(6 * before, 6 * before, 3, 1 + index % 2, 1, groups=6 * before, activation=nn.Hardswish)
-            yield _normed(6 * before, after, 1)[:2]
+        yield _conv_block(3, widths[0], 3, 2, 1)
+        for index, (in_width, out_width) in enumerate(pairwise(widths)):
+            expanded = 6 * in_width
+            stride = 1 + index % 2
+            yield _conv_block(in_width, expanded, 1, activation=nn.ReLU6)
+            yield _conv_block(expanded, expanded, 3, stride, 1, groups=expanded, activation=nn.Hardswish)
+            yield _conv_block(expanded, out_width, 1)[:2]
 
-    return _images(layers, widths[-1], (batch, 3, size, size), channels_last)
+    return image_classifier(layers, widths[-1], (batch, 3, size, size), channels_last)
 
 
 def unet(batch=4, size=64, width=16, upsampling="bilinear", channels_last=False):
     layout = torch.channels_last if channels_last else torch.contiguous_format
 
-    def level(before, width, depth):
-        down = _normed(before, width, 3, 1, 1)
+    def level(in_width, width, depth):
+        down = _conv_block(in_width, width, 3, 1, 1)
         if not depth:
             return down
         if upsampling == "transposed":
@@ -235,7 +267,7 @@ def unet(batch=4, size=64, width=16, upsampling="bilinear", channels_last=False)
         else:
             up = nn.Upsample(scale_factor=2, mode=upsampling)
         inner = nn.Sequential(nn.MaxPool2d(2), level(width, 2 * width, depth - 1), up)
-        return Wired(wiring, down=down, inner=inner, merge=_normed(3 * width, width, 3, 1, 1))
+        return Wired(wiring, down=down, inner=inner, merge=_conv_block(3 * width, width, 3, 1, 1))
 
     def wiring(self, x):
         x = self.down(x)
@@ -248,27 +280,31 @@ def unet(batch=4, size=64, width=16, upsampling="bilinear", channels_last=False)
 
 
 def generator(batch=32, width=32):
-    """DCGAN's stack of transposed convolutions."""
+    """Return DCGAN's stack of transposed convolutions."""
 
     def network():
         layers = [nn.ConvTranspose2d(100, 4 * width, 4)]
-        for before, after in ((4 * width, 2 * width), (2 * width, width), (width, 3)):
-            layers += [nn.BatchNorm2d(before), nn.ReLU(), nn.ConvTranspose2d(before, after, 4, 2, 1)]
+        for in_width, out_width in ((4 * width, 2 * width), (2 * width, width), (width, 3)):
+            layers += [nn.BatchNorm2d(in_width), nn.ReLU(), nn.ConvTranspose2d(in_width, out_width, 4, 2, 1)]
         return Wired(lambda self, x, y: F.mse_loss(self.layers(x).tanh(), y), layers=nn.Sequential(*layers))
 
     return Case(network, (torch.randn(batch, 100, 1, 1), torch.randn(batch, 3, 32, 32), labels(batch)))
 
 
 def recurrent(kind="LSTM", batch=32, length=50, inputs=64, hidden=128, packed=False, **options):
+    """Return a recurrent layer and a head. If `packed`, the sequences have different lengths."""
     batch_first = options.setdefault("batch_first", True)
-    features = (options.get("proj_size") or hidden) * (1 + options.get("bidirectional", False))
+    time_dim = 1 if batch_first else 0
+    directions = 2 if options.get("bidirectional") else 1
+    output_size = options.get("proj_size") or hidden
+    features = directions * output_size
 
     def wiring(self, x, lengths):
         x = x if batch_first else x.transpose(0, 1)
         if packed:
             x = pack_padded_sequence(x, lengths.cpu(), batch_first, enforce_sorted=False)
-            return self.head(pad_packed_sequence(self.rnn(x)[0], batch_first)[0].mean(int(batch_first)))
-        return self.head(self.rnn(x)[0].select(int(batch_first), -1))
+            return self.head(pad_packed_sequence(self.rnn(x)[0], batch_first)[0].mean(time_dim))
+        return self.head(self.rnn(x)[0].select(time_dim, -1))
 
     def network():
         return Wired(wiring, rnn=getattr(nn, kind)(inputs, hidden, **options), head=nn.Linear(features, 10))
@@ -278,7 +314,7 @@ def recurrent(kind="LSTM", batch=32, length=50, inputs=64, hidden=128, packed=Fa
 
 
 def sparse_embedding(optimizer, mode=None, batch=256, length=32, rows=20_000, width=64, **options):
-    """With a `mode`, an EmbeddingBag. It has no dense weight, as SparseAdam takes none."""
+    """Return a sparse Embedding, or with a `mode` an EmbeddingBag. SparseAdam takes no dense weight beside it."""
 
     def network():
         if mode:
@@ -290,7 +326,7 @@ def sparse_embedding(optimizer, mode=None, batch=256, length=32, rows=20_000, wi
 
 
 def graph_network(nodes=4000, edges=40_000, width=64, coalesced=True):
-    """Graph convolutions over a sparse adjacency matrix that is a buffer."""
+    """Return graph convolutions over a sparse adjacency matrix that is a buffer."""
 
     def wiring(self, x):
         x = torch.sparse.mm(self.adjacency, self.first(x)).relu()

@@ -13,6 +13,7 @@ from tests.rehearsal.kernels import cpu_models as models
 from tests.rehearsal.kernels.cpu_cases import CASES, DENSE
 from tests.rehearsal.kernels.cpu_random import FAMILIES, random_run
 
+# The largest errors that are allowed, as fractions of the real peak.
 EXACT = 0.001
 # oneDNN's small scratch buffers differ between processors.
 THROUGH_ONEDNN = 0.01
@@ -20,7 +21,8 @@ THROUGH_ONEDNN = 0.01
 
 @pytest.mark.parametrize("name", CASES)
 def test_in_fp32(name):
-    assert abs(CASES[name]().error()) < (EXACT if name in DENSE else THROUGH_ONEDNN)
+    tolerance = EXACT if name in DENSE else THROUGH_ONEDNN
+    assert abs(CASES[name]().error()) < tolerance
 
 
 @pytest.mark.parametrize("name", DENSE)
@@ -49,9 +51,12 @@ def test_with_all_instructions_of_this_processor():
         "for family in FAMILIES:\n"
         "    print(random_run(family, 2)[0].error(precision='bf16-mixed'))"
     )
-    options = {"env": os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}, "cwd": Path(__file__).parents[3]}
-    errors = subprocess.check_output([sys.executable, "-c", code], text=True, **options).split()
-    assert len(errors) == len(FAMILIES) and max(abs(float(error)) for error in errors) < 0.05, errors
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL"}
+    root = Path(__file__).parents[3]
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment, cwd=root)
+    errors = [float(word) for word in output.split()]
+    assert len(errors) == len(FAMILIES)
+    assert max(abs(error) for error in errors) < 0.05, errors
 
 
 @pytest.mark.parametrize(("window", "size"), [(3, 2), (5, 4), (5, 5)])
@@ -59,4 +64,5 @@ def test_a_window_that_is_larger_than_the_image(window, size):
     def layers():
         return [nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, window, padding=window // 2)]
 
-    assert abs(models._images(layers, 128, (16, 3, size, size), False).error()) < THROUGH_ONEDNN
+    case = models.image_classifier(layers, 128, (16, 3, size, size))
+    assert abs(case.error()) < THROUGH_ONEDNN

@@ -1,3 +1,5 @@
+"""The imitation of CUDA's autocast, against torch's header, its dispatcher and its results on fake tensors."""
+
 import re
 from pathlib import Path
 
@@ -7,18 +9,21 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from lightning_memsize.rehearsal.kernels.cuda import autocast
-from tests.rehearsal.kernels.cuda_traces import made_by, saved, trace_of, weights
+from tests.rehearsal.kernels.cuda_traces import INSTALLED_VERSION, made_by, saved, trace_of, weights
 from tests.witness import Witness
 
-VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
-# Registered one by one in autocast_mode.cpp, or only by some releases.
+# These ops are registered one by one in autocast_mode.cpp, or only by some releases.
 OUTSIDE_THE_HEADER = {"cudnn_convolution", "cudnn_convolution_transpose", "linalg_matrix_sqrth"}
 
 
 def header_list(macro):
+    """Return the names of the ops that one of the macros in torch's header lists."""
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
     body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*?[^\\])\n", header, re.DOTALL)[1]
-    entries = re.findall(r'"([\w.]+)"', body) or re.findall(r"_\(([\w, ]+)\)", body)
+    # One macro gives its names as strings, and the others as `_(name, overload)`.
+    if quoted_names := re.findall(r'"([\w.]+)"', body):
+        return set(quoted_names)
+    entries = re.findall(r"_\(([\w, ]+)\)", body)
     return {entry.replace(", ", ".") for entry in entries}
 
 
@@ -34,21 +39,22 @@ def header_list(macro):
 )
 def test_each_list_is_the_one_in_torchs_header(ours, macros):
     theirs = set().union(*map(header_list, macros))
-    applied = {op.name().removeprefix("aten::") for op in autocast.CudaAutocast(VERSION, bool).kernels()}
+    applied = {op.name().removeprefix("aten::") for op in autocast.CudaAutocast(INSTALLED_VERSION, bool).kernels()}
     assert (set(ours.split()) & applied) - OUTSIDE_THE_HEADER == theirs - OUTSIDE_THE_HEADER
 
 
 def test_every_op_with_a_cuda_autocast_kernel_is_covered():
     registered = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
-    ours = {op.name() for op in autocast.CudaAutocast(VERSION, bool).kernels()}
+    ours = {op.name() for op in autocast.CudaAutocast(INSTALLED_VERSION, bool).kernels()}
     # The first refuses to run under autocast, and the second is cast by its own rule.
     others = {"aten::binary_cross_entropy", "aten::_cudnn_rnn"}
     assert {name for name in registered if name.startswith("aten::")} - others == ours
 
 
 def results(x, w):
-    """Ops from every list and from none, on a 16-bit `x` and an fp32 `w`."""
-    image, labels = x.view(1, 1, 8, 8), x.new_zeros(8, dtype=torch.long)
+    """Return the results of ops from every list and from none, on a 16-bit `x` and an fp32 `w`."""
+    image = x.view(1, 1, 8, 8)
+    labels = x.new_zeros(8, dtype=torch.long)
     return [
         *(x @ w, F.linear(w, w, w.select(0, 0)), torch.einsum("ij,jk->ik", w, w), F.conv2d(image, w.view(1, 1, 8, 8))),
         *(x.exp(), x**2, x.rsqrt(), F.softplus(x), F.layer_norm(x, (8,)), F.group_norm(image, 1), F.mse_loss(x, x)),
@@ -62,10 +68,11 @@ def results(x, w):
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize(("precision", "dtype"), [("16-mixed", torch.float16), ("bf16-mixed", torch.bfloat16)])
 def test_result_dtypes_are_those_of_torchs_own_cuda_autocast(precision, dtype):
-    before = torch.get_autocast_dtype("cuda")
+    previous_dtype = torch.get_autocast_dtype("cuda")
     # To choose a convolution, older releases ask cuDNN, which asks the driver.
     with FakeTensorMode(), torch.backends.cudnn.flags(enabled=False):
-        x, w = torch.empty(8, 8, dtype=dtype, device="cuda"), torch.empty(8, 8, device="cuda")
+        x = torch.empty(8, 8, dtype=dtype, device="cuda")
+        w = torch.empty(8, 8, device="cuda")
         # Not `torch.autocast`, which turns itself off without a GPU.
         torch.set_autocast_dtype("cuda", dtype)
         torch.set_autocast_enabled("cuda", True)
@@ -73,14 +80,14 @@ def test_result_dtypes_are_those_of_torchs_own_cuda_autocast(precision, dtype):
             theirs = [result.dtype for result in results(x, w)]
         finally:
             torch.set_autocast_enabled("cuda", False)
-            torch.set_autocast_dtype("cuda", before)
+            torch.set_autocast_dtype("cuda", previous_dtype)
     ours = Witness()
 
     def loss(model):
         ours[:] = [result.dtype for result in results(model[0].to(dtype), model[0])]
         return model[0]
 
-    trace_of(weights((8, 8)), loss, precision=precision, version=VERSION)
+    trace_of(weights((8, 8)), loss, precision=precision, version=INSTALLED_VERSION)
     assert ours == theirs
 
 

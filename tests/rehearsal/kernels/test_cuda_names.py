@@ -7,7 +7,8 @@ import torch
 from lightning_memsize import estimate
 from tests.rehearsal.kernels.cuda_traces import saved, saved_bytes, trace_of, weights
 
-SHAPE, SIZE = (64, 64), 64 * 64 * 4
+SHAPE = (64, 64)
+SIZE_BYTES = 64 * 64 * 4
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_tensors_put_on_the_gpu_count(make):
         return model[0] * tensor
 
     initialised = torch.cuda.is_initialized()
-    assert saved_bytes(trace_of(weights(SHAPE), loss)) == SIZE
+    assert saved_bytes(trace_of(weights(SHAPE), loss)) == SIZE_BYTES
     assert torch.cuda.is_initialized() == initialised
 
 
@@ -65,14 +66,17 @@ def test_save_on_cpu_takes_activations_off_the_gpu(pinned):
         with torch.autograd.graph.save_on_cpu(pin_memory=pinned):
             return chain(model)
 
-    assert saved_bytes(trace_of(weights(SHAPE), chain)) == 3 * SIZE
+    assert saved_bytes(trace_of(weights(SHAPE), chain)) == 3 * SIZE_BYTES
     assert saved_bytes(trace_of(weights(SHAPE), offloaded)) == 0
 
 
-class OwnScaler(pl.LightningModule):
+class ManualMixedPrecision(pl.LightningModule):
+    """A module that uses autocast and a GradScaler itself."""
+
     def __init__(self):
         super().__init__()
-        self.layer, self.automatic_optimization = torch.nn.Linear(512, 512), False
+        self.layer = torch.nn.Linear(512, 512)
+        self.automatic_optimization = False
 
     def on_fit_start(self):
         self.scaler = torch.amp.GradScaler("cuda")
@@ -93,6 +97,6 @@ class OwnScaler(pl.LightningModule):
 
 
 def test_a_hand_written_mixed_precision_step():
-    result = estimate(OwnScaler(), torch.ones(8, 512), device="T4")
+    result = estimate(ManualMixedPrecision(), torch.ones(8, 512), device="T4")
     assert result.method == "traced", result.notes
     assert result.breakdown["optimizer_state"] == 2 * result.breakdown["parameters"]

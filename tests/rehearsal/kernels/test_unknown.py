@@ -1,3 +1,5 @@
+"""The notes that name kernels whose memory no rule counts."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,7 @@ opaque.register_autograd(lambda context, gradient: gradient)
 
 
 def notes_of(function, device):
+    """Return the notes on uncounted memory for a step that applies `function` to a layer's output."""
     result = estimate(
         nn.Linear(8, 8), torch.zeros(8, 8), device=device, loss_fn=lambda model, x: function(model(x)).sum()
     )
