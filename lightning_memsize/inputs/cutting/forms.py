@@ -1,4 +1,14 @@
-"""Finding the samples in a batch, and taking some of them."""
+"""Finding the samples in a batch, and taking some of them.
+
+A batch has one of the three forms that `BatchForm` describes. With two samples:
+
+    "stacked"   {"images": Tensor[2, 3, 32, 32], "labels": Tensor[2]}
+    "listed"    ([image_0, image_1], [target_0, target_1])
+    "samples"   [(image_0, target_0), (image_1, target_1)]
+
+`form_of` guesses the form, and the other functions are told it. A "field" is a direct part of a batch, such as "images"
+above. A part "has rows" if it has one entry for each sample.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -14,32 +24,63 @@ from lightning_memsize.inputs.batches import (
     batch_size_of,
     has_dimension,
     is_flat,
-    listed_samples,
+    items_at,
+    listed_sample_count,
     map_parts,
     rows_of,
     tensors_in,
 )
-from lightning_memsize.records.step_plan import BatchForm, SampleSizes
+from lightning_memsize.records.step_plan import BatchForm, SampleSize, SampleSizes
 
 Rows = slice | list[int]
+"""The positions of some of a batch's samples."""
+
+_ARRAYS = (torch.Tensor, np.ndarray)
 _LISTS = (list, tuple)
 # Without the loader's size to go by, a shorter list is taken for the fields of a batch and not for its samples.
 _FEWEST_SAMPLES = 5
 
 
+# The form and the size of a batch.
+
+
 def form_of(batch: Any, expected: int | None) -> BatchForm | None:
     """Return how the batch holds its samples, or None if it cannot be cut. `expected` is the loader's batch size."""
-    order: tuple[BatchForm, ...] = ("listed",) if listed_samples(batch) else ("stacked", "listed", "samples")
-    sizes = {form: size for form in order if (size := size_in(batch, form)) and can_be_cut(batch, form, size)}
-    if "listed" in sizes and sizes["listed"] == sizes.get("stacked") and _lists_samples(batch, sizes["listed"]):
-        del sizes["stacked"]
-    if matching := [form for form, size in sizes.items() if size == expected]:
-        return matching[0]
+    sizes = _sizes_by_possible_form(batch)
+    for form, size in sizes.items():
+        if size == expected:
+            return form
     if expected is not None and has_dimension(batch, expected):
         return None  # The samples are in a later dimension, or several loaders have different sizes.
-    if sizes.get("samples", _FEWEST_SAMPLES) < _FEWEST_SAMPLES:
-        del sizes["samples"]
-    return next(iter(sizes), None)
+    for form, size in sizes.items():
+        if form != "samples" or size >= _FEWEST_SAMPLES:
+            return form
+    return None
+
+
+def _sizes_by_possible_form(batch: Any) -> dict[BatchForm, int]:
+    """Return each form in which the batch can be cut, the likeliest first, with the number of samples in that form."""
+    candidates: tuple[BatchForm, ...] = ("stacked", "listed", "samples")
+    if listed_sample_count(batch):
+        candidates = ("listed",)
+    sizes: dict[BatchForm, int] = {}
+    for form in candidates:
+        size = size_in(batch, form)
+        if size and can_be_cut(batch, form, size):
+            sizes[form] = size
+    # Both forms would cut such a batch, but only "listed" measures each sample on its own.
+    is_listed_and_stacked = "listed" in sizes and sizes["listed"] == sizes.get("stacked")
+    if is_listed_and_stacked and _has_list_of_samples(batch, sizes["listed"]):
+        del sizes["stacked"]
+    return sizes
+
+
+def _has_list_of_samples(batch: Any, size: int) -> bool:
+    """Return whether a field has an item with tensors for each sample, so that the samples may differ in size."""
+    for field in _list_fields(batch):
+        if len(field) == size and tensors_in(field) and not are_fields(field, size):
+            return True
+    return False
 
 
 def size_in(batch: Any, form: BatchForm) -> int | None:
@@ -47,18 +88,14 @@ def size_in(batch: Any, form: BatchForm) -> int | None:
     if form == "samples":
         return len(batch) if type(batch) in _LISTS else None
     if form == "listed":
-        return next((len(field) for field in _lists_in(batch)), None)
+        lists = _list_fields(batch)
+        return len(lists[0]) if lists else None
     for field in _plain_fields(batch) or (batch,):
         if type(field) is torch.Tensor and field.dim() and not field.is_nested:
             return field.shape[0]
-        if _are_graphs(field):
+        if _is_graph_batch(field):
             return field.num_graphs
     return batch_size_of(batch)
-
-
-def _plain_fields(batch: Any) -> Any:
-    """Return the fields of the usual batches, which come here in every step and so get the quickest path."""
-    return batch.values() if type(batch) is dict else batch if type(batch) in _LISTS else ()
 
 
 def plain_shapes(batch: Any) -> tuple[torch.Size, ...] | None:
@@ -68,45 +105,92 @@ def plain_shapes(batch: Any) -> tuple[torch.Size, ...] | None:
     return tuple(shapes) if len(shapes) == len(fields) else None
 
 
-def _lists_in(batch: Any) -> list[Any]:
-    """Return the fields of the batch that are lists. Those that hold tensors come first."""
+def _plain_fields(batch: Any) -> Any:
+    """Return the fields of a plain dict, list or tuple, and none for any other batch.
+
+    The usual batches are of these types. They come here in every step, and so get the quickest path.
+    """
+    kind = type(batch)
+    if kind is dict:
+        return batch.values()
+    if kind in _LISTS:
+        return batch
+    return ()
+
+
+def _list_fields(batch: Any) -> list[Any]:
+    """Return the fields of the batch that are lists or tuples. Flat ones, such as lists of file names, come last."""
     fields: Iterable[Any]
     if isinstance(batch, Mapping):
         fields = batch.values()
+    elif isinstance(batch, _LISTS):
+        fields = batch
     else:
-        fields = batch if isinstance(batch, _LISTS) else getattr(batch, "__dict__", {}).values()
-    return sorted((field for field in fields if type(field) in _LISTS), key=is_flat)
+        fields = getattr(batch, "__dict__", {}).values()
+    lists = [field for field in fields if type(field) in _LISTS]
+    return sorted(lists, key=is_flat)
 
 
-def _lists_samples(batch: Any, size: int) -> bool:
-    """Return whether a field has an item with tensors for each sample, which may then differ in size."""
-    return any(
-        len(each) == size and tensors_in(each) and not are_fields(each, size, False) for each in _lists_in(batch)
-    )
+def sample_sizes(batch: Any, form: BatchForm | None, size: int | None) -> SampleSizes:
+    """Return the size of each of the batch's `size` samples. A batch that cannot be cut counts as one sample."""
+    if form is None or not size:
+        return ((1, _element_counts(batch)),)
+    if form == "stacked":
+        sample_size = tuple([tensor.numel() // size for tensor in tensors_in(batch)])
+        return ((size, sample_size),)
+    if form == "samples":
+        return tuple([(1, _element_counts(sample)) for sample in batch])
+    fields = [field for field in _list_fields(batch) if len(field) == size]
+    sizes = []
+    for parts_of_sample in zip(*fields, strict=True):
+        counts: SampleSize = ()
+        for part in parts_of_sample:
+            counts += _element_counts(part)
+        sizes.append((1, counts))
+    return tuple(sizes)
+
+
+def _element_counts(value: Any) -> SampleSize:
+    """Return the number of elements in each tensor of a value.
+
+    A text counts by its length, since the step may turn it into tokens.
+    """
+    if type(value) is str:
+        return (len(value),)
+    return tuple([tensor.numel() for tensor in tensors_in(value)])
+
+
+# Cutting.
 
 
 def can_be_cut(batch: Any, form: BatchForm, size: int) -> bool:
-    """Return whether `take` gets a part of everything in the batch, other than single numbers."""
+    """Return whether `take` would cut every tensor and array in the batch, other than single numbers."""
     if form == "samples":
         return all(_outline(sample) == _outline(batch[0]) for sample in batch)
-    reached: set[int] = set()
-    obstacles: list[Any] = []
+
+    cut_tensor_ids: set[int] = set()
+    has_array_without_rows = False
 
     def check(part: Any) -> Any:
+        nonlocal has_array_without_rows
         if _has_rows(part, form, size, outermost=part is batch):
-            reached.update(map(id, tensors_in(part)))
-        elif isinstance(part, torch.Tensor | np.ndarray):
-            obstacles.extend([part] if part.ndim else [])
-        else:
+            cut_tensor_ids.update(map(id, tensors_in(part)))
+            return part
+        if not isinstance(part, _ARRAYS):
             return ENTER
+        if part.ndim:
+            has_array_without_rows = True
         return part
 
     map_parts(batch, check)
-    return not obstacles and all(id(tensor) in reached for tensor in tensors_in(batch) if tensor.dim())
+    if has_array_without_rows:
+        return False
+    # A tensor may also lie in an object that `map_parts` cannot rebuild, and so has not entered.
+    return all(id(tensor) in cut_tensor_ids for tensor in tensors_in(batch) if tensor.dim())
 
 
 def _outline(sample: Any) -> Any:
-    """Return what all samples of one dataset have in common."""
+    """Return the traits of a sample that all samples of one dataset have in common."""
     if isinstance(sample, torch.Tensor):
         return sample.dim(), sample.dtype
     if type(sample) in _LISTS and not is_flat(sample):
@@ -115,49 +199,35 @@ def _outline(sample: Any) -> Any:
 
 
 def _has_rows(part: Any, form: BatchForm, size: int, *, outermost: bool) -> bool:
-    """Return whether this part of a batch has one entry for each sample."""
+    """Return whether this part of a batch has one entry for each of the `size` samples."""
     if isinstance(part, torch.Tensor):
         return part.layout is torch.strided and not part.is_nested and part.shape[:1] == (size,)
     if isinstance(part, np.ndarray):
         return part.shape[:1] == (size,)
     if type(part) in _LISTS:
-        return len(part) == size and not outermost and (form == "listed" or not are_fields(part, size, False))
-    if _are_graphs(part):
-        return part.num_graphs == size and _can_rebuild(part)
+        if outermost or len(part) != size:
+            return False
+        return form == "listed" or not are_fields(part, size)
+    if _is_graph_batch(part):
+        return part.num_graphs == size and _can_separate_graphs(part)
     return is_a(part, "TensorDictBase") and part.batch_size[:1] == (size,)
 
 
 def take(batch: Any, form: BatchForm, size: int, rows: Rows) -> Any:
     """Return a batch of some of these `size` samples, in containers of its own. A slice gives views of the tensors."""
     if form == "samples":
-        return _items(batch, rows)
+        return with_own_containers(items_at(batch, rows))
 
     def convert(part: Any) -> Any:
         if not _has_rows(part, form, size, outermost=part is batch):
-            return part if isinstance(part, torch.Tensor | np.ndarray) else ENTER
+            return part if isinstance(part, _ARRAYS) else ENTER
         if type(part) in _LISTS:
-            return _items(part, rows)
-        return _graphs(part, rows) if _are_graphs(part) else part[rows]
+            return with_own_containers(items_at(part, rows))
+        if _is_graph_batch(part):
+            return _take_graphs(part, rows)
+        return part[rows]
 
     return map_parts(batch, convert)
-
-
-def _items(items: Any, rows: Rows) -> Any:
-    taken = items[rows] if isinstance(rows, slice) else type(items)(items[row] for row in rows)
-    return with_own_containers(taken)
-
-
-def with_own_containers(batch: Any) -> Any:
-    """Return a copy that shares the batch's tensors, so that a step may pop from one and leave the other whole."""
-    if (fields := _plain_fields(batch)) and set(map(type, fields)) == {torch.Tensor}:
-        return type(batch)(batch)
-    return map_parts(batch, _copy_part)
-
-
-def _copy_part(part: Any) -> Any:
-    if isinstance(part, torch.Tensor | np.ndarray):
-        return part
-    return part.__copy__() if _are_graphs(part) else ENTER
 
 
 def rebatch(batch: Any, size: int, new_size: int) -> Any:
@@ -166,54 +236,58 @@ def rebatch(batch: Any, size: int, new_size: int) -> Any:
         return batch
     rows = [index % size for index in range(new_size)]
     form = form_of(batch, size)
-    return take(batch, form, size, rows) if form and size_in(batch, form) == size else rows_of(batch, size, rows)
+    if form is not None and size_in(batch, form) == size:
+        return take(batch, form, size, rows)
+    return rows_of(batch, size, rows)
 
 
-def sample_sizes(batch: Any, form: BatchForm | None, size: int | None) -> SampleSizes:
-    """Return the size of each sample. A batch that cannot be cut counts as one."""
-    if form is None or not size:
-        return ((1, _elements(batch)),)
-    if form == "stacked":
-        return ((size, tuple([tensor.numel() // size for tensor in tensors_in(batch)])),)
-    if form == "samples":
-        return tuple([(1, _elements(sample)) for sample in batch])
-    fields = [field for field in _lists_in(batch) if len(field) == size]
-    return tuple([(1, sum(map(_elements, parts), ())) for parts in zip(*fields, strict=True)])
+def with_own_containers(batch: Any) -> Any:
+    """Return a copy that shares the batch's tensors, so that a step may pop from one and leave the other whole."""
+    fields = _plain_fields(batch)
+    if set(map(type, fields)) == {torch.Tensor}:
+        return type(batch)(batch)
+    return map_parts(batch, _share_or_enter)
 
 
-def _elements(value: Any) -> tuple[int, ...]:
-    """A text counts by its length, since the step may turn it into tokens."""
-    if type(value) is str:
-        return (len(value),)
-    return tuple([tensor.numel() for tensor in tensors_in(value)])
+def _share_or_enter(part: Any) -> Any:
+    if isinstance(part, _ARRAYS):
+        return part
+    if _is_graph_batch(part):
+        return part.__copy__()
+    return ENTER
+
+
+# Batches of PyG (torch_geometric) graphs.
 
 
 def holds_graphs(batch: Any) -> bool:
-    fields = batch.values() if isinstance(batch, Mapping) else batch if type(batch) in _LISTS else ()
-    return any(map(_are_graphs, (batch, *fields)))
+    """Return whether the batch, or one of its fields, is a PyG batch of graphs."""
+    fields = batch.values() if isinstance(batch, Mapping) else _plain_fields(batch)
+    return any(map(_is_graph_batch, (batch, *fields)))
 
 
-def _are_graphs(part: Any) -> bool:
-    module = sys.modules.get("torch_geometric.data")
-    return module is not None and isinstance(part, module.Batch)
+def _is_graph_batch(part: Any) -> bool:
+    pyg_data = sys.modules.get("torch_geometric.data")
+    return pyg_data is not None and isinstance(part, pyg_data.Batch)
 
 
-def _can_rebuild(graphs: Any) -> bool:
+def _can_separate_graphs(graphs: Any) -> bool:
     """Return whether PyG knows where each graph lies in every attribute. It does not for one that was added later."""
     if not graphs.num_graphs:
         return False
     try:
-        known = set(graphs.get_example(0).keys())
+        keys_of_a_graph = graphs.get_example(0).keys()
     except (RuntimeError, KeyError):
         return False
-    return set(graphs.keys()) <= {
-        "batch",
-        "ptr",
-        *known,
-        *(f"{key}_{end}" for key in known for end in ("batch", "ptr")),
-    }
+    # Collating adds "batch" and "ptr", and such a pair for each attribute that is named in `follow_batch`.
+    explained_keys = {"batch", "ptr"}
+    for key in keys_of_a_graph:
+        explained_keys.update((key, f"{key}_batch", f"{key}_ptr"))
+    return explained_keys.issuperset(graphs.keys())
 
 
-def _graphs(graphs: Any, rows: Rows) -> Any:
+def _take_graphs(graphs: Any, rows: Rows) -> Any:
+    """Return a new PyG batch of these graphs, collated with the same `follow_batch`."""
     followed = [key.removesuffix("_batch") for key in graphs.keys() if key.endswith("_batch")]  # noqa: SIM118
-    return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs.index_select(rows), follow_batch=followed)
+    pyg_data = sys.modules["torch_geometric.data"]
+    return pyg_data.Batch.from_data_list(graphs.index_select(rows), follow_batch=followed)
