@@ -1,7 +1,7 @@
-"""One batch, run in micro-batches until every sample is through. `training.py` adds backward to this."""
+"""Running one batch in micro-batches until every sample is through. `training.py` adds backward to this."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -17,196 +17,392 @@ from lightning_memsize.inputs.cutting.forms import take, with_own_containers
 from lightning_memsize.inputs.cutting.joining import Joiner, counted_tokens
 from lightning_memsize.inputs.cutting.owners import sized_for
 from lightning_memsize.isolation.child import is_interruption
-from lightning_memsize.micro_batches import gpu_room
-from lightning_memsize.micro_batches.chooser import Span, evenly
-from lightning_memsize.micro_batches.held_logs import Entry
+from lightning_memsize.micro_batches import gpu_memory
+from lightning_memsize.micro_batches.held_logs import LogCall
 from lightning_memsize.micro_batches.loop import LoopState, Passed
 from lightning_memsize.micro_batches.random_state import RandomState
-from lightning_memsize.micro_batches.snapshot import KeptTensors, Snapshot, copies_of, put_back
-from lightning_memsize.records.additivity import Caveat, ValueKey
+from lightning_memsize.micro_batches.sample_range import SampleRange, split_evenly
+from lightning_memsize.micro_batches.saved_tensors import KeptTensors
+from lightning_memsize.micro_batches.snapshot import Snapshot, copies_of, put_back
+from lightning_memsize.records.additivity import Caveat, Tokens, ValueKey
 from lightning_memsize.records.notes import describe
 from lightning_memsize.report import micro_batches as words
 
 T = TypeVar("T")
+
 # What cannot be made smaller is tried again this often, as another process may take memory only for a moment.
-_MOST_REPEATS = 5
-_REPEAT_AFTER_DEFRAGMENTING = 3
+_MOST_RETRIES = 5
+# The long-lived tensors are defragmented just before this retry of a micro-batch.
+_FIRST_RETRY_AFTER_DEFRAGMENTING = 3
 
 
 @dataclass(eq=False)
 class MicroBatch:
-    span: Span
+    """One call of the step, on some of the batch's samples."""
+
+    samples: SampleRange
     is_spare: bool = False
-    """It runs only to keep step with the other ranks, and whatever it does is undone."""
-    is_repeat: bool = False
-    """Its forward pass has counted already, and it runs again only for the gradient."""
-    before: Snapshot | None = None
+    """Whether it runs only to keep this rank in lockstep with the others. Whatever it does is undone."""
+    is_recomputation: bool = False
+    """Whether the forward pass of its samples has counted already, so that it runs only for the gradient."""
+    snapshot: Snapshot | None = None
+    """The state from before its forward pass, for as long as that may have to be undone."""
     output: Any = None
-    logs: list[Entry] = field(default_factory=list)
+    log_calls: list[LogCall] = field(default_factory=list)
+    """The calls of `self.log` that were held back."""
 
 
 class BatchRun:
     """Runs a step on one batch. A forward pass that runs out of memory is undone, and run again on fewer samples.
 
-    A batch that is not cut reaches the step as it is, and its output comes back as it is.
+    The micro-batches wait in a queue, which starts as the loop's Chooser has cut the batch. For each, `forward` takes a
+    Snapshot and calls the step. If that runs out of memory, `raise_unless_recoverable` decides whether the run can go
+    on, and tells the Chooser. The Snapshot is then put back, and `queue_after_failure` cuts the remaining samples
+    finer. When the queue is empty, the logs and outputs of the micro-batches are joined into those of the whole batch.
+
+    A batch that is not cut reaches the step as it is, and its output comes back as it is. That is the usual case, and
+    every step pays for its path.
+
+    Two rules keep a retry from failing on the memory of the attempt before it. Memory is freed only after the `except`
+    block, since the traceback holds the activations until then. And nothing keeps the error, or a failed micro-batch.
     """
 
     def __init__(self, loop: LoopState, batch: Any) -> None:
-        self.loop, self.batch = loop, batch
-        self.loads = loop.chooser.loads_for(batch, loop.loads)
+        self.loop = loop
+        self.batch = batch
+        self.loads = loop.chooser.current_loads(batch, loop.foreseen_loads)
         self.whole = self.loads.whole
         self.additivity = loop.chooser.plan.additivity
         self.done: list[MicroBatch] = []
+        """The micro-batches whose forward pass counts, and whose logs and outputs make up those of the batch."""
         self.caveats: list[Caveat] = []
+        """The reasons found so far why the result may differ from that of the whole batch."""
         self._device = loop.device
-        self._template = with_own_containers(batch)
-        self._tensors = tensors_in(batch)
-        self._versions = [version_of(tensor) for tensor in self._tensors]
-        self._kept: KeptTensors | None = None
+
+        self._untouched_batch = with_own_containers(batch)
+        """A copy of the batch's containers that no step gets, since a step may pop from its batch."""
+        self._batch_tensors = tensors_in(batch)
+        self._batch_versions = [version_of(tensor) for tensor in self._batch_tensors]
+        self._kept_tensors: KeptTensors | None = None
+        self._first_random_state: RandomState | None = None
+
+        self._empties_cache = False
+        """Whether the cache is emptied before each micro-batch."""
+        self._is_count_agreed = False
+        """Whether all ranks have agreed on the number of micro-batches in the queue."""
         self._attempts = 0
-        self._passed: list[Span] = []
-        self._repeats: dict[Span, int] = {}
-        self._failure: str | None = None
-        self._refusal: str | None = None
-        """The error with which the step refused a part of the batch."""
-        self._first_random: RandomState | None = None
-        self._is_agreed = self._empties_cache = False
+        """The number of times that the step has been called."""
+        self._completed_ranges: list[SampleRange] = []
+        """The samples of each micro-batch that has got through, in training with its backward pass."""
+
+        self._first_failed_pass: str | None = None
+        """The pass in which memory first ran out, if it has: "forward" or "backward"."""
+        self._retries: dict[SampleRange, int] = {}
+        """The number of failures of each micro-batch that cannot be made smaller."""
         self._must_defragment = False
-        loop.batches += 1
-        self.surely(loop.logs.start_batch)
+        self._cutting_error: str | None = None
+        """A description of the error that the step raised on a part of the batch, if it needs its batch whole."""
+
+        loop.batches_started += 1
+        self.with_retries(loop.logs.start_batch)
 
     def infer(self, step: Callable[[Any], Any]) -> Any:
-        """Return what the step would have for the whole batch."""
-        waiting = self.first_micro_batches()
-        while waiting:
-            micro = waiting.popleft()
-            if not self.forward(micro, step):
-                waiting = self.after_failure(micro, waiting)
-            elif not self.undo_if_spare(micro):
-                self.done.append(micro)
-                self.passed(micro)
-        for entry in self.surely(self.whole_logs):
-            if self.communicates_in(entry):
-                self.log(entry)
+        """Run an evaluation step, and return what it would have returned for the whole batch."""
+        queue = self.first_queue()
+        while queue:
+            micro_batch = queue.popleft()
+            if not self.forward(micro_batch, step):
+                queue = self.queue_after_failure(micro_batch, queue)
+            elif micro_batch.is_spare:
+                self.undo_spare(micro_batch)
             else:
-                self.surely(partial(self.log, entry))
-        output = self.whole_output([micro.output for micro in self.in_order])
+                self.done.append(micro_batch)
+                self.mark_completed(micro_batch)
+
+        for call in self.with_retries(self.joined_log_calls):
+            if self.reaches_other_ranks(call):
+                self.log(call)
+            else:
+                self.with_retries(partial(self.log, call))
+        output = self.joined_output([micro_batch.output for micro_batch in self.done_in_order])
         self.finish()
         return output
 
+    # Filling the queue.
+
     @cached_property
     def can_cut(self) -> bool:
-        return self.loop.chooser.can_cut(self._template, self.loads)
+        """Whether the batch can be cut. Finding out walks the batch, so the usual, whole batch never asks."""
+        return self.loop.chooser.can_cut(self._untouched_batch, self.loads)
 
-    def first_micro_batches(self) -> deque[MicroBatch]:
+    def first_queue(self) -> deque[MicroBatch]:
+        """Return the micro-batches that the batch starts with."""
         # Fewer micro-batches change no result of an evaluation, and so are not worth a failure there.
-        may_fail = self.loop.role == "fit" and self.loop.ranks.recover_alone
-        spans, self._empties_cache = self.loop.chooser.cuts(self.loads, may_fail=may_fail)
-        if len(spans) > 1 and not self.can_cut:
-            spans = [self.whole]
-        return self._in_step_with_ranks(spans)
+        may_fail = self.loop.role == "fit" and self.loop.ranks.can_recover_alone
+        ranges, self._empties_cache = self.loop.chooser.cuts(self.loads, may_fail=may_fail)
+        if len(ranges) > 1 and not self.can_cut:
+            ranges = [self.whole]
+        return self._queue_agreed_with_ranks(ranges)
 
-    def _in_step_with_ranks(self, spans: list[Span]) -> deque[MicroBatch]:
-        """Cut as often as the rank that cuts most. One that has too few samples for that repeats some."""
-        count = self.loop.ranks.agree_on(len(spans))
-        self._is_agreed = count is not None
-        if count is not None and count > len(spans) and self.can_cut:
-            spans = self._cut_further(spans, count)
-        spans = self.ordered(spans)
-        spares = count - len(spans) if count else 0
-        return deque([*(MicroBatch(spans[-1], is_spare=True) for _ in range(spares)), *map(MicroBatch, spans)])
+    def _queue_agreed_with_ranks(self, ranges: list[SampleRange]) -> deque[MicroBatch]:
+        """Return a queue for these samples which, if the ranks must agree, is as long as the longest among them.
 
-    def _cut_further(self, spans: list[Span], count: int) -> list[Span]:
-        rest = Span(spans[0].start, spans[-1].end)
-        if len(self.loads.samples) == 1:
-            return evenly(rest, count)
-        while len(spans) < min(count, rest.size):
-            at = spans.index(max((span for span in spans if span.size > 1), key=self.loads.of))
-            spans = [*spans[:at], *evenly(spans[at], 2), *spans[at + 1 :]]
-        return spans
+        A rank with too few samples for that fills up with spare micro-batches. Those run first.
+        """
+        agreed_count = self.loop.ranks.agree_on(len(ranges))
+        self._is_count_agreed = agreed_count is not None
+        if agreed_count is None:
+            return deque(map(MicroBatch, self.in_running_order(ranges)))
 
-    def ordered(self, spans: list[Span]) -> list[Span]:
-        """Return the order in which they run."""
-        return spans
+        if agreed_count > len(ranges) and self.can_cut:
+            ranges = self._cut_further(ranges, agreed_count)
+        ranges = self.in_running_order(ranges)
+        spares = [MicroBatch(ranges[-1], is_spare=True) for _ in range(agreed_count - len(ranges))]
+        return deque([*spares, *map(MicroBatch, ranges)])
 
-    def after_failure(self, failed: MicroBatch, waiting: deque[MicroBatch]) -> deque[MicroBatch]:
-        """Return what is to run in place of a micro-batch whose forward pass has failed, and of those after it."""
-        spans = self.smaller(failed.span, [micro.span for micro in waiting if not micro.is_spare])
-        if self.loop.ranks.keep_step:
-            return self._in_step_with_ranks(spans)
-        self._is_agreed = False
-        return deque(MicroBatch(span, is_repeat=failed.is_repeat) for span in self.ordered(spans))
+    def _cut_further(self, ranges: list[SampleRange], count: int) -> list[SampleRange]:
+        """Return the same samples in `count` micro-batches, or as single samples if there are too few for that."""
+        all_samples = SampleRange(ranges[0].start, ranges[-1].end)
+        if self.loads.is_uniform:
+            return split_evenly(all_samples, count)
+        ranges = list(ranges)
+        while len(ranges) < min(count, all_samples.size):
+            divisible = [samples for samples in ranges if samples.size > 1]
+            heaviest = max(divisible, key=self.loads.of)
+            position = ranges.index(heaviest)
+            ranges[position : position + 1] = split_evenly(heaviest, 2)
+        return ranges
 
-    def smaller(self, failed: Span, others: list[Span]) -> list[Span]:
-        """Return new micro-batches for these samples, in their order."""
-        others = [span for span in others if span != failed]
+    def in_running_order(self, ranges: list[SampleRange]) -> list[SampleRange]:
+        """Return the micro-batches in the order in which they run. Only training changes the order."""
+        return ranges
+
+    def queue_after_failure(self, failed: MicroBatch, queue: deque[MicroBatch]) -> deque[MicroBatch]:
+        """Return the queue that takes the place of a micro-batch whose forward pass has failed, and of the rest."""
+        waiting_ranges = [micro_batch.samples for micro_batch in queue if not micro_batch.is_spare]
+        ranges = self.cut_after_failure(failed.samples, waiting_ranges)
+        if self.loop.ranks.in_lockstep:
+            return self._queue_agreed_with_ranks(ranges)
+        self._is_count_agreed = False
+        ranges = self.in_running_order(ranges)
+        return deque(MicroBatch(samples, is_recomputation=failed.is_recomputation) for samples in ranges)
+
+    def cut_after_failure(self, failed: SampleRange, waiting: list[SampleRange]) -> list[SampleRange]:
+        """Return new micro-batches for the samples that have failed and those that are waiting, in order.
+
+        The waiting samples that directly follow the failed ones are cut anew together with them. The others stay.
+        """
         if not self.can_cut:
             return [self.whole]
         end = failed.end
-        while following := next((span for span in others if span.start == end), None):
-            others.remove(following)
-            end = following.end
-        spans = self.cut_again(Span(failed.start, end))
-        if spans[0].size >= failed.size > 1:
-            spans = [*evenly(failed, 2), *(self.cut_again(Span(failed.end, end)) if end > failed.end else ())]
-        return sorted([*others, *spans])
+        unchanged = []
+        for samples in sorted(waiting):
+            if samples.start == end:
+                end = samples.end
+            elif samples != failed:  # A spare that has failed has the samples of a waiting micro-batch.
+                unchanged.append(samples)
 
-    def cut_again(self, span: Span) -> list[Span]:
-        return self.loop.chooser.again(self.loads, span, is_emptied=self._empties_cache)
+        ranges = self.cut_again(SampleRange(failed.start, end))
+        is_no_smaller = ranges[0].size >= failed.size
+        if is_no_smaller and failed.size > 1:
+            # Whatever the limit says, what has just failed is at least halved.
+            ranges = split_evenly(failed, 2)
+            if end > failed.end:
+                ranges += self.cut_again(SampleRange(failed.end, end))
+        return sorted([*unchanged, *ranges])
 
-    def empty_cache_if_needed(self) -> None:
-        if self._empties_cache:
-            gpu_room.empty_cache(self._device)
+    def cut_again(self, samples: SampleRange) -> list[SampleRange]:
+        """Return micro-batches for these samples that are within the limit as it is after a failure."""
+        return self.loop.chooser.cut_again(self.loads, samples, is_emptied=self._empties_cache)
+
+    # The forward pass.
+
+    def forward(self, micro_batch: MicroBatch, step: Callable[[Any], Any]) -> bool:
+        """Run the step on a micro-batch, and return whether that went through. If not, it has been undone."""
+        loop = self.loop
+        inputs, micro_batch.snapshot = self.with_retries(partial(self._prepare, micro_batch))
+        if self._first_random_state is None:
+            self._first_random_state = micro_batch.snapshot.random
+        self._attempts += 1
+        self.empty_cache_if_needed()
+
+        # What a spare or a recomputation logs is held and then dropped, so their metrics need no watching.
+        is_discarded = micro_batch.is_spare or micro_batch.is_recomputation
+        holds_all_logs = is_discarded or micro_batch.samples != self.whole
+        watched_metrics: Sequence[Any] = ()
+        if holds_all_logs and not is_discarded:
+            watched_metrics = loop.state_index.metrics
+
+        hook_name = running_hook(loop.module)
+        try:
+            with (
+                loop.logs.holding(micro_batch.log_calls, watched_metrics, holds_all=holds_all_logs),
+                loop.ranks.watching(),
+                self._with_batch_size_of(micro_batch.samples),
+            ):
+                micro_batch.output = step(inputs)
+        except Exception as error:
+            set_running_hook(loop.module, hook_name)
+            if self._may_come_from_cutting(error, micro_batch):
+                self._stop_cutting(error)
+            else:
+                self.raise_unless_recoverable(error, micro_batch.samples, in_backward=False)
+        else:
+            self._raise_if_ranks_would_hang(micro_batch)
+            return True
+
+        # Only here, after the handler, has the traceback let go of the activations.
+        micro_batch.log_calls.clear()
+        self.undo(micro_batch.snapshot)
+        self.free_memory()
+        return False
+
+    def _prepare(self, micro_batch: MicroBatch) -> tuple[Any, Snapshot]:
+        """Return what the step gets as its batch, and a Snapshot by which the call can be undone."""
+        if micro_batch.samples != self.whole or micro_batch.is_spare:
+            # Each micro-batch must find the tensors that every call of the step updates as the first one did.
+            if self._kept_tensors is None:
+                self._kept_tensors = KeptTensors(self.loop.module, self.additivity.kept)
+            else:
+                self._kept_tensors.restore()
+        inputs = self._inputs_for(micro_batch.samples)
+        return inputs, self.take_snapshot(inputs)
+
+    def _inputs_for(self, samples: SampleRange) -> Any:
+        if samples != self.whole:
+            assert self.loads.form is not None
+            return take(self._untouched_batch, self.loads.form, self.whole.size, slice(samples.start, samples.end))
+        if self._attempts == 0:
+            return self.batch
+        return with_own_containers(self._untouched_batch)
+
+    def _with_batch_size_of(self, samples: SampleRange) -> AbstractContextManager[None]:
+        """Return a context in which the module's `batch_size` attribute is the number of these samples."""
+        if samples == self.whole:
+            return nullcontext()
+        return sized_for(samples.size, self.whole.size, self.loop.trainer)
+
+    def _may_come_from_cutting(self, error: Exception, micro_batch: MicroBatch) -> bool:
+        """Return whether the step may have raised because it got a part of its batch, which can still run whole."""
+        if micro_batch.samples == self.whole:
+            return False
+        is_too_late_to_run_whole = bool(self.done) or self.loop.ranks.in_lockstep
+        if is_too_late_to_run_whole:
+            return False
+        return not (may_be_out_of_memory(error) or is_interruption(error))
+
+    def _stop_cutting(self, error: Exception) -> None:
+        """Run this batch whole, and the loop's later batches too."""
+        self.loop.chooser.may_cut = False
+        self.can_cut = False
+        self._cutting_error = describe(error)
+
+    def _raise_if_ranks_would_hang(self, micro_batch: MicroBatch) -> None:
+        """Fail on all ranks if the step has communicated for the first time, in a batch that this rank cut alone."""
+        if self.loop.ranks.communicates and not self._is_count_agreed and micro_batch.samples != self.whole:
+            self.loop.ranks.give_up(words.COMMUNICATES_UNFORESEEN)
+            raise RuntimeError(words.COMMUNICATES_UNFORESEEN)
+
+    def mark_completed(self, micro_batch: MicroBatch) -> None:
+        """Take note that a micro-batch has got through, and let go of its Snapshot."""
+        micro_batch.snapshot = None
+        self._completed_ranges.append(micro_batch.samples)
+
+    # Undoing a forward pass.
+
+    def take_snapshot(self, inputs: Any) -> Snapshot:
+        """Save the module's state, and the values of these inputs if the step is known to change its batch in place."""
+        input_tensors = tensors_in(inputs) if self.additivity.writes_batch else []
+        return Snapshot(self.loop.state_index, self._device, input_tensors)
+
+    def undo(self, snapshot: Snapshot, *, reports_numbers: bool = True) -> None:
+        """Undo what the step has done since the snapshot, and add a caveat for each thing that could not be put back.
+
+        Without `reports_numbers`, the LightningModule's numbers get no caveat, since the caller will put them right.
+        """
+        not_undone = self.with_retries(snapshot.undo)
+        names = list(not_undone.numbers) if reports_numbers else []
+        for name in not_undone.tensors:
+            has_another_copy = self._kept_tensors is not None and name in self.additivity.kept
+            if not has_another_copy:
+                names.append(name)
+        if not self.additivity.writes_batch and self._has_batch_changed():
+            names.append("the batch")
+        self.caveats += [Caveat("not_undone", subject=name) for name in names]
+
+    def _has_batch_changed(self) -> bool:
+        return self._batch_versions != [version_of(tensor) for tensor in self._batch_tensors]
+
+    def undo_spare(self, spare: MicroBatch) -> None:
+        """Undo whatever a spare micro-batch has done."""
+        if spare.snapshot is not None:
+            self.with_retries(spare.snapshot.undo)
+
+    # Running out of memory.
+
+    def raise_unless_recoverable(
+        self, error: Exception, samples: SampleRange, *, in_backward: bool, obstacle: str | None = None
+    ) -> None:
+        """Raise the error again unless these samples can have another attempt. If they can, lower the limit for that.
+
+        Call this inside the handler. `obstacle` is a reason against another attempt that the caller already knows. An
+        out-of-memory error that is raised again has the reason as a note.
+        """
+        if not may_be_out_of_memory(error):
+            raise error
+        loop = self.loop
+        if obstacle is None:
+            can_be_made_smaller = samples.size > 1 and self.can_cut
+            if not can_be_made_smaller:
+                obstacle = self._prepare_unchanged_retry(samples)
+        if obstacle is None:
+            position = (loop.batches_started, self._attempts)
+            obstacle = loop.ranks.prepare_to_repeat(in_backward=in_backward, position=position)
+        if obstacle is not None:
+            note = words.not_recovered(obstacle)
+            loop.ranks.give_up(note)
+            add_note(error, note)
+            raise error
+
+        if self._first_failed_pass is None:
+            self._first_failed_pass = "backward" if in_backward else "forward"
+        loop.observer.expect_shortage()
+        loop.read_available_memory(is_between_steps=False)
+        needed_bytes = gpu_memory.needed_bytes(error, self._device)
+        loop.chooser.record_failure(self.loads.of(samples), needed_bytes, was_emptied=self._empties_cache)
+
+    def _prepare_unchanged_retry(self, samples: SampleRange) -> str | None:
+        """Get ready to try these samples again as they are and return None, or else return why the run gives up.
+
+        The first retries only wait for the GPU and have the cache emptied. The later ones follow defragmenting too.
+        """
+        retry = self._retries.get(samples, 0) + 1
+        self._retries[samples] = retry
+        if retry <= _MOST_RETRIES:
+            gpu_memory.wait_until_idle(self._device)
+            self._must_defragment = retry == _FIRST_RETRY_AFTER_DEFRAGMENTING
+            return None
+        if self.loop.observer.leak_so_far():
+            return words.LEAKING
+        if self.can_cut:
+            return words.ONE_SAMPLE
+        return words.uncuttable(self._cutting_error)
 
     def free_memory(self) -> None:
-        gpu_room.free_memory(self._device)
+        """Free what a failed attempt has left behind. Call this after the handler, and never inside it."""
+        gpu_memory.free_memory(self._device)
         if self._must_defragment:
             self._must_defragment = False
             self.loop.defragment()
 
-    def forward(self, micro: MicroBatch, step: Callable[[Any], Any]) -> bool:
-        """Run the step on a micro-batch, and return whether that went through. If not, it has been undone."""
-        loop, is_part = self.loop, micro.span != self.whole
-        batch, micro.before = self.surely(partial(self._prepare, micro))
-        self._first_random = self._first_random or micro.before.random
-        self._attempts += 1
-        self.empty_cache_if_needed()
-        is_whole = not (is_part or micro.is_spare or micro.is_repeat)
-        watched_metrics = None if is_whole else () if micro.is_spare or micro.is_repeat else loop.index.metrics
-        hook = running_hook(loop.module)
-        try:
-            with loop.logs.holding(micro.logs, watched_metrics), loop.ranks.watching(), self._sized_for(micro.span):
-                micro.output = step(batch)
-        except Exception as error:
-            set_running_hook(loop.module, hook)
-            if self._may_need_its_batch_whole(error, micro):
-                loop.chooser.may_cut = self.can_cut = False
-                self._refusal = describe(error)
-            else:
-                self.raise_unless_repeatable(error, micro.span, in_backward=False)
-        else:
-            self._check_ranks(micro)
-            return True
-        # Only here, after the handler, has the traceback let go of the activations.
-        micro.logs.clear()
-        self.undo(micro.before)
-        self.free_memory()
-        return False
+    def empty_cache_if_needed(self) -> None:
+        """Empty the allocator's cache, if this batch's micro-batches were chosen to start from an empty one."""
+        if self._empties_cache:
+            gpu_memory.empty_cache(self._device)
 
-    def _may_need_its_batch_whole(self, error: Exception, micro: MicroBatch) -> bool:
-        """Return whether the error may come from cutting the batch, which can then still run as it is."""
-        is_first = micro.span != self.whole and not (self.done or self.loop.ranks.keep_step)
-        return is_first and not (may_be_out_of_memory(error) or is_interruption(error))
-
-    def _prepare(self, micro: MicroBatch) -> tuple[Any, Snapshot]:
-        if micro.span != self.whole or micro.is_spare:
-            self._put_back_kept()
-        batch = self._samples_of(micro.span)
-        return batch, self.snapshot(self.inputs_to_save(batch))
-
-    def surely(self, work: Callable[[], T]) -> T:
-        """Do a little work of our own that can be repeated. If even that runs out of memory, it gets the cache."""
-        for _ in range(_MOST_REPEATS):
+    def with_retries(self, work: Callable[[], T]) -> T:
+        """Do a little work of our own that is safe to repeat. If even that runs out of memory, free some and retry."""
+        for _ in range(_MOST_RETRIES):
             try:
                 return work()
             except Exception as error:
@@ -215,145 +411,101 @@ class BatchRun:
             self.free_memory()
         return work()
 
-    def log(self, entry: Entry) -> None:
-        """Make a call of `self.log` that was held back. One that fails leaves no trace."""
-        before = copies_of(logged_state(self.loop.index.results))
-        try:
-            self.loop.logs.log(self.loop.step, entry)
-        except Exception:
-            put_back(before)
-            raise
-
-    def communicates_in(self, entry: Entry) -> bool:
-        """Return whether the call may have reached other ranks by the time that it fails, and so cannot be repeated."""
-        return bool(entry.options.get("sync_dist")) and self.loop.trainer.world_size > 1
-
-    def inputs_to_save(self, batch: Any) -> list[torch.Tensor]:
-        return tensors_in(batch) if self.additivity.writes_batch else []
-
-    def snapshot(self, inputs: list[torch.Tensor]) -> Snapshot:
-        return Snapshot(self.loop.index, self._device, inputs)
-
-    def undo(self, snapshot: Snapshot, *, counters_matter: bool = True) -> None:
-        counters, tensors = self.surely(snapshot.undo)
-        has_copies = self._kept is not None
-        lost = [name for name in tensors if not (has_copies and name in self.additivity.kept)]
-        self.caveats += [Caveat("not_undone", subject=name) for name in (*(counters * counters_matter), *lost)]
-        if not self.additivity.writes_batch and self._versions != [version_of(tensor) for tensor in self._tensors]:
-            self.caveats.append(Caveat("not_undone", subject="the batch"))
-
-    def undo_if_spare(self, micro: MicroBatch) -> bool:
-        if micro.is_spare and micro.before:
-            self.surely(micro.before.undo)
-        return micro.is_spare
-
-    def passed(self, micro: MicroBatch) -> None:
-        micro.before = None
-        self._passed.append(micro.span)
-
-    def _put_back_kept(self) -> None:
-        if self._kept is None:
-            self._kept = KeptTensors(self.loop.module, self.additivity.kept)
-        else:
-            self._kept.put_back()
-
-    def _samples_of(self, span: Span) -> Any:
-        if span == self.whole:
-            return with_own_containers(self._template) if self._attempts else self.batch
-        assert self.loads.form is not None
-        return take(self._template, self.loads.form, self.whole.size, slice(*span))
-
-    def _sized_for(self, span: Span) -> AbstractContextManager[None]:
-        return nullcontext() if span == self.whole else sized_for(span.size, self.whole.size, self.loop.trainer)
-
-    def _check_ranks(self, micro: MicroBatch) -> None:
-        """A step that communicates for the first time, on a rank that has cut its batch alone, would hang them all."""
-        if self.loop.ranks.communicates and not self._is_agreed and micro.span != self.whole:
-            self.loop.ranks.give_up(words.COMMUNICATES_UNFORESEEN)
-            raise RuntimeError(words.COMMUNICATES_UNFORESEEN)
-
-    def raise_unless_repeatable(
-        self, error: Exception, span: Span, *, in_backward: bool, obstacle: str | None = None
-    ) -> None:
-        """Call it in the handler. An error that is raised again has the cause as a note."""
-        if not may_be_out_of_memory(error):
-            raise error
-        obstacle = obstacle or self._obstacle_in(span)
-        position = self.loop.batches, self._attempts
-        obstacle = obstacle or self.loop.ranks.obstacle_to_repeating(in_backward=in_backward, position=position)
-        if obstacle:
-            self.loop.ranks.give_up(words.not_recovered(obstacle))
-            add_note(error, words.not_recovered(obstacle))
-            raise error
-        self._failure = self._failure or ("backward" if in_backward else "forward")
-        self.loop.observer.expect_shortage()
-        self.loop.read_room(is_between_steps=False)
-        needed_bytes = gpu_room.needed_bytes(error, self._device)
-        self.loop.chooser.failed(self.loads.of(span), needed_bytes, was_emptied=self._empties_cache)
-
-    def _obstacle_in(self, span: Span) -> str | None:
-        """What cannot be made smaller is tried again as it is: with the cache emptied, and then defragmented."""
-        if span.size > 1 and self.can_cut:
-            return None
-        self._repeats[span] = self._repeats.get(span, 0) + 1
-        if self._repeats[span] <= _MOST_REPEATS:
-            gpu_room.settle(self._device)
-            self._must_defragment = self._repeats[span] == _REPEAT_AFTER_DEFRAGMENTING
-            return None
-        if self.loop.observer.leak_so_far():
-            return words.LEAKING
-        return words.ONE_SAMPLE if self.can_cut else words.uncuttable(self._refusal)
+    # Joining the results.
 
     @property
-    def in_order(self) -> list[MicroBatch]:
-        return sorted(self.done, key=lambda micro: micro.span)
+    def done_in_order(self) -> list[MicroBatch]:
+        """The micro-batches that are `done`, in the order of their samples."""
+        return sorted(self.done, key=lambda micro_batch: micro_batch.samples)
+
+    def tokens_in(self, samples: SampleRange) -> int:
+        """Return the number of these samples' tokens that count. None do in a step that takes no mean over tokens."""
+        return sum(self._tokens_by_sample[samples.start : samples.end])
 
     @cached_property
-    def _tokens(self) -> list[int] | None:
-        """The number of each sample's tokens that count. Reading it waits for the device."""
+    def _tokens_by_sample(self) -> list[int]:
+        """The number of each sample's tokens that count. Reading it waits for the device, so it is read once."""
         if self.additivity.tokens is None:
-            return None
-        count = partial(counted_tokens, self._template, self.additivity.tokens)
-        return self.surely(lambda: count().reshape(self.whole.size, -1).sum(1).tolist())
+            return [0] * self.whole.size
+        return self.with_retries(partial(self._count_tokens, self.additivity.tokens))
 
-    def tokens_in(self, span: Span) -> int | None:
-        return None if self._tokens is None or not any(self._tokens) else sum(self._tokens[span.start : span.end])
+    def _count_tokens(self, tokens: Tokens) -> list[int]:
+        return counted_tokens(self._untouched_batch, tokens).reshape(self.whole.size, -1).sum(1).tolist()
 
-    def _joiner(self, on_unknown: Callable[[ValueKey], None]) -> Joiner:
-        spans = [micro.span for micro in self.in_order]
-        tokens = [self.tokens_in(span) or 0 for span in spans]
-        keeps_all = self.loop.role == "predict"
-        return Joiner([span.size for span in spans], tokens, self.additivity.rules, on_unknown, keeps_all)
+    def _make_joiner(self) -> Joiner:
+        ranges = [micro_batch.samples for micro_batch in self.done_in_order]
+        return Joiner(
+            sizes=[samples.size for samples in ranges],
+            tokens=[self.tokens_in(samples) for samples in ranges],
+            rules=self.additivity.rules,
+            on_unknown=self._note_guessed_value,
+            keeps_all=self.loop.role == "predict",
+        )
 
-    def _warn_of_value(self, key: ValueKey) -> None:
-        if key[0] == "log" or self.loop.are_outputs_read:
-            self.caveats.append(Caveat("value", subject=words.value_name(key, self.loop.step)))
+    def _note_guessed_value(self, key: ValueKey) -> None:
+        """Add a caveat for a value of the whole batch that could only be guessed, unless nobody sees the value."""
+        is_logged = key[0] == "log"
+        if is_logged or self.loop.are_outputs_read:
+            self.caveats.append(Caveat("value", subject=words.value_name(key, self.loop.step_name)))
 
-    def whole_logs(self) -> list[Entry]:
-        if len(self.done) == 1:
-            return self.done[0].logs
-        return self.loop.logs.joined([micro.logs for micro in self.in_order], self._joiner(self._warn_of_value))
-
-    def whole_output(self, outputs: list[Any]) -> Any:
+    def joined_output(self, outputs: list[Any]) -> Any:
+        """Return the whole batch's output, from those of the micro-batches in the order of their samples."""
         if len(outputs) == 1:
             return outputs[0]
         with torch.no_grad():
-            return self.surely(lambda: self._joiner(self._warn_of_value).join(("output",), outputs))
+            return self.with_retries(lambda: self._make_joiner().join(("output",), outputs))
+
+    def joined_log_calls(self) -> list[LogCall]:
+        """Return the calls of `self.log` that are still to be made, with the values of the whole batch."""
+        if len(self.done) == 1:
+            return self.done[0].log_calls
+        calls_by_micro_batch = [micro_batch.log_calls for micro_batch in self.done_in_order]
+        return self.loop.logs.joined(calls_by_micro_batch, self._make_joiner())
+
+    def log(self, call: LogCall) -> None:
+        """Make a call of `self.log` that was held back. One that fails leaves the logged values as they were."""
+        logged_before = copies_of(logged_state(self.loop.state_index.results))
+        try:
+            self.loop.logs.log(self.loop.step_name, call)
+        except Exception:
+            put_back(logged_before)
+            raise
+
+    def reaches_other_ranks(self, call: LogCall) -> bool:
+        """Return whether the call may have reached other ranks by the time that it fails, and so cannot be repeated."""
+        return bool(call.options.get("sync_dist")) and self.loop.trainer.world_size > 1
+
+    # Ending the batch.
 
     def finish(self) -> None:
-        loop, spans = self.loop, self._passed
-        load = max(map(self.loads.of, spans))
-        if load > loop.chooser.planned_load > 0:
+        """Tell the chooser and the monitor how the batch went, and the user whatever needs a warning."""
+        loop = self.loop
+        micro_batch_count = len(self._completed_ranges)
+        has_recovered = self._first_failed_pass is not None
+        highest_load = max(map(self.loads.of, self._completed_ranges))
+
+        planned_load = loop.chooser.planned_load
+        has_planned_load = planned_load > 0
+        if has_planned_load and highest_load > planned_load:
             loop.observer.expect_other_peaks()
-        if self._failure is None:
-            loop.passed = Passed(load, self._empties_cache)
-            loop.chooser.passed(load, was_emptied=self._empties_cache)
-        loop.observer.count_batch(len(spans), recovered=self._failure is not None)
-        if self._refusal:
-            loop.warn(words.runs_whole(self._refusal))
-        if len(spans) == 1 and self._failure is None:
-            return
-        caveats = [*(self.additivity.caveats if len(spans) > 1 else ()), *self.caveats]
-        if self._failure and len(spans) > 1 and self._first_random and self._first_random.has_moved():
+        if not has_recovered:
+            loop.passed = Passed(highest_load, self._empties_cache)
+            loop.chooser.record_success(highest_load, was_emptied=self._empties_cache)
+        loop.observer.count_batch(micro_batch_count, recovered=has_recovered)
+
+        if self._cutting_error is not None:
+            loop.warn(words.runs_whole(self._cutting_error))
+        if micro_batch_count > 1 or has_recovered:
+            largest_size = max(samples.size for samples in self._completed_ranges)
+            loop.report_batch(self._all_caveats(), largest_size, self.whole.size, self._first_failed_pass)
+
+    def _all_caveats(self) -> list[Caveat]:
+        """Return the caveats of this run and, if the batch was cut, those that hold for any batch that is cut."""
+        if len(self._completed_ranges) == 1:
+            return self.caveats
+        caveats = [*self.additivity.caveats, *self.caveats]
+        # Random draws fall differently in any batch that is cut, but only the warning of a recovery names them.
+        has_recovered = self._first_failed_pass is not None
+        if has_recovered and self._first_random_state is not None and self._first_random_state.has_moved():
             caveats.append(Caveat("random"))
-        loop.tell(caveats, max(span.size for span in spans), self.whole.size, self._failure)
+        return caveats

@@ -1,7 +1,8 @@
 """Going on after a backward pass that failed halfway, with no copy of the gradients.
 
 Autograd adds to each weight's gradient once in a backward pass. So when one fails, each weight has either all of that
-micro-batch's gradient or none of it. The micro-batch is then run again in smaller ones, for the weights that have none.
+micro-batch's gradient or none of it. `GradientMarks` tells which. The micro-batch is then run again in smaller ones,
+and a `GradientFilter` lets their gradients through only to the weights that have none.
 """
 
 from collections import Counter
@@ -20,26 +21,30 @@ from lightning_memsize._compat.torch_tensors import is_view, version_of
 
 
 class GradientMarks:
-    """Tells which weights a backward pass has reached since this was made."""
+    """Notes the identity and version of each weight's gradient, to tell later which a backward pass has reached."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weights = weights
         self._marks = [None if weight.grad is None else _mark(weight) for weight in weights]
 
-    def reached(self, *, drops_new: bool) -> set[Tensor]:
-        """With `drops_new`, a weight that had no gradient before loses its new one, and so does not count."""
+    def reached_weights(self, *, drops_new: bool) -> set[Tensor]:
+        """Return the weights whose gradient has changed since the marks were made.
+
+        With `drops_new`, a weight that had no gradient before loses its new one, and so does not count.
+        """
         reached = set()
         for weight, mark in zip(self._weights, self._marks, strict=True):
-            if weight.grad is None or (id(weight.grad), version_of(weight.grad)) == mark:
+            if weight.grad is None:
                 continue
             if mark is None and drops_new:
                 weight.grad = None
-            else:
+            elif mark != (id(weight.grad), version_of(weight.grad)):
                 reached.add(weight)
         return reached
 
 
 def _mark(weight: Any) -> tuple[int, int | None]:
+    """Return the id and the version of a weight's gradient, first giving it a version counter of its own."""
     if is_view(weight.grad):
         # The views of one of DDP's buckets share a version counter, and `data` has its own over the same memory.
         weight.grad = weight.grad.data
@@ -47,90 +52,116 @@ def _mark(weight: Any) -> tuple[int, int | None]:
 
 
 class GradientFilter:
-    """Decides what becomes of the gradients that arrive at each weight, through a hook on each."""
+    """Decides what becomes of the gradients that arrive at each weight, through a hook on each.
+
+    The hooks are in place only inside `skipping` and `hidden_from_ddp`. The two may be nested in any order, as they are
+    when a backward pass fails again while an earlier one is being completed.
+    """
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._weights = [weight for weight in weights if weight.requires_grad]
         self._skipped: set[Tensor] = set()
-        self._is_diverting = False
-        self._is_hooked = False
-        self._arrivals: Counter[Tensor] = Counter()
-        self.has_lost_a_part = False
-        """A skipped weight gets its gradient in several parts, so that it may have had only some of them."""
+        self._is_hiding = False
+        self._has_hooks = False
+        self._skipped_arrivals: Counter[Tensor] = Counter()
+        """The number of gradients that have arrived at each skipped weight in the running backward pass."""
+        self.may_have_lost_a_part = False
+        """Whether a skipped weight gets its gradient in several parts, so that it may have had only some of them."""
 
     def start_backward(self) -> None:
-        self._arrivals.clear()
+        """Take note that a new backward pass begins."""
+        self._skipped_arrivals.clear()
 
     @contextmanager
     def skipping(self, weights: Iterable[Tensor]) -> Iterator[None]:
-        """Inside this, these weights get no gradient."""
-        earlier = self._skipped
-        self._skipped = {*earlier, *weights}
+        """Keep these weights from getting any gradient inside the block."""
+        skipped_before = self._skipped
+        self._skipped = {*skipped_before, *weights}
         try:
             with self._hooked():
                 yield
         finally:
-            self._skipped = earlier
+            self._skipped = skipped_before
 
     @contextmanager
-    def diverted(self) -> Iterator[None]:
-        """Inside this, gradients add up as usual, but DDP does not hear of them.
+    def hidden_from_ddp(self) -> Iterator[None]:
+        """Let gradients add up as usual inside the block, but without DDP noticing them.
 
-        DDP hooks the nodes that accumulate gradients, and `torch.autograd.grad` does not run those.
+        DDP hooks the nodes that accumulate gradients, and `torch.autograd.grad` does not run those. So it takes the
+        place of `torch.autograd.backward`, and the filter's own hooks accumulate.
         """
         replacements: dict[Any, Callable[..., Any]] = {
-            (torch.autograd, "backward"): self._backward,
-            (CheckpointFunction, "apply"): _checkpoint,
+            (torch.autograd, "backward"): self._backward_by_grad,
+            (CheckpointFunction, "apply"): _non_reentrant_checkpoint,
         }
-        earlier, self._is_diverting = self._is_diverting, True
+        was_hiding = self._is_hiding
+        self._is_hiding = True
         try:
             with self._hooked(), patches(Effect.DIVERTED_GRADIENTS, replacements):
                 yield
         finally:
-            self._is_diverting = earlier
+            self._is_hiding = was_hiding
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not self._is_hooked:
-                stack.callback(setattr, self, "_is_hooked", False)
-                self._is_hooked = True
-                for weight in self._weights:
-                    stack.enter_context(weight.register_hook(partial(self._arrive, weight)))
+        """Keep a hook on each weight inside the block, unless an outer block already does."""
+        if self._has_hooks:
             yield
+            return
+        self._has_hooks = True
+        try:
+            with ExitStack() as hooks:
+                for weight in self._weights:
+                    hooks.enter_context(weight.register_hook(partial(self._on_gradient, weight)))
+                yield
+        finally:
+            self._has_hooks = False
 
-    def _backward(
+    def _backward_by_grad(
         self, _: Any, losses: Any, gradients: Any = None, *args: Any, inputs: Any = None, **kwargs: Any
     ) -> None:
-        torch.autograd.grad(losses, inputs or self._weights, gradients, *args, **{**kwargs, "allow_unused": True})
+        """Take the place of `torch.autograd.backward`, which `patches` passes as the first argument."""
+        kwargs["allow_unused"] = True
+        torch.autograd.grad(losses, inputs or self._weights, gradients, *args, **kwargs)
 
-    def _arrive(self, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+    def _on_gradient(self, weight: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """Return what autograd is to pass on in place of the gradient that has arrived at a weight."""
         if gradient is None:
             return None
         if weight in self._skipped:
-            self._arrivals[weight] += 1
-            self.has_lost_a_part |= self._arrivals[weight] > 1
-        elif not self._is_diverting:
-            return gradient
-        elif weight.grad is None:
-            weight.grad = gradient.clone() if gradient.is_sparse else torch.empty_like(weight).copy_(gradient)
-        else:
-            weight.grad.add_(gradient)
-        return _zeros_like(gradient)
+            self._skipped_arrivals[weight] += 1
+            if self._skipped_arrivals[weight] > 1:
+                self.may_have_lost_a_part = True
+            return _zeros_without_memory(gradient)
+        if self._is_hiding:
+            _accumulate(weight, gradient)
+            # `torch.autograd.grad` holds whatever is passed on until the backward pass ends.
+            return _zeros_without_memory(gradient)
+        return gradient
 
 
-def announce(weights: Iterable[Tensor]) -> None:
+def announce_to_ddp(weights: Sequence[Tensor]) -> None:
     """Have DDP reduce the gradients that these weights hold, by a backward pass that adds zero to each."""
-    weights = list(weights)
-    zeros = [_zeros_like(weight if weight.grad is None else weight.grad) for weight in weights]
+    zeros = [_zeros_without_memory(weight if weight.grad is None else weight.grad) for weight in weights]
     torch.autograd.backward(weights, zeros)
 
 
-def _zeros_like(tensor: Tensor) -> Tensor:
-    """Return zeros that take no memory."""
-    return torch.zeros_like(tensor) if tensor.is_sparse else tensor.new_zeros(()).expand(tensor.shape)
+def _accumulate(weight: Tensor, gradient: Tensor) -> None:
+    """Add to a weight's gradient, as autograd would."""
+    if weight.grad is not None:
+        weight.grad.add_(gradient)
+    elif gradient.is_sparse:
+        weight.grad = gradient.clone()
+    else:
+        weight.grad = torch.empty_like(weight).copy_(gradient)
 
 
-def _checkpoint(_: Any, function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
-    """Reentrant checkpointing refuses `torch.autograd.grad`, and the other kind computes the same."""
+def _zeros_without_memory(like: Tensor) -> Tensor:
+    if like.is_sparse:
+        return torch.zeros_like(like)
+    return like.new_zeros(()).expand(like.shape)
+
+
+def _non_reentrant_checkpoint(_: Any, function: Callable[..., Any], preserves_random_state: bool, *args: Any) -> Any:
+    """Take the place of reentrant checkpointing, which refuses `torch.autograd.grad`. Both kinds compute the same."""
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserves_random_state)

@@ -1,4 +1,4 @@
-"""What lasts from one batch of a loop to the next: its chooser, its counts, and what has been warned of."""
+"""The state that lasts from one batch of a loop to the next: its chooser, its counts, and what has been warned of."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -10,8 +10,8 @@ from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_steps import module_internals
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
-from lightning_memsize.micro_batches.defragmenting import defragment, state_tensors_of
-from lightning_memsize.micro_batches.gpu_room import room_on
+from lightning_memsize.micro_batches.defragmenting import defragment, movable_state_of
+from lightning_memsize.micro_batches.gpu_memory import AvailableMemory, available_memory
 from lightning_memsize.micro_batches.held_logs import HeldLogs
 from lightning_memsize.micro_batches.ranks import RankGroup
 from lightning_memsize.micro_batches.snapshot import StateIndex
@@ -22,125 +22,182 @@ from lightning_memsize.report import micro_batches as words
 
 
 class Observer(Protocol):
-    """What a loop tells the monitor."""
+    """The part of the monitor that a loop reports to."""
 
-    def before_backward(self) -> None: ...
+    def before_backward(self) -> None:
+        """Take note that a backward pass begins for which Lightning's hooks do not fire."""
 
-    def between_micro_batches(self) -> None: ...
+    def between_micro_batches(self) -> None:
+        """Take note that such a backward pass has ended."""
 
-    def count_batch(self, micro_batches: int, *, recovered: bool) -> None: ...
+    def count_batch(self, micro_batches: int, *, recovered: bool) -> None:
+        """Count a batch that has run in so many micro-batches, and whether it ran out of memory on the way."""
 
-    def expect_shortage(self) -> None: ...
+    def expect_shortage(self) -> None:
+        """Stop warning of the budget and the prediction, since the user hears of running out of memory anyway."""
 
-    def expect_other_peaks(self) -> None: ...
+    def expect_other_peaks(self) -> None:
+        """Take note that a step had a higher load than the estimate's, so that its peak does not judge the estimate."""
 
-    def leak_so_far(self) -> str | None: ...
+    def leak_so_far(self) -> str | None:
+        """Return a description of the leak, if memory has been growing from step to step."""
 
 
 class Passed(NamedTuple):
+    """The record of a batch that has got through with no failure, to be held against its measured peak."""
+
     load: float
-    """The highest of the batch's micro-batches."""
+    """The highest load among the batch's micro-batches."""
     was_emptied: bool = False
-    """The cache was emptied before each."""
+    """Whether the cache was emptied before each micro-batch."""
 
 
 class LoopState:
-    """The micro-batches of one role: training, validation, test or prediction."""
+    """Everything that the batches of one role share. A role is training, validation, test or prediction.
+
+    The planner hands over a Chooser through `follow`. For each batch, the callback's hooks then call `expect` before
+    the step and `end_batch` after it. In between, a `BatchRun` runs the batch, and reads and updates this state.
+    """
 
     def __init__(self, trainer: Trainer, role: str, observer: Observer, warn: Callable[[str], None]) -> None:
-        self.trainer, self.role, self.observer = trainer, role, observer
+        self.trainer = trainer
+        self.role = role
+        self.observer = observer
         self.module: Any = trainer.lightning_module
         self.device = trainer.strategy.root_device
-        self.step = STEPS.get(role, "validation_step")
-        self.chooser = Chooser(StepPlan(), lambda: None, None)
+        self.step_name = step_name_of(role)
+        self.chooser = Chooser(StepPlan(), expected_size=lambda: None, rehearse=None)
         self.ranks = RankGroup(trainer, trains=role == "fit")
         self.logs = HeldLogs(self.module)
-        self.batches = 0
-        self.loads: Loads | None = None
-        """Those of the batch that is about to run."""
+        self.batches_started = 0
+        self.foreseen_loads: Loads | None = None
+        """The loads of the batch that is about to run."""
         self.passed: Passed | None = None
-        """Set when that batch has got through with no failure."""
+        """The record of that batch, once it has got through with no failure."""
         self.loss_weight = 1.0
-        """A resized loader's batches do not all count alike."""
+        """The factor on the running batch's loss, since the batches of a resized loader do not all count alike."""
         self._on_warning = warn
-        self._told: set[Caveat] = set()
-        self._has_told_of_recovery = False
-        self._index: StateIndex | None = None
+        self._reported_caveats: set[Caveat] = set()
+        self._has_reported_recovery = False
+        self._state_index: StateIndex | None = None
         self._weights: list[torch.Tensor] | None = None
 
+    # The start and the end of batches and epochs.
+
     def follow(self, chooser: Chooser) -> None:
-        self.chooser, self._index, self.loads = chooser, None, None
-        if chooser.plan.choice and chooser.plan.choice.cuts:
-            self._told.update(chooser.plan.additivity.caveats)  # The plan's own warning has named them.
+        """Cut the batches by this chooser, and its plan, from now on."""
+        self.chooser = chooser
+        self.foreseen_loads = None
+        self._state_index = None
+        plan = chooser.plan
+        if plan.choice is not None and plan.choice.cuts:
+            self._reported_caveats.update(plan.additivity.caveats)  # The plan's own warning has named them.
 
     def expect(self, loads: Loads) -> None:
         """Take the loads of the next batch. They are worked out before its step, as that may take a rehearsal."""
-        self.loads, self.passed = loads, None
+        self.foreseen_loads = loads
+        self.passed = None
         if not self.chooser.fits_whole(loads):
-            self.read_room(is_between_steps=True)
+            self.read_available_memory(is_between_steps=True)
 
-    def read_room(self, *, is_between_steps: bool) -> None:
-        """More room than the plan has counted on is used only where running out of it would be survived."""
-        plan, room = self.chooser.plan, room_on(self.device)
-        if room is None:
+    def end_batch(self) -> Passed | None:
+        """Return the record of the batch that has just run, or None if it ran out of memory on the way."""
+        self.foreseen_loads = None
+        return self.passed
+
+    def end_epoch(self) -> None:
+        """Forget what was found in the module, since callbacks may add or replace parts of it between epochs."""
+        self._state_index = None
+        self._weights = None
+        self.ranks.end_loop()
+
+    # The GPU's memory.
+
+    def read_available_memory(self, *, is_between_steps: bool) -> None:
+        """Tell the chooser how much memory the GPU can give now."""
+        available = available_memory(self.device)
+        if available is None:
             return
-        if plan.peaks and not (plan.has_the_gpu and self.ranks.recover_alone):
-            room = room._replace(size_bytes=min(room.size_bytes, plan.most_bytes))
-        self.chooser.set_room(room if is_between_steps else room._replace(pinned_bytes=self.chooser.pinned_bytes))
+        size_bytes, fragmented_bytes = available
+        plan = self.chooser.plan
+        # More memory than the plan has counted on is used only where running out of it would be survived.
+        if plan.peaks:
+            may_exceed_the_plan = plan.has_the_gpu and self.ranks.can_recover_alone
+            if not may_exceed_the_plan:
+                size_bytes = min(size_bytes, plan.most_bytes)
+        if not is_between_steps:
+            # Within a step, the figure includes the free blocks beside activations, which go when those do.
+            fragmented_bytes = self.chooser.fragmented_bytes
+        self.chooser.set_available_memory(AvailableMemory(size_bytes, fragmented_bytes))
 
     def defragment(self) -> None:
         """Pack the gradients and the optimizers' state on a GPU, unless the strategy has buffers that hold them."""
         if self.device.type != "cuda" or self.ranks.is_sharded:
             return
-        tensors = state_tensors_of(self.trainer.optimizers)
+        tensors = movable_state_of(self.trainer.optimizers)
         ddp = self.ranks.ddp
         if ddp is None or not ddp.gradient_as_bucket_view:
             tensors += [weight.grad for weight in self.weights if weight.grad is not None]
         defragment(tensors, self.device)
 
-    def end_batch(self) -> Passed | None:
-        self.loads = None
-        return self.passed
-
-    def end_epoch(self) -> None:
-        """Callbacks may add or replace parts of the module between epochs."""
-        self._index = self._weights = None
-        self.ranks.end_loop()
+    # The module.
 
     @property
-    def index(self) -> StateIndex:
-        if self._index is None:
+    def state_index(self) -> StateIndex:
+        """The places where the module keeps state, as they were at the first use in this epoch."""
+        if self._state_index is None:
             internals = module_internals(package_of(self.module))
-            self._index = StateIndex(self.module, self.chooser.plan.additivity.written, internals)
-        return self._index
+            self._state_index = StateIndex(self.module, self.chooser.plan.additivity.written, internals)
+        return self._state_index
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        """All that may get a gradient, which includes what the optimizer has from outside the module."""
+        """The tensors that may get a gradient, which include those that an optimizer has from outside the module."""
         if self._weights is None:
-            groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-            optimized = () if self.ranks.is_sharded else (weight for group in groups for weight in group["params"])
-            self._weights = list(dict.fromkeys([*self.module.parameters(), *optimized]))
+            weights = list(self.module.parameters())
+            if not self.ranks.is_sharded:
+                for optimizer in self.trainer.optimizers:
+                    for group in optimizer.param_groups:
+                        weights.extend(group["params"])
+            self._weights = list(dict.fromkeys(weights))
         return self._weights
 
     @property
     def are_outputs_read(self) -> bool:
-        name = "train" if self.role == "fit" else self.step.removesuffix("_step")
+        """Whether the step's output reaches the user's code, as a prediction or in a hook at the end of the batch."""
+        if self.role == "predict":
+            return True
+        stage = "train" if self.role == "fit" else self.step_name.removesuffix("_step")
         callbacks = taking_memory(self.trainer.callbacks)  # type: ignore[attr-defined]
-        return self.role == "predict" or has_hooks(self.module, callbacks, f"on_{name}_batch_end")
+        return has_hooks(self.module, callbacks, f"on_{stage}_batch_end")
 
-    def tell(self, caveats: Iterable[Caveat], size: int, whole: int, failure: str | None) -> None:
-        """Warn of the first recovery, and of each doubt once. `size` is that of the largest micro-batch."""
-        news = [caveat for caveat in dict.fromkeys(caveats) if caveat not in self._told]
-        self._told.update(news)
-        parts = []
-        if failure is not None and not self._has_told_of_recovery:
-            self._has_told_of_recovery = True
-            parts.append(words.recovered(self.role, self.trainer.global_step, failure, size, whole))
-        if news and (parts or failure is not None or self.trainer.is_global_zero):
-            parts.append(words.differs(size, whole, news))
-        if parts:
-            self.warn(" ".join(parts))
+    # Warnings.
+
+    def report_batch(self, caveats: Iterable[Caveat], size: int, whole: int, failed_pass: str | None) -> None:
+        """Warn of the loop's first recovery, and of each caveat once.
+
+        The batch had `whole` samples, and its largest micro-batch `size`. `failed_pass` is "forward" or "backward" if
+        the batch ran out of memory.
+        """
+        new_caveats = [caveat for caveat in dict.fromkeys(caveats) if caveat not in self._reported_caveats]
+        self._reported_caveats.update(new_caveats)
+        sentences = []
+        if failed_pass is not None and not self._has_reported_recovery:
+            self._has_reported_recovery = True
+            sentences.append(words.recovered(self.role, self.trainer.global_step, failed_pass, size, whole))
+        # A failure may be this rank's alone. Without one, the first rank speaks for all.
+        if new_caveats and (failed_pass is not None or self.trainer.is_global_zero):
+            sentences.append(words.differs(size, whole, new_caveats))
+        if sentences:
+            self.warn(" ".join(sentences))
 
     def warn(self, message: str) -> None:
-        self._on_warning(f"[rank {self.trainer.global_rank}] {message}" if self.trainer.world_size > 1 else message)
+        """Give the user a warning, which names this rank if there are several."""
+        if self.trainer.world_size > 1:
+            message = f"[rank {self.trainer.global_rank}] {message}"
+        self._on_warning(message)
+
+
+def step_name_of(role: str) -> str:
+    """Return the name of the LightningModule's step for a role. The validation within a fit has a role of its own."""
+    return STEPS.get(role, "validation_step")

@@ -1,8 +1,9 @@
 """Saving what a step changes besides gradients, so that an attempt can be undone."""
 
+import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,138 +15,217 @@ from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, flat_copy,
 from lightning_memsize.inputs.batches import detached, tensors_in
 from lightning_memsize.inputs.cutting.owners import tensors_by_name
 from lightning_memsize.micro_batches.random_state import RandomState
+from lightning_memsize.micro_batches.saved_tensors import SavedTensors, write_back
 from lightning_memsize.units import KIB, MIB
 
-# Every step pays for the copies. A larger tensor is copied only if the rehearsal saw the step write to it.
-_SMALL_BYTES, _LARGEST_BYTES = 128 * KIB, 16 * MIB
-# Of a longer list only the end is saved, and a larger dict holds data and not state.
+DictCopy = tuple[dict[Any, Any], dict[Any, Any]]
+"""A live dict, and a shallow copy of it."""
+
+# Every step pays for the copies. So a tensor above the first size is copied only if the rehearsal saw the step write to
+# it, and one above the second size never is.
+_ALWAYS_COPIED_BYTES = 128 * KIB
+_MOST_COPIED_BYTES = 16 * MIB
+# Only the end of a longer list is saved, and a larger dict holds data and not state.
 _MOST_ITEMS = 256
+# How many levels of dicts and meters are searched below a module's attributes.
+_MAX_DEPTH = 2
+
 _DICTS = (dict, defaultdict, OrderedDict, Counter)
 _CONTAINERS = frozenset({list, deque, *_DICTS})
+_MUTABLE_STATE = frozenset({torch.Tensor, torch.Generator, *_CONTAINERS})
 _NUMBERS = (int, float)
-_METER_PARTS = frozenset({*PLAIN, torch.Tensor, list, deque})
-# Their modules keep nothing but buffers from one step to the next, or else the state of a strategy.
+# A meter, such as a hand-written running average, is an object with a few attributes that are all of these types.
+_METER_ATTRIBUTE_TYPES = frozenset({*PLAIN, torch.Tensor, list, deque})
+_MOST_METER_ATTRIBUTES = 16
+# The modules of these packages keep nothing but buffers from one step to the next, or else the state of a strategy.
 _FRAMEWORKS = ("torch", "deepspeed")
+
+_NO_SAVED_TENSORS = SavedTensors(())
 
 
 class StateIndex:
-    """Where a LightningModule keeps state. Finding that takes a walk over all modules, so it is done once an epoch."""
+    """The places where a LightningModule keeps state.
 
-    def __init__(self, module: Any, written: Collection[str], internals: Collection[str]) -> None:
-        """`written` names tensors that the step updates, and `internals` the attributes that are Lightning's own."""
+    Finding them takes a walk over all modules, so it is done once an epoch and not for each Snapshot.
+    """
+
+    def __init__(self, module: Any, written_names: Collection[str], internals: Collection[str]) -> None:
+        """`written_names` are of tensors that the step updates, and `internals` of Lightning's own attributes."""
         self.root = module
-        self.metrics = [part for part in module.modules() if is_a(part, "Metric")]
         self.results = results_of(module.trainer)
-        self.skipped = frozenset({*MODULE_INTERNALS, *internals, "_buffers"})
-        own = [part for part in module.modules() if part is not module and package_name(part) not in _FRAMEWORKS]
-        self.attributes = [vars(part) for part in own]
-        """The attributes of the submodules that may be assigned to."""
-        self.searched = [vars(part) for part in own if not is_a(part, "Metric") and self._holds_state(part)]
-        """Those among them that hold tensors or containers, which may also change in place."""
-        self.buffers = [buffers for part in module.modules() if (buffers := vars(part)["_buffers"])]
-        found = tensors_by_name(module) if written else {}
-        self.written = {name: tensor for name, tensor in found.items() if name in written}
+        """Lightning's store of the values that the running loop has logged."""
+        self.skipped_names = frozenset({*MODULE_INTERNALS, *internals, "_buffers"})
+        """The attributes that belong to torch and Lightning, and are not searched."""
+        self.metrics: list[Any] = []
+        self.buffer_dicts: list[dict[str, Any]] = []
+        """The buffers of each module that has any."""
+        self.attribute_dicts: list[dict[str, Any]] = []
+        """The attributes of each submodule that a step may assign to."""
+        self.dicts_to_search: list[dict[str, Any]] = []
+        """The `attribute_dicts` that hold tensors, containers or generators, which may also change in place."""
+        for submodule in module.modules():
+            self._add(submodule)
 
-    def _holds_state(self, module: torch.nn.Module) -> bool:
-        kinds = (type(value) for name, value in vars(module).items() if name not in self.skipped)
-        return any(kind is torch.Tensor or kind in _CONTAINERS or kind is torch.Generator for kind in kinds)
+        self.written_tensors: list[torch.Tensor] = []
+        """The tensors that a rehearsal saw the step update."""
+        if written_names:
+            self.written_tensors = [tensor for name, tensor in tensors_by_name(module).items() if name in written_names]
+
+    def _add(self, module: torch.nn.Module) -> None:
+        attributes = vars(module)
+        is_metric = is_a(module, "Metric")
+        if is_metric:
+            self.metrics.append(module)
+        if attributes["_buffers"]:
+            self.buffer_dicts.append(attributes["_buffers"])
+        if module is self.root or package_name(module) in _FRAMEWORKS:
+            return
+        self.attribute_dicts.append(attributes)
+        if not is_metric and self._has_mutable_state(attributes):
+            self.dicts_to_search.append(attributes)
+
+    def _has_mutable_state(self, attributes: dict[str, Any]) -> bool:
+        return any(type(attributes[name]) in _MUTABLE_STATE for name in attributes.keys() - self.skipped_names)
+
+
+class NotUndone(NamedTuple):
+    """The names of the state that a step has changed, and that `Snapshot.undo` did not put back."""
+
+    numbers: list[str]
+    """The LightningModule's numbers that the step has assigned to."""
+    tensors: list[str]
+    """The tensors that were too large to be copied."""
 
 
 class Snapshot:
-    """The attributes, buffers, metrics and logged values of a module, and the random states, at one moment."""
+    """The attributes, buffers, metrics and logged values of a module, and the random states, at one moment.
+
+    One is taken before every call of the step, so it copies as little as it can:
+
+    - Dicts, which include the attributes of modules and meters, are copied shallowly. That undoes any assignment.
+    - Lists and deques have their items saved, and generators their state.
+    - Small tensors have their values saved, in one flat copy for each device and dtype. For a larger tensor that the
+      step is not known to write to, only the version is noted, so that a change can at least be reported.
+
+    Everything is put back in place, so other references to the same containers and tensors stay valid.
+    """
 
     def __init__(self, index: StateIndex, device: torch.device, inputs: Iterable[torch.Tensor] = ()) -> None:
         """The values of `inputs` are saved too, whatever their size."""
         self.random = RandomState(device)
         self._index = index
-        self._own = dict(vars(index.root))
-        self._dicts = copies_of((*index.attributes, *index.buffers, *logged_state(index.results)))
+        self._root_attributes = dict(vars(index.root))
+        self._dicts = copies_of((*index.attribute_dicts, *index.buffer_dicts, *logged_state(index.results)))
         self._lists: list[tuple[Any, int, list[Any]]] = []
+        """Each list or deque, the position from which its items were saved, and those items."""
         self._generators: list[tuple[Any, Any]] = []
-        self._tensors = [tensor for buffers in index.buffers for tensor in buffers.values()]
-        for attributes in (self._own, *index.searched):
-            self._search(attributes, depth=2)
+        """Each generator of torch or NumPy, with its state."""
+        self._tensors: list[Any] = []
+        """The tensors that were found. A buffer that is None may be among them."""
+        for buffers in index.buffer_dicts:
+            self._tensors.extend(buffers.values())
+        for attributes in (self._root_attributes, *index.dicts_to_search):
+            self._search(attributes, _MAX_DEPTH)
         for metric in index.metrics:
             self._search_metric(metric)
-        self._save_values([*inputs, *(each for each in index.written.values() if each.nbytes <= _LARGEST_BYTES)])
+        self._save_tensor_values(inputs)
 
-    def _search(self, attributes: dict[Any, Any], depth: int) -> None:
-        for name in attributes.keys() - self._index.skipped:
+    # Saving.
+
+    def _search(self, attributes: dict[Any, Any], depth_left: int) -> None:
+        """Save the lists, generators, dicts and meters among these attributes, and collect the tensors."""
+        for name in attributes.keys() - self._index.skipped_names:
             value = attributes[name]
             kind = type(value)
             if kind in PLAIN:
                 continue
             if kind is torch.Tensor:
                 self._tensors.append(value)
-            elif kind is list or kind is deque:
-                self._save_list(value, max(len(value) - _MOST_ITEMS, 0) if kind is list else 0)
+            elif kind is list:
+                start = max(len(value) - _MOST_ITEMS, 0)
+                self._lists.append((value, start, value[start:]))
+            elif kind is deque:
+                self._lists.append((value, 0, list(value)))
             elif kind is torch.Generator:
                 self._generators.append((value, value.get_state()))
             elif kind is np.random.Generator:
                 self._generators.append((value, value.bit_generator.state))
-            elif depth and (parts := _parts_of(value)) is not None:
-                self._dicts.append((parts, dict(parts)))
-                self._search(parts, depth - 1)
+            elif depth_left > 0 and (entries := _entries_of(value)) is not None:
+                self._dicts.append((entries, dict(entries)))
+                self._search(entries, depth_left - 1)
 
     def _search_metric(self, metric: Any) -> None:
         for value in metric.metric_state.values():
             if type(value) is list:
-                self._save_list(value, 0)  # A metric empties its lists in place.
+                # A metric empties its lists in place, so saving the end would not do.
+                self._lists.append((value, 0, list(value)))
             else:
                 self._tensors.append(value)
 
-    def _save_list(self, items: Any, start: int) -> None:
-        self._lists.append((items, start, items[start:] if start else list(items)))
-
-    def _save_values(self, always: list[torch.Tensor]) -> None:
-        groups: dict[Any, list[torch.Tensor]] = {}
-        self._large: list[tuple[torch.Tensor, int | None]] = []
+    def _save_tensor_values(self, inputs: Iterable[torch.Tensor]) -> None:
+        small_by_type: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        self._large_versions: list[tuple[torch.Tensor, int | None]] = []
         for tensor in self._tensors:
             if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.requires_grad:
                 continue
-            if tensor.nbytes > _SMALL_BYTES:
-                self._large.append((tensor, version_of(tensor)))
+            if tensor.nbytes > _ALWAYS_COPIED_BYTES:
+                self._large_versions.append((tensor, version_of(tensor)))
             else:
-                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-        self._copies = [(group, flat_copy(group)) for group in groups.values()]
-        self._saved = SavedTensors(always) if always else _NONE_SAVED
+                small_by_type.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        self._flat_copies = [(group, flat_copy(group)) for group in small_by_type.values()]
+
+        written = list(inputs)
+        for tensor in self._index.written_tensors:
+            if tensor.nbytes <= _MOST_COPIED_BYTES:
+                written.append(tensor)
+        self._written = SavedTensors(written) if written else _NO_SAVED_TENSORS
+
+    # Putting back.
 
     def restore(self) -> None:
-        """Put everything back."""
-        _refill(vars(self._index.root), self._own)
+        """Put back everything that was saved."""
+        _refill(vars(self._index.root), self._root_attributes)
         self._restore_contents()
 
-    def undo(self) -> tuple[list[str], list[str]]:
-        """Put back what a step would otherwise change twice. Returns the names of the numbers and tensors that stay.
+    def undo(self) -> NotUndone:
+        """Put back what a step would otherwise change twice, and return the names of the numbers and tensors that stay.
 
-        The LightningModule's own flags, numbers and new attributes stay. They often mark what has been done once, such
-        as building a cache, and are only right together.
+        Unlike `restore`, this leaves the LightningModule's own flags, numbers and new attributes as they are. They
+        often mark what has been done once, such as building a cache, and are only right together.
         """
-        own = vars(self._index.root)
-        counters = [name for name, old in self._own.items() if type(old) in _NUMBERS and _differs(own.get(name), old)]
-        lost = self._changed_without_a_copy()
-        for name, value in list(own.items()):
-            if name in self._index.skipped or value is self._own.get(name):
+        not_undone = NotUndone(self._assigned_numbers(), self._tensors_changed_without_a_copy())
+        attributes = vars(self._index.root)
+        for name, value in list(attributes.items()):
+            saved = self._root_attributes.get(name)
+            if name in self._index.skipped_names or value is saved:
                 continue
-            if _is_replacement(value, self._own.get(name)):
-                own[name] = self._own[name]
+            if _is_replacement(value, saved):
+                attributes[name] = saved
             elif any(tensor.grad_fn for tensor in tensors_in(value, objects=False)):
-                own[name] = detached(value)  # Its graph would keep the activations.
+                attributes[name] = detached(value)  # Its graph would keep the activations.
         self._restore_contents()
-        return counters, lost
+        return not_undone
 
-    def _changed_without_a_copy(self) -> list[str]:
-        copied = self._saved.ids
-        changed = {id(tensor) for tensor, version in self._large if version_of(tensor) != version}
-        changed.update(map(id, self._index.written.values()))
-        changed -= copied
-        return (
-            [name for name, tensor in tensors_by_name(self._index.root).items() if id(tensor) in changed]
-            if changed
-            else []
-        )
+    def _assigned_numbers(self) -> list[str]:
+        """Return the names of the LightningModule's numbers that have another value now."""
+        attributes = vars(self._index.root)
+        names = []
+        for name, saved in self._root_attributes.items():
+            if type(saved) in _NUMBERS and _has_changed(attributes.get(name), saved):
+                names.append(name)
+        return names
+
+    def _tensors_changed_without_a_copy(self) -> list[str]:
+        """Return the names of the tensors that have changed, or that the step is known to update, and have no copy."""
+        changed_ids = {id(tensor) for tensor, version in self._large_versions if version_of(tensor) != version}
+        changed_ids.update(map(id, self._index.written_tensors))
+        changed_ids -= self._written.ids
+        if not changed_ids:
+            return []
+        return [name for name, tensor in tensors_by_name(self._index.root).items() if id(tensor) in changed_ids]
 
     def _restore_contents(self) -> None:
+        """Put back everything except the LightningModule's own attributes."""
         self.random.restore()
         put_back(self._dicts)
         for items, start, saved_items in self._lists:
@@ -157,69 +237,20 @@ class Snapshot:
                 generator.set_state(state)
             else:
                 generator.bit_generator.state = state
-        for group, flat in self._copies:
-            for tensor, values in zip(group, flat.split([each.numel() for each in group]), strict=False):
-                _write(tensor, values.view(tensor.shape))
-        self._saved.restore()
+        for group, flat in self._flat_copies:
+            saved_values = flat.split([tensor.numel() for tensor in group])
+            for tensor, values in zip(group, saved_values, strict=False):
+                write_back(tensor, values.view(tensor.shape))
+        self._written.restore()
 
 
-class SavedTensors:
-    """Copies of tensors that a step may change in place, or by assigning to their `data`."""
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._saved = [(tensor, tensor.data, tensor.detach().clone()) for tensor in tensors]
-        self.ids = {id(tensor) for tensor, _, _ in self._saved}
-
-    def restore(self) -> None:
-        for tensor, data, values in self._saved:
-            if tensor.data_ptr() != data.data_ptr():
-                tensor.data = data
-            _write(tensor, values)
+def copies_of(dicts: Iterable[dict[Any, Any]]) -> list[DictCopy]:
+    """Return each dict with a shallow copy of it, for `put_back`."""
+    return [(entries, dict.copy(entries)) for entries in dicts]
 
 
-_NONE_SAVED = SavedTensors(())
-
-
-class KeptTensors:
-    """The tensors that each call of the step moves on, such as a moving average, to be put back for the next call."""
-
-    def __init__(self, module: torch.nn.Module, names: Collection[str]) -> None:
-        self._module = module
-        tensors = (
-            (name, tensor) for name, tensor in (tensors_by_name(module) if names else {}).items() if name in names
-        )
-        self._saved = {name: (tensor.detach().clone(), tensor.data_ptr()) for name, tensor in tensors}
-
-    def put_back(self) -> None:
-        state = tensors_by_name(self._module) if self._saved else {}
-        for name, (saved, address) in self._saved.items():
-            if state[name].data_ptr() == address:
-                state[name].data.copy_(saved)
-            else:
-                state[name].data = saved.clone()
-
-
-def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """A tensor that is as it was is left alone, since it may be an expanded one, which cannot be written to."""
-    if not tensor.is_meta and not torch.equal(tensor, values):
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data.copy_(values)
-
-
-def _parts_of(value: Any) -> dict[Any, Any] | None:
-    """Return the entries of a small dict, or the attributes of an object that holds only figures, as a meter does."""
-    if type(value) in _DICTS:
-        return value if len(value) <= _MOST_ITEMS else None
-    attributes = attributes_of(value)
-    is_meter = type(attributes) is dict and 0 < len(attributes) <= 16
-    return attributes if is_meter and _METER_PARTS.issuperset(map(type, attributes.values())) else None
-
-
-def copies_of(dicts: Iterable[dict[Any, Any]]) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
-    return [(each, dict.copy(each)) for each in dicts]
-
-
-def put_back(copies: Iterable[tuple[dict[Any, Any], dict[Any, Any]]]) -> None:
+def put_back(copies: Iterable[DictCopy]) -> None:
+    """Give each dict the entries of its copy again, in place."""
     for entries, saved in copies:
         _refill(entries, saved)
 
@@ -231,12 +262,27 @@ def _refill(entries: dict[Any, Any], saved: dict[Any, Any]) -> None:
         entries[name] = value
 
 
-def _differs(value: Any, number: float) -> bool:
-    return type(value) not in _NUMBERS or (value != number and number == number)
+def _entries_of(value: Any) -> dict[Any, Any] | None:
+    """Return a small dict itself or the attributes of a meter, and None for anything else."""
+    if type(value) in _DICTS:
+        return value if len(value) <= _MOST_ITEMS else None
+    attributes = attributes_of(value)
+    if type(attributes) is not dict or not 0 < len(attributes) <= _MOST_METER_ATTRIBUTES:
+        return None
+    is_meter = _METER_ATTRIBUTE_TYPES.issuperset(map(type, attributes.values()))
+    return attributes if is_meter else None
 
 
-def _is_replacement(value: Any, old: Any) -> bool:
+def _has_changed(value: Any, saved_number: float) -> bool:
+    """Return whether a value is no longer the saved number. Any number may follow a NaN, which equals nothing."""
+    if type(value) not in _NUMBERS:
+        return True
+    was_nan = isinstance(saved_number, float) and math.isnan(saved_number)
+    return value != saved_number and not was_nan
+
+
+def _is_replacement(value: Any, saved: Any) -> bool:
     """Return whether the step has assigned new state of the same kind, as `self.total = self.total + x` does."""
-    if isinstance(value, torch.Tensor) and isinstance(old, torch.Tensor):
-        return value.shape == old.shape
-    return type(value) is type(old) and type(value) in _CONTAINERS
+    if isinstance(value, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return value.shape == saved.shape
+    return type(value) is type(saved) and type(value) in _CONTAINERS

@@ -1,13 +1,14 @@
-"""One training batch in micro-batches, each with its own backward pass."""
+"""Running one training batch in micro-batches, each with its own backward pass."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memsize._compat import ranks_live
 from lightning_memsize._compat.autograd_graph import has_been_edited, has_gradient_hooks, release_graph
@@ -17,286 +18,401 @@ from lightning_memsize._compat.lightning_steps import StepParts, hook_callers
 from lightning_memsize._compat.out_of_memory import is_out_of_memory
 from lightning_memsize._compat.patching import Patch, patches
 from lightning_memsize.inputs.batches import detached
-from lightning_memsize.micro_batches import gpu_room
+from lightning_memsize.micro_batches import gpu_memory
 from lightning_memsize.micro_batches.batch_run import BatchRun, MicroBatch
-from lightning_memsize.micro_batches.chooser import Span
-from lightning_memsize.micro_batches.gradients import GradientFilter, GradientMarks, announce
+from lightning_memsize.micro_batches.gradients import GradientFilter, GradientMarks, announce_to_ddp
 from lightning_memsize.micro_batches.loop import LoopState
+from lightning_memsize.micro_batches.sample_range import SampleRange, merge_adjacent
 from lightning_memsize.records.additivity import Caveat
 
-_AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
-_MOST_SETBACKS = 2
+T = TypeVar("T")
+
+_HOOKS_AROUND_BACKWARD = ("on_before_backward", "on_after_backward")
+# How often in one batch the work between forward and backward is tried again after failing even with the graph gone.
+_MOST_FAILURES_WITHOUT_GRAPH = 2
 
 
 class TrainingRun(BatchRun):
     """Takes the place of Lightning's closure: the step, `zero_grad` and backward, in that order.
 
-    `zero_grad` follows the first micro-batch's forward pass. The logs and the hooks around backward come with the last,
-    whose loss is given the value of the whole batch's.
+    Each micro-batch's loss is weighted by its share of the batch, and the gradients accumulate. `zero_grad` follows the
+    first micro-batch's forward pass. The logs, the hooks around backward and DDP's reduction come with the last, whose
+    loss is given the value of the whole batch's.
 
     When a backward pass runs out of memory, its forward pass stands, with all that it has logged and changed. Only the
-    gradient is then computed again, in smaller micro-batches whose other effects are undone.
+    gradient is then computed again, in smaller micro-batches whose other effects are undone. That happens inside
+    Lightning's call of backward, so the hooks around it do not notice.
+
+    For example, a batch of 32 samples with a mean loss is cut into A = 0..16 and B = 16..32:
+
+    1. A runs forward, and `zero_grad` follows. Half of A's loss runs backward, with the hooks muted and no reduction.
+    2. B runs forward, and the logs of A and B are joined and logged. `on_before_backward` sees the whole batch's loss.
+    3. B's backward pass runs out of memory halfway. The last layers now have B's gradient, and the first do not.
+    4. B's graph is freed. The module's state is saved, and then set back to what it was before B.
+    5. The recomputations 16..24 and 24..32 run forward and backward, each with a quarter of its loss. Their logs and
+       outputs are dropped, and a `GradientFilter` keeps their gradients from the last layers.
+    6. The state from step 4 is restored, and `on_after_backward` sees the whole gradient.
+    7. Lightning gets the loss of the whole batch, with the joined outputs of A and B.
+
+    A recomputation may fail in turn, and is then treated in the same way.
     """
 
     def __init__(self, loop: LoopState, parts: StepParts) -> None:
         super().__init__(loop, parts.batch)
         self._parts = parts
+        self._precision_plugin = loop.trainer.precision_plugin
+        self._unpatched_backward = self._precision_plugin.backward
+        self._weighted_losses: list[Tensor] = []
+        """The detached share of the batch's loss from each micro-batch that has had its backward pass."""
         self._filter: GradientFilter | None = None
-        self._is_diverted = False
-        self._losses: list[Tensor] = []
-        """Weighted and detached, of the micro-batches so far."""
-        self._freed_leaves: set[Tensor] | None = None
-        """Set if the running micro-batch's graph had to go before its backward pass began."""
-        self._backward_has_begun = self._has_recomputed = False
-        self._setbacks = 0
-        """How often memory has run out even with the graph gone."""
-        plugin = loop.trainer.precision_plugin
-        self._plugin, self._plugin_backward = plugin, plugin.backward
+        """The gradient filter, once one has been needed."""
+        self._is_hidden_from_ddp = False
+        self._leaves_of_released_graph: set[Tensor] | None = None
+        """The leaves of the running micro-batch's graph, if that had to be freed before its backward pass began."""
+        self._backward_has_begun = False
+        """Whether an error now comes from within the backward pass, which handles its own failures."""
+        self._has_recomputed = False
+        """Whether a gradient has been recomputed since the queue was last cut."""
+        self._failures_without_graph = 0
 
     @torch.enable_grad()
     def train(self) -> Any:
-        """Return Lightning's result for the whole batch."""
-        waiting = self.first_micro_batches()
-        zero_grad, results = self._parts.zero_grad, {}
-        while waiting:
-            micro = waiting.popleft()
-            is_last = not waiting
+        """Run the batch, and return Lightning's result for the whole of it."""
+        queue = self.first_queue()
+        pending_zero_grad = self._parts.zero_grad
+        results: dict[MicroBatch, Any] = {}
+        while queue:
+            micro_batch = queue.popleft()
+            is_last = not queue
             with nullcontext() if is_last else self._without_reducing():
-                if not self.forward(micro, self._parts.step):
-                    waiting = self.after_failure(micro, waiting)
+                if not self.forward(micro_batch, self._parts.step):
+                    queue = self.queue_after_failure(micro_batch, queue)
                     continue
-                self._freed_leaves = None
-                result = self._insist(micro, partial(self._parts.result_of, micro.output))
-                if not micro.is_spare:
-                    self.done.append(micro)
-                    results[micro] = result
+                result = self._result_of(micro_batch)
+                if not micro_batch.is_spare:
+                    self.done.append(micro_batch)
+                    results[micro_batch] = result
                 if is_last:
-                    self._log(micro)
-                if zero_grad is not None:
-                    self._insist(micro, zero_grad)
-                    zero_grad = None
-                    # New gradients would otherwise settle in the large blocks that the forward pass has freed.
+                    self._log_whole_batch(micro_batch)
+                if pending_zero_grad is not None:
+                    self._between_passes(micro_batch, pending_zero_grad)
+                    pending_zero_grad = None
+                    # New gradients would otherwise be allocated in the large blocks that the forward pass has freed.
                     self.empty_cache_if_needed()
-                self._backward(micro, result.closure_loss, is_last=is_last)
-            self.undo_if_spare(micro)
+                self._backward(micro_batch, result.closure_loss, is_last=is_last)
+
+            if micro_batch.is_spare:
+                self.undo_spare(micro_batch)
             if not is_last:
-                self._end_micro_batch(micro, result)
-            if waiting and self._has_recomputed:
-                waiting = self._cut_the_rest(waiting)
-        whole = self._whole_result([results[micro] for micro in self.in_order])
+                self._release(micro_batch, result)
+                if self._has_recomputed:
+                    queue = self._cut_queue_again(queue)
+
+        whole_result = self._joined_result([results[micro_batch] for micro_batch in self.done_in_order])
         ddp = self.loop.ranks.ddp
         if ddp is not None and ddp.require_backward_grad_sync:
             self.loop.ranks.end_reducing_batch()
         self.finish()
-        return whole
+        return whole_result
 
-    def _end_micro_batch(self, micro: MicroBatch, result: Any) -> None:
-        """Drop the graph of one that has had no backward pass, and any part of it that has not been used."""
-        micro.output = result.closure_loss = None
-        result.extra = detached(result.extra)
-        if self.loop.ranks.ddp or self.loop.ranks.is_sharded:
-            # These strategies pass gradients between streams, which holds their memory until the device has caught up.
-            # Moving a batch waits for that in an ordinary run, and without it they would pile up.
-            gpu_room.wait_for(self.loop.device)
+    # The queue.
 
-    def _cut_the_rest(self, waiting: deque[MicroBatch]) -> deque[MicroBatch]:
-        """After a backward pass has failed, those that are as large would too."""
+    def in_running_order(self, ranges: list[SampleRange]) -> list[SampleRange]:
+        """Return the micro-batches with those that have no tokens first.
+
+        Such a micro-batch has no backward pass, and so must not be the last, in which the ranks reduce.
+        """
+        if len(ranges) == 1 or self.additivity.loss != "tokens":
+            return ranges
+        without_tokens = []
+        with_tokens = []
+        for samples in ranges:
+            if self._loss_share(samples) == 0:
+                without_tokens.append(samples)
+            else:
+                with_tokens.append(samples)
+        if self.loop.ranks.in_lockstep:
+            # These ranks must run backward in every micro-batch, so a spare takes the place of each one with no tokens.
+            return with_tokens
+        return [*without_tokens, *with_tokens]
+
+    def _cut_queue_again(self, queue: deque[MicroBatch]) -> deque[MicroBatch]:
+        """Return smaller micro-batches for the waiting samples, which would fail in backward as one has just done."""
         self._has_recomputed = False
-        runs: list[Span] = []
-        for span in sorted(micro.span for micro in waiting):
-            runs.append(Span(runs.pop().start, span.end) if runs and runs[-1].end == span.start else span)
-        return deque(map(MicroBatch, self.ordered([span for run in runs for span in self.cut_again(run)])))
+        ranges = []
+        for samples in merge_adjacent(micro_batch.samples for micro_batch in queue):
+            ranges += self.cut_again(samples)
+        return deque(map(MicroBatch, self.in_running_order(ranges)))
 
-    def ordered(self, spans: list[Span]) -> list[Span]:
-        """One with no tokens has no backward pass, and so must not be the last, in which ranks reduce."""
-        if len(spans) == 1 or self.additivity.loss != "tokens":
-            return spans
-        empty = [span for span in spans if not self._weight(span)]
-        # Ranks that keep step run backward in each, and so have a spare in place of each of these.
-        return [*([] if self.loop.ranks.keep_step else empty), *(span for span in spans if span not in empty)]
-
-    def _weight(self, span: Span) -> float:
-        """Return a micro-batch's share of the loss."""
-        if span == self.whole or self.additivity.loss == "sum":
+    def _loss_share(self, samples: SampleRange) -> float:
+        """Return the factor with which the loss of these samples enters that of the whole batch."""
+        if samples == self.whole or self.additivity.loss == "sum":
             return 1.0
-        if self.additivity.loss == "tokens" and (tokens := self.tokens_in(self.whole)):
-            return (self.tokens_in(span) or 0) / tokens
-        return span.size / self.whole.size
+        if self.additivity.loss == "tokens":
+            all_tokens = self.tokens_in(self.whole)
+            if all_tokens > 0:
+                return self.tokens_in(samples) / all_tokens
+        return samples.size / self.whole.size
 
-    @contextmanager
-    def _without_reducing(self) -> Iterator[None]:
-        ddp = self.loop.ranks.ddp
-        # With a static graph, DDP fails if its first backward pass does not reduce.
-        is_first = ddp is not None and ranks_live.is_timing_its_graph(ddp)
-        with self._diverted() if is_first else self.loop.ranks.without_reducing():
-            yield
+    # Between the forward and the backward pass.
 
-    @contextmanager
-    def _diverted(self) -> Iterator[None]:
-        earlier, self._is_diverted = self._is_diverted, True
-        try:
-            with self.loop.ranks.bypassing_ddp(), self._gradients.diverted():
-                yield
-        finally:
-            self._is_diverted = earlier
+    def _result_of(self, micro_batch: MicroBatch) -> Any:
+        """Return Lightning's result, with `closure_loss`, `loss` and `extra`, for a forward pass that has just run."""
+        self._leaves_of_released_graph = None
+        return self._between_passes(micro_batch, partial(self._parts.result_of, micro_batch.output))
 
-    @property
-    def _gradients(self) -> GradientFilter:
-        if self._filter is None:
-            self._filter = GradientFilter(self.loop.weights)
-        return self._filter
+    def _log_whole_batch(self, last: MicroBatch) -> None:
+        for call in self._between_passes(last, self.joined_log_calls):
+            if self.reaches_other_ranks(call):
+                self.log(call)
+            else:
+                self._between_passes(last, partial(self.log, call))
 
-    def _insist(self, micro: MicroBatch, work: Callable[[], Any]) -> Any:
-        """Do a little work between forward and backward, where memory is fullest. If need be, the graph makes room."""
+    def _between_passes(self, micro_batch: MicroBatch, work: Callable[[], T]) -> T:
+        """Do a little work between a micro-batch's forward and backward passes, where memory is fullest.
+
+        If the work runs out of memory, the micro-batch's graph is freed and the work is done again. That counts as a
+        failure of the backward pass, and `_backward_or_recompute` later finds that it must recompute the gradient.
+        """
         self._backward_has_begun = False
         while True:
             try:
                 return work()
             except Exception as error:
-                if self._backward_has_begun or not is_out_of_memory(error) or self._setbacks == _MOST_SETBACKS:
+                if self._backward_has_begun or not is_out_of_memory(error):
                     raise
-                if self._freed_leaves is None:
-                    self.raise_unless_repeatable(error, micro.span, in_backward=True)
+                if self._failures_without_graph == _MOST_FAILURES_WITHOUT_GRAPH:
+                    raise
+                if self._leaves_of_released_graph is None:
+                    self.raise_unless_recoverable(error, micro_batch.samples, in_backward=True)
                 else:
-                    self._setbacks += 1
-            if self._freed_leaves is None:
-                loss = micro.output.get("loss") if hasattr(micro.output, "get") else micro.output
-                self._freed_leaves = set() if loss is None else release_graph(loss)
+                    self._failures_without_graph += 1
+            # Only here, after the handler, has the traceback let go of its tensors.
+            if self._leaves_of_released_graph is None:
+                self._leaves_of_released_graph = _release_graph_of(micro_batch.output)
             self.free_memory()
 
-    def _log(self, micro: MicroBatch) -> None:
-        for entry in self._insist(micro, self.whole_logs):
-            if self.communicates_in(entry):
-                self.log(entry)
-            else:
-                self._insist(micro, partial(self.log, entry))
+    # The backward pass.
 
-    def _backward(self, micro: MicroBatch, loss: Tensor | None, *, is_last: bool) -> None:
-        weight = 0.0 if micro.is_spare else self._weight(micro.span)
-        if loss is None or self._parts.backward is None or not (weight or micro.is_spare):
-            if not micro.is_spare:
-                self.passed(micro)
+    def _backward(self, micro_batch: MicroBatch, loss: Tensor | None, *, is_last: bool) -> None:
+        """Add a micro-batch's share to the gradients, if it has one."""
+        if micro_batch.is_spare:
+            # A spare adds nothing, but its backward pass has the collectives that the other ranks wait in.
+            if loss is not None and self._parts.backward is not None:
+                self._between_passes(micro_batch, partial(self._weighted_backward, micro_batch, loss, 0.0, is_last))
             return
+        share = self._loss_share(micro_batch.samples)
+        if loss is None or self._parts.backward is None or share == 0:
+            self.mark_completed(micro_batch)
+        else:
+            self._between_passes(micro_batch, partial(self._weighted_backward, micro_batch, loss, share, is_last))
 
-        def run() -> None:
-            weighted = loss if weight == 1 else loss * weight
-            own = weighted.detach()
-            if is_last and self._losses:
-                weighted = weighted + sum(self._losses)
-            if self.loop.loss_weight != 1:
-                weighted = weighted * self.loop.loss_weight
-            with self._guarded(micro), nullcontext() if is_last else self._quietly():
-                self._call_backward(micro, weighted)
-            if not micro.is_repeat:
-                self._losses.append(own)
+    def _weighted_backward(self, micro_batch: MicroBatch, loss: Tensor, share: float, is_last: bool) -> None:
+        """Call Lightning's backward on this share of the loss. The hooks around it fire only for the last one."""
+        weighted_loss = loss if share == 1 else loss * share
+        contribution = weighted_loss.detach()
+        if is_last and self._weighted_losses:
+            # The earlier losses are detached, so they change the value that the hooks see, and not the gradient.
+            weighted_loss = weighted_loss + sum(self._weighted_losses)
+        if self.loop.loss_weight != 1:
+            weighted_loss = weighted_loss * self.loop.loss_weight
 
-        self._insist(micro, run)
+        with self._recovering_in_backward(micro_batch), nullcontext() if is_last else self._with_hooks_muted():
+            self._call_lightnings_backward(micro_batch, weighted_loss)
+        if not micro_batch.is_recomputation:
+            self._weighted_losses.append(contribution)
 
-    def _call_backward(self, micro: MicroBatch, loss: Tensor) -> None:
-        trainer = self.loop.trainer
-        if micro.is_repeat:
+    def _call_lightnings_backward(self, micro_batch: MicroBatch, loss: Tensor) -> None:
+        if micro_batch.is_recomputation:
             # This is inside Lightning's own call, which its profiler cannot time twice at once.
+            trainer = self.loop.trainer
             trainer.strategy.backward(loss, trainer.optimizers[0])
         elif self._parts.backward is not None:
             self._parts.backward(loss)
 
     @contextmanager
-    def _quietly(self) -> Iterator[None]:
-        """Inside this, only the monitor hears of a backward pass."""
+    def _with_hooks_muted(self) -> Iterator[None]:
+        """Keep the hooks around backward from firing inside the block. Only the monitor is told of the pass."""
         self.loop.observer.before_backward()
         callers = hook_callers(package_of(self.loop.trainer))
-        with patches(Effect.MUTED_HOOKS, dict.fromkeys(callers, _unless_around_backward)):
+        with patches(Effect.MUTED_HOOKS, dict.fromkeys(callers, _call_unless_around_backward)):
             yield
         self.loop.observer.between_micro_batches()
 
-    def _guarded(self, micro: MicroBatch) -> AbstractContextManager[object]:
-        return Patch(Effect.CUTTING, self._plugin, "backward", partial(self._backward_or_recompute, micro))
+    def _recovering_in_backward(self, micro_batch: MicroBatch) -> AbstractContextManager[object]:
+        """Put `_backward_or_recompute` in place of the precision plugin's backward, until the returned context ends."""
+        replacement = partial(self._backward_or_recompute, micro_batch)
+        return Patch(Effect.CUTTING, self._precision_plugin, "backward", replacement)
 
-    def _backward_or_recompute(self, micro: MicroBatch, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Stands between the hooks around backward, so that each fires once whatever happens here."""
+    def _backward_or_recompute(self, micro_batch: MicroBatch, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Run the real backward pass, and if that runs out of memory, complete the gradient by recomputing.
+
+        Lightning calls this between the hooks around backward, so each of them fires once whatever happens here.
+        """
         self._backward_has_begun = True
-        ddp = self.loop.ranks.ddp
-        is_reducing = ddp is not None and ddp.require_backward_grad_sync and not self._is_diverted
-        can_recompute = not (ddp is not None and is_reducing and ranks_live.is_timing_its_graph(ddp))
-        marks = GradientMarks(() if self.loop.ranks.is_sharded else self.loop.weights)
-        is_edited = has_been_edited(loss)
-        leaves = self._freed_leaves
+        ranks = self.loop.ranks
+        reducing_ddp = None
+        obstacle = None
+        if ranks.ddp is not None and ranks.ddp.require_backward_grad_sync and not self._is_hidden_from_ddp:
+            reducing_ddp = ranks.ddp
+            if ranks_live.is_timing_its_graph(reducing_ddp):
+                obstacle = "DDP's static_graph cannot repeat its first backward pass"
+        marks = GradientMarks(() if ranks.is_sharded else self.loop.weights)
+        is_loss_edited = has_been_edited(loss)
         if self._filter is not None:
             self._filter.start_backward()
-        if leaves is None:
+
+        released_leaves = self._leaves_of_released_graph
+        must_recompute = released_leaves is not None
+        if not must_recompute:
             try:
-                self._plugin_backward(loss, *args, **kwargs)
+                self._unpatched_backward(loss, *args, **kwargs)
             except Exception as error:
-                obstacle = None if can_recompute else "DDP's static_graph cannot repeat its first backward pass"
-                self.raise_unless_repeatable(error, micro.span, in_backward=True, obstacle=obstacle)
-                leaves = set()
-        if is_edited and (leaves is not None or micro.span != self.whole):
+                self.raise_unless_recoverable(error, micro_batch.samples, in_backward=True, obstacle=obstacle)
+                must_recompute = True
+
+        # A hook's change to the loss reaches neither the other micro-batches nor a recomputation.
+        if is_loss_edited and (must_recompute or micro_batch.samples != self.whole):
             self.caveats.append(Caveat("edited_loss"))
-        if leaves is None:
-            if not micro.is_spare:
-                self.passed(micro)
+        if not must_recompute:
+            if not micro_batch.is_spare:
+                self.mark_completed(micro_batch)
             return
-        leaves |= release_graph(loss)
-        self._complete_gradient(micro, marks.reached(drops_new=not is_reducing), leaves, is_reducing=is_reducing)
-        self._backward_has_begun = True
 
-    def _complete_gradient(
-        self, micro: MicroBatch, reached: set[Tensor], used: set[Tensor], *, is_reducing: bool
-    ) -> None:
-        """Give the micro-batch's gradient to the weights that its backward pass has not `reached`.
+        # Only here, after the handler, has the traceback let go of its tensors.
+        used_weights = release_graph(loss)
+        if released_leaves is not None:
+            used_weights |= released_leaves
+        if reducing_ddp is None:
+            self._complete_gradient(micro_batch, marks.reached_weights(drops_new=True))
+        else:
+            reached = marks.reached_weights(drops_new=False)  # DDP may already have sent the new gradients.
+            self._complete_gradient_while_reducing(micro_batch, reducing_ddp, reached, used_weights)
+        self._backward_has_begun = True  # The recomputations have cleared it.
 
-        If DDP has begun to reduce, the other ranks are waiting for the next of its buckets. It is kept from noticing
-        the new backward passes, and is then told of the remaining weights, as if the first pass had only been slow.
+    def _release(self, micro_batch: MicroBatch, result: Any) -> None:
+        """Let go of a micro-batch's graph before the next one runs.
+
+        A graph is still there if it has had no backward pass, and so is any part of it that the loss has not used.
         """
-        ddp = self.loop.ranks.ddp
-        missing: list[Tensor] = []
-        if ddp is not None and is_reducing:
-            if ddp.find_unused_parameters or ddp.static_graph:
-                reached |= {weight for weight in ranks_live.reduced_weights(ddp) if weight not in used}
-            missing = [weight for weight in ranks_live.reduced_weights(ddp) if weight not in reached]
-        with ExitStack() as stack:
-            if is_reducing:
-                stack.enter_context(self._diverted())
-            stack.enter_context(self._gradients.skipping(reached))
-            self._recompute(micro)
-        if self._gradients.has_lost_a_part:
+        micro_batch.output = None
+        result.closure_loss = None
+        result.extra = detached(result.extra)
+        if self.loop.ranks.ddp is not None or self.loop.ranks.is_sharded:
+            # These strategies pass gradients between streams, which holds their memory until the device has caught up.
+            # Moving a batch waits for that in an ordinary run, and without a wait they would add up.
+            gpu_memory.wait_for_current_stream(self.loop.device)
+
+    # Recomputing the gradient of a backward pass that has failed.
+
+    def _complete_gradient(self, failed: MicroBatch, reached: set[Tensor]) -> None:
+        """Give a micro-batch's gradient to the weights that its failed backward pass has not `reached`."""
+        with self._gradient_filter.skipping(reached):
+            self._recompute(failed)
+        if self._gradient_filter.may_have_lost_a_part:
             self.caveats.append(Caveat("shared_gradient"))
-        if ddp is not None and is_reducing:
-            announce(missing)
-            ranks_live.check_reduced(ddp)
 
-    def _recompute(self, micro: MicroBatch) -> None:
-        assert micro.before is not None
+    def _complete_gradient_while_reducing(
+        self, failed: MicroBatch, ddp: DistributedDataParallel, reached: set[Tensor], used_weights: set[Tensor]
+    ) -> None:
+        """Complete the gradient after DDP has begun to reduce, with the other ranks waiting for its next bucket.
+
+        DDP is kept from noticing the new backward passes, and is then told of the remaining weights, as if the first
+        pass had only been slow. `used_weights` are the leaves of the failed pass's graph.
+        """
+        ddp_weights = ranks_live.reduced_weights(ddp)
+        if ddp.find_unused_parameters or ddp.static_graph:
+            # In these modes DDP does not wait for a weight that the graph has not used.
+            reached |= {weight for weight in ddp_weights if weight not in used_weights}
+        awaited = [weight for weight in ddp_weights if weight not in reached]
+        with self._hidden_from_ddp():
+            self._complete_gradient(failed, reached)
+        announce_to_ddp(awaited)
+        ranks_live.check_reduced(ddp)
+
+    def _recompute(self, failed: MicroBatch) -> None:
+        """Run a micro-batch's samples again in smaller ones, from the state that it found, and keep only gradients."""
+        assert failed.snapshot is not None
         self.free_memory()
-        after = self.surely(partial(self.snapshot, self.inputs_to_save(self.batch)))
-        self.undo(micro.before, counters_matter=False)
-        waiting = deque(MicroBatch(span, is_repeat=True) for span in self.smaller(micro.span, []))
-        while waiting:
-            part = waiting.popleft()
-            if self.forward(part, self._parts.step):
-                self._freed_leaves = None
-                result = self._insist(part, partial(self._parts.result_of, part.output))
-                self._backward(part, result.closure_loss, is_last=False)
-                self._end_micro_batch(part, result)
-            else:
-                waiting = self.after_failure(part, waiting)
-        self.surely(after.restore)
-        self._has_recomputed = True
-        micro.before = None
+        after_forward = self.with_retries(partial(self.take_snapshot, self.batch))
+        self.undo(failed.snapshot, reports_numbers=False)
 
-    def _whole_result(self, results: list[Any]) -> Any:
-        last = results[-1]
-        if len(results) == 1 and self.done[0].span == self.whole:
-            return last
+        ranges = self.cut_after_failure(failed.samples, waiting=[])
+        queue = deque(MicroBatch(samples, is_recomputation=True) for samples in ranges)
+        while queue:
+            micro_batch = queue.popleft()
+            if self.forward(micro_batch, self._parts.step):
+                result = self._result_of(micro_batch)
+                self._backward(micro_batch, result.closure_loss, is_last=False)
+                self._release(micro_batch, result)
+            else:
+                queue = self.queue_after_failure(micro_batch, queue)
+
+        self.with_retries(after_forward.restore)
+        self._has_recomputed = True
+        failed.snapshot = None
+
+    @property
+    def _gradient_filter(self) -> GradientFilter:
+        if self._filter is None:
+            self._filter = GradientFilter(self.loop.weights)
+        return self._filter
+
+    # Holding back the reduction.
+
+    @contextmanager
+    def _without_reducing(self) -> Iterator[None]:
+        """Hold back the ranks' reduction of gradients inside the block, for a micro-batch that is not the last."""
+        ddp = self.loop.ranks.ddp
+        context: AbstractContextManager[object]
+        if ddp is not None and ranks_live.is_timing_its_graph(ddp):
+            # With a static graph, DDP fails if the first backward pass that it notices does not reduce.
+            context = self._hidden_from_ddp()
+        else:
+            context = self.loop.ranks.without_reducing()
+        with context:
+            yield
+
+    @contextmanager
+    def _hidden_from_ddp(self) -> Iterator[None]:
+        """Keep DDP from noticing any forward or backward pass inside the block."""
+        was_hidden = self._is_hidden_from_ddp
+        self._is_hidden_from_ddp = True
+        try:
+            with self.loop.ranks.bypassing_ddp(), self._gradient_filter.hidden_from_ddp():
+                yield
+        finally:
+            self._is_hidden_from_ddp = was_hidden
+
+    # The result.
+
+    def _joined_result(self, results: list[Any]) -> Any:
+        """Return Lightning's result for the whole batch, made from the last of its micro-batches' results."""
+        whole_result = results[-1]
+        if len(results) == 1 and self.done[0].samples == self.whole:
+            return whole_result
         has_loss = [result.loss is not None for result in results]
         if any(has_loss) and not all(has_loss):
             self.caveats.append(Caveat("skipped"))
         if any(map(has_gradient_hooks, self.loop.weights)) and not self.loop.ranks.is_sharded:
             self.caveats.append(Caveat("gradient_hooks"))
-        last.extra = self.whole_output([result.extra for result in results])
-        last.loss = self.surely(partial(sum, self._losses)) if self._losses else None
-        return last
+        whole_result.extra = self.joined_output([result.extra for result in results])
+        if self._weighted_losses:
+            whole_result.loss = self.with_retries(partial(sum, self._weighted_losses))
+        else:
+            whole_result.loss = None
+        return whole_result
 
 
-def _unless_around_backward(call: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
-    return None if hook in _AROUND_BACKWARD else call(trainer, hook, *args, **kwargs)
+def _release_graph_of(output: Any) -> set[Tensor]:
+    """Free the graph of a training step's output, which is a loss, a mapping with one, or None. Return its leaves."""
+    loss = output.get("loss") if hasattr(output, "get") else output
+    return set() if loss is None else release_graph(loss)
+
+
+def _call_unless_around_backward(
+    call_hook: Callable[..., Any], trainer: Any, hook_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    if hook_name in _HOOKS_AROUND_BACKWARD:
+        return None
+    return call_hook(trainer, hook_name, *args, **kwargs)
