@@ -118,3 +118,6 @@ CLOSE_LOADS_RATIO = 1.1
 
 CLEARLY_BELOW_SHARE = 0.97
 """A load that the plan has ruled out also rules out those down to this share of it, as of a slightly shorter batch."""
+
+NOTABLE_FRAGMENTED_SHARE = 0.1
+"""The share of the GPU that must be lost in gaps beside long-lived tensors before those are moved to close the gaps."""

@@ -252,6 +252,7 @@ class BatchRun:
             return True
 
         # Only here, after the handler, has the traceback let go of the activations.
+        micro_batch.output = None
         micro_batch.log_calls.clear()
         self.undo(micro_batch.snapshot)
         self.free_memory()

@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_steps import module_internals
+from lightning_memsize.calibration import NOTABLE_FRAGMENTED_SHARE
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.defragmenting import defragment, movable_state_of
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory, available_memory
@@ -19,6 +20,8 @@ from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.records.step_plan import StepPlan
 from lightning_memsize.records.trace import STEPS
 from lightning_memsize.report import micro_batches as words
+
+_DEFRAGMENTING_WAIT_GROWTH = 2
 
 
 class Observer(Protocol):
@@ -76,6 +79,8 @@ class LoopState:
         """The record of that batch, once it has got through with no failure."""
         self.loss_weight = 1.0
         """The factor on the running batch's loss, since the batches of a resized loader do not all count alike."""
+        self._next_defragmenting = 0
+        """The number of the first batch before which the loop may defragment again."""
         self._on_warning = warn
         self._reported_caveats: set[Caveat] = set()
         self._has_reported_recovery = False
@@ -129,6 +134,20 @@ class LoopState:
             # Within a step, the figure includes the free blocks beside activations, which go when those do.
             fragmented_bytes = self.chooser.fragmented_bytes
         self.chooser.set_available_memory(AvailableMemory(size_bytes, fragmented_bytes))
+
+    def defragment_if_worthwhile(self) -> None:
+        """Before a training batch that will be cut, defragment if much of the GPU is lost beside long-lived tensors.
+
+        That takes a while, and the gaps may be beside tensors that cannot move, so it is tried ever more rarely.
+        """
+        chooser = self.chooser
+        lost_bytes = chooser.fragmented_bytes
+        is_worthwhile = chooser.plan.has_the_gpu and lost_bytes > NOTABLE_FRAGMENTED_SHARE * chooser.plan.most_bytes
+        if not is_worthwhile or self.batches_started < self._next_defragmenting:
+            return
+        self._next_defragmenting = _DEFRAGMENTING_WAIT_GROWTH * self.batches_started
+        self.defragment()
+        self.read_available_memory(is_between_steps=True)
 
     def defragment(self) -> None:
         """Pack the gradients and the optimizers' state on a GPU, unless the strategy has buffers that hold them."""

@@ -78,6 +78,8 @@ class TrainingRun(BatchRun):
     @torch.enable_grad()
     def train(self) -> Any:
         """Run the batch, and return Lightning's result for the whole of it."""
+        if not self.loop.chooser.fits_whole(self.loads):
+            self.loop.defragment_if_worthwhile()
         queue = self.first_queue()
         pending_zero_grad = self._parts.zero_grad
         results: dict[MicroBatch, Any] = {}
@@ -133,6 +135,8 @@ class TrainingRun(BatchRun):
                 with_tokens.append(samples)
         if self.loop.ranks.in_lockstep:
             # These ranks must run backward in every micro-batch, so a spare takes the place of each one with no tokens.
+            if without_tokens:
+                self.caveats.append(Caveat("no_tokens"))
             return with_tokens
         return [*without_tokens, *with_tokens]
 
@@ -283,7 +287,10 @@ class TrainingRun(BatchRun):
         used_weights = release_graph(loss)
         if released_leaves is not None:
             used_weights |= released_leaves
-        if reducing_ddp is None:
+        if micro_batch.is_spare:
+            # Its gradient is zero, and a rank that may go on after this failure is not waited for in a collective.
+            self.free_memory()
+        elif reducing_ddp is None:
             self._complete_gradient(micro_batch, marks.reached_weights(drops_new=True))
         else:
             reached = marks.reached_weights(drops_new=False)  # DDP may already have sent the new gradients.

@@ -30,6 +30,7 @@ class Caveat(NamedTuple):
         # Those that the live run finds.
         "value",
         "skipped",
+        "no_tokens",
         "edited_loss",
         "gradient_hooks",
         "not_undone",

@@ -28,6 +28,7 @@ _CAVEATS = {
     "per_batch": "what goes by the batch now goes by the loader's new batches, namely {subjects}",
     "value": "{names} not known to be a mean, a sum or a row for each sample, so that of the whole batch is a guess",
     "skipped": "the step returns None for some micro-batches, and not for the whole batch",
+    "no_tokens": "a micro-batch with no token to learn from was left out, and so is missing from logs and outputs",
     "edited_loss": "on_before_backward changes the loss, which reaches only a part of the gradient",
     "gradient_hooks": "hooks on the weights see the gradient of each micro-batch",
     "not_undone": "{names} changed by the attempt that failed, and could not be put back",

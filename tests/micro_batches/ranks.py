@@ -75,6 +75,31 @@ def fails_alone(name):
     return {"difference": difference(result, plain), "raised": faults.raised, "warned": warned}
 
 
+class Lopsided(Net):
+    """Rank 1 has batches of one sample, so it needs spare micro-batches. Its first backward pass fails."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.failures = iter([fails and RANK == 1])
+
+    def backward(self, loss):
+        if not is_rehearsing() and next(self.failures, False):
+            raise out_of_memory()
+        loss.backward()
+
+
+def a_spare_fails():
+    def fit(*callbacks):
+        trainer = trainer_with(*callbacks, strategy="ddp", devices=2, max_epochs=1, limit_train_batches=2)
+        with memsize_warnings():
+            trainer.fit(module := Lopsided(bool(callbacks)), DataLoader(dataset(64), 1 if RANK else 12))
+        return list(module.parameters()), module.sizes
+
+    plain, _ = fit()
+    weights, sizes = fit(MemSizeCallback(action="scale", max_batch_size=4, verbose=False))
+    return {"difference": difference(weights, plain), "sizes": sizes}
+
+
 class Cramped(Net):
     """On some ranks, its forward pass fails on more than 10 samples, from the second batch on."""
 
@@ -129,7 +154,9 @@ def one_cannot_go_on(kind):
 if __name__ == "__main__":
     gc.freeze()  # Each recovery collects garbage, and need not go through the imports.
     kind = {"gathering": Gathering, "fsdp2": Sharded}.get(sys.argv[1])
-    if kind is None:
+    if sys.argv[1] == "spare":
+        results = a_spare_fails()
+    elif kind is None:
         results = {name: fails_alone(name) for name in sys.argv[2:] or ALONE}
     else:
         results = {"together": fail_together(kind), "alone": one_cannot_go_on(kind)}

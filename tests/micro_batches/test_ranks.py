@@ -17,6 +17,12 @@ def test_under_ddp_each_rank_recovers_alone(tmp_path):
             assert result["raised"] >= 5 and not any("differ" in text for text in result["warned"]), name
 
 
+def test_a_spare_micro_batch_that_fails_adds_nothing_to_the_gradient(tmp_path):
+    first, second = launch(tmp_path, [SCRIPT, "spare"])
+    assert first["sizes"][:3] == [4, 4, 4]
+    assert first["difference"] is None and second["difference"] is None
+
+
 @pytest.mark.parametrize("kind", ["gathering", "fsdp2"])
 def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_path, kind):
     if kind == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
