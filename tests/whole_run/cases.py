@@ -464,6 +464,13 @@ def moving_average_in_a_callback():
     return Run(Deep(), samples(3), options={"callbacks": [Average()]})
 
 
+def pruned_after_each_epoch():
+    """Return a run whose estimate is known to be too low, and which is therefore not among the CASES."""
+    torch.manual_seed(0)
+    pruning = pl.callbacks.ModelPruning("l1_unstructured", amount=0.5, use_global_unstructured=False)
+    return Run(Deep(), samples(3), options={"callbacks": [pruning]})
+
+
 class Preview(pl.Callback):
     @torch.no_grad()
     def draw(self, module):
