@@ -1,8 +1,12 @@
-"""One rehearsal from start to finish: put the machinery on and run the loop, in a process that ends with it."""
+"""One attempt at tracing a job, from start to finish, in a sealed process that ends with it.
+
+`tracing/source_lines.py` knows this file by its path. Its search of the stack for the user's line ends at a frame of
+this file, since all that lies beyond belongs to whoever asked for the estimate.
+"""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import __version__ as lightning_version
@@ -18,7 +22,7 @@ from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Omission
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.compiling import following, fresh_compiler, noting_compile
+from lightning_memsize.rehearsal.compiling import following_compile, fresh_compiler, noting_compile
 from lightning_memsize.rehearsal.fake_gpu import Properties, fake_cuda, idle_accelerator
 from lightning_memsize.rehearsal.kernels import device_rules
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
@@ -40,40 +44,70 @@ from lightning_memsize.rehearsal.tracing.source_lines import failing_library, fa
 
 
 class Parts(NamedTuple):
+    """The objects of a running trace that a loop works with."""
+
     rank: Rank
     device_mode: DeviceMode
     labels: Labels
 
 
-@contextlib.contextmanager
-def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog, *, compiles: bool) -> Iterator[Parts]:
-    """Inside this, tensors are hollow and the target's allocations go into the ledger."""
-    target, recorder, device_mode = job.target, Recorder(context, watchdog), DeviceMode(context)
-    labels = Labels(context, device_mode, trace, sees_all_modules=not compiles)
-    autocast = CudaAutocast(target.torch_version, context.on_target) if target.gpu else None
-    with contextlib.ExitStack() as stack:
-        rank = stack.enter_context(single_rank(job, trace))
-        stack.enter_context(faked_device(context, device_mode, autocast))
-        stack.enter_context(
-            device_rules(target, trace.note, autocast, direct_readers(context), lambda: context.compiling)
-        )
-        stack.enter_context(device_mode.unnoticed())
-        stack.enter_context(following(job, context, watchdog) if compiles else noting_compile(trace))
-        for layer in (labels.installed(), recorder, device_mode, watchdog):
-            stack.enter_context(layer)
-        yield Parts(rank, device_mode, labels)
+def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
+    """Rehearse the job on the user's very objects, which are of no further use afterwards."""
+    assert seal.current() is not None, "a rehearsal must not run in the user's process"
+    trace = Trace()
+    watchdog = Watchdog()
+    device = torch.device("cuda", job.gpu_index) if job.target.gpu else torch.device("cpu")
+    context = TraceContext(job.target, device, trace.note, thresholds_pass=attempt_options.thresholds_pass)
+    inspector = attempt_options.inspector
+    planner = None
+    with _prepared_process(job, compiles=attempt_options.compiles):
+        try:
+            with machinery(job, trace, context, watchdog, compiles=attempt_options.compiles) as parts:
+                module_set_up = ModuleSetUp(job, trace, context, parts.device_mode, parts.labels, watchdog)
+                steps = module_set_up.set_up(parts.rank, inspector)
+                if attempt_options.is_static:
+                    _trace_static_terms(steps, with_a_step=attempt_options.extent == "static terms and a step")
+                else:
+                    planner = EpochPlanner(steps, looks_ahead=attempt_options.extent == "whole run")
+                    planner.run()
+                trace.used_addresses = context.real_tensors.addresses()
+            result = concluded(trace, context)
+        except BaseException as error:
+            in_validation = planner is not None and planner.has_trained
+            result = concluded(trace, context, error, in_validation=in_validation)
+    if inspector is not None:
+        return result._replace(inspected=inspector.result())
+    return result
+
+
+def _trace_static_terms(steps: StepRunner, *, with_a_step: bool) -> None:
+    """Trace the gradients and the optimizer's state, and if asked a step on top of those up to where it fails."""
+    try:
+        steps.hold_static_terms()
+    except Exception:
+        steps.trace.note(Omission("optimizer_state"))
+    if with_a_step:
+        with contextlib.suppress(Exception, CutOff, SystemExit):
+            steps.run_one_batch()
+    steps.trace.events = list(steps.context.ledger.events)
+
+
+# The contexts that an attempt runs in, from the outermost inwards.
 
 
 @contextlib.contextmanager
-def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaAutocast | None) -> Iterator[None]:
-    """Keep torch and other libraries away from this machine's GPU, and show them the target."""
+def _prepared_process(job: Job, *, compiles: bool) -> Iterator[None]:
+    """Cut torch off from the GPU's driver and from earlier compilations, and mark this thread as rehearsing."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(idle_accelerator())
-        if context.target.gpu and autocast:
-            stack.enter_context(fake_cuda(context.target.gpu, context.device.index, context.ledger, autocast))
-            stack.enter_context(fake_streams(context))
-        stack.enter_context(device_mode.hollow_wrappers())
-        stack.enter_context(adapted_libraries(context))
+        if job.target.gpu:
+            gpu_count = torch.cuda.device_count()
+            if compiles:
+                # The compiler needs a GPU to compile for.
+                gpu_count = max(gpu_count, 1)
+            stack.enter_context(without_driver(Properties(job.target.gpu), gpu_count))
+        if compiles:
+            stack.enter_context(fresh_compiler())
+        stack.enter_context(rehearsing())
         yield
 
 
@@ -93,83 +127,81 @@ def rehearsing() -> Iterator[None]:
         yield
 
 
-def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
-    """Rehearse the job on the user's very objects, which are of no further use afterwards."""
-    assert seal.current() is not None, "a rehearsal must not run in the user's process"
-    trace = Trace()
-    watchdog = Watchdog()
-    tour = None
-    gpu = job.target.gpu
-    device = torch.device("cuda", job.gpu_index) if gpu else torch.device("cpu")
-    context = TraceContext(job.target, device, trace.note, thresholds_pass=attempt_options.thresholds_pass)
+@contextlib.contextmanager
+def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog, *, compiles: bool) -> Iterator[Parts]:
+    """Inside this, new tensors are hollow and the target's allocations go into the ledger."""
+    target = job.target
+    recorder = Recorder(context, watchdog)
+    device_mode = DeviceMode(context)
+    labels = Labels(context, device_mode, trace, sees_all_modules=not compiles)
+    autocast = None
+    if target.gpu:
+        autocast = CudaAutocast(target.torch_version, context.on_target)
     with contextlib.ExitStack() as stack:
-        if gpu:
-            stack.enter_context(
-                without_driver(Properties(gpu), max(torch.cuda.device_count(), attempt_options.compiles))
-            )
-        if attempt_options.compiles:
-            stack.enter_context(fresh_compiler())
-        stack.enter_context(rehearsing())
-        try:
-            with machinery(job, trace, context, watchdog, compiles=attempt_options.compiles) as (
-                rank,
-                device_mode,
-                labels,
-            ):
-                steps = ModuleSetUp(job, trace, context, device_mode, labels, watchdog).set_up(
-                    rank, attempt_options.inspector
-                )
-                if attempt_options.is_static:
-                    _hold_static_terms(steps, with_the_step=attempt_options.extent == "static terms and a step")
-                else:
-                    tour = EpochPlanner(steps, looks_ahead=attempt_options.extent == "whole run")
-                    tour.run()
-                trace.used_addresses = context.real_tensors.addresses()
-            result = concluded(trace, context)
-        except BaseException as error:
-            result = concluded(trace, context, error, in_validation=bool(tour and tour.has_trained))
-    if attempt_options.inspector is not None:
-        return result._replace(inspected=attempt_options.inspector.result())
-    return result
+        rank = stack.enter_context(single_rank(job, trace))
+        stack.enter_context(faked_device(context, device_mode, autocast))
+        rules = device_rules(target, trace.note, autocast, direct_readers(context), lambda: context.compiling)
+        stack.enter_context(rules)
+        stack.enter_context(device_mode.unnoticed())
+        if compiles:
+            stack.enter_context(following_compile(job, context, watchdog))
+        else:
+            stack.enter_context(noting_compile(trace))
+        stack.enter_context(labels.installed())
+        stack.enter_context(recorder)
+        stack.enter_context(device_mode)
+        stack.enter_context(watchdog)
+        yield Parts(rank, device_mode, labels)
 
 
-def _hold_static_terms(steps: StepRunner, *, with_the_step: bool) -> None:
-    try:
-        steps.hold_static_terms()
-    except Exception:
-        steps.trace.note(Omission("optimizer_state"))
-    if with_the_step:
-        # Up to where it fails, on top of the state that a long run has by then.
-        with contextlib.suppress(Exception, CutOff, SystemExit):
-            steps.start_a_step()
-    steps.trace.events = list(steps.context.ledger.events)
+@contextlib.contextmanager
+def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaAutocast | None) -> Iterator[None]:
+    """Keep torch and other libraries away from this machine's GPU, and show them the target."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(idle_accelerator())
+        if context.target.gpu and autocast:
+            stack.enter_context(fake_cuda(context.target.gpu, context.device.index, context.ledger, autocast))
+            stack.enter_context(fake_streams(context))
+        stack.enter_context(device_mode.hollow_wrappers())
+        stack.enter_context(adapted_libraries(context))
+        yield
+
+
+# The result.
 
 
 def concluded(
     trace: Trace, context: TraceContext, error: BaseException | None = None, *, in_validation: bool = False
 ) -> AttemptResult:
+    """Add the last notes to the trace, and the failure if `error` has ended the attempt. Return the result."""
     trace.paged_bytes = context.paged_bytes
     if not seal.is_enforced():
         trace.note(Omission("unprotected"))
     if placeholders := shipping.used_placeholders():
         trace.note(Omission("placeholders", ", ".join(placeholders)))
+    misled = False
     if error is not None:
-        trace.failure = _failure(error, context.failed_ops.get(str(error), ""), in_validation)
+        failed_op = context.failed_ops.get(str(error), "")
+        trace.failure = _failure_of(error, failed_op, in_validation)
+        misled = context.guessed and not isinstance(error, CutOff)
+    # Shapes that were guessed have a note of their own.
     if context.guessed and not context.guessed_shapes:
         trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
-    return AttemptResult(trace, bool(error) and context.guessed and not isinstance(error, CutOff), context.branched)
+    return AttemptResult(trace, misled, context.branched)
 
 
-def _failure(error: BaseException, op: str, in_validation: bool) -> Failure:
+def _failure_of(error: BaseException, op: str, in_validation: bool) -> Failure:
+    """Return the record of an error. `op` is the name of the op that raised it, or empty if none did."""
     if type(error) is CutOff and is_out_of_time():
         return Failure("out_of_time", cause_of(error), in_validation=in_validation)
+    line = failing_line(error)
+    # An error with no other explanation is likely to come from a release that this package does not know.
+    is_explained = bool(op or line) or isinstance(error, Untraceable | Escape)
+    versions = ""
+    if not is_explained:
+        versions = f"torch {torch.__version__} and Lightning {lightning_version}"
     if type(error) is CutOff:
         cause = f"one batch did not end within {limits.SECONDS_PER_BATCH} s or {limits.OPS_PER_BATCH:,} ops"
-    else:
-        cause = cause_of(error)
-    line = failing_line(error)
-    is_ours = not (op or line or isinstance(error, Untraceable | Escape))
-    versions = f"torch {torch.__version__} and Lightning {lightning_version}" if is_ours else ""
+        return Failure("too_long", cause, op, line, versions, in_validation)
     library = "" if isinstance(error, CutOff) else failing_library(error)
-    kind: Any = "too_long" if type(error) is CutOff else "untraceable"
-    return Failure(kind, cause, op, line, versions, in_validation, library)
+    return Failure("untraceable", cause_of(error), op, line, versions, in_validation, library)

@@ -15,59 +15,83 @@ from lightning_memsize.rehearsal.tracing.labels import companions_of
 
 
 def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | None] | None = None) -> None:
-    """Bring over what was built on the meta device, and give parameters these dtypes. Ties and classes are kept."""
-    new: dict[torch.Tensor, torch.Tensor] = {}
+    """Bring what was built on the meta device to the host, and give floating-point weights these dtypes.
+
+    A weight keeps its class, and one that several modules share stays shared.
+    """
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
     for weight in root.parameters():
-        dtype = ((dtypes or {}).get(weight) if weight.is_floating_point() else None) or weight.dtype
-        if not nn.parameter.is_lazy(weight) and (weight.is_meta or dtype != weight.dtype):
-            data = torch.empty_like(weight, dtype=dtype, device="cpu")
-            if not (weight.is_meta or wrapped_by(data)):
-                weight.data = data  # A script's own optimizer holds this very object.
-                continue
-            new[weight] = nn.Parameter(data, weight.requires_grad) if wrapped_by(data) else as_class_of(weight, data)
-            vars(new[weight]).update({} if wrapped_by(data) else vars(weight))
+        if nn.parameter.is_lazy(weight):
+            continue
+        dtype = weight.dtype
+        if dtypes and weight.is_floating_point():
+            dtype = dtypes.get(weight) or dtype
+        if not weight.is_meta and dtype == weight.dtype:
+            continue
+        data = torch.empty_like(weight, dtype=dtype, device="cpu")
+        if wrapped_by(data):
+            replacements[weight] = nn.Parameter(data, weight.requires_grad)
+        elif weight.is_meta:
+            replacements[weight] = as_class_of(weight, data)
+            vars(replacements[weight]).update(vars(weight))
+        else:
+            weight.data = data  # A script's own optimizer holds this very object.
+
     for module in root.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if weight in new:
-                setattr(module, name, new[weight])
+            if weight in replacements:
+                setattr(module, name, replacements[weight])
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer.is_meta:
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
 
 
-def move(module: nn.Module, resident: Iterable[weakref.ref], context: TraceContext, device_mode: DeviceMode) -> None:
-    """`resident` are the storages whose originals are on the device already."""
+def move_to_device(
+    module: nn.Module, resident_storages: Iterable[weakref.ref], context: TraceContext, device_mode: DeviceMode
+) -> None:
+    """Move a hollow module to the target device, and count its weights and buffers there.
+
+    `resident_storages` are the hollow storages whose real ones are on the device already, and so need no copy.
+    """
     ledger = context.ledger
-    for reference in resident:
+    for reference in resident_storages:
         if (storage := reference()) is not None:
             with context.paused():
                 ledger.place(torch.empty(0, dtype=torch.uint8).set_(storage))
-    for weight in _of_other_classes(module):
-        # Quantized for the lack of a GPU on the host, where the real run's loader puts it straight on the device.
+
+    # Such a weight was quantized on the host for lack of a GPU. The real run's loader puts it straight on the device.
+    for weight in _weights_of_other_libraries(module):
         if not weight.is_floating_point():
             for tensor in (weight, *companions_of(weight)):
                 ledger.place(tensor)
+
     device_mode.counts_what_moves = True
     module.to(context.device)
     device_mode.counts_what_moves = False
-    for weight in _of_other_classes(module):
-        ledger.place(weight)  # Its class may have answered the move with the tensors that it had.
-        if weight.numel() and not blocks_of(weight):
-            ledger.events.append(Alloc(Block(weight.numel() * weight.element_size(), "parameters")))
+
+    for weight in _weights_of_other_libraries(module):
+        # The weight's class may have answered the move with the tensors that it had.
+        ledger.place(weight)
+        if weight.numel() > 0 and not blocks_of(weight):
+            size_bytes = weight.numel() * weight.element_size()
+            ledger.events.append(Alloc(Block(size_bytes, "parameters")))
     forget_weights(module, context)
 
 
 def forget_weights(module: nn.Module, context: TraceContext) -> None:
-    """Those that were made or moved while their ops were remembered look like constants so far."""
+    """Mark the values of a module's floating-point weights as unknown, since training changes them.
+
+    A weight that was made or moved inside a rehearsal remembers the ops that made it, and would pass for a constant.
+    """
     with context.paused():
-        for part in (part for weight in module.parameters() for part in _parts(weight)):
-            if part.is_floating_point() and (slot := slot_of(part)):
-                slot.value = None
+        for weight in module.parameters():
+            if nn.parameter.is_lazy(weight):
+                continue
+            for part in inner_tensors(weight):
+                if part.is_floating_point() and (slot := slot_of(part)):
+                    slot.value = None
 
 
-def _parts(weight: torch.Tensor) -> list[torch.Tensor]:
-    return [] if nn.parameter.is_lazy(weight) else inner_tensors(weight)
-
-
-def _of_other_classes(module: nn.Module) -> list[nn.Parameter]:
-    return [each for each in module.parameters() if not type(each).__module__.startswith("torch.")]
+def _weights_of_other_libraries(module: nn.Module) -> list[nn.Parameter]:
+    """Return the weights whose class is not torch's own, such as the quantized ones of bitsandbytes."""
+    return [weight for weight in module.parameters() if not type(weight).__module__.startswith("torch.")]

@@ -1,4 +1,7 @@
-"""Threads that a step starts. torch's modes belong to one thread, so their ops are seen only if they run on that."""
+"""Running the threads that a step starts on the rehearsal's own thread.
+
+torch's modes belong to one thread, so the ops of any other would not be traced.
+"""
 
 import threading
 import time
@@ -16,23 +19,29 @@ class _WouldWait(BaseException):
 
 
 def threads_inline() -> AbstractContextManager[None]:
-    """Run each thread that the user's code starts at once, up to its end or its first wait."""
-    return patches(Effect.INLINE_THREADS, {(threading.Thread, "start"): _start, (threading.Thread, "join"): _join})
+    """Return a context in which a thread that the user's code starts runs at once, up to its end or its first wait."""
+    replacements: dict[tuple[Any, str], Callable[..., Any]] = {
+        (threading.Thread, "start"): _start,
+        (threading.Thread, "join"): _join,
+    }
+    return patches(Effect.INLINE_THREADS, replacements)
 
 
-def _start(start: Callable[..., None], thread: threading.Thread) -> None:
+def _start(original: Callable[..., None], thread: threading.Thread) -> None:
     if not is_called_by_user():
-        start(thread)
+        original(thread)
         return
-    waits = {(threading.Condition, "wait"): _leave, (time, "sleep"): _leave}
+    waits = {(threading.Condition, "wait"): _refuse_to_wait, (time, "sleep"): _refuse_to_wait}
+    # An error in a real thread would not reach the code that started it either.
     with patches(Effect.INLINE_THREADS, waits), suppress(_WouldWait, Exception):
         thread.run()
 
 
-def _join(join: Callable[..., None], thread: threading.Thread, timeout: float | None = None) -> None:
+def _join(original: Callable[..., None], thread: threading.Thread, timeout: float | None = None) -> None:
+    # A thread that ran inline was never started, and joining it would raise.
     if thread.is_alive():
-        join(thread, timeout)
+        original(thread, timeout)
 
 
-def _leave(*args: Any, **kwargs: Any) -> None:
+def _refuse_to_wait(*args: Any, **kwargs: Any) -> None:
     raise _WouldWait

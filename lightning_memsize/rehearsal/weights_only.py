@@ -1,4 +1,4 @@
-"""The last resort, when not even the optimizers can be rehearsed."""
+"""The trace of last resort, for a job of which not even the optimizers can be rehearsed."""
 
 import torch
 
@@ -9,29 +9,47 @@ from lightning_memsize.rehearsal.ranks.fsdp_units import TRUE_DTYPES
 
 
 def weights_only(job: Job) -> Trace:
-    """Weights and gradients, from nothing but public attributes of the real module."""
-    trace = Trace(
-        events=[Phase(SETUP)], modules={name: type(item).__name__ for name, item in job.module.named_modules()}
-    )
-
-    def size_of(tensor: torch.Tensor) -> int:
-        converted = TRUE_DTYPES.get(job.precision) if tensor.is_floating_point() else None
-        return tensor.numel() * (converted or tensor.dtype).itemsize
-
+    """Return a trace of the weights, buffers and gradients, from nothing but public attributes of the real module."""
+    class_names = {name: type(module).__name__ for name, module in job.module.named_modules()}
+    trace = Trace(events=[Phase(SETUP)], modules=class_names)
     for name, weight in job.module.named_parameters():
-        if not torch.nn.parameter.is_lazy(weight) and weight.numel():
-            owner, dtype = name.rpartition(".")[0], str(weight.dtype).removeprefix("torch.")
-            trace.parameters.append(
-                Parameter(name, (owner,), weight.numel(), size_of(weight), dtype, weight.requires_grad)
-            )
-            trace.events.append(Alloc(Block(size_of(weight), "parameters", owner, name)))
+        if _has_elements(weight):
+            owner = _owner_of(name)
+            size_bytes = _bytes_in_precision(weight, job.precision)
+            dtype = str(weight.dtype).removeprefix("torch.")
+            trace.parameters.append(Parameter(name, (owner,), weight.numel(), size_bytes, dtype, weight.requires_grad))
+            trace.events.append(Alloc(Block(size_bytes, "parameters", owner, name)))
     for name, buffer in job.module.named_buffers():
-        if not torch.nn.parameter.is_lazy(buffer) and buffer.numel():
-            trace.events.append(Alloc(Block(size_of(buffer), "buffers", name.rpartition(".")[0], name)))
+        if _has_elements(buffer):
+            size_bytes = _bytes_in_precision(buffer, job.precision)
+            trace.events.append(Alloc(Block(size_bytes, "buffers", _owner_of(name), name)))
     if job.stage == "fit":
-        trace.events += [Step(steady=True, syncs=True), Phase("backward")]
-        for parameter in filter(lambda parameter: parameter.trainable, reversed(trace.parameters)):
-            gradient = Block(parameter.size_bytes, "gradients", parameter.owners[0], parameter.name)
-            trace.events += [Alloc(gradient), GradientReady(parameter, gradient)]
+        _add_gradients(trace)
         trace.note(Omission("optimizer_state"))
     return trace
+
+
+def _add_gradients(trace: Trace) -> None:
+    """Add a step that makes a gradient for each trainable weight, from the last to the first as backward does."""
+    trace.events += [Step(steady=True, syncs=True), Phase("backward")]
+    for parameter in reversed(trace.parameters):
+        if parameter.trainable:
+            gradient = Block(parameter.size_bytes, "gradients", parameter.owners[0], parameter.name)
+            trace.events += [Alloc(gradient), GradientReady(parameter, gradient)]
+
+
+def _has_elements(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.numel() > 0
+
+
+def _owner_of(tensor_name: str) -> str:
+    """Return the name of the module that holds the weight or buffer with this qualified name."""
+    return tensor_name.rpartition(".")[0]
+
+
+def _bytes_in_precision(tensor: torch.Tensor, precision: str) -> int:
+    """Return a tensor's size once Lightning has converted the module to this precision."""
+    dtype = tensor.dtype
+    if tensor.is_floating_point():
+        dtype = TRUE_DTYPES.get(precision, dtype)
+    return tensor.numel() * dtype.itemsize

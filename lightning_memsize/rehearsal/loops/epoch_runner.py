@@ -1,318 +1,285 @@
 """One epoch of a rehearsal: its first steps, the later ones that differ, validation, and its end on the grown state."""
 
-import gc
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from itertools import pairwise
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import Untraceable
-from lightning_memsize.records.notes import LatePeak, Omission
-from lightning_memsize.records.schedule import EpochProfile
-from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Alloc, Event, Section, Step
-from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns, enlarge_by_prime
-from lightning_memsize.rehearsal.loops.containers import counters_in, squash
+from lightning_memsize.records.notes import LatePeak
+from lightning_memsize.records.trace import HOOKS, Alloc, Event, Section, Step
+from lightning_memsize.rehearsal.growth import MANY_BATCHES, StandIns
+from lightning_memsize.rehearsal.loops.containers import CounterRef, counters_in
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
-from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
+from lightning_memsize.rehearsal.loops.inference_runner import InferenceRunner
+from lightning_memsize.rehearsal.loops.loop_end import end_loop
 from lightning_memsize.rehearsal.loops.position import Point
-from lightning_memsize.rehearsal.loops.rehearsed_epochs import EventRange, RehearsedEpoch
-from lightning_memsize.rehearsal.loops.step_runner import StepRunner
-from lightning_memsize.rehearsal.tracing.source_lines import failing_line
+from lightning_memsize.rehearsal.loops.rehearsed_epochs import RehearsedEpoch, StepRange
+from lightning_memsize.rehearsal.loops.step_runner import Around, StepRunner
 
-_MOST_MARKS = 6
+# The most points of change that are rehearsed in one epoch. After that many, the epoch's last batch is too.
+_MOST_POINTS_OF_CHANGE = 6
 
 
 class EpochRunner:
+    """Runs those batches of an epoch that may allocate differently from one another.
+
+    `EpochPlanner` calls `run_first_steps`, `run_later_steps`, `run_inference` and `end` for each epoch that it chooses.
+    They note in a `RehearsedEpoch` where their events are, so that the worst steps can be picked afterwards.
+
+    The first two optimizer steps are always kept. Every later point is a trial: one optimizer step runs there, and the
+    sizes that its batches allocate are compared with those of all steps that were kept. Only if they are new does a
+    second step run, in the steady state, and the two are kept as a `StepRange`.
+
+    For example, take an epoch of 500 batches. Its step adds a second loss `if batch_idx >= 100`, and logs a scalar
+    that it already has `if batch_idx == 300`:
+
+    1. Batches 0 and 1 run and are kept. Their comparisons tell the `RunPosition` of the points 100 and 300.
+    2. Batch 100 allocates new sizes, so batch 101 runs too, and both are kept.
+    3. Batch 300 allocates what batch 101 did, so it is left out of the trace, apart from its net effect.
+    4. Validation and `on_train_epoch_end` run.
+    """
+
     def __init__(self, steps: StepRunner, *, looks_ahead: bool) -> None:
-        self._looks_ahead = looks_ahead
-        self._steps, self._job, self._run_position, self._hooks = steps, steps.job, steps.run_position, steps.hooks
-        self._events, self._schedule = steps.context.ledger.events, steps.job.schedule
-        self.phase = "validation" if self._job.stage == "fit" else MAIN_PHASES[self._job.stage][0]
+        """Unless it `looks_ahead`, the runner leaves out the later batches of inference and the end hooks."""
         self.stand_ins = StandIns()
-        self.training = GrowthTracker("training", steps.context, steps.places, self.stand_ins)
-        self.inference = GrowthTracker(self.phase, steps.context, steps.places, self.stand_ins)
-        self.ticks: list[tuple[int, str]] = []
-        """The counters of the module and the callbacks that go up with each batch."""
-        self.chance: LatePeak | None = None
-        """The first steps are the worst of several that the run chooses from."""
+        self.inference = InferenceRunner(steps, self.stand_ins, looks_ahead=looks_ahead)
+        self.batch_counters: set[CounterRef] = set()
+        """The attributes of the module and the callbacks that go up by one with each training batch."""
+        self._steps = steps
+        self._job = steps.job
+        self._schedule = steps.job.schedule
+        self._run_position = steps.run_position
+        self._events = steps.context.ledger.events
+        self._looks_ahead = looks_ahead
+        self._tracker = GrowthTracker("training", steps, self.stand_ins)
         self._template: Any = None
-        self._usual: set[tuple[int, ...]] = set()
-        self._since: dict[GrowthTracker, int] = {}
+        """The worst training batch that is known for this epoch."""
+        self._kept_sizes: set[tuple[int, ...]] = set()
+        """The sizes that each kept batch of this epoch has allocated."""
+        self._variation: LatePeak | None = None
 
     @property
-    def owners(self) -> list[Any]:
-        return [self._steps.module, *self._hooks.callbacks]
+    def variation(self) -> LatePeak | None:
+        """The note on why steps differ at any point of the run: by a random choice, or by the values in a batch."""
+        if self._variation is None and self.inference.tried_other_values:
+            return LatePeak("values")
+        return self._variation
 
-    def here(self) -> int:
-        """The position among the events at which something new starts."""
-        self._steps.labels.phase = ""
-        return self._steps.context.ledger.position()
+    def may_leak(self, more_epochs: int) -> bool:
+        """Return whether what the latest epoch left is still there, and would matter after so many more."""
+        epochs = more_epochs + 1
+        training_batches = (self._schedule.training.length or 0) * epochs
+        if self._tracker.matters(training_batches) and self._tracker.is_uncleared():
+            return True
+        return self.inference.may_leak_over(epochs)
 
-    @contextmanager
-    def later(self, subject: str) -> Iterator[None]:
-        """A failure in here costs only this part of the run."""
-        try:
-            yield
-        except BaseException as error:
-            kind: Any = "later_untraced" if needs_tracing(error, self._steps.context) else "later_stopped"
-            line = failing_line(error)
-            self._steps.trace.note(Omission(kind, f"{subject} ({line})" if line else subject, cause_of(error)))
-        else:
-            return
-        gc.collect()
+    # The first steps.
 
-    def begin(self, visit: RehearsedEpoch) -> None:
-        """The first two optimizer steps."""
-        steps, run_position = self._steps, self._run_position
-        self._template = steps.template(_at_epoch(self._job.batches[0], self._schedule.training, visit.epoch))
-        self.training.start()
-        counters, batches, optimizer_steps = counters_in(self.owners), steps.batches_run, steps.trainer.steps_done
-        start, run_position.is_steady = self.here(), False
-        count = steps.reach_steady_state(self._template, self.training.measuring)
+    def run_first_steps(self, rehearsed: RehearsedEpoch) -> None:
+        """Run the epoch's first two optimizer steps, and measure what the last batch leaves behind."""
+        steps = self._steps
+        worst_batch = self._schedule.training.at(rehearsed.epoch) or self._job.batches[0]
+        self._template = steps.template(worst_batch)
+        self._tracker.start(rehearsed.epoch)
+        counters_before = counters_in(steps.hook_owners)
+        batches_before = steps.training_batches_run
+        optimizer_steps_before = steps.trainer.steps_done
+
+        start = steps.mark_boundary()
+        self._run_position.is_steady = False
+        next_index = steps.reach_steady_state(self._template, self._tracker.measuring)
         if real_optimizers(steps.trainer) and not steps.labels.backward_passes:
             raise Untraceable("it never ran backward")
-        visit.training.append(EventRange(start, self.here()))
-        self._usual = set(_sizes_by_step(self._events[start:]))
+        rehearsed.training.append(StepRange(start, steps.mark_boundary()))
+        self._kept_sizes = set(_sizes_by_batch(self._events[start:]))
+
         if not steps.module.automatic_optimization:
-            run_position.steps_per_batch = (steps.trainer.steps_done - optimizer_steps) / count
-        rises = {key: value - counters.get(key, value) for key, value in counters_in(self.owners).items()}
-        self.ticks += [key for key, rise in rises.items() if rise == steps.batches_run - batches]
+            optimizer_steps = steps.trainer.steps_done - optimizer_steps_before
+            self._run_position.steps_per_batch = optimizer_steps / next_index
+        batches_run = steps.training_batches_run - batches_before
+        for counter, value in counters_in(steps.hook_owners).items():
+            if value - counters_before.get(counter, value) == batches_run:
+                self.batch_counters.add(counter)
 
-    def go_on(self, visit: RehearsedEpoch, *, to_the_end: bool) -> None:
-        """The batches of this epoch that may differ from its first."""
-        steps, run_position = self._steps, self._run_position
+    # The later steps.
+
+    def run_later_steps(self, rehearsed: RehearsedEpoch, *, needs_last_batch: bool) -> None:
+        """Try the batches of this epoch that may differ from its first, and move to the epoch's end."""
+        steps = self._steps
+        run_position = self._run_position
         done = run_position.point
-        with self.later("Another batch"):
-            self._try_others(visit, done)
-        with self.later("The end of the epoch"):
-            self._carry(visit, done)
-        for batch in sorted(run_position.early) if run_position.last.epoch > run_position.first.epoch else ():
-            with self.later("The next epoch"):
-                self._try(visit, Point(visit.epoch, batch), LatePeak("epoch", visit.epoch + 1))
-        run_position.early.clear()
-        end = min(Point(visit.epoch, run_position.batches - 1), run_position.last)
-        for _ in range(_MOST_MARKS):
-            mark = run_position.next_after(done)
-            if mark is None or mark.epoch != visit.epoch:
+        with steps.noting_failure("Another batch"):
+            self._try_lowest_random_choices(rehearsed, done)
+            self._try_extreme_values(rehearsed, done)
+        with steps.noting_failure("The end of the epoch"):
+            self._add_growth(rehearsed, done, reason=None)
+        self._try_early_batches(rehearsed)
+
+        last = run_position.last_in(rehearsed.epoch)
+        for _ in range(_MOST_POINTS_OF_CHANGE):
+            point = run_position.next_change_after(done)
+            if point is None or point.epoch != rehearsed.epoch:
                 break
-            self._try_at(visit, done := mark)
+            self._try_later_point(rehearsed, point)
+            done = point
         else:
-            to_the_end = True
-        if end > done and (to_the_end or self.ticks):
-            for index, name in set(self.ticks):
-                vars(self.owners[index])[name] += run_position.batches_to(end)
-            self._try_at(visit, end)
-        run_position.move(end._replace(batch=end.batch + 1), steps.trainer.steps_done)
+            # There may be more points of change, and the last batch comes after all of them.
+            needs_last_batch = True
 
-    def _try_at(self, visit: RehearsedEpoch, point: Point) -> None:
+        if last > done and (needs_last_batch or self.batch_counters):
+            self._advance_batch_counters(run_position.batches_before(last))
+            self._try_later_point(rehearsed, last)
+        run_position.move(Point(last.epoch, last.batch + 1), steps.trainer.steps_done)
+
+    def _try_lowest_random_choices(self, rehearsed: RehearsedEpoch, point: Point) -> None:
+        """Try the other extreme of the step's random choices, if it makes any. So far they gave their highest."""
+        random_choices = self._steps.random_choices
+        if not random_choices.has_drawn:
+            return
+        reason = LatePeak("luck", subject=random_choices.first_line or "")
+        with random_choices.lowest():
+            if self._try_step(rehearsed, point, reason, self._template):
+                self._variation = reason
+
+    def _try_extreme_values(self, rehearsed: RehearsedEpoch, point: Point) -> None:
+        """Try the extremes of the values in the batch that the step has read. Later trials use the worst batch."""
+        first_steps = rehearsed.training[0]
+        worst_bytes = _bytes_of_last_batch(self._events[first_steps.start : first_steps.end])
+        reason = LatePeak("values")
+        for recipe in self._steps.batches_with_extreme_values(self._schedule.training):
+            template = self._steps.template(recipe)
+            if not self._try_step(rehearsed, point, reason, template):
+                continue
+            if self._variation is None:
+                self._variation = reason
+            size_bytes = _bytes_of_last_batch(self._events[rehearsed.training[-1].start :])
+            if size_bytes > worst_bytes:
+                self._template = template
+                worst_bytes = size_bytes
+
+    def _try_early_batches(self, rehearsed: RehearsedEpoch) -> None:
+        """Try the batches that the code singled out before the optimizer had state, as the next epoch runs them."""
+        run_position = self._run_position
+        has_several_epochs = run_position.last.epoch > run_position.first.epoch
+        if has_several_epochs:
+            reason = LatePeak("epoch", rehearsed.epoch + 1)
+            for index in sorted(run_position.early_batches):
+                with self._steps.noting_failure("The next epoch"):
+                    self._try_step(rehearsed, Point(rehearsed.epoch, index), reason, self._template)
+        run_position.early_batches.clear()
+
+    def _advance_batch_counters(self, batches: int) -> None:
+        """Add so many batches to the user's own counts of batches, whose comparisons cannot be followed."""
+        owners = self._steps.hook_owners
+        for counter in self.batch_counters:
+            vars(owners[counter.owner_index])[counter.attribute] += batches
+
+    def _try_later_point(self, rehearsed: RehearsedEpoch, point: Point) -> None:
+        """Try a step at this point. If it is of a new kind, it may also be the first to leave something behind."""
         step = self._run_position.step_at(point)
-        with self.later(f"Step {step:,}"):
-            if self._try(visit, point, LatePeak("step", step)):
-                self._carry(visit, point, LatePeak("step", step))
+        reason = LatePeak("step", step)
+        with self._steps.noting_failure(f"Step {step:,}"):
+            if self._try_step(rehearsed, point, reason, self._template):
+                self._add_growth(rehearsed, point, reason)
 
-    def _try_others(self, visit: RehearsedEpoch, point: Point) -> None:
-        """The other extreme of a random choice, and of the values in the batch that the step has asked for."""
-        steps, others = self._steps, self._schedule.training.others
-        if steps.random_choices.has_drawn:
-            why = LatePeak("luck", subject=steps.random_choices.line)
-            with steps.random_choices.low():
-                self.chance = why if self._try(visit, point, why) else self.chance
-        worst_bytes = _total_bytes(self._events[slice(*visit.training[0][:2])])
-        for build in [build for at in sorted(steps.context.inputs_read) if at < len(others) for build in others[at]]:
-            template = steps.template(build)
-            if self._try(visit, point, LatePeak("values"), template):
-                self.chance = self.chance or LatePeak("values")
-                if (size_bytes := _total_bytes(self._events[visit.training[-1].start :])) > worst_bytes:
-                    self._template, worst_bytes = template, size_bytes
-
-    def _try(
-        self, visit: RehearsedEpoch, point: Point, why: LatePeak | None, template: Any = None, *, keep: bool = False
+    def _try_step(
+        self,
+        rehearsed: RehearsedEpoch,
+        point: Point,
+        reason: LatePeak | None,
+        template: Any,
+        *,
+        always_keep: bool = False,
     ) -> bool:
-        """Run an optimizer step there, and a second if it was like none before or is to `keep`."""
-        steps, template = self._steps, self._template if template is None else template
+        """Run an optimizer step at this point. If it allocates new sizes, run a second, keep both and return True.
+
+        `reason` is the note for the case that these steps hold the run's peak.
+        """
+        steps = self._steps
         self._run_position.move(point, steps.trainer.steps_done)
-        start = self.here()
-        index = steps.cycle(template, point.batch, steady=False)
-        if not keep and self._usual.issuperset(_sizes_by_step(self._events[start:])):
+        start = steps.mark_boundary()
+        next_index = steps.run_optimizer_step(template, point.batch, steady=False)
+        if not always_keep and self._kept_sizes.issuperset(_sizes_by_batch(self._events[start:])):
             return False
-        measuring = {} if self.training.growth else {"around_last": self.training.measuring}
-        steps.cycle(template, index, steady=True, **measuring)
-        visit.training.append(EventRange(start, self.here(), why))
-        self._usual.update(_sizes_by_step(self._events[start:]))
+        around_last_batch: Around = nullcontext
+        if self._tracker.growth is None:
+            around_last_batch = self._tracker.measuring
+        steps.run_optimizer_step(template, next_index, steady=True, around_last_batch=around_last_batch)
+        rehearsed.training.append(StepRange(start, steps.mark_boundary(), reason))
+        self._kept_sizes.update(_sizes_by_batch(self._events[start:]))
         return True
 
-    def _carry(self, visit: RehearsedEpoch, point: Point, why: LatePeak | None = None) -> None:
-        """If batches leave something behind, add all that the epoch's do, and run the steps on top of it."""
-        steps, run_position, collector, cut = self._steps, self._run_position, self.training, self._job.cut
-        if collector.growth:
+    def _add_growth(self, rehearsed: RehearsedEpoch, point: Point, reason: LatePeak | None) -> None:
+        """If batches leave enough behind, add what all of the epoch's do, and keep two steps on top of that."""
+        if self._tracker.growth is not None:
             return
-        if not (self._schedule.training.length or self._schedule.steps):
-            collector.leave_open(MANY_BATCHES)
-            return
+        has_a_known_end = self._schedule.training.length or self._schedule.steps
+        if not has_a_known_end:
+            self._tracker.note_unknown_length(MANY_BATCHES)
+        elif self._extrapolate(rehearsed.epoch):
+            self._try_step(rehearsed, point, reason, self._template, always_keep=True)
 
-        def run(index: int) -> None:
-            run_position.move(Point(visit.epoch, index), steps.trainer.steps_done)
-            steps.train_on(self._template, steps.trainer.accumulate_grad_batches - 1, index, Step(False, syncs=True))
+    def _extrapolate(self, epoch: int) -> bool:
+        """Add the growth up to two optimizer steps before the epoch's end, and return True, if it matters."""
+        steps = self._steps
+        run_position = self._run_position
 
-        micro_batches = cut.micro_batches if cut else 1
-        end = min(Point(visit.epoch, run_position.batches - 1), run_position.last)
-        length = run_position.batches if visit.epoch > run_position.first.epoch else end.batch + 1
-        passes = self._epochs_of(collector, visit) - 1 + (end.batch + 1) / length
-        accumulate = steps.trainer.accumulate_grad_batches
-        periods = {period * times for period in run_position.periods for times in (1, accumulate)}
-        with run_position.unheeded():
-            is_carried = collector.carry(length * micro_batches, passes, 2 * min(accumulate, 2), run, periods)
-        if is_carried:
-            self._try(visit, point, why, keep=True)
+        def run_batch(index: int) -> None:
+            run_position.move(Point(epoch, index), steps.trainer.steps_done)
+            last_offset = steps.trainer.accumulate_grad_batches - 1
+            steps.train_on(self._template, last_offset, index, Step(steady=False, syncs=True))
 
-    def _epochs_of(self, collector: GrowthTracker, visit: RehearsedEpoch) -> int:
-        """For how many epochs, with this one, it counts as having grown."""
-        if not collector.lasted:
-            self._since[collector] = visit.epoch
-        epochs = visit.epoch - self._since.get(collector, visit.epoch) + 1
-        return min(epochs, 2) if self._job.loop and self._job.loop.may_stop_early else epochs
+        # The limit on steps may cut this epoch short. It is then a fraction of a pass, if whole ones came before it.
+        batches_in_this_epoch = run_position.last_in(epoch).batch + 1
+        if epoch > run_position.first.epoch:
+            batches_per_pass = run_position.batches_per_epoch
+        else:
+            batches_per_pass = batches_in_this_epoch
+        passes = self._tracker.epochs_counted(epoch) - 1 + batches_in_this_epoch / batches_per_pass
 
-    def evaluate(self, visit: RehearsedEpoch) -> None:
-        """Validation, or the steps of another stage."""
-        job = self._job
-        visit.closing = EventRange(self.here(), self.here())
-        if batches := job.validation_batches if job.stage == "fit" else job.batches:
-            pairs = zip(batches, self._schedule.inference, strict=True)
-            templates = [self._steps.template(_at_epoch(*pair, visit.epoch)) for pair in pairs]
-            self._pass_over(visit, templates)
-            # What the sanity check and this epoch's other passes leave shows only in a second one.
-            collector = self.inference
-            if job.stage == "fit" and collector.growth and collector.lasts and not collector.lasted:
-                with self.later("A second validation"):
-                    start = self.here()
-                    collector.count_anew()
-                    self._pass_over(visit, templates)
-                    visit.closing = EventRange(start, start)
-        visit.closing = visit.closing._replace(end=self.here())
+        # If the job cuts its batches, each rehearsed batch stands for one micro-batch.
+        cut = self._job.cut
+        loop_length = batches_per_pass * (1 if cut is None else cut.micro_batches)
+        # Two optimizer steps are to come, each of which runs its first and its last batch.
+        accumulation = steps.trainer.accumulate_grad_batches
+        batches_to_come = 2 * min(accumulation, 2)
+        # A period may be one of batches or one of optimizer steps.
+        periods = run_position.periods | {period * accumulation for period in run_position.periods}
+        with run_position.discarding_comparisons():
+            return self._tracker.extrapolate(loop_length, passes, batches_to_come, run_batch, periods)
 
-    def _pass_over(self, visit: RehearsedEpoch, templates: list[Any]) -> None:
-        steps, job, phase, collector = self._steps, self._job, self.phase, self.inference
-        steps.labels.emit(Section("inference"))
-        # In the middle of an epoch, validation can interrupt accumulation, and then the gradients stay.
-        is_between_steps = job.loop is None or job.loop.validates_between_steps
-        if job.stage == "fit" and (is_between_steps or steps.trainer.accumulate_grad_batches == 1):
-            steps.module.on_validation_model_zero_grad()
-        with steps.evaluating(phase):
-            if job.stage == "fit" or job.progress.reached in ("nothing", "set-up"):
-                self.run_hooks(phase, f"on_{phase}_start", f"on_{phase}_epoch_start")
-            collector.start()
-            steps.context.inputs_read.clear()
-            with collector.measuring():
-                steps.infer(phase, templates, 0, steady=True)
-            if self._looks_ahead:
-                steps.labels.emit(Section("inference end"))
-                with self.later(f"A later {phase} batch"):
-                    self._finish_pass(visit, templates)
-                self._end(collector, phase, f"on_{phase}_epoch_end", f"on_{phase}_end")
+    # Inference and the end of the epoch.
 
-    def _finish_pass(self, visit: RehearsedEpoch, templates: list[Any]) -> None:
-        steps, phase, collector, epochs = self._steps, self.phase, self.inference, self._schedule.inference
-        for loader, epoch in enumerate(epochs):
-            for at in [at for at in sorted(steps.context.inputs_read) if at < len(epoch.others)]:
-                for other in (steps.template(build) for build in epoch.others[at]):
-                    self.chance = self.chance or LatePeak("values")
-                    steps.infer(phase, [*templates[:loader], other, *templates[loader + 1 :]], 1)
-        if steps.random_choices.has_drawn:
-            with steps.random_choices.low():
-                steps.infer(phase, templates, 1)
-        lengths = [epoch.length or MANY_BATCHES for epoch in epochs]
-        if self._job.stage == "fit" and self._job.loop and self._validations(self._run_position.last.epoch + 1) < 1:
-            lengths = [min(length, self._job.sanity_batches) or 1 for length in lengths]
-        passes = self._passes(visit, max(lengths))
-        micro_batches = cut.micro_batches if (cut := self._job.validation_cut or self._job.cut) else 1
-        if max(lengths) * passes < 2 or not collector.matters(max(lengths) * passes * micro_batches):
-            return
-        since = self.here()
-        with collector.measuring():
-            starts = [*steps.infer(phase, templates, 1, whole=True), None]
-        left = (BatchGain.of(self._events[start:end], on_a_gpu=False) for start, end in pairwise(starts))
-        weights = [max(each.size_bytes, 0) + 1 for each in left]
-        squash(self._events, since)
-        # The loaders count as one, whose every batch leaves as much as one of each.
-        length = math.ceil(sum(map(math.prod, zip(weights, lengths, strict=True))) / sum(weights))
-        if not all(epoch.length for epoch in epochs):
-            collector.leave_open(length)
-        elif collector.carry(length, passes, 1, lambda index: steps.infer(phase, templates, index, whole=True)):
-            self.here()
-            steps.infer(phase, templates, length - 1, whole=True)
+    def run_inference(self, rehearsed: RehearsedEpoch) -> None:
+        """Run the epoch's validation, or the steps of a stage other than `fit`."""
+        rehearsed.inference_start = self.inference.run(rehearsed.epoch)
 
-    def _passes(self, visit: RehearsedEpoch, length: int) -> float:
-        """How often validation has run, if nothing has cleared what it left."""
-        loop, epochs = self._job.loop, self._epochs_of(self.inference, visit)
-        if loop is None or self._job.stage != "fit":
-            return 1
-        return max(self._validations(epochs), 1) + min(self._job.sanity_batches / length, 1)
-
-    def _validations(self, epochs: int) -> int:
-        each = self._job.loop.validations if self._job.loop else 1
-        return int(round(epochs * (each if each > 0 else self._run_position.batches / -each), 6))
-
-    def may_leak(self, epochs: int) -> bool:
-        """Whether what the last visit left is still there, and would matter after this many more epochs."""
-        validation = max((each.length or 0 for each in self._schedule.inference), default=0)
-        lengths = {self.training: self._schedule.training.length or 0, self.inference: validation}
-        return any(each.matters(length * (epochs + 1)) and each.lasts for each, length in lengths.items())
-
-    def end(self, visit: RehearsedEpoch) -> None:
+    def end(self, rehearsed: RehearsedEpoch) -> None:
+        """Run the hooks that end a training epoch, and record what has grown in the epoch."""
+        steps = self._steps
         if self._job.stage == "fit" and self._looks_ahead:
-            self._steps.labels.emit(Section("epoch end"))
-            self._end(self.training, HOOKS, "on_train_epoch_end")
-        visit.closing = visit.closing._replace(end=self.here())
-        for collector in (self.training, self.inference):
-            visit.earlier += collector.earlier
-            if growth := collector.growth:
-                counted = self._epochs_of(collector, visit)
-                epochs = self._run_position.last.epoch - self._since[collector] + 1
-                more = growth.batches * (epochs - counted) // counted
-                visit.growths.append(replace(growth, uncounted=more) if growth.is_leak else growth)
-
-    def _end(self, collector: GrowthTracker, phase: str, *names: str) -> None:
-        """The hooks at the end of a loop, on lists that stand for longer ones."""
-        hooks = self._hooks
-        collector.finish()
-        since, hooks.has_stopped = len(self._events), False
-        growths = filter(None, (each.growth for each in {collector, self.inference}))
-        hooks.grown_bytes = sum(each.device_bytes * each.batches for each in growths)
-        self.run_hooks(phase, *names[:1])
-        if hooks.has_metrics:
-            self._steps.labels.start(phase)
-            hooks.close_metrics()
-        self.run_hooks(phase, *names[1:])
-        enlarge_by_prime(self._events[since:], max(collector.scale, self.inference.scale))
-        hooks.grown_bytes = 0
-        if hooks.has_stopped:
-            collector.forget()
-
-    def run_hooks(self, phase: str, *names: str) -> None:
-        if self._hooks.exist(*names):
-            self._steps.labels.start(phase)
-            self._hooks.of_all(*names)
-            self._steps.labels.take_stock()
+            steps.labels.emit(Section("epoch end"))
+            end_loop(steps, HOOKS, ["on_train_epoch_end"], self._tracker, inner_tracker=self.inference.tracker)
+        rehearsed.end = steps.mark_boundary()
+        for tracker in (self._tracker, self.inference.tracker):
+            rehearsed.left_by_skipped_epochs += tracker.left_by_skipped_epochs
+            if growth := tracker.note_for(rehearsed.epoch):
+                rehearsed.growths.append(growth)
 
 
-def _at_epoch(batch: Any, loader: EpochProfile, epoch: int) -> Any:
-    return loader.at(epoch) or batch
-
-
-def _sizes_by_step(events: Sequence[Event]) -> Iterator[tuple[int, ...]]:
-    """What each batch asks for."""
-    sizes: list[list[int]] = []
+def _sizes_by_batch(events: Sequence[Event]) -> list[tuple[int, ...]]:
+    """Return the sizes that each batch among these events allocates, in order and without libraries' workspaces."""
+    batches: list[list[int]] = []
     for event in events:
         if type(event) is Step:
-            sizes.append([])
-        elif type(event) is Alloc and sizes and event.block.category != "workspace":
-            sizes[-1].append(event.block.size_bytes)
-    return map(tuple, sizes)
+            batches.append([])
+        elif type(event) is Alloc and batches and event.block.category != "workspace":
+            batches[-1].append(event.block.size_bytes)
+    return [tuple(sizes) for sizes in batches]
 
 
-def _total_bytes(events: Sequence[Event]) -> int:
-    """What the last batch asks for in all."""
-    return sum([(), *_sizes_by_step(events)][-1])
+def _bytes_of_last_batch(events: Sequence[Event]) -> int:
+    """Return the sum of the sizes that the last batch among these events allocates."""
+    batches = _sizes_by_batch(events)
+    return sum(batches[-1]) if batches else 0

@@ -1,4 +1,7 @@
-"""The Trainer that the rehearsed module sees: like the user's, but it logs and saves nothing, and is never fitted."""
+"""The Trainer that the rehearsed module sees: like the user's, but it logs and saves nothing, and is never fitted.
+
+`package` is `lightning.pytorch` or `pytorch_lightning`, whichever the user's module is built on.
+"""
 
 import copy
 import importlib
@@ -14,53 +17,41 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 from lightning_memsize.rehearsal.loops.position import RunPosition
 
-# Any schedule is long enough for a rehearsal. Asking the real Trainer would make it build and cache its loader.
 BATCHES_PER_EPOCH = 100_000
-_HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+"""The length that the fake Trainer gives for an epoch.
 
-# They are never freed, since they lead to tensors on the GPU.
+A learning rate schedule of any length will do for a rehearsal. Asking the real Trainer would make it build and cache
+its loader.
+"""
+
+_HOOKS_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+# These precision plugins work only with a strategy of their own.
+_STRATEGY_PRECISIONS = ("FSDPPrecision", "DeepSpeedPrecision", "XLAPrecision")
+
+# The attributes of the user's Trainer are never freed, since they lead to tensors on the GPU.
 _real_attributes: list[dict[str, Any]] = []
 
 
-class _Length:
-    """In place of a loader that is not built yet, for a schedule that is worked out from its length."""
+class _UnbuiltLoader:
+    """A stand-in for a training loader that is not built yet, for a schedule that is worked out from its length."""
 
     def __len__(self) -> int:
         return BATCHES_PER_EPOCH
 
 
 def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_hook: Callable[..., None]) -> Any:
-    """`on_hook` gets the name and the last arguments of each callback hook that Lightning calls inside a step."""
-    arguments = job.loop.arguments if job.loop else {"max_epochs": DEFAULT_EPOCHS, "max_steps": -1}
-    training, validation = job.loop.loaders if job.loop else (None, None)
+    """Return a Trainer with the job's settings, whose epoch and step are those of `run_position`.
 
-    class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
-        estimated_stepping_batches = arguments["max_steps"] if arguments["max_steps"] > 0 else BATCHES_PER_EPOCH
-        world_size = num_devices = job.parallelism.world_size
-        save_checkpoint = ignore
-        train_dataloader = property(lambda self: _Length() if training is None else training)
-        val_dataloaders = property(lambda self: validation)
-        callback_metrics: Any = None
-        is_last_batch = property(lambda self: run_position.is_last_batch())
-
-        @property
-        def current_epoch(self) -> int:
-            return run_position.epoch()
-
-        @property
-        def steps_done(self) -> int:
-            return super().global_step
-
-        @property
-        def global_step(self) -> int:
-            return run_position.step(self.steps_done)
-
-    def passing_on(name: str) -> Callable[..., None]:
-        return lambda self, trainer, module, *args: on_hook(name, *args)
-
-    listener = type("Listener", (package.Callback,), {name: passing_on(name) for name in _HOOKS_IN_A_STEP})
+    `on_hook` is called for each callback hook that Lightning calls inside a step, with the hook's name and the
+    arguments that follow the Trainer and the module.
+    """
+    if job.loop is None:
+        arguments = {"max_epochs": DEFAULT_EPOCHS, "max_steps": -1}
+    else:
+        arguments = job.loop.arguments
+    trainer_class = _trainer_class(package, job, run_position, arguments["max_steps"])
     with patch(Effect.NO_ENTRY_POINTS, *entry_point_loader(package), answer([])):
-        trainer = FakeTrainer(
+        trainer = trainer_class(
             accelerator="cpu",
             strategy=package.strategies.SingleDeviceStrategy("cpu"),
             plugins=[local_environment(package)],
@@ -71,11 +62,71 @@ def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_ho
             accumulate_grad_batches=job.accumulate_grad_batches,
             **arguments,
         )
-    # Not through the constructor, which refuses some plugins on a CPU.
-    trainer.strategy.precision_plugin = _precision(package, job)
-    trainer.callbacks, trainer.callback_metrics = [listener()], {}
+    # The constructor would refuse some plugins on a CPU.
+    trainer.strategy.precision_plugin = _precision_plugin(package, job)
+    trainer.callbacks = [_forwarding_callback(package, on_hook)]
+    trainer.callback_metrics = {}
     trainer.fit_loop.setup_data = ignore
     return trainer
+
+
+def _trainer_class(package: ModuleType, job: Job, run_position: RunPosition, max_steps: int) -> type:
+    """Return a subclass of the package's Trainer that answers for this job. `max_steps` is as Lightning takes it."""
+    training_loader = None
+    validation_loaders = None
+    if job.loop is not None:
+        training_loader, validation_loaders = job.loop.loaders
+
+    class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
+        estimated_stepping_batches = max_steps if max_steps > 0 else BATCHES_PER_EPOCH
+        world_size = job.parallelism.world_size
+        num_devices = job.parallelism.world_size
+        save_checkpoint = ignore
+        # This hides Lightning's read-only property, so that the instance can have a plain dict.
+        callback_metrics: Any = None
+
+        @property
+        def train_dataloader(self) -> Any:
+            return _UnbuiltLoader() if training_loader is None else training_loader
+
+        @property
+        def val_dataloaders(self) -> Any:
+            return validation_loaders
+
+        # RunPosition counts frames to find the code that reads the next two, so both must call it directly.
+
+        @property
+        def is_last_batch(self) -> bool:
+            return run_position.is_last_batch()
+
+        @property
+        def current_epoch(self) -> int:
+            return run_position.current_epoch()
+
+        @property
+        def global_step(self) -> int:
+            return run_position.global_step(self.steps_done)
+
+        @property
+        def steps_done(self) -> int:
+            """The number of optimizer steps that the rehearsal has really taken."""
+            return super().global_step
+
+    return FakeTrainer
+
+
+def _forwarding_callback(package: ModuleType, on_hook: Callable[..., None]) -> Any:
+    """Return a callback that passes the hooks inside a step on to `on_hook`."""
+
+    def method_for(name: str) -> Callable[..., None]:
+        def forward_hook(self: Any, trainer: Any, module: Any, *args: Any) -> None:
+            on_hook(name, *args)
+
+        return forward_hook
+
+    methods = {name: method_for(name) for name in _HOOKS_IN_A_STEP}
+    callback_class = type("Listener", (package.Callback,), methods)
+    return callback_class()
 
 
 def take_place_of(real: Any, fake: Any) -> None:
@@ -85,25 +136,36 @@ def take_place_of(real: Any, fake: Any) -> None:
     real.__class__ = type(fake)
 
 
-def _precision(package: ModuleType, job: Job) -> Any:
-    plugins = package.plugins
-    own = job.precision_plugin
-    tied_to_strategy = is_a(own, "FSDPPrecision", "DeepSpeedPrecision", "XLAPrecision")
-    if own is not None and own.precision == job.precision and not tied_to_strategy:
-        plugin = copy.copy(own)
-    elif job.precision.endswith("-mixed"):
-        plugin = plugins.MixedPrecision("bf16-mixed", "cpu")
-        plugin.precision = job.precision
-    elif job.precision in ("16-true", "bf16-true"):
-        plugin = plugins.HalfPrecision(job.precision)
+def _precision_plugin(package: ModuleType, job: Job) -> Any:
+    """Return a copy of the user's precision plugin if that suits the job, or else one of Lightning's."""
+    users_plugin = job.precision_plugin
+    has_the_precision = users_plugin is not None and users_plugin.precision == job.precision
+    if has_the_precision and not is_a(users_plugin, *_STRATEGY_PRECISIONS):
+        plugin = copy.copy(users_plugin)
     else:
-        plugin = {"32-true": plugins.Precision, "64-true": plugins.DoublePrecision}[job.precision]()
-    if isinstance(plugin, plugins.MixedPrecision):
-        # A GradScaler holds only scalars, and unscales in place. MPS is rehearsed under the CPU's autocast.
-        plugin.scaler, plugin.device = None, "cuda" if job.target.kind == "cuda" else "cpu"
+        plugin = _standard_precision_plugin(package, job.precision)
+    if isinstance(plugin, package.plugins.MixedPrecision):
+        # A GradScaler holds only scalars, and unscales in place.
+        plugin.scaler = None
+        # MPS is rehearsed under the CPU's autocast.
+        plugin.device = "cuda" if job.target.kind == "cuda" else "cpu"
     return plugin
 
 
+def _standard_precision_plugin(package: ModuleType, precision: str) -> Any:
+    plugins = package.plugins
+    if precision.endswith("-mixed"):
+        # For "16-mixed", the constructor would build a GradScaler.
+        plugin = plugins.MixedPrecision("bf16-mixed", "cpu")
+        plugin.precision = precision
+        return plugin
+    if precision in ("16-true", "bf16-true"):
+        return plugins.HalfPrecision(precision)
+    plugin_classes = {"32-true": plugins.Precision, "64-true": plugins.DoublePrecision}
+    return plugin_classes[precision]()
+
+
 def local_environment(package: ModuleType) -> Any:
-    """The plugin that keeps a Trainer from looking for SLURM and starting MPI."""
-    return importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
+    """Return the plugin that keeps a Trainer from looking for SLURM and starting MPI."""
+    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    return environments.LightningEnvironment()

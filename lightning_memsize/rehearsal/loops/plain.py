@@ -1,7 +1,7 @@
 """A plain `nn.Module` as a LightningModule, so that both are rehearsed by the same loop."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ from lightning_memsize.records.trace import Stage
 
 
 class PlainModule(LightningModule):
+    """The steps and the optimizer of a usual training script, around the user's model.
+
+    `make_optimizer` and `loss_fn` are the job's. Where one is None, something usual is assumed and `note` is told.
+    """
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -23,7 +28,9 @@ class PlainModule(LightningModule):
     ) -> None:
         super().__init__()
         self.model = model
-        self.make_optimizer, self.loss_fn, self.note = make_optimizer, loss_fn, note
+        self.make_optimizer = make_optimizer
+        self.loss_fn = loss_fn
+        self.note = note
         # Pretrained models are loaded in eval mode, and a training script would switch them over.
         if stage == "fit" and not model.training:
             model.train()
@@ -31,50 +38,74 @@ class PlainModule(LightningModule):
     def configure_optimizers(self) -> Any:
         if not any(weight.requires_grad for weight in self.parameters()):
             return None
-        if self.make_optimizer is not None:
-            optimizer = self.make_optimizer(self.model.parameters())
-            if isinstance(optimizer, torch.optim.Optimizer):
-                held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-                if held.isdisjoint(map(id, self.parameters())):
-                    raise Untraceable("`optimizer` must build a new optimizer from the parameters that it is given")
-            return optimizer
-        self.note("No optimizer was given, so AdamW is assumed.")
-        return torch.optim.AdamW(self.model.parameters())
+        if self.make_optimizer is None:
+            self.note("No optimizer was given, so AdamW is assumed.")
+            return torch.optim.AdamW(self.model.parameters())
+        optimizer = self.make_optimizer(self.model.parameters())
+        if isinstance(optimizer, torch.optim.Optimizer) and not self._is_trained_by(optimizer):
+            raise Untraceable("`optimizer` must build a new optimizer from the parameters that it is given")
+        return optimizer
+
+    def _is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether the optimizer holds any of this module's weights."""
+        trained_ids: set[int] = set()
+        for group in optimizer.param_groups:
+            trained_ids.update(id(weight) for weight in group["params"])
+        return any(id(weight) in trained_ids for weight in self.parameters())
 
     def training_step(self, batch: Any) -> torch.Tensor:
         if self.loss_fn is not None:
             return self.loss_fn(self.model, batch)
         output = self(batch)
+        # Models of transformers return their own loss if the batch has labels.
         loss = output.get("loss") if isinstance(output, Mapping) else None
         if isinstance(loss, torch.Tensor):
             return loss
         self.note("No loss_fn was given, so the loss is assumed to be the sum of the outputs.")
-        if not (outputs := [tensor for tensor in tensors_in(output, objects=False) if tensor.requires_grad]):
+        differentiable = [tensor for tensor in tensors_in(output, objects=False) if tensor.requires_grad]
+        if not differentiable:
             raise Untraceable('no output needs a gradient. Give a loss_fn, or for inference use stage="predict"')
-        return torch.stack([tensor.sum() for tensor in outputs]).sum()
+        return torch.stack([tensor.sum() for tensor in differentiable]).sum()
 
     def validation_step(self, batch: Any) -> Any:
-        return self(batch) if self.loss_fn is None else self.loss_fn(self.model, batch)
+        if self.loss_fn is not None:
+            return self.loss_fn(self.model, batch)
+        return self(batch)
 
-    test_step = predict_step = validation_step
+    test_step = validation_step
+    predict_step = validation_step
 
     def forward(self, batch: Any) -> Any:
         """Call the model with the batch spread over its arguments, leaving out targets that it has no place for."""
+        is_sequence = type(batch) in (tuple, list)
         if isinstance(self.model, torch.jit.ScriptModule):
-            return self.model(*batch) if type(batch) in (tuple, list) else self.model(batch)
+            # A scripted `forward` has no signature to read.
+            arguments = batch if is_sequence else (batch,)
+            return self.model(*arguments)
         signature = inspect.signature(self.model.forward)
-        parameters = signature.parameters.values()
-        if isinstance(batch, Mapping):
-            try:
-                signature.bind(**batch)
-            except TypeError:
-                return self.model(batch)
+        if isinstance(batch, Mapping) and _accepts_keywords(signature, batch):
             return self.model(**batch)
-        if type(batch) not in (tuple, list):
-            return self.model(batch)
-        if any(item.kind is item.VAR_POSITIONAL for item in parameters):
-            return self.model(*batch)
-        required = [item for item in parameters if item.default is item.empty and item.kind is not item.VAR_KEYWORD]
-        if 0 < len(required) < min(len(batch), sum(item.kind is not item.VAR_KEYWORD for item in parameters)):
+        if is_sequence:
+            return self.model(*self._positional_arguments(signature, batch))
+        return self.model(batch)
+
+    def _positional_arguments(self, signature: inspect.Signature, batch: Sequence[Any]) -> Sequence[Any]:
+        """Return the items of the batch that fill the required arguments, or all items if any number will do."""
+        parameters = signature.parameters.values()
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+            return batch
+        named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        required = [parameter for parameter in named if parameter.default is parameter.empty]
+        if not required:
+            return batch
+        if len(required) < min(len(batch), len(named)):
             self.note("Only the required arguments of forward are filled from the batch. Use a dict for the others.")
-        return self.model(*batch[: len(required) or None])
+        return batch[: len(required)]
+
+
+def _accepts_keywords(signature: inspect.Signature, keywords: Mapping[str, Any]) -> bool:
+    try:
+        signature.bind(**keywords)
+    except TypeError:
+        return False
+    return True

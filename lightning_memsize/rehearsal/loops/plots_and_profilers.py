@@ -1,4 +1,4 @@
-"""What a rehearsed hook is stopped at: plotting, which is slow and wants a display, and profiling the GPU."""
+"""Stopping a rehearsed hook where it plots, which is slow and wants a display, or where it profiles the GPU."""
 
 import sys
 from collections.abc import Callable
@@ -14,28 +14,36 @@ from lightning_memsize.isolation.state import refuse
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice
 
 _PYPLOT = "matplotlib.pyplot"
-_DRAWING = {_PYPLOT: ("figure", "gcf", "show", "close"), "IPython.display": ("display", "clear_output")}
+# Whatever draws or shows a picture calls one of these functions, which are listed by module.
+_DRAWING_FUNCTIONS = {
+    _PYPLOT: ("figure", "gcf", "show", "close"),
+    "IPython.display": ("display", "clear_output"),
+}
 
 
 def no_instruments() -> AbstractContextManager[None]:
-    profiles = refuse("starts a profiler")
+    """Return a context in which plotting raises LeavesTheDevice, and starting a profiler is refused."""
+    refuse_profiler = refuse("starts a profiler")
     replacements: dict[tuple[Any, str], Callable[..., Any]] = {
-        (torch.profiler.profile, "start"): profiles,
-        (torch.autograd.profiler.profile, "__enter__"): profiles,
-        first_import(): _import_unless_pyplot,
+        (torch.profiler.profile, "start"): refuse_profiler,
+        (torch.autograd.profiler.profile, "__enter__"): refuse_profiler,
+        first_import(): _import_and_stop_at_pyplot,
     }
-    for module in _DRAWING.keys() & sys.modules.keys():
-        replacements |= {(sys.modules[module], name): _stop for name in _DRAWING[module]}
+    for module_name, function_names in _DRAWING_FUNCTIONS.items():
+        if module_name in sys.modules:
+            for function_name in function_names:
+                replacements[sys.modules[module_name], function_name] = _stop_drawing
     return patches(Effect.NO_INSTRUMENTS, replacements)
 
 
-def _stop(*args: Any, **kwargs: Any) -> None:
+def _stop_drawing(*args: Any, **kwargs: Any) -> None:
     raise LeavesTheDevice
 
 
-def _import_unless_pyplot(load: Callable[..., Any], *args: Any) -> Any:
-    was_loaded = _PYPLOT in sys.modules
-    module = load(*args)
-    if _PYPLOT in sys.modules and not was_loaded:
+def _import_and_stop_at_pyplot(original: Callable[..., Any], *args: Any) -> Any:
+    """Import a module, and stop the hook if that has loaded pyplot, whose functions are then not patched."""
+    had_pyplot = _PYPLOT in sys.modules
+    module = original(*args)
+    if _PYPLOT in sys.modules and not had_pyplot:
         raise LeavesTheDevice
     return module

@@ -1,10 +1,10 @@
-"""The user's random choices, as of an image size, made to fall at one extreme or the other."""
+"""Making the step's random choices, such as that of an image size, fall at one extreme or the other."""
 
-import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ import numpy as np
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.origins import Origin, origin_of
 from lightning_memsize._compat.patching import patches
+from lightning_memsize.rehearsal.loops.frames import caller_frame
 from lightning_memsize.rehearsal.tracing.values import Evaluator
 
+# An extreme is the largest or the smallest result of so many calls.
 _DRAWS = 500
-_FUNCTIONS = {
+_RANDOM_FUNCTIONS = {
     random: ("choice", "randint", "randrange", "uniform", "random"),
     np.random: ("choice", "randint", "uniform", "random", "rand"),
 }
@@ -23,22 +25,30 @@ _NUMBERS = (int, float, np.number)
 
 
 class RandomChoices:
+    """Steers the numbers that the user's code draws from `random` and `numpy.random` to their highest or lowest.
+
+    Draws are high, except inside `lowest`. The evaluator steers torch's draws in the same direction.
+    """
+
     def __init__(self, evaluator: Evaluator) -> None:
-        """The `evaluator` does the same for torch's draws."""
-        self.line = ""
-        """Of the first choice that was made."""
+        self.first_line: str | None = None
+        """The ``file:line`` of the first draw that was steered here."""
         self._evaluator = evaluator
-        self._sites: set[Any] | None = None
+        self._steered_calls: set[tuple[CodeType, int]] | None = None
+        """The places in the code that have drawn in this batch. Before the first batch, none is steered."""
 
     @property
     def has_drawn(self) -> bool:
-        return bool(self.line) or self._evaluator.has_drawn
+        """Whether any draw has been steered so far, here or by the evaluator."""
+        return self.first_line is not None or self._evaluator.has_drawn
 
     def start_batch(self) -> None:
-        self._sites = set()
+        """Steer the next draw of every place in the code."""
+        self._steered_calls = set()
 
     @contextmanager
-    def low(self) -> Iterator[None]:
+    def lowest(self) -> Iterator[None]:
+        """Inside this, draws give their lowest result."""
         self._evaluator.draws_high = False
         try:
             yield
@@ -46,27 +56,45 @@ class RandomChoices:
             self._evaluator.draws_high = True
 
     def installed(self) -> AbstractContextManager[None]:
-        return patches(
-            Effect.RANDOM_CHOICES, {(module, name): self._draw for module in _FUNCTIONS for name in _FUNCTIONS[module]}
-        )
+        """Return a context inside which the random functions are replaced."""
+        replacements: dict[tuple[Any, str], Callable[..., Any]] = {}
+        for module, names in _RANDOM_FUNCTIONS.items():
+            for name in names:
+                replacements[module, name] = self._draw
+        return patches(Effect.RANDOM_CHOICES, replacements)
 
-    def _draw(self, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Only a line's first draw in each batch is steered, so that a loop which waits for another one ends."""
-        value, frame = draw(*args, **kwargs), inspect.currentframe()
-        frame = frame and frame.f_back and frame.f_back.f_back
-        if self._sites is None or frame is None or origin_of(frame.f_code.co_filename) is not Origin.USER:
+    def _draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        value = original(*args, **kwargs)
+        # One frame up is the patch, and the next is its caller.
+        caller = caller_frame(2)
+        if self._steered_calls is None or caller is None:
             return value
-        parts = value if isinstance(value, tuple | list) else [value]
-        site = frame.f_code, frame.f_lasti
-        if site in self._sites or not all(isinstance(part, _NUMBERS) for part in parts):
+        if origin_of(caller.f_code.co_filename) is not Origin.USER or not _is_numeric(value):
             return value
-        self._sites.add(site)
-        self.line = self.line or f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        with suppress(TypeError, ValueError):
-            pick = max if self._evaluator.draws_high else min
-            return pick((draw(*args, **kwargs) for _ in range(_DRAWS)), key=_extent)
-        return value
+        # Only a call's first draw in each batch is steered, so that a loop which waits for another value ends.
+        call = (caller.f_code, caller.f_lasti)
+        if call in self._steered_calls:
+            return value
+        self._steered_calls.add(call)
+        if self.first_line is None:
+            self.first_line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        extreme = max if self._evaluator.draws_high else min
+        try:
+            return extreme((original(*args, **kwargs) for _ in range(_DRAWS)), key=_magnitude)
+        except (TypeError, ValueError):
+            # The choice is also among things that cannot be compared with a number.
+            return value
 
 
-def _extent(value: Any) -> Any:
-    return math.prod(value) if isinstance(value, tuple | list) else value
+def _is_numeric(value: Any) -> bool:
+    """Return whether a value is a number, or a list or tuple of numbers."""
+    if isinstance(value, tuple | list):
+        return all(isinstance(part, _NUMBERS) for part in value)
+    return isinstance(value, _NUMBERS)
+
+
+def _magnitude(value: Any) -> Any:
+    """Return a number as it is, and the product of several, such as a height and a width."""
+    if isinstance(value, tuple | list):
+        return math.prod(value)
+    return value

@@ -1,0 +1,17 @@
+"""Finding the code that has called one of the rehearsal's replacements."""
+
+import inspect
+from types import FrameType
+
+
+def caller_frame(depth: int) -> FrameType | None:
+    """Return the frame that is `depth` calls above the function that asks, or None if the stack is not that deep.
+
+    A depth of 1 gives that function's own caller. Moving a call of `caller_frame` into a helper changes its result.
+    """
+    frame = inspect.currentframe()
+    for _ in range(depth + 1):
+        if frame is None:
+            return None
+        frame = frame.f_back
+    return frame
