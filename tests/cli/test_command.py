@@ -109,8 +109,23 @@ def test_scripts_own_arguments_may_share_our_names(command):
     assert "go before" not in err
 
 
-def test_our_option_after_the_script_gets_a_hint(command):
-    assert "passing --gpu to the script" in command("", arguments=["--gpu=H100"])[2]
+def test_an_option_that_lightning_cli_declares_gets_no_hint(command):
+    body = """
+        from lightning.pytorch.cli import LightningCLI
+        class CLI(LightningCLI):
+            def add_arguments_to_parser(self, parser):
+                parser.add_argument("--batch_size", type=int, default=8)
+        CLI(Model, Data, seed_everything_default=False, run=False)
+    """
+    err = command(body, arguments=["--batch_size", "5"])[2]
+    assert ("ended without calling" in err, "go before" in err) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "body", ["", "import argparse\nargparse.ArgumentParser().parse_args([])", "pl.Trainer(accelerator='tpu')"]
+)
+def test_our_option_after_the_script_gets_a_hint(command, body):
+    assert "passing --gpu to the script" in command(body, arguments=["--gpu=H100"])[2]
 
 
 def test_module(capfd, monkeypatch):

@@ -210,6 +210,7 @@ class Interception:
         if os.getpid() != self._process:
             complain(message)
             os._exit(ERROR)
+        self._arguments.hint_at_misplaced()
         _finish(CommandError(message))
 
     @contextmanager
@@ -221,8 +222,10 @@ class Interception:
         try:
             yield
         except CommandError as error:
+            self._arguments.hint_at_misplaced()
             _finish(error)
         except Exception as error:
+            self._arguments.hint_at_misplaced()
             if isinstance(error, ValueError) and not self._planning:
                 _finish(CommandError(str(error)))
             traceback.print_exc()
