@@ -127,6 +127,23 @@ train()
     assert (estimate.batch_size, estimate.strategy, estimate.notes) == (256, "DDP x 2", ())
 
 
+def test_a_model_whose_class_is_named_wrapper_is_not_taken_for_one_of_ours(planned):
+    body = """
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(16, 2**16))
+        self.head = torch.nn.Linear(2**16, 1)
+
+net = Wrapper().cuda()
+optimizer = torch.optim.SGD(net.parameters())
+for (x,) in loader():
+    net.head(x.cuda() @ net.weight).sum().backward()
+    optimizer.step()
+"""
+    assert planned(body, "--gpu", "L4").layers[0].parameters == 17 * 2**16 + 1
+
+
 def test_spawn_runs_rank_0(planned):
     body = (
         SET_UP

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
 from lightning_memsize.cli.script.own_loop.batches import LoaderKey
+from lightning_memsize.cli.script.ranks import Wrapper
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.isolation.child import ChildFailed
@@ -27,7 +28,7 @@ from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.options import AttemptOptions, AttemptResult, RehearsalOptions
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 
-_WRAPPERS = ("Wrapper", FABRIC_WRAPPER, "OptimizedModule")
+_WRAPPERS = (FABRIC_WRAPPER, "OptimizedModule")
 _SMALLER = "A loader that the first steps do not use has no larger batches, and is taken to need less than training."
 _TRIED = "A loader that the first steps do not use is taken to run the step's forward pass, without gradients."
 
@@ -184,14 +185,18 @@ def has_weights_on_the_gpu(module: nn.Module) -> bool:
 
 def _models_among(modules: list[nn.Module]) -> list[nn.Module]:
     """Those with weights that are no part of another, out of their wrappers."""
-    modules = [each for each in modules if "training" in vars(each) and not is_a(each, *_WRAPPERS)]
+    modules = [each for each in modules if "training" in vars(each) and not _is_wrapper(each)]
     inner = {id(part) for module in modules for child in module.children() for part in _unwrapped(child)}
     return [each for each in modules if id(each) not in inner and next(each.parameters(), None) is not None]
 
 
+def _is_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, Wrapper) or is_a(module, *_WRAPPERS)
+
+
 def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
     yield module
-    for child in module.children() if is_a(module, *_WRAPPERS) else ():
+    for child in module.children() if _is_wrapper(module) else ():
         yield from _unwrapped(child)
 
 
