@@ -1,4 +1,10 @@
-"""`lightning-memsize train.py`: run a script up to its `fit()`, print the plan, and exit without training."""
+"""`lightning-memsize train.py`: run a script up to where it would train, print the plan, and exit without training.
+
+The command's own process parses the options (`options.py`) and describes the devices (`targets.py`). The script runs in
+a sealed process (`script/`), which makes an estimate for each device and sends those back to be printed (`plan.py`).
+
+This module and what it imports at its top load neither torch nor Lightning, so that `--help` answers at once.
+"""
 
 import signal
 import sys
@@ -15,7 +21,9 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = parse(list(sys.argv[1:] if argv is None else argv))
+    if argv is None:
+        argv = sys.argv[1:]
+    options = parse(list(argv))
     try:
         with exiting_on_signals():
             return _run(options)
@@ -24,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         complain(str(error))
     except Exception:
-        # Python's own status for this is 1, which here means "does not fit".
+        # Python's own status for an uncaught error is 1, which here means "does not fit".
         traceback.print_exc()
     return ERROR
 

@@ -24,18 +24,24 @@ KEEP_WRITES = (
     "The script's writes are thrown away, and programs that it starts can neither see them nor write. "
     "If its set-up must really write, pass --keep-writes."
 )
+"""The hint that follows an error which the script might not have met if its writes had been real."""
 
 
 class CommandError(Exception):
-    """The command cannot go on. The message says why and what to do, so it needs no traceback."""
+    """The command cannot go on. The message says why and what to do, so no traceback is printed."""
 
 
 @dataclass(frozen=True)
 class Options:
+    """The parsed command line. The help texts in `parser` describe the fields, and None leaves one to the script."""
+
     script: str
+    """The script's path, or the name of a module if `module` is set."""
     arguments: list[str]
+    """Everything after the script's name, which is passed on to the script."""
     module: bool
     gpus: list[str]
+    """The names of the devices to plan for, which may include "cpu". The list is empty if none was named."""
     devices: int | None
     num_nodes: int | None
     strategy: str | None
@@ -44,6 +50,7 @@ class Options:
     budget: Budget | None
     stage: Stage | None
     layers: int
+    """The depth of the per-layer table. At depth 0 there is no table."""
     formulas: bool
     advice: bool
     table: bool
@@ -53,16 +60,21 @@ class Options:
 
 
 def parse(argv: list[str]) -> Options:
-    values = vars(parser().parse_args(argv))
-    command = values.pop("command")
+    """Return the options on a command line. After `--help` or a usage error, argparse raises SystemExit."""
+    command_parser = parser()
+    values = vars(command_parser.parse_args(argv))
+    script_and_arguments = values.pop("command")
     # argparse keeps a "--" that stands before a remainder.
-    script, *arguments = (command[1:] if command[:1] == ["--"] else command) or [""]
-    if not script:
-        parser().error("name the training script, as in: lightning-memsize train.py")
+    if script_and_arguments[:1] == ["--"]:
+        script_and_arguments = script_and_arguments[1:]
+    if not script_and_arguments or not script_and_arguments[0]:
+        command_parser.error("name the training script, as in: lightning-memsize train.py")
+    script, *arguments = script_and_arguments
     return Options(script=script, arguments=arguments, **values)
 
 
 def parser() -> argparse.ArgumentParser:
+    """Build the parser of the command line."""
     command = argparse.ArgumentParser(
         prog="lightning-memsize",
         usage="%(prog)s [options] script.py [its arguments]",
@@ -80,7 +92,12 @@ def parser() -> argparse.ArgumentParser:
         help="let the script's set-up really write files (default: its writes are thrown away)",
     )
     command.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
+    _add_what_to_plan_for(command)
+    _add_what_to_show(command)
+    return command
 
+
+def _add_what_to_plan_for(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("what to plan for (default: what the script asks for)").add_argument
     add(
         "--gpu",
@@ -100,14 +117,15 @@ def parser() -> argparse.ArgumentParser:
     add("--budget", metavar="SIZE", type=_budget, help="such as 20GiB or 90%% (default: what the device has free)")
     add("--stage", choices=STAGES, help="the Trainer call to stop at; earlier calls are skipped")
 
+
+def _add_what_to_show(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("what to show").add_argument
-    add("--layers", metavar="DEPTH", type=_depth, default=0, help="a per-layer table, and the largest tensors")
+    add("--layers", metavar="DEPTH", type=_whole_number, default=0, help="a per-layer table, and the largest tensors")
     add("--formulas", action="store_true", help="the rules of thumb, beside the traced peak")
     add("--advice", action="store_true", help="what would save memory, even if the run fits")
     add("--table", action="store_true", help="the largest batch and sample, and the fewest devices, also for one GPU")
-    add("--plot", metavar="FILE", type=_path, help="save a picture of one step (.png, .svg, .pdf)")
+    add("--plot", metavar="FILE", type=_absolute_path, help="save a picture of one step (.png, .svg, .pdf)")
     add("--json", action="store_true", help="print Estimate.to_dict() alone on stdout; a list for several GPUs")
-    return command
 
 
 def _names(text: str) -> list[str]:
@@ -117,14 +135,15 @@ def _names(text: str) -> list[str]:
     return names
 
 
-def _depth(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"needs a whole number, such as 2, and got {text!r}")
     return int(text)
 
 
 def _positive(text: str) -> int:
-    if not (number := _depth(text)):
+    number = _whole_number(text)
+    if number == 0:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return number
 
@@ -136,6 +155,6 @@ def _budget(text: str) -> Budget:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _path(text: str) -> Path:
-    """An absolute path, because the script may change directory."""
+def _absolute_path(text: str) -> Path:
+    """Return the path as an absolute one, because the script may change directory."""
     return Path(text).expanduser().absolute()

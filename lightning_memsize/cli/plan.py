@@ -1,8 +1,12 @@
-"""From a workload for each device to the printed plan and the exit status."""
+"""From a workload for each device to the printed plan and the exit status.
+
+`row_of` runs in the script's sealed process, and the other functions in the command's own.
+"""
 
 import importlib.util
 import json
 from dataclasses import asdict
+from typing import NamedTuple
 
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
@@ -19,7 +23,13 @@ from lightning_memsize.report.printing import show
 from lightning_memsize.report.progress import progress
 from lightning_memsize.result import Estimate
 
-Row = tuple[Estimate, Limits | None]
+
+class Row(NamedTuple):
+    """The plan for one device."""
+
+    estimate: Estimate
+    limits: Limits | None
+    """The largest batch and the other limits. They are searched for only if the table is to be shown."""
 
 
 def check_options(options: Options) -> None:
@@ -37,46 +47,78 @@ def check_options(options: Options) -> None:
         raise CommandError("--plot needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'")
 
 
+def row_of(workload: Workload, options: Options) -> Row:
+    """Make the estimate for the workload's device, with the advice and the limits that the options ask for."""
+    device_name = workload.job.target.name
+    with progress(f"Tracing a step for {device_name}"):
+        job = workload.job
+        if options.batch_size is not None:
+            job = workload.at(options.batch_size)
+        result = evaluate(job, workload.options)
+        estimate = assess(result, workload, _when_to_advise(options)).estimate
+    if not options.table:
+        return Row(estimate, limits=None)
+    if estimate.fits is None:
+        return Row(estimate, Limits())
+    with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
+        return Row(estimate, limits_of(workload, result))
+
+
+def _when_to_advise(options: Options) -> Advice:
+    if options.advice:
+        return "always"
+    if options.table:
+        return "never"
+    return "if_short"
+
+
 def show_plan(rows: list[Row], options: Options) -> int:
     """Print the plan, save its pictures, and return the exit status."""
-    _print(rows, options)
-    _save_pictures([estimate for estimate, _ in rows], options)
-    verdicts = {estimate.fits for estimate, _ in rows}
-    return DOES_NOT_FIT if False in verdicts else ERROR if None in verdicts else FITS
-
-
-def row_of(workload: Workload, options: Options) -> Row:
-    name = workload.job.target.name
-    with progress(f"Tracing a step for {name}"):
-        job = workload.at(options.batch_size) if options.batch_size else workload.job
-        result = evaluate(job, workload.options)
-        advice: Advice = "always" if options.advice else "never" if options.table else "if_short"
-        estimate = assess(result, workload, advice).estimate
-    if not options.table:
-        return estimate, None
-    with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {name}"):
-        return estimate, Limits() if estimate.fits is None else limits_of(workload, result)
-
-
-def _print(rows: list[Row], options: Options) -> None:
-    estimates, limits = [estimate for estimate, _ in rows], [each for _, each in rows if each]
-    if options.json and limits:
-        print(json.dumps([estimate.to_dict() | asdict(each) for estimate, each in zip(estimates, limits, strict=True)]))
-    elif options.json:
-        print(json.dumps(estimates[0].to_dict()))
-    elif limits:
-        show_comparison(estimates, limits, options.layers, options.formulas)
+    estimates = [row.estimate for row in rows]
+    # Either every row has limits, or there is one row and it has none.
+    limits = [row.limits for row in rows if row.limits is not None]
+    if limits:
+        _print_table(estimates, limits, options)
     else:
-        show(estimates[0], options.layers, options.formulas)
+        _print_report(estimates[0], options)
+    _save_pictures(estimates, options)
+    return _exit_status(estimates)
+
+
+def _print_table(estimates: list[Estimate], limits: list[Limits], options: Options) -> None:
+    if options.json:
+        pairs = zip(estimates, limits, strict=True)
+        print(json.dumps([estimate.to_dict() | asdict(device_limits) for estimate, device_limits in pairs]))
+    else:
+        show_comparison(estimates, limits, options.layers, options.formulas)
+
+
+def _print_report(estimate: Estimate, options: Options) -> None:
+    if options.json:
+        print(json.dumps(estimate.to_dict()))
+    else:
+        show(estimate, options.layers, options.formulas)
 
 
 def _save_pictures(estimates: list[Estimate], options: Options) -> None:
+    """Save a picture of each estimate, if `--plot` was given. With several, each file's name ends in its device's."""
     if options.plot is None:
         return
     for estimate in estimates:
-        name = "".join(char if char.isalnum() else "-" for char in estimate.device)
-        path = options.plot if len(estimates) == 1 else options.plot.with_stem(f"{options.plot.stem}-{name}")
+        path = options.plot
+        if len(estimates) > 1:
+            device_name = "".join(char if char.isalnum() else "-" for char in estimate.device)
+            path = path.with_stem(f"{path.stem}-{device_name}")
         try:
             estimate.plot(path)
         except (OSError, ValueError) as error:
             raise CommandError(f"The picture could not be saved as {path}: {error}") from None
+
+
+def _exit_status(estimates: list[Estimate]) -> int:
+    verdicts = {estimate.fits for estimate in estimates}
+    if False in verdicts:
+        return DOES_NOT_FIT
+    if None in verdicts:
+        return ERROR
+    return FITS

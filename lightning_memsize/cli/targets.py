@@ -13,46 +13,75 @@ from lightning_memsize.isolation.channel import in_users_process
 from lightning_memsize.isolation.sealed import run_in_subprocess
 from lightning_memsize.records.target import Target
 
-# A modest card, so that a forgotten --gpu errs towards "does not fit". It has bf16 and flash attention, as larger
-# cards do, so the tensor figures hold for those too.
+# A modest GPU, so that a forgotten --gpu errs towards "does not fit". It has bf16 and flash attention, as larger
+# GPUs do, so the tensor figures hold for those too.
 ASSUMED_GPU = "L4"
-ASSUMED = f"The script asks for a GPU and there is none here, so {ASSUMED_GPU} is assumed. Use --gpu."
-# The variables with which a script may choose its GPU and configure its allocator.
-_GPU_SETTINGS = ("PYTORCH_", "CUDA_")
+ASSUMED_GPU_NOTE = f"The script asks for a GPU and there is none here, so {ASSUMED_GPU} is assumed. Use --gpu."
+# The prefixes of the environment variables with which a script may choose its GPU and configure its allocator.
+_GPU_VARIABLE_PREFIXES = ("PYTORCH_", "CUDA_")
 
 
 class Targets:
-    """Build it in the command's own process, where `torch.cuda` still describes this machine."""
+    """The devices of one run of the script: those that the user has named, and the GPUs that the script will find.
+
+    It must be built in the command's own process, where `torch.cuda` still describes this machine.
+    """
 
     def __init__(self, options: Options, names: list[str]) -> None:
         self.names = names
-        self.real_gpus = torch.cuda.device_count()
-        self.named = [resolved(name) for name in self.names]
-        self.wants_a_gpu = bool(self.named[0].gpu) if self.named else None
-        """None leaves it to the script."""
-        self.shown = self.named[0] if self.wants_a_gpu else resolved("cuda:0" if self.real_gpus else ASSUMED_GPU)
-        self.shown_count = self.real_gpus if not self.named else (options.devices or 1) * bool(self.wants_a_gpu)
+        """The devices as the user has named them. If the list is empty, the script chooses."""
+        self.real_gpu_count = torch.cuda.device_count()
+        self.named = [target_for(name) for name in names]
+        """The target for each of the `names`."""
+
+        self.wants_a_gpu: bool | None = None
+        """Whether the first named device is a GPU, or None if no device was named."""
+        if self.named:
+            self.wants_a_gpu = self.named[0].gpu is not None
+
+        self.shown_gpu = self._gpu_to_show()
+        """The GPU that `torch.cuda` describes to the script. There is one even if the script finds none available."""
+        self.shown_gpu_count = self._count_to_show(options)
+        """How many such GPUs the script finds at its start."""
+
+    def _gpu_to_show(self) -> Target:
+        if self.wants_a_gpu:
+            return self.named[0]
+        if self.real_gpu_count > 0:
+            return target_for("cuda:0")
+        return target_for(ASSUMED_GPU)
+
+    def _count_to_show(self, options: Options) -> int:
+        if self.wants_a_gpu is None:
+            return self.real_gpu_count
+        if self.wants_a_gpu:
+            return options.devices or 1
+        return 0
 
 
-def resolved(device: Device, resident_bytes: int = 0, local_ranks: int = 1) -> Target:
-    """Describe a device. The script's process cannot ask about a GPU, so it has the command's own do that."""
+def target_for(device: Device, resident_bytes: int = 0, local_ranks: int = 1) -> Target:
+    """Describe a device as `resolve_target` does, in the command's process or in the script's.
+
+    The script's process cannot ask about a GPU. It has the command's do that, under the script's environment variables.
+    """
     if device == "cpu":
         return resolve_target(device, resident_bytes, local_ranks)
-    settings = {name: value for name, value in os.environ.items() if name.startswith(_GPU_SETTINGS)}
-    return in_users_process(_resolved_with, settings, device, resident_bytes, local_ranks)
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_GPU_VARIABLE_PREFIXES)}
+    return in_users_process(_resolve_with_variables, variables, device, resident_bytes, local_ranks)
 
 
-def _resolved_with(settings: dict[str, str], device: Device, resident_bytes: int, local_ranks: int) -> Target:
+def _resolve_with_variables(variables: dict[str, str], device: Device, resident_bytes: int, local_ranks: int) -> Target:
     try:
-        with mock.patch.dict(os.environ, settings):
+        with mock.patch.dict(os.environ, variables):
             return run_in_subprocess(partial(resolve_target, device, resident_bytes, local_ranks))
     except ValueError as error:
         raise CommandError(str(error)) from None
 
 
-def distinct(names: list[str]) -> list[str]:
-    """The first spelling of each device."""
-    spellings: dict[object, str] = {}
+def distinct_devices(names: list[str]) -> list[str]:
+    """Return the first name that is given for each device. "l4" and "NVIDIA L4" are one, as are "cuda" and "cuda:0"."""
+    first_names: dict[object, str] = {}
     for name in names:
-        spellings.setdefault(find_gpu(name) or "".join(name.lower().split()).removesuffix(":0"), name)
-    return list(spellings.values())
+        plain_name = "".join(name.lower().split()).removesuffix(":0")
+        first_names.setdefault(find_gpu(name) or plain_name, name)
+    return list(first_names.values())

@@ -9,10 +9,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
-FITS, DOES_NOT_FIT, ERROR = 0, 1, 2
+FITS = 0
+DOES_NOT_FIT = 1
+ERROR = 2
+"""The status after an error, and for a partial estimate that cannot tell whether the run fits."""
 SIGNALLED = 128
 """As in a shell, the status after a signal is this plus the signal's number."""
-_ENDING_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+
+# Windows has no SIGHUP.
+_ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 
 
 @contextmanager
@@ -22,16 +27,20 @@ def exiting_on_signals() -> Iterator[None]:
     def exit_for(number: int, frame: object) -> NoReturn:
         raise SystemExit(SIGNALLED + number)
 
+    may_set_handlers = threading.current_thread() is threading.main_thread()
     with ExitStack() as handlers:
         for number in _ENDING_SIGNALS:
-            if signal.getsignal(number) is signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+            if may_set_handlers and signal.getsignal(number) is signal.SIG_DFL:
                 handlers.callback(signal.signal, number, signal.SIG_DFL)
                 signal.signal(number, exit_for)
         yield
 
 
 def reset_signals() -> None:
-    """In the script's process, stop ignoring the signals that the command handles. Workers are ended with them."""
+    """In the script's process, stop ignoring the signals that the command handles.
+
+    A sealed process starts out ignoring them, but a script ends its workers with these signals.
+    """
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in _ENDING_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -50,4 +59,5 @@ def print_to_stderr() -> None:
 
 
 def complain(message: str) -> None:
+    """Print a message on stderr, after the command's name."""
     print(f"lightning-memsize: {message}", file=sys.stderr)

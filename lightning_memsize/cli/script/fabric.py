@@ -1,4 +1,8 @@
-"""A script's Fabric on the planned hardware. Its own strategies run, on the ranks and the GPU that it is shown."""
+"""A script's Fabric on the planned hardware.
+
+Unlike a Trainer, a Fabric keeps its real strategy, which runs on the fake ranks and the fake GPU. The training loop is
+the script's own, and is found like any other.
+"""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -12,52 +16,29 @@ from lightning_memsize._compat.lightning_script import (
     hardware_arguments_rewritten,
 )
 from lightning_memsize._compat.patching import Patch, ignore, patch
-from lightning_memsize.cli.script.hardware import Hardware
+from lightning_memsize.cli.script.hardware import Arguments, Hardware
 from lightning_memsize.cli.script.run import ScriptRun
 from lightning_memsize.isolation import seal
-
-Arguments = dict[str, Any]
-
-
-def _skip_load(*args: Any, **kwargs: Any) -> Arguments:
-    """Leave a checkpoint unread. What the script computes without it is made up."""
-    seal.end_real_writes()
-    return {}
 
 
 @contextmanager
 def planned_fabric(
-    package: ModuleType, run: ScriptRun, read: Callable[[Arguments], Hardware], *, on_a_gpu: bool | None
+    package: ModuleType, run: ScriptRun, read_hardware: Callable[[Arguments], Hardware], *, on_a_gpu: bool | None
 ) -> Iterator[None]:
-    """`on_a_gpu` is None to leave that to the script."""
-    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    """Inside this, a Fabric of this package gets the planned hardware, and neither launches, loads, saves nor logs.
+
+    If `on_a_gpu` is None, the script's own arguments decide between a GPU and the CPU.
+    """
 
     def rewrite(arguments: Arguments) -> Arguments:
-        hardware = read(arguments)
-        strategy, precision = hardware.strategy, hardware.precision
-        has_a_gpu = hardware.device not in ("cpu", "mps") if on_a_gpu is None else on_a_gpu
-        run.gpu.show(hardware.devices * has_a_gpu)
-        if "deepspeed" in str(strategy).lower():
-            # Its engine is modelled, and casts the whole model.
-            run.ranks.decided = hardware.parallelism
-            half = run.ranks.decided.zero and run.ranks.decided.zero.precision
-            strategy, precision = "ddp", half or str(precision or "32-true").replace("mixed", "true")
-        return {
-            **arguments,
-            "accelerator": "cuda" if has_a_gpu else "cpu",
-            "devices": hardware.devices,
-            "num_nodes": hardware.num_nodes,
-            "strategy": strategy,
-            "precision": precision,
-            "plugins": [environments.LightningEnvironment(), *filter(None, [hardware.precision_plugin])],
-        }
+        return arguments | _planned_arguments(read_hardware(arguments), package, run, on_a_gpu)
 
-    def build(construct: Callable[..., None], fabric: Any, /, *args: Any, **kwargs: Any) -> None:
-        construct(fabric, *args, **kwargs)
+    def init_fabric(original: Callable[..., None], fabric: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(fabric, *args, **kwargs)
         run.fabric_strategy = fabric.strategy
 
     replacements: dict[str, Callable[..., Any]] = {
-        "__init__": build,
+        "__init__": init_fabric,
         "save": ignore,
         "load_raw": _skip_load,
         "load": _skip_load,
@@ -70,3 +51,52 @@ def planned_fabric(
         for name, replacement in replacements.items():
             stack.enter_context(patch(Effect.SCRIPT_TRAINER, package.Fabric, name, replacement))
         yield
+
+
+def _planned_arguments(hardware: Hardware, package: ModuleType, run: ScriptRun, on_a_gpu: bool | None) -> Arguments:
+    """Return the hardware arguments to build a Fabric with, and have the `run` show it the GPUs that it needs."""
+    if on_a_gpu is None:
+        on_a_gpu = hardware.device not in ("cpu", "mps")
+    if on_a_gpu:
+        run.gpus.show(hardware.devices)
+
+    strategy = hardware.strategy
+    precision = hardware.precision
+    if _is_deepspeed(strategy, package):
+        # DeepSpeed's engine is modelled and not run, so DDP stands in for it.
+        run.ranks.deepspeed_parallelism = hardware.parallelism
+        strategy = "ddp"
+        precision = _precision_under_deepspeed(hardware)
+
+    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
+    plugins = [environments.LightningEnvironment()]
+    if hardware.precision_plugin is not None:
+        plugins.append(hardware.precision_plugin)
+    return {
+        "accelerator": "cuda" if on_a_gpu else "cpu",
+        "devices": hardware.devices,
+        "num_nodes": hardware.num_nodes,
+        "strategy": strategy,
+        "precision": precision,
+        "plugins": plugins,
+    }
+
+
+def _is_deepspeed(strategy: Any, package: ModuleType) -> bool:
+    if isinstance(strategy, str):
+        return "deepspeed" in strategy
+    return isinstance(strategy, package.strategies.DeepSpeedStrategy)
+
+
+def _precision_under_deepspeed(hardware: Hardware) -> str:
+    """Return the precision that does to the weights what DeepSpeed's engine does, which casts the whole model."""
+    zero = hardware.parallelism.zero
+    if zero is not None and zero.precision:
+        return zero.precision
+    return str(hardware.precision or "32-true").replace("mixed", "true")
+
+
+def _skip_load(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Leave a checkpoint unread. What the script computes without it is made up, so no later write may last."""
+    seal.end_real_writes()
+    return {}

@@ -1,14 +1,10 @@
-"""One run of a script: nothing in it really trains, and it is stopped where a loop of its own begins."""
+"""One run of a script: nothing in it really trains, and it is paused where a loop of its own begins."""
 
 import gc
 import os
-import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,259 +16,245 @@ from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.patching import patch, patches
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
-from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderIterator, LoaderKey, key_of, profile_from
+from lightning_memsize.cli.script.own_loop.finder import LoopFinder, NewFork
+from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION, LoaderIterator
 from lightning_memsize.cli.script.own_loop.loop import OwnLoopRehearsal
-from lightning_memsize.cli.script.own_loop.start import LoopStart, modules_and_loaders
+from lightning_memsize.cli.script.own_loop.start import LoopStart
 from lightning_memsize.cli.script.ranks import ScriptRanks
 from lightning_memsize.cli.script.set_up_mode import SetUpMode
-from lightning_memsize.cli.script.stored_weights import stored_weights
-from lightning_memsize.inputs.data.loader_profile import LoaderProfile
-from lightning_memsize.inputs.strategies import ddp_of
+from lightning_memsize.cli.script.stored_weights import guarded_loading_and_saving
 from lightning_memsize.isolation import seal
-from lightning_memsize.isolation.forking import Forked
 from lightning_memsize.isolation.sealed import settle_inner_fork
 from lightning_memsize.isolation.state import flags
-from lightning_memsize.memory.trace_reading import net_effect
-from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.target import Target
-from lightning_memsize.records.trace import Alloc, Block
+from lightning_memsize.records.trace import Block
 from lightning_memsize.rehearsal.attempt import faked_device, rehearsing
 from lightning_memsize.rehearsal.fake_gpu import Properties, VisibleGpus
 
-# Each costs a fork. From then on only a backward stops the script.
-_MOST_PROBES = 12
-
 
 class ScriptRun:
+    """The context in which a script runs: a fake GPU, fake ranks, and hooks on all that training consists of.
+
+    The hooks are on iterating over a DataLoader, calling a module, backward and an optimizer's step. What they do
+    depends on the process:
+
+    - In the script's own process they keep the set-up from training. Backward and optimizer steps run on hollow
+      tensors, and so change no real weight. Wherever a training loop might begin, they pause the script and let the
+      `LoopFinder` check.
+    - A fork that the finder has made goes on with the script from such a pause. There `_resume_in_fork` swaps the
+      set-up's modes for a rehearsal's, and the hooks pass batches and backward on to `rehearsal`.
+    - In any other thread or process, backward or an optimizer's step ends the script, through `on_out_of_reach`.
+
+    The docstring of `own_loop` draws the path from a pause to a fork.
+    """
+
     def __init__(
         self,
         target: Target,
-        gpus: int,
+        gpu_count: int,
         world_size: int | None,
+        *,
         on_loop: Callable[[LoopStart], NoReturn],
-        on_stray: Callable[[str], NoReturn],
+        on_out_of_reach: Callable[[str], NoReturn],
     ) -> None:
-        """The script sees `gpus` cards like the target. `on_stray` is told where it trains, if that is out of reach."""
-        self.target, self.gpu, self.mode = target, VisibleGpus(gpus), SetUpMode(target)
-        self.ranks = ScriptRanks(world_size, self.gpu, self.mode.context.ledger)
+        """The script finds `gpu_count` GPUs like the target. A `world_size` that is not None overrules its own.
+
+        `on_loop` must plan the script's own loop, once that has been found. `on_out_of_reach` is told where the script
+        is about to train, if it cannot be planned there.
+        """
+        self.target = target
+        self.gpus = VisibleGpus(gpu_count)
+        self.mode = SetUpMode(target)
+        self.ranks = ScriptRanks(world_size, self.gpus, self.mode.context.ledger)
         self.fabric_strategy: Any = None
-        self.has_a_trainer = False
-        """A Lightning Trainer is at work or will be, so the script has no loop to look for."""
-        self.loop: OwnLoopRehearsal | None = None
-        """Set in a fork."""
-        self._on_loop, self._on_stray = on_loop, on_stray
-        self._home = os.getpid(), threading.get_ident()
-        self._all, self._set_up, self._stepping = ExitStack(), ExitStack(), ExitStack()
-        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self._profiles: dict[LoaderKey, tuple[Any, LoaderProfile | None]] = {}
-        self._probed: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
-        self._probes = 0
-        self._is_stopped = False
+        """The strategy of the latest Fabric that the script has built."""
+        self.rehearsal: OwnLoopRehearsal | None = None
+        """The rehearsal that this process was forked for. In the script's own process there is none."""
+        self._finder = LoopFinder(target, self.mode.context, on_loop)
+        self._on_out_of_reach = on_out_of_reach
+        self._process_id = os.getpid()
+        self._thread_id = threading.get_ident()
+        self._whole_run = ExitStack()
+        """Everything that `close` undoes, with `_device_layers` among it."""
+        self._device_layers = ExitStack()
+        """The fake GPU and the modes of the set-up, which a fork replaces."""
+        self._optimizer_step = ExitStack()
+        """What keeps the running optimizer step from having an effect."""
 
     def __enter__(self) -> "ScriptRun":
-        gpu, mode = self.target.gpu, self.mode
-        assert gpu is not None
-        guards: dict[tuple[Any, str], Callable[..., Any]] = {
+        hooks: dict[tuple[Any, str], Callable[..., Any]] = {
             backward_entry(): self._run_backward,
             (torch.Tensor, "backward"): self._before_backward,
             (torch.autograd, "backward"): self._before_backward,
-            (torch.optim.Optimizer, "__init__"): self._note_optimizer,
+            (torch.optim.Optimizer, "__init__"): self._init_optimizer,
             (DataLoader, "__iter__"): self._iterate,
         }
-        for lasting in (
-            patches(Effect.SCRIPT_LOOP, guards),
-            self.ranks.installed(),
-            stored_weights(),
-            self._set_up,
-        ):
-            self._all.enter_context(lasting)
-        for layer in (
-            without_driver(Properties(gpu), 0),
-            faked_device(mode.context, mode.device_mode, mode.autocast),
-            self.gpu.installed(),
-        ):
-            self._set_up.enter_context(layer)
-        self._set_up.enter_context(patch(Effect.SCRIPT_LOOP, torch.nn.Module, "__call__", self._call))
-        self._set_up.enter_context(torch.compiler.set_stance("force_eager"))
-        self._all.enter_context(register_optimizer_step_pre_hook(self._before_update))
-        self._all.enter_context(register_optimizer_step_post_hook(lambda *_: self._stepping.close()))
-        self._set_up.enter_context(mode)
+        self._whole_run.enter_context(patches(Effect.SCRIPT_LOOP, hooks))
+        self._whole_run.enter_context(self.ranks.installed())
+        self._whole_run.enter_context(guarded_loading_and_saving())
+        self._whole_run.enter_context(self._device_layers)
+        self._whole_run.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
+        self._whole_run.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
+        self._enter_set_up_layers()
         return self
+
+    def _enter_set_up_layers(self) -> None:
+        assert self.target.gpu is not None
+        layers = self._device_layers
+        layers.enter_context(without_driver(Properties(self.target.gpu), 0))
+        layers.enter_context(faked_device(self.mode.context, self.mode.device_mode, self.mode.autocast))
+        layers.enter_context(self.gpus.installed())
+        layers.enter_context(patch(Effect.SCRIPT_LOOP, torch.nn.Module, "__call__", self._call_module))
+        layers.enter_context(torch.compiler.set_stance("force_eager"))
+        layers.enter_context(self.mode)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
-        """Take the set-up's machinery off, before a rehearsal puts its own on. What is on the card stays hollow."""
+        """Undo every patch and mode, before a rehearsal puts on its own. What is on the fake GPU stays hollow."""
         self.mode.is_off = True
-        self._all.close()
+        self._whole_run.close()
         forget_default_device()
 
-    def go_on_in_a_fork(self) -> None:
-        """Treat this fork as the script's own process, in which no loop is looked for."""
-        self._home = os.getpid(), threading.get_ident()
-        self.has_a_trainer = True
+    def expect_a_trainer(self) -> None:
+        """Stop looking for a loop of the script's own, since a Lightning Trainer is at work."""
+        self._finder.expects_a_trainer = True
 
-    def on_the_gpu(self) -> tuple[Block, ...]:
+    def adopt_this_process(self) -> None:
+        """Treat the calling process and thread as the script's own, as in a fork that looks ahead."""
+        self._process_id = os.getpid()
+        self._thread_id = threading.get_ident()
+
+    def blocks_on_the_gpu(self) -> tuple[Block, ...]:
+        """Return what the script holds on the GPU, once its garbage and the libraries' workspaces are freed."""
         gc.collect()
         self.mode.context.drop_workspaces()
-        return tuple(event.block for event in net_effect(self.mode.context.ledger.events) if type(event) is Alloc)
+        return tuple(lasting_blocks(self.mode.context.ledger.events))
 
     @property
-    def parallelism(self) -> Parallelism:
-        """Several ranks with no wrapper around the model are taken to reduce their gradients as DDP does."""
-        ranks = self.ranks
-        plain = replace(ddp_of({}, ranks.world_size), has_own_stream=False) if ranks.world_size > 1 else Parallelism()
-        return ranks.decided or ranks.parallelism or plain
-
-    def _note_optimizer(self, construct: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        construct(optimizer, *args, **kwargs)
-        self._optimizers.append(weakref.ref(optimizer))
-
-    def _living_optimizers(self) -> list[Any]:
-        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+    def _is_scripts_own_thread(self) -> bool:
+        return os.getpid() == self._process_id and threading.get_ident() == self._thread_id
 
     @property
-    def _is_at_home(self) -> bool:
-        return (os.getpid(), threading.get_ident()) == self._home
+    def _is_looking_for_a_loop(self) -> bool:
+        """Whether the running code is the script's set-up, which may still come to a loop of its own."""
+        if self.rehearsal is not None or self._finder.expects_a_trainer:
+            return False
+        is_our_own_work = self._finder.is_checking or self.mode.is_hollowing or flags.rehearsing
+        return not is_our_own_work and self._is_scripts_own_thread
 
-    @property
-    def _is_looking(self) -> bool:
-        is_busy = self.loop or self.has_a_trainer or self._is_stopped or self.mode.is_hollowing or flags.rehearsing
-        return not is_busy and self._is_at_home
+    # The hooks.
 
-    @property
-    def _may_be_training(self) -> bool:
-        return (
-            self._is_looking
-            and self._probes < _MOST_PROBES
-            and torch.is_grad_enabled()
-            and bool(self._living_optimizers())
-        )
+    def _init_optimizer(self, original: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._finder.add_optimizer(optimizer)
 
     def _iterate(self, original: Callable[..., Any], loader: DataLoader) -> Any:
-        is_ours = self._is_looking or (self.loop and not self.loop.is_scanning)
-        return (
-            LoaderIterator(loader, original, self._fetch)
-            if is_ours
-            else original(copy_loader(loader, pin_memory=False))
-        )
+        """Stand in for `DataLoader.__iter__`. The iterator asks `_fetch` for its batches, if they may be a loop's."""
+        is_for_rehearsed_loop = self.rehearsal is not None and not self.rehearsal.is_scanning
+        if is_for_rehearsed_loop or self._is_looking_for_a_loop:
+            return LoaderIterator(loader, original, self._fetch)
+        return original(copy_loader(loader, pin_memory=False))
 
-    def _fetch(self, each: LoaderIterator) -> Any:
-        if each not in self._probed and self._may_be_training:
-            self._probed.add(each)
-            self._stop(each.loader)
-        if self.loop:
-            return self.loop.fetch(each)
-        if not each.count:
-            each.work_at_start = self.mode.hollow_calls
-        elif each.count >= PASS_BATCHES and self.mode.hollow_calls > each.work_at_start:
+    def _fetch(self, iterator: LoaderIterator) -> Any:
+        """Return the next batch of a pass over a loader. The script is paused at most once in each pass."""
+        if not iterator.was_checked and self._is_looking_for_a_loop and self._finder.is_worth_checking():
+            iterator.was_checked = True
+            self._pause(iterator.loader)
+        # This may be a fork by now.
+        if self.rehearsal is not None:
+            return self.rehearsal.fetch(iterator)
+
+        if iterator.batch_count == 0:
+            iterator.work_at_start = self.mode.hollow_module_calls
+        runs_a_hollow_model = self.mode.hollow_module_calls > iterator.work_at_start
+        if runs_a_hollow_model and iterator.batch_count >= BATCHES_PER_EVALUATION:
+            # The results of this pass are made up, so the rest of it would only take time.
             raise StopIteration
-        return each.next_real()
+        return iterator.next_real_batch()
 
-    def _call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_at_home or flags.rehearsing:
+    def _call_module(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `Module.__call__` during the set-up. A loop without a DataLoader begins with such a call."""
+        if not self._is_scripts_own_thread or flags.rehearsing:
             return original(module, *args, **kwargs)
-        if self._may_be_training and any(weight.requires_grad for weight in module.parameters()):
-            self._stop()
-        return self.mode.call(original, module, *args, **kwargs)
+        may_begin_a_loop = self._is_looking_for_a_loop and self._finder.is_worth_checking()
+        if may_begin_a_loop and any(weight.requires_grad for weight in module.parameters()):
+            self._pause()
+        return self.mode.call_module(original, module, *args, **kwargs)
 
     def _before_backward(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Above torch's function modes, where one can still be put on."""
-        if self._is_looking:
-            self._stop(is_training=True)
+        """Pause at a backward that no earlier pause has explained, as in a loop without an optimizer.
+
+        This hook is above torch's function modes, where a fork can still put on one of its own. `_run_backward` is not.
+        """
+        if self._is_looking_for_a_loop:
+            self._pause(is_at_backward=True)
         return original(*args, **kwargs)
 
     def _run_backward(self, engine: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.loop:
-            return self.loop.backward(engine, *args, **kwargs)
+        if self.rehearsal is not None:
+            return self.rehearsal.backward(engine, *args, **kwargs)
         with self._without_effect():
             return engine(*args, **kwargs)
 
-    def _before_update(self, *args: Any) -> None:
-        if not self.loop:
-            self._stepping.enter_context(self._without_effect())
+    def _before_optimizer_step(self, *hook_arguments: Any) -> None:
+        if self.rehearsal is None:
+            self._optimizer_step.enter_context(self._without_effect())
+
+    def _after_optimizer_step(self, *hook_arguments: Any) -> None:
+        self._optimizer_step.close()
 
     @contextmanager
     def _without_effect(self) -> Iterator[None]:
-        if flags.rehearsing:  # The script asks for an estimate itself.
+        """Run a backward or an optimizer step of the set-up on hollow tensors, so that it trains nothing."""
+        if flags.rehearsing:
+            # The script has asked for an estimate itself, and this is that estimate's rehearsal.
             yield
             return
-        if not self._is_at_home:
-            self._on_stray("another thread" if os.getpid() == self._home[0] else "another process")
+        if os.getpid() != self._process_id:
+            self._on_out_of_reach("another process")
+        if threading.get_ident() != self._thread_id:
+            self._on_out_of_reach("another thread")
         seal.end_real_writes()
         with self.mode.hollowing():
             yield
 
-    def _stop(self, loader: DataLoader | None = None, *, is_training: bool = False) -> None:
-        """Plan the loop, if it begins here. This returns in each fork, and if the script is to go on."""
+    # Pausing the script, and resuming it in a fork.
+
+    def _pause(self, loader: DataLoader | None = None, *, is_at_backward: bool = False) -> None:
+        """Have the script's loop planned, if it begins here. `loader` is given if the script is fetching from one.
+
+        In the script's own process this returns only if no loop begins here. It also returns in each fork that is made
+        meanwhile, with `rehearsal` set.
+        """
         if not hasattr(os, "fork"):
-            self._on_stray("a loop of its own, which takes a fork to plan, as on Linux, WSL and macOS")
-        self._is_stopped, self._probes = True, self._probes + 1
-        gc.collect()
-        objects = modules_and_loaders()
-        stop = None
-        try:
-            with self.mode.context.uncounted():
-                stop = LoopStart(
-                    objects,
-                    self._scan(loader, objects),
-                    None if loader is None else key_of(loader),
-                    self.fabric_strategy,
-                )
-                del objects
-                outcome = stop.probe(self.target, self.parallelism).outcome
-                if outcome == "trains" or (is_training and outcome == "not yet"):
-                    self._on_loop(stop)
-            self.has_a_trainer = outcome == "trainer"
-        except Forked as child:
-            assert stop is not None
-            forked = child.with_traceback(None)
-        else:
-            return
-        finally:
-            self._is_stopped = False
-        self._go_on(stop, forked)
+            self._on_out_of_reach("a loop of its own, which takes a fork to plan, as on Linux, WSL and macOS")
+        fork = self._finder.check(loader, self.ranks.parallelism, self.fabric_strategy, is_at_backward=is_at_backward)
+        if fork is not None:
+            self._resume_in_fork(fork)
 
-    def _scan(self, first: DataLoader | None, objects: list[Any]) -> dict[LoaderKey, LoaderProfile]:
-        loaders = [each for each in (first, *objects) if isinstance(each, DataLoader) and "dataset" in vars(each)]
-        for loader in loaders:
-            if key_of(loader) not in self._profiles:
-                self._profiles[key_of(loader)] = loader.dataset, profile_from(loader)
-        profiles = {key: self._profiles[key][1] for key in map(key_of, loaders)}
-        return {key: profile for key, profile in profiles.items() if profile}
-
-    def _go_on(self, stop: LoopStart, child: Forked) -> None:
-        """In a fork: swap the set-up's machinery for a rehearsal's."""
-        assert stop.request is not None
-        grad_enabled = torch.is_grad_enabled()
-        self.mode.context.drop_workspaces()  # The rehearsal makes those of its own card.
-        loop = self.loop = OwnLoopRehearsal(stop, self.mode.context.ledger, self.ranks, self._living_optimizers)
+    def _resume_in_fork(self, fork: NewFork) -> None:
+        """Swap the set-up's fake GPU and modes for those of a rehearsal, for as long as this process lives."""
+        grad_was_enabled = torch.is_grad_enabled()
+        # The rehearsal makes the workspaces of its own GPU, which may be another.
+        self.mode.context.drop_workspaces()
+        ledger = self.mode.context.ledger
+        self.rehearsal = OwnLoopRehearsal(fork.start, fork.request, ledger, self.ranks, self._finder.living_optimizers)
         try:
-            settle_inner_fork(child)
+            settle_inner_fork(fork.forked)
             seal.end_access()
             self.mode.is_off = True
-            self._set_up.close()
-            gpu = stop.request.job.target.gpu or self.target.gpu
+            layers = self._device_layers
+            layers.close()
+            gpu = fork.request.job.target.gpu or self.target.gpu
             assert gpu is not None
-            self._set_up.enter_context(without_driver(Properties(gpu), self.gpu.count))
-            self._set_up.enter_context(self.gpu.installed())
-            self._set_up.enter_context(rehearsing())
-            loop.start()
-            torch.set_grad_enabled(grad_enabled)
+            layers.enter_context(without_driver(Properties(gpu), self.gpus.count))
+            layers.enter_context(self.gpus.installed())
+            layers.enter_context(rehearsing())
+            self.rehearsal.begin()
+            # `rehearsing` has turned gradients on.
+            torch.set_grad_enabled(grad_was_enabled)
         except BaseException as error:
-            loop.end(error)
-
-
-def set_environment(devices: int | None, world_size: int | None) -> None:
-    """Set the script's variables, and with a number of devices those of torchrun too. Effect.SCRIPT_ENVIRONMENT."""
-    paths = [str(Path(__file__).with_name("children")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    values = {"WANDB_MODE": "disabled", "PYTHONPATH": os.pathsep.join(paths)}
-    if world_size:
-        values |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(devices or 1)}
-        values |= {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
-    # Xet downloads from Rust, which cannot follow a diverted write. Lightning may have imported the hub already.
-    values["HF_HUB_DISABLE_XET"] = "1"
-    if hub_settings := sys.modules.get("huggingface_hub.constants"):
-        vars(hub_settings)["HF_HUB_DISABLE_XET"] = True
-    os.environ.update(values)
+            self.rehearsal.end(error)

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,93 +28,128 @@ from lightning_memsize.rehearsal.tracing.hollow import forget_blanks, is_hollow
 from lightning_memsize.rehearsal.tracing.recorder import Recorder
 from lightning_memsize.units import MIB
 
-REAL_WEIGHT_BYTES = 256 * MIB
-"""The layers that a script builds get real weights until they have this much in all, and hollow ones from then on."""
-_SMALL_BYTES = 64 * 1024
-_HOST = ("cpu", "meta")
+# The layers that a script builds get real weights until they have this much in all, and hollow ones from then on.
+_REAL_WEIGHT_BYTES = 256 * MIB
+# A tensor of a layer that is no larger than this is real even then.
+_SMALL_TENSOR_BYTES = 64 * 1024
+_HOST_DEVICE_TYPES = ("cpu", "meta")
+_PLAIN_TYPES = (Tensor, int, float, bool, str, type(None))
 
 
-class _Patient(Watchdog):
-    """Setting up may take as long as it would without us."""
+class _UnlimitedWatchdog(Watchdog):
+    """A watchdog that counts no ops, since setting up may take as long as it would without the command."""
 
     def count_op(self) -> None:
         pass
 
 
 class SetUpMode(TorchFunctionMode):
-    """Lets calls on real tensors through, and hands the others to the recorder."""
+    """The function mode of a script's set-up, which lets calls on real tensors through and makes the others hollow.
+
+    A set-up reads real data and may branch on its values, so tensors on the host stay real. A call runs under
+    `hollowing`, that is under the recorder and the device mode of a rehearsal, in three cases: it puts a tensor on the
+    GPU, one of its arguments is hollow already, or it allocates a layer's weight after the layers have taken 256 MiB.
+    The ledger of `context` therefore holds whatever the script has on the GPU when it comes to train.
+    """
 
     def __init__(self, target: Target) -> None:
         super().__init__()
-        context = self.context = TraceContext(target, torch.device("cuda", 0), ignore, thresholds_pass=True)
-        context.hollowing, context.ledger.category = self.hollowing, "buffers"
+        self.context = TraceContext(target, torch.device("cuda", 0), ignore, thresholds_pass=True)
+        self.context.hollowing = self.hollowing
+        self.context.ledger.category = "buffers"
         # Unlike Lightning, a script does not empty the cache once it is set up. The replay would, if it found no mark.
-        context.ledger.events += [Phase(SETUP), EmptyCache()]
-        self.device_mode, self._recorder = DeviceMode(context), Recorder(context, _Patient())
-        self.autocast = CudaAutocast(target.torch_version, context.on_target)
+        self.context.ledger.events += [Phase(SETUP), EmptyCache()]
+        self.device_mode = DeviceMode(self.context)
+        self._recorder = Recorder(self.context, _UnlimitedWatchdog())
+        self.autocast = CudaAutocast(target.torch_version, self.context.on_target)
+
         self.is_hollowing = False
-        self.hollow_calls = 0
-        """Of modules whose weights are hollow."""
-        self.is_off = False
+        """The running code is inside `hollowing`."""
         self.has_hollowed = False
+        """Some code has been inside `hollowing`. Until then no tensor is hollow, and none need be checked."""
+        self.is_off = False
+        """The set-up is over, and every call is let through."""
+        self.hollow_module_calls = 0
+        """How often the script has called a module whose weights are hollow."""
         self._weight_bytes = 0
-        self._calls: Counter[Any] = Counter()
-        self._outputs: dict[Any, Any] = {}
+        """The total size of what the constructors of layers have asked for on the host."""
+        self._call_counts: Counter[Any] = Counter()
+        self._remembered_outputs: dict[Any, Any] = {}
+        """The outputs of a repeated call by its `_call_key`, with a `_TensorSpec` in place of each tensor."""
 
     @property
     def _stands_aside(self) -> bool:
+        """Whether calls are to be let through, because the set-up is over or a recorder is at work already."""
         return self.is_hollowing or self.is_off or flags.rehearsing
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._stands_aside:
             return function(*args, **kwargs)
-        if self._concerns_the_gpu(function, args, kwargs):
+        if self._must_be_hollow(function, args, kwargs):
             with self.hollowing():
                 return function(*args, **kwargs)
-        if function is torch.empty and self._is_too_much(args, kwargs):
+        if function is torch.empty and self._is_weight_beyond_the_limit(args, kwargs):
             with self.hollowing():
-                forget_blanks(weight := function(*args, **kwargs))
+                weight = function(*args, **kwargs)
+                forget_blanks(weight)
             return weight
+        # Pinning memory would need the driver.
         if function is Tensor.pin_memory:
             return args[0]
         kwargs.pop("pin_memory", None)
         return function(*args, **kwargs)
 
-    def _concerns_the_gpu(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-        if function is Tensor.cuda or (self.has_hollowed and (_any_hollow(args) or _any_hollow(kwargs.values()))):
+    def _must_be_hollow(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+        """Return whether a call has a hollow argument or puts its result on the GPU. This runs for every torch call."""
+        if function is Tensor.cuda:
+            return True
+        if self.has_hollowed and (_any_hollow(args) or _any_hollow(kwargs.values())):
             return True
         if function is torch.device:
             return False
         if function is Tensor.type:
-            return bool((kind := tensor_class_of(next(iter([*args[1:], kwargs.get("dtype")])))) and kind.is_cuda)
-        named: list[Any] = [kwargs.get("device"), *(args[1:2] if function is Tensor.to else ())]
-        if devices := [each for each in named if type(each) in (int, str, torch.device)]:
-            return type(devices[0]) is int or torch.device(devices[0]).type not in _HOST
-        return (function in FACTORIES or function in FROM_DATA) and default_device_type() not in _HOST
+            requested_type = args[1] if len(args) > 1 else kwargs.get("dtype")
+            tensor_class = tensor_class_of(requested_type)
+            return tensor_class is not None and tensor_class.is_cuda
 
-    def _is_too_much(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether this call of `torch.empty` is a layer's, for a weight beyond what the host is asked to hold."""
+        device = kwargs.get("device")
+        if device is None and function is Tensor.to and len(args) > 1:
+            # This may also be a dtype or a tensor, which the tests below pass over.
+            device = args[1]
+        if type(device) is int:
+            return True
+        if type(device) is str or type(device) is torch.device:
+            return torch.device(device).type not in _HOST_DEVICE_TYPES
+
+        uses_default_device = function in FACTORIES or function in FROM_DATA
+        return uses_default_device and default_device_type() not in _HOST_DEVICE_TYPES
+
+    def _is_weight_beyond_the_limit(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Count a call of `torch.empty` if it is for a layer's weight, and return whether that must be hollow."""
+        # One frame up is `__torch_function__`, and the next has called `torch.empty`.
         caller = sys._getframe(2)  # noqa: SLF001
-        if caller.f_code.co_name != "__init__" or not isinstance(caller.f_locals.get("self"), torch.nn.Module):
+        if not _is_constructor_of_a_module(caller):
             return False
-        if torch.device(kwargs.get("device") or default_device_type()).type != "cpu":
+        device = torch.device(kwargs.get("device") or default_device_type())
+        if device.type != "cpu":
             return False
-        options: Any = kwargs | {"device": "meta"}
-        size_bytes = torch.empty(*args, **options).nbytes
+        meta_kwargs: Any = kwargs | {"device": "meta"}
+        size_bytes = torch.empty(*args, **meta_kwargs).nbytes
         self._weight_bytes += size_bytes
-        return size_bytes > _SMALL_BYTES and self._weight_bytes > REAL_WEIGHT_BYTES
+        return size_bytes > _SMALL_TENSOR_BYTES and self._weight_bytes > _REAL_WEIGHT_BYTES
 
     @contextmanager
     def hollowing(self, *, as_the_gpu: bool = False) -> Iterator[None]:
-        """Inside this, every new tensor is hollow. `as_the_gpu` adds its autocast and its choice of kernels."""
+        """Inside this, every new tensor is hollow. `as_the_gpu` adds the GPU's autocast and its choice of kernels."""
         if self._stands_aside:
             yield
             return
         context = self.context
         if not self.has_hollowed:
             preload()
-        self.is_hollowing = self.has_hollowed = True
+        self.has_hollowed = True
+        self.is_hollowing = True
         try:
             with ExitStack() as stack:
                 if as_the_gpu:
@@ -126,42 +162,61 @@ class SetUpMode(TorchFunctionMode):
             self.is_hollowing = False
             context.real_tensors.forget()
 
-    def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a module. If its weights are hollow, what the script writes from here on may be made up."""
-        if self._stands_aside or not (self.has_hollowed and _any_hollow(module.parameters())):
+    def call_module(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a module through `original`, which is torch's `Module.__call__`.
+
+        If the module's weights are hollow, so are its outputs, and what the script writes from here on may be made up.
+        A call without gradients that is like two earlier ones is not run, and gets new tensors of the same shapes: a
+        baseline over hundreds of like batches would take minutes, and show nothing new.
+        """
+        if self._stands_aside or not self.has_hollowed or not _any_hollow(module.parameters()):
             return original(module, *args, **kwargs)
-        self.hollow_calls += 1
+        self.hollow_module_calls += 1
         seal.end_real_writes()
-        key = _key_of(module, (args, kwargs))
-        if key in self._outputs:
+        key = _call_key(module, (args, kwargs))
+        if key in self._remembered_outputs:
             with self.hollowing():
-                outputs = tree_map_only(_Shape, lambda shape: shape.empty(), self._outputs[key])
+                outputs = tree_map_only(_TensorSpec, _TensorSpec.empty, self._remembered_outputs[key])
                 forget_blanks(outputs)
             return outputs
         with self.hollowing(as_the_gpu=True):
             forget_weights(module, self.context)
             outputs = original(module, *args, **kwargs)
-            self._calls[key] += 1
-            # A baseline over hundreds of like batches would take minutes, and show nothing new.
-            if key and self._calls[key] > 1 and _is_plain(outputs):
-                self._outputs[key] = tree_map_only(Tensor, _Shape, outputs)
+            if key is not None:
+                self._call_counts[key] += 1
+                if self._call_counts[key] > 1 and _is_plain(outputs):
+                    self._remembered_outputs[key] = tree_map_only(Tensor, _TensorSpec, outputs)
         return outputs
 
 
-class _Shape:
+class _TensorSpec:
+    """The shape, dtype and device of a tensor, which do not keep the tensor alive."""
+
     def __init__(self, tensor: Tensor) -> None:
-        self._shape, self._options = tensor.shape, {"dtype": tensor.dtype, "device": tensor.device}
+        self._shape = tensor.shape
+        self._dtype = tensor.dtype
+        self._device = tensor.device
 
     def empty(self) -> Tensor:
-        return torch.empty(self._shape, **self._options)  # type: ignore[call-overload]
+        return torch.empty(self._shape, dtype=self._dtype, device=self._device)
+
+
+def _is_constructor_of_a_module(frame: FrameType) -> bool:
+    """Return whether a frame runs an `__init__` whose first argument is an `nn.Module`."""
+    code = frame.f_code
+    if code.co_name != "__init__" or code.co_argcount == 0:
+        return False
+    first_argument = frame.f_locals.get(code.co_varnames[0])
+    return isinstance(first_argument, torch.nn.Module)
 
 
 def _is_plain(value: Any) -> bool:
-    return all(type(leaf) in (Tensor, int, float, bool, str, type(None)) for leaf in tree_leaves(value))
+    """Return whether a value holds nothing but tensors, numbers, strings and None, in any containers."""
+    return all(type(leaf) in _PLAIN_TYPES for leaf in tree_leaves(value))
 
 
-def _key_of(module: torch.nn.Module, arguments: Any) -> Any:
-    """What two calls without gradients share if their outputs are alike. None if that cannot be told."""
+def _call_key(module: torch.nn.Module, arguments: Any) -> Any:
+    """Return a key that two calls without gradients share if their outputs are alike, or None if there is none."""
     if torch.is_grad_enabled() or not _is_plain(arguments):
         return None
     described = tree_map_only(Tensor, lambda tensor: f"{tensor.shape} {tensor.dtype}", arguments)
@@ -169,11 +224,16 @@ def _key_of(module: torch.nn.Module, arguments: Any) -> Any:
 
 
 def _any_hollow(values: Iterable[Any]) -> bool:
-    """Called for every op on real data, so it does without pytree."""
+    """Return whether there is a hollow tensor among the values, or in a list or tuple among them.
+
+    This is called for every op on real data, so it does without pytree, and skips lists that start with a float.
+    """
     for value in values:
         if isinstance(value, Tensor):
             if is_hollow(value):
                 return True
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float) and _any_hollow(value):
-            return True
+        elif isinstance(value, list | tuple) and value:
+            holds_numbers = isinstance(value[0], float)
+            if not holds_numbers and _any_hollow(value):
+                return True
     return False

@@ -15,55 +15,80 @@ from lightning_memsize.isolation.state import flags
 from lightning_memsize.rehearsal.tracing.hollow import is_hollow
 
 
+@contextmanager
+def guarded_loading_and_saving() -> Iterator[None]:
+    """Inside this, `torch.load` can load onto the fake GPU, and nothing hollow is saved by torch or safetensors.
+
+    Accelerate saves nothing at all.
+    """
+    adapters: dict[str, list[Callable[[Any], AbstractContextManager[object]]]] = {
+        "safetensors.torch": [_guard_safetensors],
+        "accelerate.accelerator": [_guard_accelerate],
+    }
+    with (
+        patch(Effect.SCRIPT_GPU, torch, "load", _load),
+        patch(Effect.SCRIPT_FILES, torch, "save", _save_unless_hollow),
+        adapted(adapters),
+    ):
+        yield
+
+
+def _guard_safetensors(module: Any) -> AbstractContextManager[None]:
+    names = ("save_file", "save_model")
+    return patches(Effect.SCRIPT_FILES, {(module, name): _save_unless_hollow for name in names})
+
+
+def _guard_accelerate(module: Any) -> AbstractContextManager[None]:
+    names = ("save", "save_state", "save_model")
+    return patches(Effect.SCRIPT_FILES, {(module.Accelerator, name): ignore for name in names})
+
+
 def _load(original: Callable[..., Any], file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """torch would put the storages on the GPU from C++. Here they are read on the host, and the tensors then moved."""
+    """Stand in for `torch.load`: read every storage on the host, and then move the tensors that belong on the GPU.
+
+    torch would put the storages on the GPU from C++, where the fake GPU does not exist.
+    """
     if callable(map_location) or str(map_location) in ("cpu", "meta"):
         return original(file, map_location, *args, **kwargs)
-    on_the_gpu = set()
+    addresses_for_the_gpu: set[int] = set()
 
-    def place(storage: torch.UntypedStorage, saved: str) -> torch.UntypedStorage:
-        if str(map_location.get(saved, saved) if isinstance(map_location, dict) else map_location or saved) != "cpu":
-            on_the_gpu.add(storage.data_ptr())
+    def keep_on_host(storage: torch.UntypedStorage, saved_device: str) -> torch.UntypedStorage:
+        if _destination(saved_device, map_location) != "cpu":
+            addresses_for_the_gpu.add(storage.data_ptr())
         return storage
 
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cuda() if tensor.untyped_storage().data_ptr() in on_the_gpu else tensor
+    def move_if_due(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.untyped_storage().data_ptr() in addresses_for_the_gpu:
+            return tensor.cuda()
+        return tensor
 
-    loaded = original(file, place, *args, **kwargs)
+    loaded = original(file, keep_on_host, *args, **kwargs)
+    if not addresses_for_the_gpu:
+        return loaded
     if isinstance(loaded, torch.nn.Module):
-        return loaded.cuda() if on_the_gpu else loaded
-    return tree_map_only(torch.Tensor, moved, loaded) if on_the_gpu else loaded
+        return loaded.cuda()
+    return tree_map_only(torch.Tensor, move_if_due, loaded)
 
 
-def _tensors_of(value: Any) -> Iterator[torch.Tensor]:
+def _destination(saved_device: str, map_location: Any) -> str:
+    """Return the name of the device on which `torch.load` would put a storage that was saved from this one."""
+    if isinstance(map_location, dict):
+        return str(map_location.get(saved_device, saved_device))
+    return str(map_location or saved_device)
+
+
+def _save_unless_hollow(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if flags.rehearsing or any(map(is_hollow, _tensors_to_be_saved((args, kwargs)))):
+        return None
+    return original(*args, **kwargs)
+
+
+def _tensors_to_be_saved(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a value, the weights of its modules, and a tensor over each of its storages."""
     yield from tensors_in(value)
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.nn.Module):
             yield from leaf.parameters()
-        elif isinstance(leaf, torch.TypedStorage):  # Which is how pickle saves a tensor.
+        elif isinstance(leaf, torch.TypedStorage):
+            # To pickle a tensor, torch saves its storage.
             yield torch.empty(0, dtype=torch.uint8, device="cpu").set_(leaf.untyped())
-
-
-def _unless_hollow(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    is_hollow_state = flags.rehearsing or any(map(is_hollow, _tensors_of((args, kwargs))))
-    return None if is_hollow_state else original(*args, **kwargs)
-
-
-def _savers(owner: Any, names: tuple[str, ...], replacement: Callable[..., Any]) -> AbstractContextManager[None]:
-    return patches(Effect.SCRIPT_FILES, {(owner, name): replacement for name in names})
-
-
-@contextmanager
-def stored_weights() -> Iterator[None]:
-    savers: dict[str, list[Callable[[Any], AbstractContextManager[object]]]] = {
-        "safetensors.torch": [lambda module: _savers(module, ("save_file", "save_model"), _unless_hollow)],
-        "accelerate.accelerator": [
-            lambda module: _savers(module.Accelerator, ("save", "save_state", "save_model"), ignore)
-        ],
-    }
-    with (
-        patch(Effect.SCRIPT_GPU, torch, "load", _load),
-        patch(Effect.SCRIPT_FILES, torch, "save", _unless_hollow),
-        adapted(savers),
-    ):
-        yield

@@ -1,4 +1,7 @@
-"""Python imports this at start-up in a process that a planned script starts. It keeps that process from training."""
+"""Keeps a Python process that a planned script starts from training.
+
+Python imports this module at start-up, since `environment.py` has put its folder on PYTHONPATH.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -16,26 +19,40 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class _GuardTorch:
-    """Importing torch here would take seconds from every small tool that the script runs."""
+    """An import hook that makes backward and optimizer steps end the process, once torch has been imported.
+
+    Importing torch at start-up would take seconds from every small tool that the script runs.
+    """
 
     def find_spec(self, name: str, *args: Any) -> Any:
         if name != "torch":
             return None
         sys.meta_path.remove(self)
-        if spec := importlib.util.find_spec(name):
-            loader: Any = spec.loader
-            execute = loader.exec_module
+        spec = importlib.util.find_spec(name)
+        if spec is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
 
-            def execute_and_guard(torch: Any) -> None:
-                execute(torch)
-                torch.autograd.backward = torch.autograd.grad = _refuse
-                sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(_refuse)
+        def execute_and_guard(torch: Any) -> None:
+            execute(torch)
+            torch.autograd.backward = _refuse
+            torch.autograd.grad = _refuse
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(_refuse)
 
-            loader.exec_module = execute_and_guard
+        loader.exec_module = execute_and_guard
         return spec
 
 
+def _run_hidden_sitecustomize() -> None:
+    """Run the environment's own `sitecustomize`, if it has one, which this module hides."""
+    other_folders = [folder for folder in sys.path if folder != _FOLDER]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", other_folders)
+    if spec is not None:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))  # type: ignore[union-attr]
+
+
+# Under its full name in the package, this module does nothing.
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _GuardTorch())
-    if hidden := importlib.machinery.PathFinder.find_spec(__name__, [path for path in sys.path if path != _FOLDER]):
-        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))  # type: ignore[union-attr]
+    _run_hidden_sitecustomize()

@@ -1,13 +1,14 @@
 """From the events of a script's own loop to those of a Trace: steps, validation, and what each leaves behind."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
-from lightning_memsize.cli.script.own_loop.batches import PASS_BATCHES, LoaderKey
+from lightning_memsize.cli.script.own_loop.cycles import UpdateCycle, bytes_left
+from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION
+from lightning_memsize.cli.script.own_loop.passes import EvaluationPass
 from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.schedule import EpochProfile
-from lightning_memsize.records.trace import Alloc, Enter, Event, Free, Phase, Section, Step
+from lightning_memsize.records.trace import Alloc, Block, Enter, Event, Free, Phase, Section, Step
 from lightning_memsize.rehearsal.growth import (
     MANY_BATCHES,
     BatchGain,
@@ -18,124 +19,182 @@ from lightning_memsize.rehearsal.growth import (
 )
 
 
-@dataclass
-class UpdateCycle:
-    """The work from one step of every optimizer to the next. Positions are among the ledger's events."""
-
-    start: int
-    end: int = 0
-    backward_ends: list[int] = field(default_factory=list)
-    fetches: int = 0
-    updates: int = 0
-
-    @property
-    def accumulation(self) -> int:
-        """The batches whose gradients are summed, if it is a plain accumulation."""
-        is_plain = self.updates <= 1 and self.fetches in (0, len(self.backward_ends))
-        return max(len(self.backward_ends), 1) if is_plain else 1
-
-
-@dataclass
-class EvaluationPass:
-    """A pass over a loader that trains nothing."""
-
-    key: LoaderKey
-    length: int | None
-    fetches: list[int] = field(default_factory=list)
-    end: int = 0
-
-
-def bytes_left(events: list[Event]) -> int:
-    return BatchGain.of(events, on_a_gpu=True).size_bytes
-
-
 class Sections:
+    """Adds to a fork's events the marks that a rehearsal of Lightning's loop writes as it goes.
+
+    In a script's loop it is known only afterwards where a step began and which pass was the validation. The `mark_`
+    methods collect the events to insert, so that all positions stay valid until `marked_events` inserts them. Among
+    those events are stand-ins for what the batches that were not rehearsed would leave behind (`rehearsal/growth.py`).
+    """
+
     def __init__(self, events: list[Event]) -> None:
         self.growths: list[Growth] = []
+        """A note for each loop whose batches leave enough behind to matter."""
         self._events = events
-        self._before: defaultdict[int, list[Event]] = defaultdict(list)
+        self._insertions: defaultdict[int, list[Event]] = defaultdict(list)
+        """The events to insert, by the position of the event that they precede."""
         self._stand_ins = StandIns()
 
-    def train(self, rounds: list[UpdateCycle], steady: int, epoch: EpochProfile, *, is_over: bool) -> None:
-        """`steady` is the index of the round that a long run repeats."""
-        for each in rounds[: steady + 1]:
-            self._add_steps(each, steady=each is rounds[steady])
-        first, last = rounds[steady - 1], rounds[steady]
-        part = self._events[last.start : last.end]
-        if steady < 2 or (unit_bytes := bytes_left(part)) <= 0:
+    def mark_training(
+        self, cycles: list[UpdateCycle], steady_index: int, epoch: EpochProfile, *, loop_is_over: bool
+    ) -> None:
+        """Mark the steps up to the steady cycle, and add what the rest of an epoch would leave behind.
+
+        Growth can be a leak only if the script has not left its loop, and so may have more epochs to run.
+        """
+        for index, cycle in enumerate(cycles[: steady_index + 1]):
+            self._mark_steps(cycle, is_steady=index == steady_index)
+
+        # If the second cycle is the steady one, it has left nothing behind.
+        if steady_index < 2:
             return
-        # A short last batch has the most below it. If it saves more than that, the peak is in the one before.
-        made = (
-            event.block
-            for event in part[: last.backward_ends[0] - last.start if last.backward_ends else 0]
-            if type(event) is Alloc
+        steady = cycles[steady_index]
+        gained_bytes = bytes_left(self._events[steady.start : steady.end])
+        if gained_bytes <= 0:
+            return
+        # The growth is inserted before the steady cycle, which then stands for the last one of the epoch.
+        previous = cycles[steady_index - 1]
+        last_gain_at = None
+        if self._peak_precedes_last_batch(steady, epoch, gained_bytes):
+            last_gain_at = steady.end
+        cycles_per_epoch = None
+        if epoch.batches is not None:
+            cycles_per_epoch = epoch.batches // steady.accumulation
+        self._add_growth(
+            "training",
+            previous.start,
+            previous.end,
+            real_count=cycles_per_epoch,
+            rehearsed_count=steady_index + 1,
+            may_leak=not loop_is_over,
+            last_gain_at=last_gain_at,
         )
-        largest_bytes = max((block.size_bytes for block in made if block.category == "activations"), default=0)
-        one_after = last.end if last.accumulation == 1 and largest_bytes * (1 - epoch.last_share) > unit_bytes else None
-        length = epoch.batches and epoch.batches // last.accumulation
-        self._carry("training", first.start, first.end, length, steady + 1, may_leak=not is_over, one_after=one_after)
 
-    def evaluate(self, evaluations: list[EvaluationPass], since: int) -> None:
-        """Training is steady at the position `since`. The first long pass after that is the run's validation."""
-        long = [each for each in evaluations if len(each.fetches) >= PASS_BATCHES]
-        if first := next((each for each in long if each.fetches[0] >= since), None):
-            self._before[since].append(Section("inference"))
-            self._before[first.fetches[2]] += [Step(steady=True), Phase("validation")]
-            self._before[first.fetches[3]].append(Section("inference end"))
-        self._before[(first.end or len(self._events)) if first else since].append(Section("epoch end"))
-        for each in long:
-            self._carry("validation", each.fetches[2], each.fetches[3], each.length, PASS_BATCHES)
+    def _peak_precedes_last_batch(self, cycle: UpdateCycle, epoch: EpochProfile, gained_bytes: int) -> bool:
+        """Return whether an epoch's peak is in its last batch but one.
 
-    def _add_steps(self, each: UpdateCycle, *, steady: bool) -> None:
-        starts = [each.start, *each.backward_ends[: each.accumulation - 1]]
+        The last batch has the most growth below it, but may be short. If that saves more than one batch leaves behind,
+        the peak is in the batch before.
+        """
+        if cycle.accumulation != 1 or not cycle.backward_ends:
+            return False
+        largest_activation_bytes = 0
+        for event in self._events[cycle.start : cycle.backward_ends[0]]:
+            if type(event) is Alloc and event.block.category == "activations":
+                largest_activation_bytes = max(largest_activation_bytes, event.block.size_bytes)
+        saved_bytes = largest_activation_bytes * (1 - epoch.last_share)
+        return saved_bytes > gained_bytes
+
+    def _mark_steps(self, cycle: UpdateCycle, *, is_steady: bool) -> None:
+        """Mark a Step for each batch of a cycle. Under gradient accumulation, the next begins where a backward ends."""
+        starts = [cycle.start, *cycle.backward_ends[: cycle.accumulation - 1]]
         for start in starts:
-            self._before[start] += [Step(steady, syncs=start == starts[-1]), Phase("forward")]
-            piece = self._events[start : each.end]
-            # Until a module is called, what reaches the device is the batch.
-            for event in piece[: next((at for at, event in enumerate(piece) if type(event) is Enter), 0)]:
-                if type(event) is Alloc and event.block.category in ("activations", "temporaries"):
-                    event.block.category = "inputs"
+            is_last = start == starts[-1]
+            self._insertions[start] += [Step(is_steady, syncs=is_last), Phase("forward")]
+            _label_inputs(self._events[start : cycle.end])
 
-    def _carry(
+    def mark_evaluations(self, evaluations: list[EvaluationPass], steady_end: int) -> None:
+        """Mark the run's validation and the end of its epoch, and add what the rest of each pass would leave behind.
+
+        The steady cycle ends at the position `steady_end`. The first pass after that which has had all of its
+        rehearsed batches is the validation. The third batch of a pass stands for the later ones.
+        """
+        long_passes = [
+            evaluation for evaluation in evaluations if len(evaluation.batch_starts) >= BATCHES_PER_EVALUATION
+        ]
+        later_passes = [evaluation for evaluation in long_passes if evaluation.batch_starts[0] >= steady_end]
+        if later_passes:
+            self._mark_validation(later_passes[0], steady_end)
+        else:
+            self._insertions[steady_end].append(Section("epoch end"))
+        for evaluation in long_passes:
+            self._add_growth(
+                "validation",
+                evaluation.batch_starts[2],
+                evaluation.batch_starts[3],
+                real_count=evaluation.length,
+                rehearsed_count=BATCHES_PER_EVALUATION,
+            )
+
+    def _mark_validation(self, validation: EvaluationPass, steady_end: int) -> None:
+        self._insertions[steady_end].append(Section("inference"))
+        self._insertions[validation.batch_starts[2]] += [Step(steady=True), Phase("validation")]
+        self._insertions[validation.batch_starts[3]].append(Section("inference end"))
+        if validation.end is not None:
+            self._insertions[validation.end].append(Section("epoch end"))
+
+    def _add_growth(
         self,
         phase: str,
         start: int,
         end: int,
-        length: int | None,
-        run: int,
         *,
+        real_count: int | None,
+        rehearsed_count: int,
         may_leak: bool = False,
-        one_after: int | None = None,
+        last_gain_at: int | None = None,
     ) -> None:
-        """Add what the batches that were not `run` would leave, if the one between these positions leaves anything.
+        """Add what the batches that were not rehearsed would leave, if the one from `start` to `end` leaves enough.
 
-        That of one of them is added only at the position `one_after`.
+        The real loop has `real_count` such batches, if that is known. The stand-ins are inserted at `end`, except that
+        those for one batch are inserted at the position `last_gain_at`, if it is given.
         """
-        part = self._events[start:end]
-        gain = BatchGain.of(part, on_a_gpu=True)
-        if not is_worth_counting(gain.size_bytes * (length or MANY_BATCHES), self._events[:end]):
+        batch_events = self._events[start:end]
+        gain = BatchGain.of(batch_events, on_a_gpu=True)
+        if not is_worth_counting(gain.size_bytes * (real_count or MANY_BATCHES), self._events[:end]):
             return
-        real_blocks = {kind_of(block): block for block in lasting_blocks(part)}
+        real_blocks = {kind_of(block): block for block in lasting_blocks(batch_events)}
         shares = gain.shares()
-        largest = real_blocks[max(shares, key=lambda share: share.kind.size_bytes).kind]
-        is_freed = any(type(event) is Free and event.block is largest for event in self._events[end:])
-        is_leak = may_leak and not is_freed
-        uncounted = MANY_BATCHES if is_leak or not length else 0
-        self.growths.append(
-            Growth(phase, "", gain.line, gain.size_bytes, 0, length or 0, uncounted, is_leak and bool(length))
-        )
-        if not length or length <= run:
+        largest_share = max(shares, key=lambda share: share.kind.size_bytes)
+        is_leak = may_leak and not self._is_freed(real_blocks[largest_share.kind], since=end)
+        self.growths.append(_growth_note(phase, gain, real_count, is_leak))
+        if not real_count or real_count <= rehearsed_count:
             return
-        batches_by_position = [(end, length - run)] if one_after is None else [(end, length - run - 1), (one_after, 1)]
-        for position, batches in batches_by_position:
-            for share in shares:
-                stand_in = self._stand_ins.add(real_blocks[share.kind], share.unit_bytes, share.blocks * batches)
-                self._before[position].insert(0, stand_in)
-        enlarge_by_joins(self._events, end, gain, length / run)
 
-    def joined(self) -> list[Event]:
+        missing_count = real_count - rehearsed_count
+        if last_gain_at is None:
+            batches_by_position = [(end, missing_count)]
+        else:
+            batches_by_position = [(end, missing_count - 1), (last_gain_at, 1)]
+        for position, batch_count in batches_by_position:
+            for share in shares:
+                stand_in = self._stand_ins.add(real_blocks[share.kind], share.unit_bytes, share.blocks * batch_count)
+                self._insertions[position].insert(0, stand_in)
+        enlarge_by_joins(self._events, end, gain, real_count / rehearsed_count)
+
+    def _is_freed(self, block: Block, *, since: int) -> bool:
+        return any(type(event) is Free and event.block is block for event in self._events[since:])
+
+    def marked_events(self) -> list[Event]:
+        """Return the events with everything inserted. A mark that no event would follow is left out."""
         events: list[Event] = []
         for position, event in enumerate(self._events):
-            events += self._before.get(position, ())
+            events += self._insertions.get(position, ())
             events.append(event)
         return self._stand_ins.with_frees(events)
+
+
+def _label_inputs(step_events: list[Event]) -> None:
+    """Label as inputs what reaches the device before a step's first call of a module, if the step calls one."""
+    if not any(type(event) is Enter for event in step_events):
+        return
+    for event in step_events:
+        if type(event) is Enter:
+            return
+        if type(event) is Alloc and event.block.category in ("activations", "temporaries"):
+            event.block.category = "inputs"
+
+
+def _growth_note(phase: str, gain: BatchGain, real_count: int | None, is_leak: bool) -> Growth:
+    """Return the note on a loop of `real_count` batches, each of which leaves this `gain` behind."""
+    # Only the device's events are read, so neither the attribute that keeps the tensors nor host memory is known.
+    holder = ""
+    host_bytes = 0
+    if not real_count:
+        counted_batches = 0
+        uncounted_batches = MANY_BATCHES
+        is_leak = False
+    else:
+        counted_batches = real_count
+        uncounted_batches = MANY_BATCHES if is_leak else 0
+    return Growth(phase, holder, gain.line, gain.size_bytes, host_bytes, counted_batches, uncounted_batches, is_leak)
