@@ -40,7 +40,8 @@ def _candidate_frames() -> list[FrameType]:
     """Return the user's running frames, then those of libraries below all of them. Each group is outermost first."""
     user_frames: list[FrameType] = []
     library_frames: list[FrameType] = []
-    # The walk goes outwards, and ends where the script was started.
+    # The walk goes outwards, and ends where the script was started. It must keep none of our own frames: that would
+    # make a reference cycle, which holds every calling frame and its tensors until the next garbage collection.
     for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "runpy":
             break
