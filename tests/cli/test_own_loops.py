@@ -144,6 +144,21 @@ for (x,) in loader():
     assert planned(body, "--gpu", "L4").layers[0].parameters == 17 * 2**16 + 1
 
 
+def test_kept_outputs_are_a_leak_even_if_their_line_makes_a_gradient_of_the_same_size(planned):
+    body = """
+net = torch.nn.Linear(256, 1024).cuda()
+optimizer = torch.optim.SGD(net.parameters())
+data, kept = DataLoader(torch.ones(256 * 16, 256), 256), []
+for _ in range(3):
+    for x in data:
+        output = net(x.cuda()); output.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        kept.append(output.detach())
+"""
+    assert planned(body, "--gpu", "L4").notes[0].startswith("Memory leak")
+
+
 def test_spawn_runs_rank_0(planned):
     body = (
         SET_UP

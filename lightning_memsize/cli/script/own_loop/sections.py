@@ -1,6 +1,8 @@
 """From the events of a script's own loop to those of a Trace: steps, validation, and what each leaves behind."""
 
+import math
 from collections import defaultdict
+from typing import Any
 
 from lightning_memsize.cli.script.own_loop.cycles import UpdateCycle, bytes_left
 from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION
@@ -143,7 +145,7 @@ class Sections:
         gain = BatchGain.of(batch_events, on_a_gpu=True)
         if not is_worth_counting(gain.size_bytes * (real_count or MANY_BATCHES), self._events[:end]):
             return
-        real_blocks = {kind_of(block): block for block in lasting_blocks(batch_events)}
+        real_blocks = self._longest_lived_by_kind(lasting_blocks(batch_events), since=end)
         shares = gain.shares()
         largest_share = max(shares, key=lambda share: share.kind.size_bytes)
         is_leak = may_leak and not self._is_freed(real_blocks[largest_share.kind], since=end)
@@ -161,6 +163,16 @@ class Sections:
                 stand_in = self._stand_ins.add(real_blocks[share.kind], share.unit_bytes, share.blocks * batch_count)
                 self._insertions[position].insert(0, stand_in)
         enlarge_by_joins(self._events, end, gain, real_count / rehearsed_count)
+
+    def _longest_lived_by_kind(self, blocks: list[Block], *, since: int) -> dict[Any, Block]:
+        """Return the block of each kind that is freed last after the position `since`, or never.
+
+        That is the one which the script keeps. Another of its kind, such as a gradient, may be gone by the next step.
+        """
+        later_events = self._events[since:]
+        freed_at = {event.block: position for position, event in enumerate(later_events) if type(event) is Free}
+        by_lifetime = sorted(blocks, key=lambda block: freed_at.get(block, math.inf))
+        return {kind_of(block): block for block in by_lifetime}
 
     def _is_freed(self, block: Block, *, since: int) -> bool:
         return any(type(event) is Free and event.block is block for event in self._events[since:])
