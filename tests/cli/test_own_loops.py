@@ -127,6 +127,38 @@ train()
     assert (estimate.batch_size, estimate.strategy, estimate.notes) == (256, "DDP x 2", ())
 
 
+def test_a_model_whose_class_is_named_wrapper_is_not_taken_for_one_of_ours(planned):
+    body = """
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(16, 2**16))
+        self.head = torch.nn.Linear(2**16, 1)
+
+net = Wrapper().cuda()
+optimizer = torch.optim.SGD(net.parameters())
+for (x,) in loader():
+    net.head(x.cuda() @ net.weight).sum().backward()
+    optimizer.step()
+"""
+    assert planned(body, "--gpu", "L4").layers[0].parameters == 17 * 2**16 + 1
+
+
+def test_kept_outputs_are_a_leak_even_if_their_line_makes_a_gradient_of_the_same_size(planned):
+    body = """
+net = torch.nn.Linear(256, 1024).cuda()
+optimizer = torch.optim.SGD(net.parameters())
+data, kept = DataLoader(torch.ones(256 * 16, 256), 256), []
+for _ in range(3):
+    for x in data:
+        output = net(x.cuda()); output.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        kept.append(output.detach())
+"""
+    assert planned(body, "--gpu", "L4").notes[0].startswith("Memory leak")
+
+
 def test_spawn_runs_rank_0(planned):
     body = (
         SET_UP
