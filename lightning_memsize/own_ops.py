@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from lightning_memsize._compat.torch_dispatch import op_of
-from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.isolation.state import flags
 from lightning_memsize.rehearsal.kernels import short_name
 from lightning_memsize.rehearsal.kernels.registry import KINDS, WRITTEN_OUT
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
@@ -45,7 +45,7 @@ def _replaced_in_rehearsals(function: Function, allocations: Callable[..., Any])
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_rehearsing():
+        if not flags.rehearsing:
             return function(*args, **kwargs)
         with torch.no_grad():  # Autograd cannot follow the real function either.
             result = allocations(*args, **kwargs)

@@ -29,6 +29,8 @@ class _Flags(threading.local):
 
     rehearsing = False
     """Whether this thread is running a rehearsal."""
+    times_asked = 0
+    """How often `is_rehearsing` has been called. Only the user's code calls it, and ours reads `rehearsing`."""
     deadline = math.inf
     """The moment at which all planning must end, by `time.monotonic`."""
 
@@ -38,6 +40,7 @@ flags = _Flags()
 
 def is_rehearsing() -> bool:
     """Tell whether the calling code is being rehearsed on tensors without memory, rather than really run."""
+    flags.times_asked += 1
     return flags.rehearsing
 
 

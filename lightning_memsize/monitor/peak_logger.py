@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.patching import ignore
-from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.isolation.state import flags
 from lightning_memsize.monitor.guard import MEASURING, Guard
 from lightning_memsize.monitor.logs import metrics_of
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
@@ -72,7 +72,7 @@ class PeakLogger:
     @torch.compiler.disable
     def _read_peak(self, *, ends_all_phases: bool = False) -> None:
         """Count the peak since the last reading towards the phases that are open."""
-        if is_rehearsing():
+        if flags.rehearsing:
             return
         device = self._requested_device or _device_in_use()
         if self._meter is None or device != self._metered_device:

@@ -13,7 +13,7 @@ from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.device_memory import place_of
 from lightning_memsize.isolation.sealed import run_sealed
-from lightning_memsize.isolation.state import Untraceable, is_rehearsing
+from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
 from lightning_memsize.memory.trace_reading import peak_bytes_of
 from lightning_memsize.records.job import Job
@@ -148,7 +148,7 @@ def _static_trace(job: Job, options: RehearsalOptions, failure: Failure) -> Trac
 
 
 def _attempt(job: Job, options: RehearsalOptions, attempt_options: AttemptOptions) -> AttemptResult:
-    if is_rehearsing():
+    if flags.rehearsing:
         raise Untraceable("it asks for an estimate itself")
     assert (job.script_loop is None) == (options.script is None), "only its script can run a script's own loop"
     preload()

@@ -37,7 +37,7 @@ from lightning_memsize.cli.targets import Targets
 from lightning_memsize.cli.terminal import ERROR, complain, print_to_stderr, reset_signals
 from lightning_memsize.inputs.arguments import device_indices
 from lightning_memsize.isolation.channel import answer_and_exit
-from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.isolation.state import flags
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.trace import STAGES, Stage
 
@@ -136,7 +136,7 @@ class Interception:
         """Return the hardware arguments with which to build a Trainer. Only the script's own Trainers are changed."""
         if self._run.rehearsal is not None:
             self._run.rehearsal.end_at_trainer()
-        if self._is_planning or is_rehearsing():
+        if self._is_planning or flags.rehearsing:
             return arguments
         hardware = self._read_hardware(package, arguments)
         with self._ending_on_errors():

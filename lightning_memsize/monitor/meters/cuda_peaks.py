@@ -16,7 +16,7 @@ import torch
 
 from lightning_memsize._compat import torch_peaks
 from lightning_memsize._compat.torch_peaks import Read, Reset, Stats
-from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.isolation.state import flags
 
 
 class KeptPeaks:
@@ -165,7 +165,7 @@ class SharedPeaks:
     def reset_for_user(self, reset: Reset, index: int) -> None:
         """Call torch's own `reset`, and keep what that erases for the meters."""
         # A rehearsed step or hook has not really run yet.
-        if is_rehearsing():
+        if flags.rehearsing:
             return
         with self._lock:
             if self._readers and torch.cuda.is_initialized():

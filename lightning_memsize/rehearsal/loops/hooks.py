@@ -10,7 +10,7 @@ from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.patching import ignore
 from lightning_memsize.calibration import HOOK_WORKING_COPIES
 from lightning_memsize.isolation import seal
-from lightning_memsize.isolation.state import CutOff, Escape, Untraceable
+from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.memory.trace_reading import lasting_blocks
@@ -164,9 +164,10 @@ class HookRunner:
         training_modes = [(module, module.training) for module in self._module.modules()]
         since = len(context.ledger.events)
 
-        # A hook that asks whether it is being rehearsed may skip the part that clears its lists.
-        self.has_stopped |= "is_rehearsing" in getattr(getattr(hook, "__code__", None), "co_names", ())
+        times_asked_before = flags.times_asked
         failure = self._call_within_limits(name, hook, args)
+        # A hook that asks whether it is being rehearsed may skip the part that clears its lists.
+        self.has_stopped |= flags.times_asked > times_asked_before
         if failure is not None:
             self.has_stopped = True
             # The hook may have stopped between `eval()` and `train()`.

@@ -16,7 +16,7 @@ from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_dispatch import backward_entry, next_node_number
 from lightning_memsize._compat.torch_tensors import local_part, no_torch_function
 from lightning_memsize.inputs.batches import bytes_of, tensors_in
-from lightning_memsize.isolation.state import is_rehearsing
+from lightning_memsize.isolation.state import flags
 from lightning_memsize.records.trace import (
     HOOKS,
     SETUP,
@@ -176,7 +176,7 @@ class Labels:
             self._backward_module = None
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not is_rehearsing() or self._context.in_backward:
+        if not flags.rehearsing or self._context.in_backward:
             return
         # The first of `args` is the optimizer. With a closure, forward and backward are still to come.
         has_closure = any(args[1:]) or any(kwargs.values())
@@ -184,7 +184,7 @@ class Labels:
             self.start("optimizer")
 
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if is_rehearsing():
+        if flags.rehearsing:
             self.optimizer_steps[id(optimizer)] += 1
             self.label_state(optimizer)
 
@@ -210,7 +210,7 @@ class Labels:
 
     def _enter_module(self, module: torch.nn.Module, args: Any) -> None:
         # A global hook also sees other threads' modules, and modules outside the root.
-        if not is_rehearsing():
+        if not flags.rehearsing:
             return
         name = self._module_names.get(id(module))
         if name is None:
@@ -222,7 +222,7 @@ class Labels:
         self._switch_to_module(name)
 
     def _exit_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if not is_rehearsing() or not self._running_modules or id(module) not in self._module_names:
+        if not flags.rehearsing or not self._running_modules or id(module) not in self._module_names:
             return
         name, flops_at_start = self._running_modules.pop()
         with no_torch_function():
