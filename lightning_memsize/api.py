@@ -1,4 +1,4 @@
-"""`estimate()`: the callback's engine, without a Trainer."""
+"""`estimate()` gives the callback's estimate for a module and one batch, without a Trainer."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +20,7 @@ from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.plan.resident import bytes_on_host
-from lightning_memsize.plan.search.assessment import assess
+from lightning_memsize.plan.search.assessment import Advice, assess
 from lightning_memsize.records.edits import CompileLike
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
@@ -33,9 +33,9 @@ from lightning_memsize.report.progress import while_planning
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import parse_budget
 
-# Their functions and classes take an output and a target.
-_CRITERIA = ("torch.nn.modules.loss", "torch.nn.functional")
-# Trainer refuses a module without these. Lightning's placeholders do nothing, which would always fit.
+# The losses in these modules take an output and a target, and so are no `loss_fn`.
+_CRITERION_MODULES = ("torch.nn.modules.loss", "torch.nn.functional")
+# A Trainer refuses a module that lacks its stage's hooks. Lightning's defaults do nothing, which would always fit.
 _NEEDED_HOOKS = {
     "fit": ("training_step", "configure_optimizers"),
     "validate": ("validation_step",),
@@ -77,8 +77,61 @@ def estimate(
         raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
     if isinstance(batch, torch.utils.data.DataLoader):
         raise TypeError("batch must be one batch, not a DataLoader. Pass next(iter(loader)).")
-    wrapper, module = module, eager if (eager := compiled_from(module)) is not None else module
+    module, edits = _without_compile_wrapper(module)
     is_lightning = is_a(module, "LightningModule")
+    _check_optimizer_and_loss(optimizer, loss_fn, is_lightning=is_lightning)
+    stage = parse_choice(stage, "stage", STAGES)
+    world_size = count_devices(devices)
+    if is_lightning:
+        _check_hooks(module, stage)
+
+    target = resolve_target(device, resident_bytes=bytes_on_host(module), local_ranks=world_size)
+    if not is_lightning:
+        batch = _with_tensors_for_shapes(batch, module)
+    precision_plugin = None
+    if is_a(precision, "Precision"):
+        precision_plugin = precision
+        precision = precision_plugin.precision
+    job = Job(
+        module,
+        (batch,),
+        target,
+        budget=None if budget is None else parse_budget(budget),
+        stage=stage,
+        precision=parse_precision(precision),
+        precision_plugin=precision_plugin,
+        parallelism=parallelism_of(strategy, world_size),
+        accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
+        optimizer=optimizer,
+        loss_fn=loss_fn,
+        gpu_index=gpu_index_of(device, module),
+        edits=edits,
+    )
+    if is_lightning and stage == "fit" and overrides(module, "validation_step"):
+        # Validation only borrows the training batch. It may need one of another form, and is then left out.
+        job = replace(job, validation_batches=job.batches, validation_fallback=Omission("validation_untraced"))
+
+    result = _estimate_in_sealed_process(job, "always" if advice else "never")
+    if result.cause is not None:
+        warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
+    return result.estimate
+
+
+# Reading the arguments.
+
+
+def _without_compile_wrapper(module: torch.nn.Module) -> tuple[torch.nn.Module, tuple[CompileLike, ...]]:
+    """Return the module inside a wrapper from `torch.compile`, and the edit that compiles it likewise in a rehearsal.
+
+    Any other module is returned as it is, with no edit.
+    """
+    eager_module = compiled_from(module)
+    if eager_module is None:
+        return module, ()
+    return eager_module, (CompileLike(module),)
+
+
+def _check_optimizer_and_loss(optimizer: object, loss_fn: object, *, is_lightning: bool) -> None:
     if is_lightning and (optimizer or loss_fn):
         raise ValueError(
             "optimizer and loss_fn are for plain modules. A LightningModule's own configure_optimizers and "
@@ -86,81 +139,95 @@ def estimate(
         )
     if optimizer is not None and not callable(optimizer):
         raise TypeError("optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`.")
-    if loss_fn is not None and (not callable(loss_fn) or getattr(loss_fn, "__module__", "") in _CRITERIA):
+    if loss_fn is None:
+        return
+    is_criterion = getattr(loss_fn, "__module__", None) in _CRITERION_MODULES
+    if is_criterion or not callable(loss_fn):
         raise TypeError(
             "loss_fn takes the module and the batch, as in "
             "`lambda module, batch: criterion(module(batch[0]), batch[1])`."
         )
-    stage, world_size = parse_choice(stage, "stage", STAGES), count_devices(devices)
-    for hook in _NEEDED_HOOKS[stage] if is_lightning else ():
+
+
+def _check_hooks(module: torch.nn.Module, stage: Stage) -> None:
+    for hook in _NEEDED_HOOKS[stage]:
         if not overrides(module, hook):
             raise ValueError(f"stage={stage!r} needs {hook}(), which {type(module).__name__} does not define.")
-    target = resolve_target(device, resident_bytes=bytes_on_host(module), local_ranks=world_size)
-    batches = (batch if is_lightning else _from_shapes(batch, module),)
-    validates = is_lightning and stage == "fit" and overrides(module, "validation_step")
-    plugin = precision if is_a(precision, "Precision") else None
-    job = Job(
-        module,
-        batches,
-        target,
-        budget=None if budget is None else parse_budget(budget),
-        stage=stage,
-        validation_batches=batches if validates else (),
-        # Validation only borrows the training batch, and may need one of another form.
-        validation_fallback=Omission("validation_untraced") if validates else None,
-        precision=parse_precision(precision if plugin is None else plugin.precision),
-        precision_plugin=plugin,
-        parallelism=parallelism_of(strategy, world_size),
-        accumulate_grad_batches=positive_integer(accumulate_grad_batches, "accumulate_grad_batches"),
-        optimizer=optimizer,
-        loss_fn=loss_fn,
-        gpu_index=gpu_index_of(device, module),
-        edits=() if eager is None else (CompileLike(wrapper),),
-    )
-    preload()
-    with while_planning():
-        try:
-            result = run_sealed(partial(_assessed, job, advice), _access_for(module))
-        except ChildFailed as error:
-            result = summarise(job, replace(weights_only(job), failure=error.failure)).grounded()
-    if result.cause is not None:
-        warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
-    return result.estimate
 
 
-def _assessed(job: Job, advice: bool) -> ExplainedEstimate:
-    evaluation = evaluate(job, RehearsalOptions(follows_compile="always"))
-    return assess(evaluation, None, "always" if advice else "never").without_job()
-
-
-def _access_for(module: torch.nn.Module) -> Access:
-    """Without a Trainer, nothing else would fetch what a module needs to build itself, such as a config."""
-    if not is_a(module, "LightningModule"):
-        return NO_ACCESS
-    is_empty = next(module.parameters(), None) is None
-    builds_itself = overrides(module, "configure_model") or (is_empty and overrides(module, "setup"))
-    return Access(network=True, folders=download_caches()) if builds_itself else NO_ACCESS
+def _with_tensors_for_shapes(batch: Any, module: torch.nn.Module) -> Any:
+    """Turn an input shape, or a list of them, into meta tensors for the module. Any other batch stays as it is."""
+    if not isinstance(batch, tuple | list) or not batch:
+        return batch
+    if _is_shape(batch):
+        return _input_of_shape(tuple(batch), module)
+    if all(map(_is_shape, batch)):
+        return tuple(_input_of_shape(tuple(shape), module) for shape in batch)
+    return batch
 
 
 def _is_shape(value: Any) -> bool:
-    if not (isinstance(value, tuple | list) and value):
+    if not isinstance(value, tuple | list) or not value:
         return False
     return all(type(size) is int or isinstance(size, np.integer) for size in value)
 
 
-def _from_shapes(batch: Any, module: torch.nn.Module) -> Any:
-    """Turn an input shape, or a list of them, into tensors of the kind that the module's first layer takes."""
-    if isinstance(batch, tuple | list) and batch and all(map(_is_shape, batch)):
-        return tuple(_from_shapes(item, module) for item in batch)
-    if not _is_shape(batch):
-        return batch
-    if min(batch) < 1:
-        raise ValueError(f"The input shape {tuple(batch)} must hold positive sizes, starting with the batch size.")
-    # A container's own parameters, such as a table of positions, say nothing about its input.
-    layers = (item for item in module.modules() if next(item.children(), None) is None)
-    first = next((item for item in layers if next(item.parameters(), None) is not None), None)
-    if isinstance(first, torch.nn.Embedding | torch.nn.EmbeddingBag):
-        dtype = torch.int64
-    else:
-        dtype = next((item.dtype for item in module.parameters() if item.is_floating_point()), torch.float32)
-    return torch.empty(tuple(batch), dtype=dtype, device="meta")
+def _input_of_shape(shape: tuple[int, ...], module: torch.nn.Module) -> torch.Tensor:
+    if min(shape) < 1:
+        raise ValueError(f"The input shape {shape} must hold positive sizes, starting with the batch size.")
+    return torch.empty(shape, dtype=_input_dtype(module), device="meta")
+
+
+def _input_dtype(module: torch.nn.Module) -> torch.dtype:
+    """Return the dtype that the module is taken to expect: indices if it starts with an embedding, or else floats."""
+    if isinstance(_first_layer_with_weights(module), torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return torch.int64
+    for weight in module.parameters():
+        if weight.is_floating_point():
+            return weight.dtype
+    return torch.float32
+
+
+def _first_layer_with_weights(module: torch.nn.Module) -> torch.nn.Module | None:
+    for layer in module.modules():
+        # A container's own parameters, such as a table of positions, say nothing about its input.
+        is_container = next(layer.children(), None) is not None
+        if not is_container and _has_weights(layer):
+            return layer
+    return None
+
+
+def _has_weights(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+# Running the estimate.
+
+
+def _estimate_in_sealed_process(job: Job, advice: Advice) -> ExplainedEstimate:
+    """Estimate the job in a sealed process. If that process fails, the estimate is a partial one of the weights."""
+    preload()
+    with while_planning():
+        try:
+            return run_sealed(partial(_evaluate_and_assess, job, advice), _access_for(job.module))
+        except ChildFailed as error:
+            trace = replace(weights_only(job), failure=error.failure)
+            return summarise(job, trace).grounded()
+
+
+def _evaluate_and_assess(job: Job, advice: Advice) -> ExplainedEstimate:
+    evaluation = evaluate(job, RehearsalOptions(follows_compile="always"))
+    return assess(evaluation, None, advice).without_job()
+
+
+def _access_for(module: torch.nn.Module) -> Access:
+    """Return what the sealed process may reach: the network and the download caches if the module builds itself.
+
+    Without a Trainer, nothing else would fetch what the module needs for that, such as a config.
+    """
+    if not is_a(module, "LightningModule"):
+        return NO_ACCESS
+    builds_in_setup = not _has_weights(module) and overrides(module, "setup")
+    if builds_in_setup or overrides(module, "configure_model"):
+        return Access(network=True, folders=download_caches())
+    return NO_ACCESS

@@ -1,4 +1,4 @@
-"""The warning and the error that users filter and catch."""
+"""This module has the warning that users filter and the error that they catch."""
 
 
 class MemSizeWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""Estimate: what users get back, and its JSON form."""
+"""This module has `Estimate`, which users get back, and its forms as JSON data and as a pickle."""
 
 from __future__ import annotations
 
@@ -19,19 +19,32 @@ if TYPE_CHECKING:
 __all__ = ["Estimate", "Fix", "Layer", "LiveTensor", "Moment"]
 
 FORMAT_VERSION = 1
-# These have defaults, yet every stored estimate holds them. A field that is added later needs only a default.
+# These fields have defaults, yet every stored estimate holds them, so one without them is damaged. A field that is
+# added later needs only a default, and no entry here.
 _ALWAYS_STORED = {
-    *("device", "stage", "precision", "strategy", "accumulate_grad_batches", "overhead"),
-    *("layers", "largest_tensors", "timeline", "formulas", "advice"),
+    "device",
+    "stage",
+    "precision",
+    "strategy",
+    "accumulate_grad_batches",
+    "overhead",
+    "layers",
+    "largest_tensors",
+    "timeline",
+    "formulas",
+    "advice",
 }
 
 
 @dataclass(frozen=True, repr=False)
 class Estimate(Figures):
-    """Memory that one device needs for a run. docs/api.md explains each field."""
+    """The memory that one device needs for a run. docs/api.md explains each field."""
 
     def report(self, *, layers: int = 0, formulas: bool = False) -> str:
-        """The report as plain text, with a per-layer table down to depth `layers` and the rules of thumb on request."""
+        """Return the report as plain text.
+
+        `layers` adds a table of the layers down to that depth, and `formulas` adds the rules of thumb.
+        """
         return as_text(self, layers=layers, formulas=formulas)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -42,7 +55,7 @@ class Estimate(Figures):
         return self.report()
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data, which `from_dict` reads in this and every later release."""
+        """Return the estimate as plain JSON data, which `from_dict` reads in this and every later release."""
         return {"format_version": FORMAT_VERSION, **to_plain(self)}
 
     @classmethod
@@ -58,13 +71,25 @@ class Estimate(Figures):
         return self.to_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release pickled its attributes, which are those of format 1, with no version.
-        vars(self).update(vars(self.from_dict(state if "format_version" in state else _as_format_1(state))))
-
-
-def _as_format_1(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {"format_version": 1, **to_plain(attributes)}
+        if "format_version" not in state:
+            # The first release pickled its attributes, which are those of format 1, with no version.
+            state = {"format_version": 1, **to_plain(state)}
+        restored = self.from_dict(state)
+        vars(self).update(vars(restored))  # The dataclass is frozen, so its attributes cannot be assigned.
 
 
 def no_estimate(device: str, cause: str) -> Estimate:
-    return Estimate(0, 0, 0, 0, None, {}, {}, "partial", (cause,), None, device)
+    """Return an estimate without figures or a verdict, whose only note is the reason why nothing could be estimated."""
+    return Estimate(
+        peak_bytes=0,
+        reserved_bytes=0,
+        required_bytes=0,
+        budget_bytes=0,
+        fits=None,
+        phases={},
+        breakdown={},
+        method="partial",
+        notes=(cause,),
+        batch_size=None,
+        device=device,
+    )
