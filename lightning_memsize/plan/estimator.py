@@ -1,4 +1,4 @@
-"""From a Job to an Estimate: rehearse, apply the strategy, replay through the allocator."""
+"""This module turns a Job into an Estimate: it rehearses, applies the strategy, and replays through the allocator."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from lightning_memsize.calibration import COMPILED_EXCESS
 from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.memory.analysis.ceilings import Ceiling, room_to_grow
-from lightning_memsize.memory.analysis.footprint import measure
+from lightning_memsize.memory.analysis.footprint import Footprint, measure
 from lightning_memsize.memory.analysis.formulas import formulas_of
-from lightning_memsize.memory.analysis.host import host_needs, shortages
+from lightning_memsize.memory.analysis.host import HostNeeds, host_needs, shortages
 from lightning_memsize.memory.analysis.layers import layers_of
 from lightning_memsize.memory.parallel import distribute
 from lightning_memsize.records.edits import CompileModules
@@ -20,15 +20,19 @@ from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Growth, LatePeak, Note, Omission, TriedFix
 from lightning_memsize.records.step_plan import StepInputs
+from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOptions
 from lightning_memsize.rehearsal.rehearse import rehearse, rehearse_compiled
 from lightning_memsize.report.sentences import holder_of, missing, on_the_host, paged, sentence
+from lightning_memsize.report.wording import justified_verdict
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import GIB, format_bytes
 
-# For a named card, whose host is not known.
+# A run on a named GPU, whose host is not known, gets a note on its host memory if that is more than this.
 _NOTABLE_HOST_BYTES = 8 * GIB
+# Compiling changes none of these categories of `Estimate.breakdown`.
+_UNCHANGED_BY_COMPILING = ("parameters", "buffers", "optimizer_state")
 
 
 @dataclass(frozen=True)
@@ -37,168 +41,293 @@ class ExplainedEstimate:
 
     estimate: Estimate
     cause: Failure | Omission | None = None
-    """Why the estimate is partial."""
+    """Why the estimate is partial, if it is."""
     input_bytes: int = 0
+    """The size of one batch of the main loop, on the device."""
     used_addresses: frozenset[int] = frozenset()
-    """Of the tensors on the GPU that the step reaches outside the module."""
+    """The addresses of the GPU tensors that the step uses but the module does not own."""
     fixes: tuple[TriedFix, ...] = ()
+    """The records behind the estimate's advice."""
     records: tuple[Note, ...] = ()
-    """Behind the estimate's notes."""
+    """The records behind the estimate's notes, as `summarise` made them. Notes that are added later have none."""
     inputs: dict[str, StepInputs] = field(default_factory=dict)
-    """As the Trace has them."""
+    """The largest batch that each step was given, by the phase that the step starts in."""
     room_to_grow: dict[Ceiling, float] = field(default_factory=dict)
-    """How many times as large the batch may be, for a job that may be resized."""
+    """How many times as large the batch may be under each ceiling. Only a batch that is adjustable has entries."""
 
     @property
     def failed(self) -> bool:
+        """Whether the step could not be traced. An estimate can also be partial for its strategy alone."""
         return isinstance(self.cause, Failure)
 
     def grounded(self) -> Self:
-        """With no "fits" while something is known to be missing. Until then, that word is about what was counted."""
-        estimate = self.estimate
-        if not estimate.missing:
-            return self
-        advice = tuple(replace(fix, fits=None) if fix.fits else fix for fix in estimate.advice)
-        return replace(self, estimate=replace(estimate, fits=None if estimate.fits else estimate.fits, advice=advice))
+        """Return this result with its final verdict, which is never "fits" while memory is known to be missing."""
+        return replace(self, estimate=_with_verdict(self.estimate, is_final=True))
 
     def with_notes(self, *notes: str) -> Self:
-        """With these before all other notes but the cause."""
-        old, at = self.estimate.notes, self.cause is not None
-        return replace(self, estimate=replace(self.estimate, notes=(*old[:at], *notes, *old[at:])))
+        """Return this result with more notes, which go before all others except the cause of a partial estimate."""
+        old_notes = self.estimate.notes
+        position = 0 if self.cause is None else 1
+        new_notes = (*old_notes[:position], *notes, *old_notes[position:])
+        return replace(self, estimate=replace(self.estimate, notes=new_notes))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(ExplainedEstimate):
-    """The same, together with the job, which holds the user's objects."""
+    """An explained estimate together with its job, which holds the user's objects."""
 
     job: Job
-    """As it was estimated."""
+    """The job as it was estimated, which `evaluate` may have changed from the one that it was given."""
     options: RehearsalOptions
-    """What to estimate a changed job with, so that the two estimates can be compared."""
+    """The options to estimate a changed job with, so that the two estimates can be compared."""
 
     def without_job(self) -> ExplainedEstimate:
-        return ExplainedEstimate(**{each.name: getattr(self, each.name) for each in fields(ExplainedEstimate)})
+        """Return the part that can leave a sealed process."""
+        names = [explained_field.name for explained_field in fields(ExplainedEstimate)]
+        return ExplainedEstimate(**{name: getattr(self, name) for name in names})
+
+
+# From a job to its trace.
 
 
 def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
-    """Estimate a job. A step that cannot be traced gives a partial estimate, whose first note says why."""
-    # A precision plugin that was built for the CPU is taken as it is.
-    plugin_device = getattr(job.precision_plugin, "device", None)
-    if job.precision == "16-mixed" and job.target.kind == "cpu" and plugin_device != "cpu":
-        note = "On a CPU, Lightning runs 16-mixed as bf16-mixed."
-        job = replace(job, precision="bf16-mixed", notes=(*job.notes, note))
+    """Estimate a job. A step that cannot be traced gives a partial estimate, whose first note says why.
+
+    The verdict is provisional, so that a search can go by it. `grounded` gives the one to show to a user.
+    """
+    job = _with_precision_as_run(job)
     trace = rehearse(job, options)
-    if job.validation_fallback and trace.failure and trace.failure.in_validation and not is_out_of_time():
-        left_out = Omission("validation_untraced", detail=sentence(trace.failure))
+
+    failure = trace.failure
+    may_leave_out_validation = job.validation_fallback is not None
+    if failure is not None and failure.in_validation and may_leave_out_validation and not is_out_of_time():
+        left_out = Omission("validation_untraced", detail=sentence(failure))
         return evaluate(replace(job, validation_batches=(), validation_fallback=left_out), options)
+
     eager = summarise(job, trace, options)
-    return _with_compile(eager, trace) if trace.is_compiled and not eager.failed else eager
+    if trace.is_compiled and not eager.failed:
+        return _with_compiling_followed(eager, trace)
+    return eager
 
 
-def _with_compile(eager: Evaluation, trace: Trace) -> Evaluation:
-    """The figures of the compiled step, where they are wanted and can be had."""
-    job, estimate = eager.job, eager.estimate
-    lasting_bytes = sum(estimate.breakdown.get(name, 0) for name in ("parameters", "buffers", "optimizer_state"))
-    is_clear = estimate.fits or lasting_bytes > estimate.budget_bytes
+def _with_precision_as_run(job: Job) -> Job:
+    """Return the job with the precision that Lightning would use, which on a CPU is not always the requested one."""
+    # A precision plugin that was built for the CPU is taken as it is.
+    has_cpu_plugin = getattr(job.precision_plugin, "device", None) == "cpu"
+    if job.precision == "16-mixed" and job.target.kind == "cpu" and not has_cpu_plugin:
+        note = "On a CPU, Lightning runs 16-mixed as bf16-mixed."
+        return replace(job, precision="bf16-mixed", notes=(*job.notes, note))
+    return job
+
+
+def _with_compiling_followed(eager: Evaluation, eager_trace: Trace) -> Evaluation:
+    """Return the evaluation of the compiled step if that is wanted and can be had, and otherwise the eager one."""
+    job = eager.job
     options = eager.options
     if any(isinstance(edit, CompileModules) for edit in job.edits):
         # What compiling would save is the very question.
         options = replace(options, follows_compile="always")
-    if options.follows_compile == "never" or (options.follows_compile == "if_in_doubt" and is_clear):
+    if options.follows_compile == "never":
         return eager
-    compiled = rehearse_compiled(job, options)
-    if compiled.failure:
-        left_out = Omission("compile_unfollowed", compiled.failure.detail)
-        return summarise(job, replace(trace, notes=[*trace.notes, left_out]), options)
-    result = summarise(job, compiled, replace(options, follows_compile="always"))
+    if options.follows_compile == "if_in_doubt" and not _could_compiling_make_it_fit(eager.estimate):
+        return eager
+
+    compiled_trace = rehearse_compiled(job, options)
+    if compiled_trace.failure is not None:
+        left_out = Omission("compile_unfollowed", compiled_trace.failure.detail)
+        return summarise(job, replace(eager_trace, notes=[*eager_trace.notes, left_out]), options)
+    compiled = summarise(job, compiled_trace, replace(options, follows_compile="always"))
     # A compiled graph does not say which layer a buffer belongs to.
-    return replace(result, estimate=replace(result.estimate, layers=estimate.layers))
+    return replace(compiled, estimate=replace(compiled.estimate, layers=eager.estimate.layers))
 
 
-def summarise(job: Job, single: Trace, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
-    """Estimate a job from the trace of its step on one device."""
-    trace = distribute(single, job)
-    by_chance = any(isinstance(note, LatePeak) and note.cause in ("luck", "values") for note in single.notes)
-    schedule = job.schedule.as_traced(single.accumulation, single.least_share, by_chance=by_chance)
-    host = host_needs(single, job)
-    footprint = measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
-    if single.is_compiled:
+def _could_compiling_make_it_fit(eager: Estimate) -> bool:
+    """Return whether an eager estimate is no "fits", although the memory that compiling cannot lower does fit."""
+    unchanged_bytes = sum(eager.breakdown.get(category, 0) for category in _UNCHANGED_BY_COMPILING)
+    return not eager.fits and unchanged_bytes <= eager.budget_bytes
+
+
+# From a trace to its estimate.
+
+
+def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
+    """Estimate a job from the trace of its step on a single device, to which the strategy has not been applied."""
+    trace = distribute(single_trace, job)
+    host = host_needs(single_trace, job)
+    footprint = _footprint_of(job, single_trace, trace, host)
+    if single_trace.is_compiled:
         trace.note(Omission("compiled"))
-        overhead = {**footprint.overhead, COMPILE: (room_bytes := int(footprint.peak_bytes * COMPILED_EXCESS))}
-        footprint = replace(footprint, overhead=overhead, required_bytes=footprint.required_bytes + room_bytes)
+        footprint = _with_room_for_compiling(footprint)
+
+    estimate = _figures_of(job, single_trace, footprint, host)
+    causes = _causes_of_partial_estimate(trace)
+    notes = [*causes, *_notes_on_the_run(job, trace, footprint, host, estimate.budget_bytes)]
+    estimate = _with_verdict(_with_what_is_left_out(estimate, causes, notes), is_final=False)
+    notes = _with_notes_on_the_budget(notes, job, estimate)
+
+    return Evaluation(
+        estimate=replace(estimate, notes=tuple(dict.fromkeys(map(sentence, notes)))),
+        cause=causes[0] if causes else None,
+        input_bytes=single_trace.input_bytes,
+        used_addresses=frozenset(single_trace.used_addresses),
+        records=tuple(notes),
+        inputs=single_trace.inputs,
+        room_to_grow=room_to_grow(single_trace, host, job) if options.batch_is_adjustable else {},
+        job=job,
+        options=options,
+    )
+
+
+def _footprint_of(job: Job, single_trace: Trace, trace: Trace, host: HostNeeds) -> Footprint:
+    """Return the memory of the whole run. `trace` is `single_trace` with the strategy applied."""
+    late_peaks = [note for note in single_trace.notes if isinstance(note, LatePeak)]
+    peaks_by_chance = any(late_peak.cause in ("luck", "values") for late_peak in late_peaks)
+    schedule = job.schedule.as_traced(single_trace.accumulation, single_trace.least_share, by_chance=peaks_by_chance)
+    return measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
+
+
+def _with_room_for_compiling(eager: Footprint) -> Footprint:
+    """Add what a compiled step may need beyond the footprint of the same step run eagerly."""
+    room_bytes = int(eager.peak_bytes * COMPILED_EXCESS)
+    overhead = {**eager.overhead, COMPILE: room_bytes}
+    return replace(eager, overhead=overhead, required_bytes=eager.required_bytes + room_bytes)
+
+
+def _figures_of(job: Job, single_trace: Trace, footprint: Footprint, host: HostNeeds) -> Estimate:
+    """Return an estimate of what was counted, which has no notes and takes nothing to be left out."""
     budget_bytes = resolve_budget(job.budget, job.target)
-    gaps = [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
-    causes: list[Failure | Omission] = [trace.failure, *gaps] if trace.failure else [*gaps]
-    fits: bool | None = footprint.required_bytes <= budget_bytes
-    # What could not be traced only adds to the static terms, so "does not fit" stands.
-    if gaps or (trace.failure and fits):
-        fits = None
-    left_out = [job.validation_fallback] if job.validation_fallback and not job.validation_batches else []
-    spare_bytes = budget_bytes - footprint.required_bytes
-    endless, traced = _endless(trace, spare_bytes), [_weighed(note, spare_bytes) for note in trace.notes]
-    notes = [*causes, *shortages(host, job), *endless, *left_out, *job.notes, *traced]
-    notes += [paged(single.paged_bytes)] * bool(single.paged_bytes)
-    notes += [*footprint.notes, *job.target.notes]
-    notable_bytes = job.target.host.free_bytes // 4 if job.target.host else _NOTABLE_HOST_BYTES
-    if job.target.kind != "cpu" and sum(host.terms.values()) > notable_bytes:
-        notes.append(on_the_host(host.terms))
-    evidence = [note for note in notes if isinstance(note, Omission) and note.is_evidence]
-    if job.target.live and job.target.gpu and job.budget is not None and budget_bytes == job.target.free_bytes:
-        notes.append(f"The budget is what {job.target.name} has free, which is less than the one that was given.")
-    if fits and job.target.gpu and footprint.required_bytes > job.target.total_bytes:
-        notes.insert(
-            0, f"It fits the budget, but not {job.target.name}, which has {format_bytes(job.target.total_bytes)}."
-        )
-    estimate = Estimate(
+    return Estimate(
         peak_bytes=footprint.peak_bytes,
         reserved_bytes=footprint.reserved_bytes,
         required_bytes=footprint.required_bytes,
         budget_bytes=budget_bytes,
-        fits=fits,
+        fits=footprint.required_bytes <= budget_bytes,
         phases=footprint.phases,
         breakdown=footprint.breakdown,
-        method="partial" if causes else "traced",
-        notes=tuple(dict.fromkeys(map(sentence, notes))),
-        batch_size=job.batch_size or trace.batch_size,
+        method="traced",
+        notes=(),
+        batch_size=job.batch_size or single_trace.batch_size,
         device=job.target.name,
         stage=job.stage,
         precision=job.precision,
         strategy=job.parallelism.label,
         accumulate_grad_batches=job.accumulate_grad_batches,
         overhead=footprint.overhead,
-        layers=layers_of(single),
+        layers=layers_of(single_trace),
         largest_tensors=footprint.largest_tensors,
         timeline=footprint.timeline,
-        formulas=formulas_of(single, job),
+        formulas=formulas_of(single_trace, job),
         host=host.terms,
-        unmodelled=bool(gaps),
-        missing=tuple(dict.fromkeys(map(missing, [*causes, *evidence]))),
     )
-    cause = next(iter(causes), None)
-    return Evaluation(
+
+
+# The verdict.
+
+
+def _causes_of_partial_estimate(trace: Trace) -> list[Failure | Omission]:
+    """Return the trace's failure if it has one, and then each part of the strategy that is not modelled."""
+    causes: list[Failure | Omission] = []
+    if trace.failure is not None:
+        causes.append(trace.failure)
+    causes += [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
+    return causes
+
+
+def _with_what_is_left_out(estimate: Estimate, causes: list[Failure | Omission], notes: list[Note]) -> Estimate:
+    """Fill in the fields that say what the figures leave out, on which the verdict rests."""
+    uncounted_memory = [note for note in notes if isinstance(note, Omission) and note.is_evidence]
+    return replace(
         estimate,
-        cause,
-        single.input_bytes,
-        frozenset(single.used_addresses),
-        records=tuple(notes),
-        inputs=single.inputs,
-        room_to_grow=room_to_grow(single, host, job) if options.batch_is_adjustable else {},
-        job=job,
-        options=options,
+        method="partial" if causes else "traced",
+        unmodelled=any(isinstance(cause, Omission) for cause in causes),
+        missing=tuple(dict.fromkeys(map(missing, [*causes, *uncounted_memory]))),
     )
 
 
-def _endless(trace: Trace, spare_bytes: int) -> list[Omission]:
-    """Growth that goes on beyond what is counted, where that could use up what there is to spare."""
-    return [
-        Omission("endless_growth", holder_of(note), f"{spare_bytes // note.device_bytes:,}")
-        for note in trace.notes
-        if isinstance(note, Growth) and note.device_bytes * note.uncounted > spare_bytes >= 0
-    ]
+def _with_verdict(estimate: Estimate, *, is_final: bool) -> Estimate:
+    """Decide the verdict of an estimate and of its advice, whose `fits` say whether the counted memory fits.
+
+    The verdict is None, "cannot tell", in three cases:
+
+    - Part of the strategy is not modelled. The figures may then be too high as well as too low.
+    - The figures fit, but the step could not be traced. What was not traced only adds to the static terms, so "does
+      not fit" stands.
+    - The figures fit, but memory is known to be missing from them, such as that of a validation which was not traced.
+      This counts only once the verdict `is_final`. Until then, a search must be able to size the part that is known.
+    """
+    if estimate.unmodelled:
+        return replace(estimate, fits=None)
+    is_untraced = estimate.method == "partial"
+    lacks_memory = is_final and bool(estimate.missing)
+    is_incomplete = is_untraced or lacks_memory
+    advice = [replace(fix, fits=justified_verdict(fix.fits, is_incomplete=is_incomplete)) for fix in estimate.advice]
+    return replace(estimate, fits=justified_verdict(estimate.fits, is_incomplete=is_incomplete), advice=tuple(advice))
 
 
-def _weighed(note: Note, spare_bytes: int) -> Note:
-    """A hook that stopped on collected outputs is a mere possibility only while there is room for the rest of it."""
-    if isinstance(note, Omission) and note.kind == "hook_stopped" and note.risk_bytes > spare_bytes >= 0:
+# The notes.
+
+
+def _notes_on_the_run(job: Job, trace: Trace, footprint: Footprint, host: HostNeeds, budget_bytes: int) -> list[Note]:
+    """Return the notes on what the run does and what the estimate assumes, in the order in which they are shown."""
+    spare_bytes = budget_bytes - footprint.required_bytes
+    notes: list[Note] = [*shortages(host, job), *_endless_growth(trace, spare_bytes)]
+    if job.validation_fallback is not None and not job.validation_batches:
+        notes.append(job.validation_fallback)
+    notes += job.notes
+    notes += [_escalated_if_risky(note, spare_bytes) for note in trace.notes]
+    if trace.paged_bytes:
+        notes.append(paged(trace.paged_bytes))
+    notes += footprint.notes
+    notes += job.target.notes
+    if _is_host_memory_notable(host, job.target):
+        notes.append(on_the_host(host.terms))
+    return notes
+
+
+def _endless_growth(trace: Trace, spare_bytes: int) -> list[Omission]:
+    """Return a note for each growth that goes on beyond what is counted, and could use up the memory to spare."""
+    omissions = []
+    for note in trace.notes:
+        if isinstance(note, Growth) and _could_use_up(note.device_bytes * note.uncounted, spare_bytes):
+            batches_until_full = spare_bytes // note.device_bytes
+            omissions.append(Omission("endless_growth", holder_of(note), f"{batches_until_full:,}"))
+    return omissions
+
+
+def _escalated_if_risky(note: Note, spare_bytes: int) -> Note:
+    """Return the note, or one on missing memory if it is about a hook whose untraced rest might not fit.
+
+    A hook that stopped on collected outputs is a mere possibility only while there is room for the rest of the hook.
+    """
+    if isinstance(note, Omission) and note.kind == "hook_stopped" and _could_use_up(note.risk_bytes, spare_bytes):
         return replace(note, kind="hook_untraced")
     return note
+
+
+def _could_use_up(uncounted_bytes: int, spare_bytes: int) -> bool:
+    """Return whether the counted memory fits, and would not with so much more."""
+    return 0 <= spare_bytes < uncounted_bytes
+
+
+def _is_host_memory_notable(host: HostNeeds, target: Target) -> bool:
+    """Return whether the host's memory deserves a note. On a CPU it is part of the figures already."""
+    if target.kind == "cpu":
+        return False
+    if target.host is None:
+        notable_bytes = _NOTABLE_HOST_BYTES
+    else:
+        notable_bytes = target.host.free_bytes // 4
+    return sum(host.terms.values()) > notable_bytes
+
+
+def _with_notes_on_the_budget(notes: list[Note], job: Job, estimate: Estimate) -> list[Note]:
+    """Return the notes, with those for a budget that is more than the GPU has, or has free."""
+    target = job.target
+    if target.gpu is None:
+        return notes
+    was_budget_lowered = target.live and job.budget is not None and estimate.budget_bytes == target.free_bytes
+    if was_budget_lowered:
+        notes = [*notes, f"The budget is what {target.name} has free, which is less than the one that was given."]
+    if estimate.fits and estimate.required_bytes > target.total_bytes:
+        notes = [f"It fits the budget, but not {target.name}, which has {format_bytes(target.total_bytes)}.", *notes]
+    return notes

@@ -1,4 +1,4 @@
-"""Workload: a Job together with the data to build it at any batch size."""
+"""A Workload is a Job together with the data to build that job at any batch size."""
 
 from __future__ import annotations
 
@@ -28,35 +28,43 @@ from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOption
 from lightning_memsize.units import Budget
 
 VALIDATION = "validation"
-"""The role of the validation loop inside `fit`. The main loop's role is the stage."""
+"""The role of the validation loop inside `fit`. A role names a loop, and the main loop's role is the stage."""
 _DEFAULT_SCAN = ScanLimits()
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A run, with what is known of its data. A search asks it for the same job at other batch sizes."""
+
     job: Job
     """The run as it was requested, with its worst batches."""
     main: BatchSource | None = None
+    """The source of the main loop's batches, or None if they were not read."""
     validation: BatchSource | None = None
+    """The source of the batches for the validation inside `fit`, or None if there is none or they were not read."""
     loaders: dict[str, Loaders] = dataclasses.field(default_factory=dict)
-    """Those that were read, by role: the stage, or "validation"."""
+    """The loaders that were read, by role."""
     options: RehearsalOptions = DEFAULT_OPTIONS
-    """How each of its jobs is to be rehearsed."""
+    """How each job of this workload is to be rehearsed."""
 
     @property
     def batch_size(self) -> int | None:
-        return self.main.size if self.main else None
+        """The main loop's batch size as it was requested, if that is known."""
+        return None if self.main is None else self.main.size
 
     def replace(self, **fields: Any) -> Workload:
-        """The same data under other fields of the Job."""
+        """Return the same data with other values in these fields of the job."""
         return dataclasses.replace(self, job=dataclasses.replace(self.job, **fields))
 
     def with_options(self, **fields: Any) -> Workload:
-        """Return the same run with other fields of its options."""
+        """Return the same run with other values in these fields of its options."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **fields))
 
     def at(self, batch_size: int, accumulate: int | None = None) -> Job:
-        """The Job at another batch size. Validation keeps its own."""
+        """Return the job at another batch size, and with other gradient accumulation if that is given.
+
+        Validation keeps its own batch size.
+        """
         if self.main is None or self.batch_size is None:
             raise ValueError("This workload has no batch size to change.")
         return dataclasses.replace(
@@ -78,70 +86,119 @@ def workload_of(
     resizing: bool = False,
     skipped: Collection[str] = (),
 ) -> Workload:
-    """Read a run and its data, in a sealed process. `consume_streams` is for when no real run follows.
+    """Read a Trainer's run and its data. This runs the user's data code, and so belongs in a sealed process.
 
-    With `example_batch` the loader that it stands for is left alone, unless it is needed for `resizing`. The loops
-    with the `skipped` roles get no batches.
+    A loop whose loaders cannot be read gets no batches, and the job says why.
+
+    Args:
+        trainer: The Trainer, with its module and data attached.
+        target: The device to plan for.
+        budget: The user's budget, if there is one.
+        example_batch: A batch that stands for the main loop's. Its loader is then left alone, unless `resizing`.
+        consume_streams: Whether a batch may be taken from a stream. That is for when no real run follows.
+        scan: How much of each dataset to read in search of the worst batch.
+        resizing: Whether the caller may change the batch size.
+        skipped: The roles of the loops that get no batches.
     """
     job = job_of(trainer, target, budget)
-    options = RehearsalOptions(batch_is_adjustable=resizing)
-    loaders: dict[str, Loaders] = {}
-    notes: list[Note] = []
-    scan = dataclasses.replace(scan, epochs=(job.schedule.epochs or DEFAULT_EPOCHS) if job.stage == "fit" else 1)
-
-    def read(role: str, scan: ScanLimits) -> BatchSource | Failure:
-        try:
-            if scan.items == 0:
-                raise StreamError("scan_items=0")
-            if not (seal.is_enforced() or consume_streams):
-                raise StreamError("this system cannot keep data code from writing files")
-            with reading_data():
-                found = loaders_of(trainer, role)
-                batch_source = batch_source_of(found, scan, consume_streams=consume_streams)
-        except (StreamError, Unreadable) as error:
-            return Failure("stream", str(error))
-        except Exception as error:
-            return Failure("unreadable", describe(error))
-        loaders[role] = found
-        if not is_reloaded(trainer, role):
-            return batch_source
-        later = with_later_epochs(batch_source, trainer, role, scan)
-        notes.extend([] if later else [Omission("reloaded")])
-        return later or batch_source
+    epochs = 1
+    if job.stage == "fit":
+        epochs = job.schedule.epochs or DEFAULT_EPOCHS
+    scan = dataclasses.replace(scan, epochs=epochs)
+    reader = _LoaderReader(trainer, consume_streams=consume_streams)
 
     main: BatchSource | Failure | None
     if job.stage in skipped:
         main = None
     elif example_batch is None:
-        main = read(job.stage, scan)
+        main = reader.read(job.stage, scan)
+    elif resizing:
+        # The example gives the shapes, so the loader is read only for its batch size and its length.
+        main = _source_like(example_batch, reader.read(job.stage, ScanLimits(min(scan.items, 1))))
     else:
-        main = _example_feed(example_batch, read(job.stage, ScanLimits(min(scan.items, 1))) if resizing else None)
-    validates = job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped
-    validation = read(VALIDATION, scan) if validates else None
-    job = dataclasses.replace(job, notes=tuple(notes))
-    if isinstance(validation, BatchSource):
-        job = dataclasses.replace(job, validation_batches=validation.batches())
-    elif validation is not None:
-        job, validation = dataclasses.replace(job, validation_fallback=Omission("validation_unread")), None
-    if not isinstance(main, BatchSource):
-        return Workload(dataclasses.replace(job, unread=main), None, validation, loaders, options)
-    job = dataclasses.replace(job, batches=main.batches(), batch_size=main.size)
-    return Workload(job, main, validation, loaders, options)
+        main = _source_like(example_batch, None)
+
+    validation = None
+    if job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped:
+        validation = reader.read(VALIDATION, scan)
+
+    job = dataclasses.replace(job, notes=tuple(reader.notes))
+    workload = Workload(job, loaders=reader.loaders, options=RehearsalOptions(batch_is_adjustable=resizing))
+    return _with_main(_with_validation(workload, validation), main)
 
 
-def _example_feed(example: Any, real: BatchSource | Failure | None) -> BatchSource:
-    """Batches like the example. When the `real` loader is to be resized, they follow its size."""
-    count = batch_size_of(example)
-    if not isinstance(real, BatchSource) or real.size is None:
-        return BatchSource((profile_of_batch(example, count),))
-    if has_dimension(example, real.size):
-        return BatchSource((LoaderProfile(real.size, partial(Resized, example, count, real.size)),), most=real.most)
-    return BatchSource((dataclasses.replace(profile_of_batch(example, count), size=real.size),), most=real.most)
+class _LoaderReader:
+    """Reads the loaders of a Trainer's loops, and collects those loaders and the notes on them."""
+
+    def __init__(self, trainer: Trainer, *, consume_streams: bool) -> None:
+        self._trainer = trainer
+        self._consume_streams = consume_streams
+        self.loaders: dict[str, Loaders] = {}
+        self.notes: list[Note] = []
+
+    def read(self, role: str, scan: ScanLimits) -> BatchSource | Failure:
+        """Return the source of one loop's batches, or the reason why its loaders cannot be read ahead of the run."""
+        if scan.items == 0:
+            return Failure("stream", "scan_items=0")
+        if not (seal.is_enforced() or self._consume_streams):
+            return Failure("stream", "this system cannot keep data code from writing files")
+        try:
+            with reading_data():
+                loaders = loaders_of(self._trainer, role)
+                batch_source = batch_source_of(loaders, scan, consume_streams=self._consume_streams)
+        except (StreamError, Unreadable) as error:
+            return Failure("stream", str(error))
+        except Exception as error:
+            return Failure("unreadable", describe(error))
+        self.loaders[role] = loaders
+
+        if not is_reloaded(self._trainer, role):
+            return batch_source
+        over_all_epochs = with_later_epochs(batch_source, self._trainer, role, scan)
+        if over_all_epochs is None:
+            self.notes.append(Omission("reloaded"))
+            return batch_source
+        return over_all_epochs
+
+
+def _source_like(example: Any, real_source: BatchSource | Failure | None) -> BatchSource:
+    """Return a source of batches like the example. Given the real loader's source, they follow that loader's size."""
+    example_size = batch_size_of(example)
+    if not isinstance(real_source, BatchSource) or real_source.size is None:
+        return BatchSource((profile_of_batch(example, example_size),))
+
+    loader_size = real_source.size
+    if has_dimension(example, loader_size):
+        profile = LoaderProfile(loader_size, partial(Resized, example, example_size, loader_size))
+    else:
+        # The example is not of the loader's size, so at any size a batch has the samples that the loader would give.
+        profile = dataclasses.replace(profile_of_batch(example, example_size), size=loader_size)
+    return BatchSource((profile,), most=real_source.most)
+
+
+def _with_validation(workload: Workload, source: BatchSource | Failure | None) -> Workload:
+    """Give the workload its validation batches, or a note if they could not be read."""
+    if source is None:
+        return workload
+    if isinstance(source, Failure):
+        return workload.replace(validation_fallback=Omission("validation_unread"))
+    return dataclasses.replace(workload, validation=source).replace(validation_batches=source.batches())
+
+
+def _with_main(workload: Workload, source: BatchSource | Failure | None) -> Workload:
+    """Give the workload its main loop's batches, or the reason why it has none."""
+    if not isinstance(source, BatchSource):
+        return workload.replace(unread=source)
+    return dataclasses.replace(workload, main=source).replace(batches=source.batches(), batch_size=source.size)
 
 
 def workload_of_job(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS, batch_size: int | None = None) -> Workload:
-    """The workload of a Job that has no loaders: other sizes cut or repeat its batch."""
+    """Return the workload of a job that has no loaders. Other sizes are made by cutting or repeating the job's batches.
+
+    `batch_size` is used if the job has none. Without either, the size is read from the batches.
+    """
     size = job.batch_size or batch_size or batch_size_of(job.batches)
     if not job.batches or size is None:
         return Workload(job, options=options)
-    return Workload(job, BatchSource(tuple(profile_of_batch(batch, size) for batch in job.batches)), options=options)
+    profiles = tuple(profile_of_batch(batch, size) for batch in job.batches)
+    return Workload(job, BatchSource(profiles), options=options)
