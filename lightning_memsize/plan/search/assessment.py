@@ -1,4 +1,4 @@
-"""The last step of every estimate that a user gets, from the callback, `estimate()` or the command."""
+"""This module is the last step of every estimate that a user gets, from the callback, `estimate()` or the command."""
 
 from dataclasses import replace
 from typing import Literal
@@ -12,68 +12,111 @@ from lightning_memsize.plan.workload import Workload, workload_of_job
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import nothing_fits, worded
+from lightning_memsize.result import Estimate
 
 Advice = Literal["always", "if_short", "never"]
-# A run that fits is told about fragmentation when that takes this share of the budget, and less than it is left.
-_NOTABLE_FRAGMENTATION = 0.1
+"""When to look for fixes. "if_short" does so only for a run that does not fit."""
+
+# A run that fits is told about fragmentation if that takes more than this share of the budget, and less is to spare.
+_NOTABLE_FRAGMENTATION_SHARE = 0.1
 
 
 def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) -> Evaluation:
     """Add what takes further estimates: the first batch beside the worst, fragmentation, and the advice.
 
-    Without a `workload`, other batch sizes are made from the job's own batch.
+    The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch.
     """
-    if workload and workload.main and not evaluation.failed:
-        evaluation = _with_the_data(evaluation, workload.main)
-    evaluation = _with_advice(_with_fragmentation(evaluation), workload, advice)
-    is_cut_short = is_out_of_time() and evaluation.cause is None
-    return (evaluation.with_notes(messages.CUT_SHORT) if is_cut_short else evaluation).grounded()
+    if workload is not None and workload.main is not None and not evaluation.failed:
+        if workload.main.varies:
+            evaluation = _compared_with_first_batch(evaluation, workload.main)
+        else:
+            evaluation = _with_note_on_unseen_samples(evaluation, workload.main)
+    evaluation = _with_note_on_fragmentation(evaluation)
+
+    is_short = evaluation.estimate.fits is False
+    if advice == "always" or (advice == "if_short" and is_short):
+        evaluation = _with_advice(evaluation, workload, may_compile=advice == "always")
+
+    if is_out_of_time() and evaluation.cause is None:
+        evaluation = evaluation.with_notes(messages.CUT_SHORT)
+    return evaluation.grounded()
 
 
-def _with_the_data(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
-    """Say how much of the dataset was seen. A first batch that needs more than the worst takes its place."""
+def _compared_with_first_batch(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
+    """Add a note on how the worst batch compares with the first. A first batch that needs more takes its place."""
     job = evaluation.job
-    seen, total = (
-        sum(getattr(profile, name) or 0 for profile in batch_source.profiles) for name in ("seen", "samples")
-    )
-    if not batch_source.varies:
-        by_values = LatePeak("values") in evaluation.records
-        is_open = seen < total and (by_values or any(profile.may_vary for profile in batch_source.profiles))
-        return evaluation.with_notes(messages.partly_seen(seen, total)) if is_open else evaluation
-    size = job.cut.batch_size if job.cut else job.batch_size
+    size = job.batch_size if job.cut is None else job.cut.batch_size
     first = evaluate(replace(job, batches=batch_source.batches(size, first=True)), evaluation.options)
     if first.failed:
         return evaluation
-    worst = first if first.estimate.peak_bytes > evaluation.estimate.peak_bytes else evaluation
-    summed = any(profile.spread and profile.spread.kind == "summed" for profile in batch_source.profiles)
-    return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate, summed=summed))
+
+    worst = evaluation
+    if first.estimate.peak_bytes > evaluation.estimate.peak_bytes:
+        worst = first
+    seen, total = _samples_seen(batch_source)
+    spreads = [profile.spread for profile in batch_source.profiles if profile.spread is not None]
+    is_summed = any(spread.kind == "summed" for spread in spreads)
+    return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate, summed=is_summed))
 
 
-def _with_advice(evaluation: Evaluation, workload: Workload | None, advice: Advice) -> Evaluation:
-    job, estimate = evaluation.job, evaluation.estimate
-    if advice == "never" or (advice == "if_short" and estimate.fits is not False):
-        return evaluation
-    try:
-        workload = workload or workload_of_job(job, evaluation.options, estimate.batch_size)
-        fixes, nowhere = fixes_for(evaluation, workload, may_compile=advice == "always")
-    except Exception as error:
-        notes = (*estimate.notes, f"There is no advice, after {describe(error)}.")
-        return replace(evaluation, estimate=replace(estimate, notes=notes))
-    worded_fixes = tuple(worded(fix, job.framework) for fix in fixes)
-    advised = replace(evaluation, estimate=replace(estimate, advice=worded_fixes), fixes=fixes)
-    return advised.with_notes(nothing_fits(nowhere, job.framework)) if nowhere and not is_out_of_time() else advised
+def _with_note_on_unseen_samples(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
+    """Say how much of a dataset was seen, if the samples seen were all alike but the others might need more memory."""
+    seen, total = _samples_seen(batch_source)
+    depends_on_values = LatePeak("values") in evaluation.records
+    shapes_may_vary = any(profile.may_vary for profile in batch_source.profiles)
+    if seen < total and (depends_on_values or shapes_may_vary):
+        return evaluation.with_notes(messages.partly_seen(seen, total))
+    return evaluation
 
 
-def _with_fragmentation(evaluation: Evaluation) -> Evaluation:
-    """Where fragmentation is what keeps the run, or a larger batch, from fitting: say what it takes without."""
+def _samples_seen(batch_source: BatchSource) -> tuple[int, int]:
+    """Return how many samples of a loop's loaders were read, and how many they are known to have."""
+    seen = sum(profile.seen for profile in batch_source.profiles)
+    total = sum(profile.samples or 0 for profile in batch_source.profiles)
+    return seen, total
+
+
+def _with_note_on_fragmentation(evaluation: Evaluation) -> Evaluation:
+    """Say what the run needs with expandable segments, if fragmentation is what limits it and they would help."""
+    job = evaluation.job
     estimate = evaluation.estimate
-    lost_bytes, spare_bytes = estimate.overhead.get("fragmentation", 0), estimate.budget_bytes - estimate.required_bytes
-    limits = 0 <= spare_bytes < _NOTABLE_FRAGMENTATION * estimate.budget_bytes < lost_bytes
-    job = with_expandable_segments(evaluation.job)
-    if evaluation.cause or job is None or not (limits or 0 < -spare_bytes < lost_bytes):
+    target = with_expandable_segments(job.target)
+    if evaluation.cause is not None or target is None or not _is_limited_by_fragmentation(estimate):
         return evaluation
-    expandable = evaluate(job, evaluation.options).estimate
+    expandable = evaluate(replace(job, target=target), evaluation.options).estimate
     if not expandable.fits or expandable.required_bytes >= estimate.required_bytes:
         return evaluation
-    note = messages.fragmentation(estimate, expandable, job.target.allocator_config)
+    return _with_last_note(evaluation, messages.fragmentation(estimate, expandable, target.allocator_config))
+
+
+def _is_limited_by_fragmentation(estimate: Estimate) -> bool:
+    """Return whether fragmentation is what keeps the run, or a larger batch, from fitting."""
+    fragmentation_bytes = estimate.overhead.get("fragmentation", 0)
+    if estimate.required_bytes > estimate.budget_bytes:
+        return estimate.required_bytes - fragmentation_bytes < estimate.budget_bytes
+    spare_bytes = estimate.budget_bytes - estimate.required_bytes
+    notable_bytes = _NOTABLE_FRAGMENTATION_SHARE * estimate.budget_bytes
+    return spare_bytes < notable_bytes < fragmentation_bytes
+
+
+def _with_advice(evaluation: Evaluation, workload: Workload | None, *, may_compile: bool) -> Evaluation:
+    """Add the fixes, and a note if none is enough. An error in the search costs only the advice."""
+    job = evaluation.job
+    try:
+        if workload is None:
+            workload = workload_of_job(job, evaluation.options, evaluation.estimate.batch_size)
+        fixes = fixes_for(evaluation, workload, may_compile=may_compile)
+    except Exception as error:
+        return _with_last_note(evaluation, f"There is no advice, after {describe(error)}.")
+
+    advice = tuple(worded(fix, job.framework) for fix in fixes.tried)
+    advised = replace(evaluation, estimate=replace(evaluation.estimate, advice=advice), fixes=fixes.tried)
+    # A search that ran out of time has not shown that nothing fits.
+    if fixes.nothing_fits is None or is_out_of_time():
+        return advised
+    return advised.with_notes(nothing_fits(fixes.nothing_fits, job.framework))
+
+
+def _with_last_note(evaluation: Evaluation, note: str) -> Evaluation:
+    estimate = evaluation.estimate
     return replace(evaluation, estimate=replace(estimate, notes=(*estimate.notes, note)))

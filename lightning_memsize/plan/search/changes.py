@@ -1,9 +1,10 @@
-"""The changes that might save memory in a run, each as a function from one Job to another."""
+"""This module lists the changes that might save memory in a run. `fixes.py` finds out which of them do."""
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.strategies import FSDPStrategy
@@ -20,177 +21,304 @@ from lightning_memsize.records.edits import (
     ChunkLoss,
     CompileModules,
     ModuleEdit,
+    SetBatchSize,
     SwitchOnCheckpointing,
 )
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Compiled, FixKind, Setting
+from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.records.target import Target
 from lightning_memsize.units import GIB
 
+# A GPU has native bfloat16 from this compute capability on.
+BFLOAT16_CAPABILITY = (8, 0)
+# With fewer activations and temporaries than this, what compiling saves is not worth the time to find out.
 _WORTH_COMPILING_BYTES = GIB
-# Of the peak or the budget, below which an optimizer's state is not worth an estimate.
-_NOTABLE_STATE = 0.02
+# An optimizer whose state is below this share of both the peak and the budget is not worth another estimate.
+_NOTABLE_STATE_SHARE = 0.02
 
 
-class Change(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Change:
+    """One thing that the user could do to save memory, and what it does to a job.
+
+    A change is plain data, so it can be pickled if the job can. Changes compare by identity, since they may hold
+    batches. Compare their `setting` to tell whether two say the same.
+    """
+
     setting: Setting
-    apply: Callable[[Job], Job]
+    """What the user is told to do."""
+    job_fields: dict[str, Any] = field(default_factory=dict)
+    """The fields of the Job that get new values."""
+    edit: ModuleEdit | None = None
+    """An edit of the module, which is made after those that the job has."""
     is_exact: bool = True
-    """Training gives the same results with it, up to rounding."""
-    group: str = ""
-    """Those of one group exclude each other."""
+    """Whether the run gives the same results with the change, up to rounding."""
+    group: Literal["precision", "optimizer", "strategy"] | None = None
+    """Changes of the same group exclude each other."""
 
-
-def _change(kind: FixKind, value: str = "", *, is_exact: bool = True, group: str = "", **fields: Any) -> Change:
-    return Change(Setting(kind, value), lambda job: replace(job, **fields), is_exact, group)
-
-
-def _edit(kind: FixKind, value: str, edit: ModuleEdit) -> Change:
-    return Change(Setting(kind, value), lambda job: job.edited(edit))
+    def apply(self, job: Job) -> Job:
+        """Return the job with this change made."""
+        changed = replace(job, **self.job_fields)
+        if self.edit is None:
+            return changed
+        return changed.edited(self.edit)
 
 
 def changes_for(evaluation: Evaluation, structure: Structure) -> list[Change]:
-    """Apart from batch sizes, those that apply. The least drastic come first."""
+    """Return the changes that apply to a run, the least drastic first. Smaller batches and compiling are left out."""
     job = evaluation.job
     if job.stage != "fit":
-        return [*_segments(job), *_precisions(job)]
+        return [*_allocator_changes(job), *_precision_changes(job)]
     return [
-        *_segments(job),
-        *_optimizer(evaluation),
-        *_checkpointing(structure),
-        *_chunked_loss(evaluation, structure),
-        *_strategies(job, structure),
-        *_precisions(job),
+        *_allocator_changes(job),
+        *_optimizer_changes(evaluation),
+        *_checkpointing_changes(structure),
+        *_chunked_loss_changes(evaluation, structure),
+        *_strategy_changes(job, structure),
+        *_precision_changes(job),
     ]
 
 
+# Batch sizes.
+
+
 def smaller_batch(workload: Workload, structure: Structure, size: int) -> Change:
-    job, requested = workload.job, workload.job.batch_size or workload.batch_size or size
-    factor = BatchChoice(requested, requested).split_to(size).factor if job.accumulates else 1
+    """Return the change to a smaller batch, with the gradient accumulation that keeps the effective batch."""
+    assert workload.main is not None and workload.batch_size is not None
+    job = workload.job
+    requested = job.batch_size or workload.batch_size
+    factor = 1
+    if job.accumulates:
+        factor = BatchChoice(requested, requested).split_to(size).factor
     accumulate = job.accumulate_grad_batches * factor
 
-    def apply(changed: Job) -> Job:
-        return replace(workload, job=changed).at(size, accumulate)
+    setting = Setting("batch", str(size))
+    if factor > 1:
+        setting = setting._replace(accumulate=str(accumulate))
+    trains_the_same = size * factor == requested and not structure.has_batch_norm
+    # The fields and the edit are those that `Workload.at` sets.
+    return Change(
+        setting,
+        {"batches": workload.main.batches(size), "batch_size": size, "accumulate_grad_batches": accumulate},
+        edit=SetBatchSize(workload.batch_size, size),
+        is_exact=job.stage != "fit" or trains_the_same,
+    )
 
-    is_exact = job.stage != "fit" or (size * factor == requested and not structure.has_batch_norm)
-    return Change(Setting("batch", str(size), str(accumulate) if factor > 1 else ""), apply, is_exact)
 
-
-def smaller_validation(workload: Workload, size: int) -> Change:
+def smaller_validation_batch(workload: Workload, size: int) -> Change:
+    """Return the change to a smaller batch for the validation inside `fit`."""
     assert workload.validation is not None
-    return _change("validation_batch", str(size), validation_batches=workload.validation.batches(size))
+    return Change(Setting("validation_batch", str(size)), {"validation_batches": workload.validation.batches(size)})
 
 
-def _precisions(job: Job) -> Iterator[Change]:
-    # bfloat16 is native from compute capability 8.0 on. Weights kept in float16 do not train stably.
-    half = "bf16" if job.target.gpu is None or job.target.gpu.capability >= (8, 0) else "16"
-    options: dict[FixKind, str] = {}
-    if job.precision == "64-true":
-        options["single_precision"] = "32-true"
-    if job.precision in ("64-true", "32-true"):
-        options["mixed_precision"] = f"{half}-mixed"
-    if job.precision in ("64-true", "32-true", "16-mixed", "bf16-mixed") and (half == "bf16" or job.stage != "fit"):
-        options["half_precision"] = f"{half}-true"
-    for kind, name in options.items():
-        if job.script_loop is None or name in job.script_loop.precisions:
-            yield _change(kind, name, is_exact=False, group="precision", precision=name)
+# The allocator.
 
 
-def _checkpointing(structure: Structure) -> Iterator[Change]:
-    if structure.switches and not structure.switched_on:
-        calls = " and ".join(f"{name or 'model'}.{switch}()" for name, switch in structure.switches.items())
-        yield _edit("checkpointing_switch", calls, SwitchOnCheckpointing(tuple(structure.switches.items())))
-    elif not structure.switches and structure.blocks:
-        yield _edit("checkpointing_blocks", " and ".join(structure.kinds), CheckpointModules(tuple(structure.blocks)))
+def _allocator_changes(job: Job) -> Iterator[Change]:
+    target = with_expandable_segments(job.target)
+    if target is not None:
+        yield Change(Setting("allocator", target.allocator_config), {"target": target})
 
 
-def _chunked_loss(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
-    """The head's weights must still be whole when the loss is taken, and no wrapper may have looked at its output."""
-    job, head = evaluation.job, structure.head
-    kind, fsdp = job.parallelism.kind, job.parallelism.fsdp
-    is_whole = job.parallelism.keeps_weights_whole or (fsdp and not structure.wraps_the_head)
-    if head is not None and is_whole and not (job.script_loop and kind != "single") and not _is_compiled(evaluation):
-        name = (
-            head if is_a(job.module, "LightningModule") or type(job.module) is torch.nn.ModuleDict else f"model.{head}"
-        )
-        yield _edit("chunked_loss", name, ChunkLoss(head))
+def with_expandable_segments(target: Target) -> Target | None:
+    """Return the target with the allocator's expandable segments on, or None if they are on or would be ignored."""
+    is_on_windows = target.live and sys.platform == "win32"
+    if target.kind != "cuda" or is_on_windows:
+        return None
+    if parse_settings(target.allocator_config).expandable_segments:
+        return None
+
+    config = "expandable_segments:True"
+    if target.allocator_config:
+        config = f"{target.allocator_config},{config}"
+    segments = tuple(segment._replace(is_fixed=False) for segment in target.segments)
+    return replace(target, allocator_config=config, segments=segments)
 
 
-def _optimizer(evaluation: Evaluation) -> Iterator[Change]:
-    job, estimate = evaluation.job, evaluation.estimate
-    # Under accumulation the gradients have to last through the next forward.
-    if job.accumulates and job.accumulate_grad_batches == 1 and not job.clear_gradients_first:
-        yield _change("clear_gradients", clear_gradients_first=True)
-    if estimate.breakdown.get("optimizer_state", 0) < _NOTABLE_STATE * min(estimate.peak_bytes, estimate.budget_bytes):
+# The optimizer.
+
+
+def _optimizer_changes(evaluation: Evaluation) -> Iterator[Change]:
+    job = evaluation.job
+    estimate = evaluation.estimate
+    # Under gradient accumulation, the gradients have to last through the next forward pass.
+    steps_after_every_batch = job.accumulates and job.accumulate_grad_batches == 1
+    if steps_after_every_batch and not job.clear_gradients_first:
+        yield Change(Setting("clear_gradients"), {"clear_gradients_first": True})
+
+    notable_bytes = _NOTABLE_STATE_SHARE * min(estimate.peak_bytes, estimate.budget_bytes)
+    if estimate.breakdown.get("optimizer_state", 0) < notable_bytes:
         return
     # Lightning refuses to clip for an optimizer that unscales the gradients itself, as fused ones do.
-    if not (job.loop and job.loop.arguments["gradient_clip_val"] and job.precision == "16-mixed"):
-        yield _change("fused_optimizer", group="optimizer", optimizer_edit="fused")
-    if job.target.gpu and job.parallelism.keeps_weights_whole:
-        yield _change("8_bit_optimizer", is_exact=False, group="optimizer", optimizer_edit="8_bit")
+    clips_gradients = job.loop is not None and bool(job.loop.arguments["gradient_clip_val"])
+    if not (clips_gradients and job.precision == "16-mixed"):
+        yield Change(Setting("fused_optimizer"), {"optimizer_edit": "fused"}, group="optimizer")
+    if job.target.gpu is not None and job.parallelism.keeps_weights_whole:
+        yield Change(Setting("8_bit_optimizer"), {"optimizer_edit": "8_bit"}, is_exact=False, group="optimizer")
 
 
-def _strategies(job: Job, structure: Structure) -> Iterator[Change]:
+# Edits of the module.
+
+
+def _checkpointing_changes(structure: Structure) -> Iterator[Change]:
+    """Yield activation checkpointing: by the models' own methods if they have any, and else of each repeated block."""
+    methods = structure.checkpointing_methods
+    if methods:
+        if not structure.is_checkpointing_on:
+            calls = " and ".join(f"{name or 'model'}.{method}()" for name, method in methods.items())
+            yield Change(Setting("checkpointing_switch", calls), edit=SwitchOnCheckpointing(tuple(methods.items())))
+    elif structure.blocks:
+        classes = " and ".join(structure.block_classes)
+        yield Change(Setting("checkpointing_blocks", classes), edit=CheckpointModules(tuple(structure.blocks)))
+
+
+def _chunked_loss_changes(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
+    """Yield `chunk_loss` on the module's head, if it has one and chunking would take effect."""
+    job = evaluation.job
     parallelism = job.parallelism
-    if parallelism.kind == "ddp" and not parallelism.gradient_as_bucket_view:
-        yield _change("bucket_views", group="strategy", parallelism=replace(parallelism, gradient_as_bucket_view=True))
-    lacks_a_policy = parallelism.fsdp and parallelism.fsdp.wrap_policy is None and structure.blocks
-    if parallelism.world_size > 1 and (parallelism.kind == "ddp" or lacks_a_policy):
-        yield from filter(None, [sharding(job, structure, parallelism.world_size)])
+    head = structure.head
+    if head is None or _is_compiled(evaluation):
+        return
+    # The head's weights must still be whole when the loss is taken.
+    is_in_an_outer_unit = parallelism.fsdp is not None and not structure.is_head_wrapped
+    if not (parallelism.keeps_weights_whole or is_in_an_outer_unit):
+        return
+    # No wrapper may have looked at the head's output by then, as DDP or FSDP around a script's own model does.
+    if job.script_loop is not None and parallelism.kind != "single":
+        return
+
+    if is_a(job.module, "LightningModule") or type(job.module) is torch.nn.ModuleDict:
+        shown_name = head
+    else:
+        shown_name = f"model.{head}"
+    yield Change(Setting("chunked_loss", shown_name), edit=ChunkLoss(head))
 
 
-def sharding(job: Job, structure: Structure, world_size: int) -> Change | None:
-    """The job's own sharding over so many devices, or else FSDP with each repeated block as a unit."""
-    from torch.distributed.fsdp import MixedPrecision
-    from torch.distributed.fsdp.wrap import CustomPolicy
+def compiling(evaluation: Evaluation, structure: Structure) -> Change | None:
+    """Return the change that applies `torch.compile`, or None if that is not worth an estimate.
 
-    own = job.parallelism
-    if own.zero or (own.fsdp and own.fsdp.wrap_policy is not None):
-        fsdp = own.fsdp and replace(
-            own.fsdp, shards=world_size if own.fsdp.shards == own.world_size else min(own.fsdp.shards, world_size)
-        )
-        return _change("own_sharding", own.name, parallelism=replace(own, world_size=world_size, fsdp=fsdp))
-    if own.kind not in ("single", "ddp", "fsdp") or not job.target.gpu or structure.is_quantized:
+    Repeated blocks share one graph, so compiling each takes a fraction of the time that the whole model would.
+    """
+    job = evaluation.job
+    if job.target.gpu is None or job.stage != "fit" or _is_compiled(evaluation):
         return None
-    policy: Any = CustomPolicy(lambda module: is_a(module, *structure.kinds)) if structure.blocks else None
-    # Without Lightning, nothing derives FSDP's own precision from the run's.
-    mixed = MixedPrecision() if job.framework in ("torch", "transformers") else None
-    new = parallelism_of(FSDPStrategy(auto_wrap_policy=policy, mixed_precision=mixed), world_size)
-    if own.fsdp:
-        new = replace(own, world_size=world_size, fsdp=replace(own.fsdp, wrap_policy=policy, shards=world_size))
-    names = ", ".join(sorted(structure.kinds))
-    return _change("sharding" if names else "sharding_whole", names, group="strategy", parallelism=new)
+    breakdown = evaluation.estimate.breakdown
+    fusible_bytes = breakdown.get("activations", 0) + breakdown.get("temporaries", 0)
+    if fusible_bytes < _WORTH_COMPILING_BYTES:
+        return None
+
+    if structure.blocks:
+        names = tuple(structure.blocks)
+        description = "each " + " and ".join(structure.block_classes)
+    elif structure.called_modules:
+        names = tuple(structure.called_modules)
+        description = " and ".join(name or "the model" for name in names)
+    else:
+        return None
+    return Change(Setting("compile", description), edit=CompileModules(names))
 
 
 def _is_compiled(evaluation: Evaluation) -> bool:
+    """Return whether the step calls compiled code, be that followed or only allowed for."""
     return COMPILE in evaluation.estimate.overhead or Compiled() in evaluation.records
 
 
-def compiling(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
-    """Repeated blocks share one graph, so compiling each takes a fraction of the time that the whole model would."""
-    job, estimate = evaluation.job, evaluation.estimate
-    fusible_bytes = sum(estimate.breakdown.get(name, 0) for name in ("activations", "temporaries"))
-    names = list(structure.blocks) or structure.parts
-    is_worth_it = job.target.gpu and job.stage == "fit" and fusible_bytes >= _WORTH_COMPILING_BYTES
-    if is_worth_it and names and not _is_compiled(evaluation):
-        kinds = " and ".join(structure.kinds)
-        what = f"each {kinds}" if kinds else " and ".join(name or "the model" for name in names)
-        yield _edit("compile", what, CompileModules(tuple(names)))
+# The strategy.
 
 
-def _segments(job: Job) -> Iterator[Change]:
-    if (changed := with_expandable_segments(job)) is not None:
-        yield Change(
-            Setting("allocator", changed.target.allocator_config), lambda job: with_expandable_segments(job) or job
-        )
+def _strategy_changes(job: Job, structure: Structure) -> Iterator[Change]:
+    parallelism = job.parallelism
+    is_ddp = parallelism.kind == "ddp"
+    if is_ddp and not parallelism.gradient_as_bucket_view:
+        with_views = replace(parallelism, gradient_as_bucket_view=True)
+        yield Change(Setting("bucket_views"), {"parallelism": with_views}, group="strategy")
+
+    lacks_a_policy = parallelism.fsdp is not None and parallelism.fsdp.wrap_policy is None
+    could_shard_more = is_ddp or (lacks_a_policy and bool(structure.blocks))
+    if parallelism.world_size > 1 and could_shard_more:
+        change = sharding(job, structure, parallelism.world_size)
+        if change is not None:
+            yield change
 
 
-def with_expandable_segments(job: Job) -> Job | None:
-    """The job with that allocator setting, or None if it is on already or torch would ignore it."""
-    target, config = job.target, job.target.allocator_config
-    ignored = target.live and sys.platform == "win32"
-    if target.kind != "cuda" or ignored or parse_settings(config).expandable_segments:
+def sharding(job: Job, structure: Structure, world_size: int) -> Change | None:
+    """Return the change that shards the model over so many devices, or None if it cannot be sharded.
+
+    A job with DeepSpeed or an FSDP policy keeps its own sharding. Any other gets FSDP with each repeated block as a
+    unit.
+    """
+    current = job.parallelism
+    has_a_policy = current.fsdp is not None and current.fsdp.wrap_policy is not None
+    if current.zero is not None or has_a_policy:
+        return Change(Setting("own_sharding", current.name), {"parallelism": _with_world_size(current, world_size)})
+    if current.kind not in ("single", "ddp", "fsdp") or job.target.gpu is None or structure.is_quantized:
         return None
-    config = ",".join(filter(None, (config, "expandable_segments:True")))
-    segments = tuple(segment._replace(is_fixed=False) for segment in target.segments)
-    return replace(job, target=replace(target, allocator_config=config, segments=segments))
+
+    if structure.blocks:
+        setting = Setting("sharding", ", ".join(sorted(structure.block_classes)))
+    else:
+        setting = Setting("sharding_whole")
+    return Change(setting, {"parallelism": _fsdp_by_blocks(job, structure, world_size)}, group="strategy")
+
+
+def _with_world_size(parallelism: Parallelism, world_size: int) -> Parallelism:
+    """Return the same strategy on another number of devices. FSDP that shards within smaller groups keeps them."""
+    fsdp = parallelism.fsdp
+    if fsdp is None:
+        return replace(parallelism, world_size=world_size)
+    if fsdp.shards == parallelism.world_size:
+        shards = world_size
+    else:
+        shards = min(fsdp.shards, world_size)
+    return replace(parallelism, world_size=world_size, fsdp=replace(fsdp, shards=shards))
+
+
+def _fsdp_by_blocks(job: Job, structure: Structure, world_size: int) -> Parallelism:
+    """Return FSDP with a unit for each repeated block. A job that has FSDP already keeps its other arguments."""
+    from torch.distributed.fsdp import MixedPrecision
+    from torch.distributed.fsdp.wrap import CustomPolicy
+
+    policy: Any = None
+    if structure.blocks:
+        policy = CustomPolicy(partial(_is_block, structure.block_classes))
+
+    current = job.parallelism
+    if current.fsdp is not None:
+        fsdp = replace(current.fsdp, wrap_policy=policy, shards=world_size)
+        return replace(current, world_size=world_size, fsdp=fsdp)
+
+    mixed_precision = None
+    if job.framework in ("torch", "transformers"):
+        # Without Lightning, nothing derives FSDP's own precision from the run's.
+        mixed_precision = MixedPrecision()
+    return parallelism_of(FSDPStrategy(auto_wrap_policy=policy, mixed_precision=mixed_precision), world_size)
+
+
+def _is_block(block_classes: list[str], module: torch.nn.Module) -> bool:
+    return is_a(module, *block_classes)
+
+
+# The precision.
+
+
+def _precision_changes(job: Job) -> Iterator[Change]:
+    """Yield each precision that is lower than the job's, from the highest to the lowest."""
+    gpu = job.target.gpu
+    has_bfloat16 = gpu is None or gpu.capability >= BFLOAT16_CAPABILITY
+    half = "bf16" if has_bfloat16 else "16"
+    # Weights that are kept in float16 do not train stably.
+    may_halve_weights = has_bfloat16 or job.stage != "fit"
+
+    precisions: dict[FixKind, str] = {}
+    if job.precision == "64-true":
+        precisions["single_precision"] = "32-true"
+    if job.precision in ("64-true", "32-true"):
+        precisions["mixed_precision"] = f"{half}-mixed"
+    if job.precision in ("64-true", "32-true", "16-mixed", "bf16-mixed") and may_halve_weights:
+        precisions["half_precision"] = f"{half}-true"
+
+    for kind, precision in precisions.items():
+        if job.script_loop is None or precision in job.script_loop.precisions:
+            yield Change(Setting(kind, precision), {"precision": precision}, is_exact=False, group="precision")

@@ -1,198 +1,355 @@
-"""What would save memory in a run, and the fewest changes that make it fit. Each figure is from a new estimate."""
+"""This module finds what would save memory in a run, and the fewest changes that make the run fit.
 
-from collections.abc import Callable, Collection, Iterator
+A fix is one change or a set of them, with the figures of a new estimate that has them made. No saving is calculated.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import reduce
 from itertools import combinations
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import peaks_in, search
-from lightning_memsize.plan.search.changes import Change, changes_for, compiling, smaller_batch, smaller_validation
+from lightning_memsize.plan.search.changes import (
+    Change,
+    changes_for,
+    compiling,
+    smaller_batch,
+    smaller_validation_batch,
+)
 from lightning_memsize.plan.search.limits import fewest_devices, smallest_gpu
 from lightning_memsize.plan.search.structure import structure_of
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.choice import splits_of
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import NothingFits, TriedFix
+from lightning_memsize.records.notes import FixKind, NothingFits, Setting, TriedFix
 from lightning_memsize.records.trace import MAIN_PHASES
 
-# A change that saves less than this share is not worth a line.
-_LEAST_SAVING = 0.005
-# Once no change can be taken out of a set, this many other sets are tried that have fewer.
-_MOST_SMALLER_SETS = 12
-Changes = tuple[Change, ...]
+# A change that moves the required memory by less than this share counts as neither a saving nor a harm.
+_NOTABLE_SHARE = 0.005
+# Once no change can be taken out of a set that fits, at most this many better sets are tried.
+_MOST_BETTER_SETS = 12
+# These changes lower only one phase, so on their own they save nothing unless the peak is in that phase.
+_ONLY_PHASE_LOWERED: dict[FixKind, str] = {"fused_optimizer": "optimizer", "validation_batch": "validation"}
+
+_ChangeSet = tuple[Change, ...]
 
 
-class _Size(NamedTuple):
-    """A batch size that can be lowered."""
+class Fixes(NamedTuple):
+    """What the adviser has found."""
 
-    sizes: list[int]
-    """Rising, and ending with the run's own."""
-    change: Callable[[int], Change]
-    phases: Collection[str]
+    tried: tuple[TriedFix, ...] = ()
+    """The single changes that save memory, the largest saving first. If none is enough, a set that is comes first."""
+    nothing_fits: NothingFits | None = None
+    """Where the run would fit, if no set of changes is enough on this device."""
 
 
-def fixes_for(
-    evaluation: Evaluation, workload: Workload, *, may_compile: bool = False
-) -> tuple[tuple[TriedFix, ...], NothingFits | None]:
-    """The fixes that save, the largest saving first, after a set that fits if none does alone.
+def fixes_for(evaluation: Evaluation, workload: Workload, *, may_compile: bool) -> Fixes:
+    """Return the fixes for a run. A partial estimate gets none.
 
-    `workload` has the data for other batch sizes. Without `may_compile`, no fix is worth the time that following
-    `torch.compile` takes.
+    `workload` has the data for other batch sizes. Following `torch.compile` takes long, so without `may_compile` no
+    estimate does so, and compiling is not among the fixes.
     """
     if evaluation.cause is not None:
-        return (), None
-    adviser = _Adviser(evaluation, workload, may_compile)
-    fixes = adviser.singles()
-    if evaluation.estimate.fits or any(fix.estimate.fits for fix in fixes):
-        return fixes, None
-    if (together := adviser.fewest()) is None:
-        return fixes, adviser.elsewhere()
-    return (adviser.tried(together), *fixes), None
+        return Fixes()
+    adviser = _Adviser(evaluation, workload, may_compile=may_compile)
+    single_fixes = adviser.single_fixes()
+    if evaluation.estimate.fits or any(fix.estimate.fits for fix in single_fixes):
+        return Fixes(single_fixes)
+    combined_fix = adviser.combined_fix()
+    if combined_fix is None:
+        return Fixes(single_fixes, adviser.other_hardware())
+    return Fixes((combined_fix, *single_fixes))
+
+
+class _BatchSizes(NamedTuple):
+    """The sizes to which one loop's batch can be lowered."""
+
+    kind: Literal["batch", "validation_batch"]
+    sizes: list[int]
+    """The sizes in rising order. The last is the one that the run has."""
+    phases: Collection[str]
+    """The phases whose memory depends on this batch."""
 
 
 class _Adviser:
-    def __init__(self, known: Evaluation, workload: Workload, may_compile: bool) -> None:
-        self._job = job = known.job
-        self._options = known.options if may_compile else replace(known.options, follows_compile="never")
-        self._estimate, self._may_compile = known.estimate, may_compile
-        self._workload = workload = replace(workload, job=replace(job, batch_size=known.estimate.batch_size))
-        self._structure = structure = structure_of(job, known.options)
-        self._known = known
-        self._results: dict[frozenset[object], Evaluation] = {frozenset(): known}
-        self._changes = changes_for(known, structure)
-        self._sizes: dict[str, _Size] = {}
-        # A batch norm refuses a single sample.
-        least = 2 if structure.has_batch_norm and job.stage == "fit" else 1
-        if len(sizes := _sizes_of(workload.main, known.estimate.batch_size, least)) > 1:
-            phases = MAIN_PHASES[job.stage]
-            self._sizes["batch"] = _Size(sizes, lambda size: smaller_batch(workload, structure, size), phases)
-        if len(sizes := _sizes_of(workload.validation, None, 1)) > 1:
-            self._sizes["validation_batch"] = _Size(
-                sizes, lambda size: smaller_validation(workload, size), ["validation"]
-            )
+    """Tries changes to one run, alone and in sets. Each set is estimated at most once.
 
-    def _with(self, changes: Changes) -> Job:
-        return reduce(lambda job, change: change.apply(job), changes, self._job)
+    Savings do not add up, since a change may only move the peak to another phase. So every set needs an estimate of
+    its own, and there are too many sets to try them all. `single_fixes` tries each change alone. If none is enough,
+    `combined_fix` takes four steps:
 
-    def _evaluate(self, *changes: Change) -> Evaluation:
-        key = frozenset(change.setting for change in changes)
-        if key not in self._results:
-            self._results[key] = evaluate(self._with(changes), self._options)
-        return self._results[key]
+    1. It makes all exact changes at once, with the smallest batches. If that does not fit, it adds the inexact ones.
+    2. It takes out each change that the set fits without.
+    3. It tries a few other sets that would be better, because they are smaller or alter the results less.
+    4. It raises each batch size again as far as the set still fits.
 
-    def _fits(self, changes: Changes) -> bool:
-        result = self._evaluate(*changes)
-        return result.cause is None and bool(result.estimate.fits)
+    For example, a run needs 30 GiB at a batch size of 16, and the budget is 10 GiB. Alone, a batch size of 1 needs 12,
+    checkpointing 18, and clearing the gradients early 29. Then:
 
-    def tried(self, changes: Changes) -> TriedFix:
-        return TriedFix(tuple(change.setting for change in changes), self._evaluate(*changes).estimate)
+        step  set                               needs  conclusion
+        1     batch 1, clearing, checkpointing  6      The set fits, so no lower precision is considered.
+        2     batch 1, checkpointing            7      Clearing the gradients, which saves least, can go.
+        2     batch 1                           12     This is known not to fit, so checkpointing stays.
+        2     checkpointing                     18     So is this, and the smaller batch stays.
+        3     none                                     No set of several changes is better than two exact ones.
+        4     batch 4, checkpointing            9.2    The set fits, and at a batch size of 8 it does not.
 
-    def singles(self) -> tuple[TriedFix, ...]:
-        estimate = self._estimate
-        waits = {"fused_optimizer": "optimizer", "validation_batch": "validation"}
-        changes = [each for each in self._changes if self._could_save(waits.get(each.setting.kind))]
-        for kind, size in self._sizes.items():
-            if self._could_save(waits.get(kind)):
-                changes.append(
-                    size.change(size.sizes[-2]) if estimate.fits else self._largest(size, (), size.sizes[-1])
-                )
-        changes += compiling(self._known, self._structure) if self._may_compile else ()
-        fixes = [self.tried((change,)) for change in changes]
-        most_bytes = estimate.required_bytes * (1 - _LEAST_SAVING)
-        saving = [fix for fix in fixes if fix.estimate.method == "traced" and fix.estimate.required_bytes < most_bytes]
-        return tuple(sorted(saving, key=lambda fix: fix.estimate.required_bytes))
+    If step 1 finds nothing that fits, `other_hardware` looks for a larger GPU or more devices.
+    """
 
-    def _could_save(self, phase: str | None) -> bool:
-        return phase is None or peaks_in(self._estimate, phase)
+    def __init__(self, baseline: Evaluation, workload: Workload, *, may_compile: bool) -> None:
+        self._baseline = baseline
+        """The evaluation of the run without any change."""
+        self._may_compile = may_compile
+        self._options = baseline.options
+        if not may_compile:
+            self._options = replace(baseline.options, follows_compile="never")
+        self._workload = replace(workload, job=replace(baseline.job, batch_size=baseline.estimate.batch_size))
+        self._structure = structure_of(baseline.job, baseline.options)
+        self._changes = changes_for(baseline, self._structure)
+        self._batch_sizes = self._batches_to_lower()
+        self._evaluations: dict[frozenset[Setting], Evaluation] = {frozenset(): baseline}
+        """Every evaluation so far, by the settings of its changes."""
 
-    def _largest(self, size: _Size, others: Changes, start: int) -> Change:
-        """The largest size that fits beside the other changes, or else the smallest that was tried."""
-        tried = []
-
-        def evaluate_at(value: int) -> Evaluation:
-            result = self._evaluate(*others, *[size.change(value)] * (value != size.sizes[-1]))
-            tried.extend([value] * (result.cause is None))
-            return result
-
-        found = search(size.sizes, evaluate_at, start, evaluate_at(start), size.phases)
-        return size.change(found.size or min(tried))
-
-    def _pools(self) -> Iterator[list[Change]]:
-        """First the changes that leave the results as they are, and then all. None of them does harm on its own."""
-        most_bytes = self._estimate.required_bytes * (1 + _LEAST_SAVING)
-        sizes = [size.change(size.sizes[0]) for size in self._sizes.values()]
-        alone = {each: self._results.get(frozenset([each.setting])) for each in (*sizes, *self._changes)}
-        pool = [
-            each
-            for each, one in alone.items()
-            if not one or (not one.cause and one.estimate.required_bytes < most_bytes)
+    def _batches_to_lower(self) -> list[_BatchSizes]:
+        """Return the sizes of the main loop's batch and of validation's, for each that has a smaller size to go to."""
+        stage = self._baseline.job.stage
+        main_sizes = _smaller_sizes(self._workload.main, self._baseline.estimate.batch_size)
+        if self._structure.has_batch_norm and stage == "fit":
+            # A batch norm refuses to train on a single sample.
+            main_sizes = [size for size in main_sizes if size > 1]
+        batches = [
+            _BatchSizes("batch", main_sizes, MAIN_PHASES[stage]),
+            _BatchSizes("validation_batch", _smaller_sizes(self._workload.validation, None), ["validation"]),
         ]
-        yield (exact := [each for each in pool if each.is_exact])
-        yield from [pool] * (pool != exact)
+        return [batch for batch in batches if len(batch.sizes) > 1]
 
-    def _all_of(self, pool: list[Change]) -> Changes:
-        """Of each group the last, which is the most drastic."""
-        return tuple({each.group or each: each for each in pool}.values())
+    # Single changes.
 
-    def fewest(self) -> Changes | None:
-        pool = next((pool for pool in self._pools() if self._fits(self._all_of(pool))), None)
-        if pool is None:
+    def single_fixes(self) -> tuple[TriedFix, ...]:
+        """Return the changes that save memory on their own, the largest saving first."""
+        fixes = [self._as_fix((change,)) for change in self._single_changes()]
+        threshold_bytes = self._baseline.estimate.required_bytes * (1 - _NOTABLE_SHARE)
+        traced_fixes = [fix for fix in fixes if fix.estimate.method == "traced"]
+        saving_fixes = [fix for fix in traced_fixes if fix.estimate.required_bytes < threshold_bytes]
+        return tuple(sorted(saving_fixes, key=lambda fix: fix.estimate.required_bytes))
+
+    def _single_changes(self) -> list[Change]:
+        """Return the changes that are worth an estimate on their own."""
+        changes = [change for change in self._changes if self._could_lower_the_peak(change.setting.kind)]
+        for batch in self._batch_sizes:
+            if not self._could_lower_the_peak(batch.kind):
+                continue
+            if self._baseline.estimate.fits:
+                changes.append(self._change_to(batch, batch.sizes[-2]))  # This is the next smaller size.
+            else:
+                changes.append(self._largest_fitting(batch, (), start=batch.sizes[-1]))
+        if self._may_compile:
+            compile_change = compiling(self._baseline, self._structure)
+            if compile_change is not None:
+                changes.append(compile_change)
+        return changes
+
+    def _could_lower_the_peak(self, kind: FixKind) -> bool:
+        phase = _ONLY_PHASE_LOWERED.get(kind)
+        return phase is None or peaks_in(self._baseline.estimate, phase)
+
+    # Sets of changes.
+
+    def combined_fix(self) -> TriedFix | None:
+        """Return the smallest set of changes that is found to fit, or None if not even all of them together do."""
+        candidates = self._sufficient_candidates()
+        if candidates is None:
             return None
-        best = self._all_of(pool)
-        for change in sorted(best, key=lambda each: (each.is_exact, -self._required_with(each))):
-            rest = tuple(each for each in best if each is not change)
-            best = rest if self._is_open(rest) and self._fits(rest) else best
-        best = self._improved(best, pool)
-        for kind, size in self._sizes.items():
-            if len(others := tuple(each for each in best if each.setting.kind != kind)) < len(best):
-                best = (self._largest(size, others, size.sizes[0]), *others)
-        return tuple(sorted(best, key=lambda each: [one.setting.kind for one in pool].index(each.setting.kind)))
+        changes = self._without_needless_changes(_all_compatible(candidates))
+        changes = self._best_alternative(changes, candidates)
+        changes = self._with_largest_batches(changes)
 
-    def _required_with(self, change: Change) -> int:
-        return self._results.get(frozenset([change.setting]), self._known).estimate.required_bytes
+        kinds_in_order = [candidate.setting.kind for candidate in candidates]
+        return self._as_fix(tuple(sorted(changes, key=lambda change: kinds_in_order.index(change.setting.kind))))
 
-    def _is_open(self, changes: Changes) -> bool:
-        """Whether it is not known to fail, as it is if it has been tried with more."""
-        key = {each.setting for each in changes}
-        return not any(
-            key <= tried and one.cause is None and not one.estimate.fits for tried, one in self._results.items()
+    def _candidates(self) -> list[Change]:
+        """Return the changes that a set may hold: each batch at its smallest, and the others in their order.
+
+        A change is left out if on its own it has failed or needed more memory. One that saved nothing stays, since it
+        may help once another has moved the peak.
+        """
+        smallest_batches = [self._change_to(batch, batch.sizes[0]) for batch in self._batch_sizes]
+        harmful_bytes = self._baseline.estimate.required_bytes * (1 + _NOTABLE_SHARE)
+        candidates = []
+        for change in (*smallest_batches, *self._changes):
+            alone = self._evaluations.get(_settings_of((change,)))
+            has_failed = alone is not None and alone.cause is not None
+            needs_more = alone is not None and alone.estimate.required_bytes >= harmful_bytes
+            if not (has_failed or needs_more):
+                candidates.append(change)
+        return candidates
+
+    def _sufficient_candidates(self) -> list[Change] | None:
+        """Return the exact candidates if together they fit, or else all candidates if those do, or else None."""
+        candidates = self._candidates()
+        for selection in (_exact_among(candidates), candidates):
+            if self._fits(_all_compatible(selection)):
+                return selection
+        return None
+
+    def _without_needless_changes(self, changes: _ChangeSet) -> _ChangeSet:
+        """Take out of a set that fits, one by one, each change that it still fits without."""
+        # Inexact changes go before exact ones, and among either the one that saves least goes first.
+        removal_order = sorted(changes, key=lambda change: (change.is_exact, -self._required_bytes_alone(change)))
+        for removed in removal_order:
+            rest = tuple(change for change in changes if change is not removed)
+            if not self._is_ruled_out(rest) and self._fits(rest):
+                changes = rest
+        return changes
+
+    def _best_alternative(self, fitting: _ChangeSet, candidates: list[Change]) -> _ChangeSet:
+        """Return a set of the candidates that fits and has a lower `_rank` than `fitting`, or else `fitting` itself."""
+        rank_to_beat = _rank(fitting, candidates)
+        better_sets = []
+        for count in range(2, len(fitting) + 1):
+            for changes in combinations(candidates, count):
+                is_compatible = len(_all_compatible(changes)) == count
+                if is_compatible and _rank(changes, candidates) < rank_to_beat:
+                    better_sets.append(changes)
+        # Among sets of one rank, that whose changes save most on their own is the most likely to fit.
+        better_sets.sort(
+            key=lambda changes: (_rank(changes, candidates), sum(map(self._required_bytes_alone, changes)))
         )
 
-    def _improved(self, best: Changes, pool: list[Change]) -> Changes:
-        """A set that fits with fewer changes, or with as many of which fewer are drastic, if there is one."""
-
-        def rank(changes: Changes) -> tuple[int, int, int]:
-            inexact = [pool.index(each) for each in changes if not each.is_exact]
-            return len(changes), len(inexact), sum(inexact)
-
-        sets = (each for count in range(2, len(best) + 1) for each in combinations(pool, count))
-        better = [each for each in sets if rank(each) < rank(best) and len(self._all_of(list(each))) == len(each)]
         tries = 0
-        for changes in sorted(better, key=lambda each: (rank(each), sum(map(self._required_with, each)))):
-            if tries < _MOST_SMALLER_SETS and self._is_open(changes):
-                tries += 1
-                if self._fits(changes):
-                    return changes
-        return best
+        for changes in better_sets:
+            if self._is_ruled_out(changes):
+                continue
+            if self._fits(changes):
+                return changes
+            tries += 1
+            if tries == _MOST_BETTER_SETS:
+                break
+        return fitting
 
-    def elsewhere(self) -> NothingFits:
-        """Where the run fits as it is or, failing that, with the changes that leave its results as they are."""
-        pools = [self._all_of(pool) for pool in self._pools()]
-        traced = [each for each in self._results.values() if each.cause is None]
-        found = NothingFits(self._estimate.device, min(each.estimate.required_bytes for each in traced))
-        for changes in ((), pools[0]) if self._job.target.gpu else ():
-            if (known := self._evaluate(*changes)).cause is None:
-                known = replace(known, job=self._with(changes), options=self._options)
-                gpu, devices = smallest_gpu(known), fewest_devices(known, self._structure)
-                if gpu or (devices and devices.count):
-                    return replace(found, settings=tuple(each.setting for each in changes), gpu=gpu, devices=devices)
-        return found
+    def _with_largest_batches(self, changes: _ChangeSet) -> _ChangeSet:
+        """Raise each batch that a set has lowered to its smallest size, as far as the set still fits."""
+        for batch in self._batch_sizes:
+            others = tuple(change for change in changes if change.setting.kind != batch.kind)
+            if len(others) < len(changes):
+                changes = (self._largest_fitting(batch, others, start=batch.sizes[0]), *others)
+        return changes
+
+    def _required_bytes_alone(self, change: Change) -> int:
+        """Return what the run needs with this change alone. A change that was not tried is taken to save nothing."""
+        return self._evaluations.get(_settings_of((change,)), self._baseline).estimate.required_bytes
+
+    def _is_ruled_out(self, changes: _ChangeSet) -> bool:
+        """Return whether these changes have been too few, be that alone or together with others."""
+        settings = _settings_of(changes)
+        for tried_settings, evaluation in self._evaluations.items():
+            was_too_large = evaluation.cause is None and not evaluation.estimate.fits
+            if was_too_large and settings <= tried_settings:
+                return True
+        return False
+
+    # Batch sizes.
+
+    def _change_to(self, batch: _BatchSizes, size: int) -> Change:
+        if batch.kind == "batch":
+            return smaller_batch(self._workload, self._structure, size)
+        return smaller_validation_batch(self._workload, size)
+
+    def _largest_fitting(self, batch: _BatchSizes, others: _ChangeSet, start: int) -> Change:
+        """Return the change to the largest size that fits beside the other changes, or else the smallest traced."""
+        traced_sizes = []
+
+        def evaluate_at(size: int) -> Evaluation:
+            if size == batch.sizes[-1]:
+                evaluation = self._evaluate(others)  # The run has this size already.
+            else:
+                evaluation = self._evaluate((*others, self._change_to(batch, size)))
+            if evaluation.cause is None:
+                traced_sizes.append(size)
+            return evaluation
+
+        found = search(batch.sizes, evaluate_at, start, evaluate_at(start), batch.phases)
+        if found.size is None:
+            return self._change_to(batch, min(traced_sizes))
+        return self._change_to(batch, found.size)
+
+    # Other hardware.
+
+    def other_hardware(self) -> NothingFits:
+        """Return on which GPU, or on how many, the run fits: as it is, or failing that with all exact changes."""
+        traced = [evaluation for evaluation in self._evaluations.values() if evaluation.cause is None]
+        least_bytes = min(evaluation.estimate.required_bytes for evaluation in traced)
+        nothing_fits = NothingFits(self._baseline.estimate.device, least_bytes)
+        if self._baseline.job.target.gpu is None:
+            return nothing_fits
+
+        exact_changes = _all_compatible(_exact_among(self._candidates()))
+        for changes in ((), exact_changes):
+            evaluation = self._evaluate(changes)
+            if evaluation.cause is not None:
+                continue
+            evaluation = replace(evaluation, job=self._job_with(changes), options=self._options)
+            gpu = smallest_gpu(evaluation)
+            devices = fewest_devices(evaluation, self._structure)
+            fits_on_some_devices = devices is not None and devices.count > 0
+            if gpu or fits_on_some_devices:
+                settings = tuple(change.setting for change in changes)
+                return replace(nothing_fits, settings=settings, gpu=gpu, devices=devices)
+        return nothing_fits
+
+    # Estimating.
+
+    def _job_with(self, changes: _ChangeSet) -> Job:
+        job = self._baseline.job
+        for change in changes:
+            job = change.apply(job)
+        return job
+
+    def _evaluate(self, changes: _ChangeSet) -> Evaluation:
+        settings = _settings_of(changes)
+        if settings not in self._evaluations:
+            self._evaluations[settings] = evaluate(self._job_with(changes), self._options)
+        return self._evaluations[settings]
+
+    def _fits(self, changes: _ChangeSet) -> bool:
+        evaluation = self._evaluate(changes)
+        return evaluation.cause is None and bool(evaluation.estimate.fits)
+
+    def _as_fix(self, changes: _ChangeSet) -> TriedFix:
+        return TriedFix(tuple(change.setting for change in changes), self._evaluate(changes).estimate)
 
 
-def _sizes_of(batch_source: BatchSource | None, size: int | None, least: int) -> list[int]:
+def _smaller_sizes(batch_source: BatchSource | None, size: int | None) -> list[int]:
+    """Return the sizes into which a batch of this size, by default the loader's, can be split, and that size itself.
+
+    The list is empty if the batch has no samples to split it by.
+    """
     if batch_source is None or batch_source.size is None or not batch_source.is_divisible:
         return []
-    return [each for each in splits_of(size or batch_source.size) if each >= least]
+    return splits_of(size or batch_source.size)
+
+
+def _settings_of(changes: _ChangeSet) -> frozenset[Setting]:
+    return frozenset(change.setting for change in changes)
+
+
+def _exact_among(changes: list[Change]) -> list[Change]:
+    return [change for change in changes if change.is_exact]
+
+
+def _all_compatible(changes: Sequence[Change]) -> _ChangeSet:
+    """Return as many of the changes as can be made together. Of each group that is the last, the most drastic."""
+    chosen: dict[str | Change, Change] = {}
+    for change in changes:
+        key = change if change.group is None else change.group
+        chosen[key] = change
+    return tuple(chosen.values())
+
+
+def _rank(changes: _ChangeSet, candidates: list[Change]) -> tuple[int, int, int]:
+    """Return a key that sorts better sets first: by fewer changes, then fewer inexact ones, then less drastic ones."""
+    inexact_positions = [candidates.index(change) for change in changes if not change.is_exact]
+    return len(changes), len(inexact_positions), sum(inexact_positions)

@@ -1,4 +1,7 @@
-"""How far a run can go along each axis: the batch, the length of a sample, the number of devices, and the card."""
+"""This module finds how far a run can go along each axis: batch size, sample size, number of devices, and GPU model.
+
+Each search changes one thing in a baseline evaluation, and leaves all else as it is there.
+"""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -9,7 +12,7 @@ from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.devices import planned
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import largest_batch, search
-from lightning_memsize.plan.search.changes import sharding
+from lightning_memsize.plan.search.changes import BFLOAT16_CAPABILITY, sharding
 from lightning_memsize.plan.search.structure import Structure, structure_of
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
@@ -18,98 +21,158 @@ from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.sentences import setting_of
 
-# Any number up to 8 nodes, and whole nodes from there on.
-_COUNTS = (*range(2, 65), *range(72, 1025, 8))
-_LONGEST_SEQUENCE, _LARGEST_SIDE = 1 << 20, 1 << 14
+_LONGEST_SEQUENCE = 1 << 20
+_SEQUENCE_STEP = 64
+_LARGEST_IMAGE_SIDE = 1 << 14
 # Networks halve their images up to five times.
-_TOKENS_STEP, _PIXELS_STEP = 64, 32
-_MOST_GPUS = 3
-_SHARDED = ("parameters", "gradients", "optimizer_state")
+_IMAGE_SIDE_STEP = 32
+
+# Any number of devices is tried up to 8 nodes of 8, and only whole nodes from there on.
+_DEVICE_COUNTS = (*range(2, 65), *range(72, 1025, 8))
+# `search` needs integer sizes that memory rises with. What a device needs is linear in its share of the model, so that
+# share is the size, in units of which the whole model has this many.
+_WHOLE_MODEL = 1 << 20
+_DEVICE_COUNT_BY_SHARE = {_WHOLE_MODEL // count: count for count in _DEVICE_COUNTS}
+_SHARDED_CATEGORIES = ("parameters", "gradients", "optimizer_state")
+
+_MOST_GPUS_TRIED = 3
 
 
-def limits_of(workload: Workload, known: Evaluation) -> Limits:
-    """Each with all else as it is in `known`."""
-    if known.cause is not None:
+def limits_of(workload: Workload, baseline: Evaluation) -> Limits:
+    """Return the run's limits on the baseline's kind of device. None of them is known if the baseline is partial."""
+    if baseline.cause is not None:
         return Limits()
-    structure, devices = structure_of(known.job, known.options), None
-    if known.job.target.gpu:
-        devices = fewest_devices(known, structure)
-    extent = _largest_extent(known, structure)
-    return Limits(
-        _largest_batch(workload, known),
-        extent[0] if len(extent) == 1 else None,
-        (extent[0], extent[1]) if len(extent) == 2 else None,
-        devices.count if devices else None,
-        setting_of(devices.setting, known.job.framework) if devices and devices.setting else None,
-    )
+    job = baseline.job
+    structure = structure_of(job, baseline.options)
+    limits = Limits()
+
+    if job.target.gpu is not None:
+        devices = fewest_devices(baseline, structure)
+        if devices is not None:
+            limits = replace(limits, fewest_devices=devices.count)
+            if devices.setting is not None:
+                limits = replace(limits, fewest_devices_with=setting_of(devices.setting, job.framework))
+
+    match _largest_extent(baseline, structure):
+        case (length,):
+            limits = replace(limits, longest_sequence=length)
+        case (height, width):
+            limits = replace(limits, largest_image=(height, width))
+
+    return replace(limits, largest_batch_size=_largest_batch_size(workload, baseline))
 
 
-def _largest_batch(workload: Workload, known: Evaluation) -> int | None:
+def _largest_batch_size(workload: Workload, baseline: Evaluation) -> int | None:
+    """Return the largest batch size as `Limits` has it: 0 if none fits, and None if that cannot be told."""
     if workload.main is None or workload.batch_size is None or not workload.main.is_divisible:
         return None
-    largest = largest_batch(workload, known)
-    return (largest and largest.batch_size) or (0 if known.estimate.fits is False else None)
+    largest = largest_batch(workload, baseline)
+    if largest is not None and largest.batch_size:
+        return largest.batch_size
+    return 0 if baseline.estimate.fits is False else None
 
 
-def _largest_extent(known: Evaluation, structure: Structure) -> tuple[int, ...]:
-    """Zeros if not even the smallest fits, and nothing if that cannot be told."""
-    job = known.job
-    batch = next(iter(job.batches), None)
-    if not (extent := extent_of(build_batch(batch))):
-        return ()
-    step, most = (
-        (_TOKENS_STEP, structure.longest or _LONGEST_SEQUENCE) if len(extent) == 1 else (_PIXELS_STEP, _LARGEST_SIDE)
-    )
-    sizes = sorted({*range(step, most, step), max(most, extent[0]), extent[0]})
-    found = search(
-        sizes,
-        lambda size: evaluate(replace(job, stretch=Fraction(size, extent[0])), known.options),
-        extent[0],
-        known,
-        PHASES,
-    )
-    return () if found.failure else tuple(round(Fraction(side * (found.size or 0), extent[0])) for side in extent)
+def _largest_extent(baseline: Evaluation, structure: Structure) -> tuple[int, ...] | None:
+    """Return the longest sequence that fits as (length,), or the largest image as (height, width).
 
-
-def fewest_devices(known: Evaluation, structure: Structure) -> Devices | None:
-    """With the same batch on each. None if that cannot be told."""
-    job = known.job
-    is_single = job.parallelism.kind == "single"
-    if job.parallelism.kind not in ("model_parallel", "unknown"):
-        alone = known if is_single else evaluate(replace(job, parallelism=Parallelism()), known.options)
-        if alone.estimate.fits and not alone.cause:
-            return Devices(1)
-    if job.stage != "fit" or (widest := sharding(job, structure, _COUNTS[-1])) is None:
+    As in `Limits`, the numbers are 0 if not even the smallest fits. The result is None if that cannot be told, or if
+    the batch holds neither sequences nor images. An image keeps its proportions.
+    """
+    job = baseline.job
+    extent = extent_of(build_batch(next(iter(job.batches), None)))
+    if not extent:
         return None
-    # What each device needs is linear in its share of the model.
-    counts = {(1 << 20) // count: count for count in reversed(_COUNTS)}
+    if len(extent) == 1:
+        step = _SEQUENCE_STEP
+        largest_size = structure.longest_sequence or _LONGEST_SEQUENCE
+    else:
+        step = _IMAGE_SIDE_STEP
+        largest_size = _LARGEST_IMAGE_SIDE
+    current_size = extent[0]
+    sizes = sorted({*range(step, largest_size, step), max(largest_size, current_size), current_size})
+
+    def evaluate_at(size: int) -> Evaluation:
+        return evaluate(replace(job, stretch=Fraction(size, current_size)), baseline.options)
+
+    found = search(sizes, evaluate_at, current_size, baseline, PHASES)
+    if found.failure is not None:
+        return None
+    if found.size is None:
+        return (0,) * len(extent)
+    return tuple(round(Fraction(side * found.size, current_size)) for side in extent)
+
+
+def fewest_devices(baseline: Evaluation, structure: Structure) -> Devices | None:
+    """Return the fewest devices on which the run fits with the same batch on each, or None if that cannot be told."""
+    if _fits_on_one_device(baseline):
+        return Devices(1)
+    job = baseline.job
+    if job.stage != "fit":
+        return None
+    widest_sharding = sharding(job, structure, max(_DEVICE_COUNTS))
+    if widest_sharding is None:
+        return None
 
     def evaluate_at(share: int) -> Evaluation:
-        change = sharding(job, structure, counts[share])
+        change = sharding(job, structure, _DEVICE_COUNT_BY_SHARE[share])
         assert change is not None
-        return evaluate(change.apply(job), known.options)
+        return evaluate(change.apply(job), baseline.options)
 
-    spread = evaluate_at(min(counts))
-    state_bytes = sum(known.estimate.breakdown.get(name, 0) for name in _SHARDED)
-    state_bytes *= 1 if job.parallelism.keeps_weights_whole else job.parallelism.world_size
-    spare_bytes = spread.estimate.budget_bytes - spread.estimate.required_bytes
-    guess = max((share for share, count in counts.items() if state_bytes <= spare_bytes * count), default=None)
-    found = search(list(counts), evaluate_at, min(counts), spread, PHASES, guess)
-    return None if found.failure else Devices(counts[found.size], widest.setting) if found.size else Devices(0)
+    shares = sorted(_DEVICE_COUNT_BY_SHARE)
+    on_most_devices = evaluate_at(shares[0])
+    guess = _guess_share(baseline, on_most_devices)
+    found = search(shares, evaluate_at, shares[0], on_most_devices, PHASES, guess)
+    if found.failure is not None:
+        return None
+    if found.size is None:
+        return Devices(0)  # No number of devices is enough.
+    return Devices(_DEVICE_COUNT_BY_SHARE[found.size], widest_sharding.setting)
 
 
-def smallest_gpu(known: Evaluation) -> str | None:
-    """Of the listed ones that can do what this one can, up to bfloat16."""
-    job, own = known.job, known.job.target.gpu
-    assert own is not None
-    able = (gpu for gpu in KNOWN_GPUS if gpu.capability >= min(own.capability, (8, 0)))
-    required_bytes, tries = known.estimate.required_bytes, 0
-    for gpu in sorted(able, key=lambda gpu: gpu.total_bytes):
-        if gpu.total_bytes < required_bytes or (tries := tries + 1) > _MOST_GPUS:
+def _fits_on_one_device(baseline: Evaluation) -> bool:
+    """Return whether the run is known to fit without its strategy. Not every strategy can be taken away."""
+    job = baseline.job
+    if job.parallelism.kind in ("model_parallel", "unknown"):
+        return False
+    if job.parallelism.kind == "single":
+        alone = baseline
+    else:
+        alone = evaluate(replace(job, parallelism=Parallelism()), baseline.options)
+    return alone.cause is None and bool(alone.estimate.fits)
+
+
+def _guess_share(baseline: Evaluation, on_most_devices: Evaluation) -> int | None:
+    """Return the largest share of the model's state that fits into what a device has to spare on the most devices."""
+    parallelism = baseline.job.parallelism
+    state_bytes = sum(baseline.estimate.breakdown.get(category, 0) for category in _SHARDED_CATEGORIES)
+    if not parallelism.keeps_weights_whole:
+        state_bytes *= parallelism.world_size
+    spare_bytes = on_most_devices.estimate.budget_bytes - on_most_devices.estimate.required_bytes
+    shares = [share for share, count in _DEVICE_COUNT_BY_SHARE.items() if state_bytes <= spare_bytes * count]
+    return max(shares, default=None)
+
+
+def smallest_gpu(baseline: Evaluation) -> str | None:
+    """Return the name of the smallest listed GPU on which the run fits, or None if a few estimates find none.
+
+    A GPU counts if it has at least the compute capability of the job's own, or is new enough for bfloat16.
+    """
+    job = baseline.job
+    assert job.target.gpu is not None
+    least_capability = min(job.target.gpu.capability, BFLOAT16_CAPABILITY)
+    capable_gpus = [gpu for gpu in KNOWN_GPUS if gpu.capability >= least_capability]
+
+    least_bytes = baseline.estimate.required_bytes
+    tries = 0
+    for gpu in sorted(capable_gpus, key=lambda gpu: gpu.total_bytes):
+        if gpu.total_bytes < least_bytes:
             continue
         target = replace(planned(gpu), allocator_config=job.target.allocator_config)
-        result = evaluate(replace(job, target=target, budget=None), known.options)
-        if result.estimate.fits and not result.cause:
+        evaluation = evaluate(replace(job, target=target, budget=None), baseline.options)
+        if evaluation.cause is None and evaluation.estimate.fits:
             return gpu.name
-        required_bytes = max(result.estimate.required_bytes, gpu.total_bytes + 1)
+        tries += 1
+        if tries == _MOST_GPUS_TRIED:
+            break
+        least_bytes = max(evaluation.estimate.required_bytes, gpu.total_bytes + 1)
     return None

@@ -1,127 +1,178 @@
-"""What the changes that save memory need to know of a module."""
+"""This module reads from the user's module what is needed to propose changes that save memory."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import nn
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.records.job import Job
-from lightning_memsize.rehearsal.options import DEFAULT_OPTIONS, RehearsalOptions
+from lightning_memsize.rehearsal.options import RehearsalOptions
 from lightning_memsize.rehearsal.ranks.fsdp_requests import picked_by
 from lightning_memsize.rehearsal.rehearse import inspect_module
 
-# A layer that widens its input this many times over is taken to make the logits of a vocabulary.
-_WIDENING = 4
-_LENGTH_LIMITS = ("max_position_embeddings", "block_size")
+# A linear layer that widens its input at least this many times is taken to make the logits of a vocabulary.
+_HEAD_WIDENING = 4
+# A model's config gives its longest sequence under one of these names.
+_LENGTH_ATTRIBUTES = ("max_position_embeddings", "block_size")
 
 
 class Structure(NamedTuple):
+    """The parts of a module that a change can apply to. Submodules are given by qualified name, and the root by ""."""
+
     blocks: dict[str, str]
-    """The class of each repeated block, by the block's name."""
-    switches: dict[str, str]
-    """By the name of a model from transformers or diffusers, the method that turns its checkpointing on."""
-    switched_on: bool
-    parts: list[str]
-    """What the step calls: a LightningModule's children that have weights, or a plain module itself."""
+    """The class name of each repeated block, such as the layers of a transformer."""
+    checkpointing_methods: dict[str, str]
+    """For each model from transformers or diffusers, the method that turns its activation checkpointing on."""
+    is_checkpointing_on: bool
+    """Whether one of those models has its activation checkpointing on already."""
+    called_modules: list[str]
+    """The modules that the step is taken to call: a LightningModule's children with weights, or a plain module."""
     head: str | None
-    wraps_the_head: bool
-    """The job's FSDP makes it a unit of its own."""
+    """The linear layer that makes the logits of a vocabulary, if there is one."""
+    is_head_wrapped: bool
+    """Whether the job's FSDP policy makes the head a unit of its own."""
     has_batch_norm: bool
     is_quantized: bool
-    longest: int | None
-    """The sequence that its config allows."""
+    """Whether some weight is stored as integers."""
+    longest_sequence: int | None
+    """The longest sequence that all the configs in the module allow, if any of them says."""
 
     @property
-    def kinds(self) -> list[str]:
+    def block_classes(self) -> list[str]:
+        """The distinct class names of the repeated blocks, in the module's order."""
         return list(dict.fromkeys(self.blocks.values()))
 
 
-def structure_of(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Structure:
-    """Read the module's structure, in a rehearsal if that is where `configure_model` runs."""
+def structure_of(job: Job, options: RehearsalOptions) -> Structure:
+    """Return the structure of the job's module. It is read in a rehearsal if `configure_model` has yet to run."""
     if job.progress.reached == "nothing" and job.script_loop is None:
-        structure = inspect_module(job, options, _Reader(job))
+        structure = inspect_module(job, options, _StructureInspector(job))
         if structure is not None:
             return structure
-    return _read(job.module, job)
+    return _read_structure(job.module, job)
 
 
-class _Reader:
-    """Reads the structure before the rehearsal changes any dtype, and hands it over afterwards."""
+class _StructureInspector:
+    """Reads the structure inside a rehearsal, before that changes any dtype, and hands it over afterwards."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._structure: Structure | None = None
 
     def start(self, module: nn.Module) -> None:
-        self._structure = _read(module, self._job)
+        self._structure = _read_structure(module, self._job)
 
     def result(self) -> Structure | None:
         return self._structure
 
 
-def _read(module: nn.Module, job: Job) -> Structure:
-    blocks = {name: type(block).__name__ for name, block in _repeated_blocks(module).items()}
-    children = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
-    switches = _switches(module)
-    trained = {name: switch for name, switch in switches.items() if _is_trained(module.get_submodule(name))}
-    switches = trained or switches
-    inside = tuple(f"{name}." for name in blocks)
-    heads = {
-        name: each.out_features
-        for name, each in module.named_modules()
-        if type(each) is nn.Linear and each.out_features >= _WIDENING * each.in_features and not name.startswith(inside)
-    }
-    head, policy = (
-        max(heads, key=heads.__getitem__, default=None),
-        job.parallelism.fsdp and job.parallelism.fsdp.wrap_policy,
-    )
-    configs = [vars(each).get("config") for each in module.modules()]
-    limits = [getattr(config, name, None) for config in configs for name in _LENGTH_LIMITS]
+def _read_structure(root: nn.Module, job: Job) -> Structure:
+    blocks = _repeated_blocks(root)
+    checkpointing_methods = _of_trained_models(root, _checkpointing_methods(root))
+    head = _head_of(root, blocks)
     return Structure(
-        blocks,
-        switches,
-        any(
-            getattr(each, "gradient_checkpointing", False)
-            for name in switches
-            for each in module.get_submodule(name).modules()
-        ),
-        children if is_a(module, "LightningModule") else [""],
-        head,
-        bool(head and policy and module.get_submodule(head) in picked_by(policy, module)),
-        any(is_batch_norm(each) for each in module.modules()),
-        not all(weight.is_floating_point() or weight.is_complex() for weight in module.parameters()),
-        min((limit for limit in limits if type(limit) is int and limit > 0), default=None),
+        blocks=blocks,
+        checkpointing_methods=checkpointing_methods,
+        is_checkpointing_on=any(_is_checkpointing_on(root.get_submodule(name)) for name in checkpointing_methods),
+        called_modules=_called_modules(root),
+        head=head,
+        is_head_wrapped=_is_wrapped_by_fsdp(root, head, job),
+        has_batch_norm=any(map(is_batch_norm, root.modules())),
+        is_quantized=not all(weight.is_floating_point() or weight.is_complex() for weight in root.parameters()),
+        longest_sequence=_longest_sequence(root),
     )
 
 
-def _is_trained(module: nn.Module) -> bool:
-    return any(weight.requires_grad for weight in module.parameters())
+def _repeated_blocks(module: nn.Module, prefix: str = "") -> dict[str, str]:
+    """Return the class name of each repeated block in a module, by the block's qualified name.
 
+    A block has children and weights, and stands in a ModuleList or Sequential with another of its class. Only the
+    outermost blocks count.
+    """
+    composites = {}
+    for name, child in module.named_children():
+        has_children = next(child.children(), None) is not None
+        if has_children and _has_weights(child):
+            composites[name] = child
 
-def _switches(module: Any, name: str = "") -> dict[str, str]:
-    if getattr(module, "supports_gradient_checkpointing", False):
-        return {name: "gradient_checkpointing_enable"}
-    if is_a(module, "ModelMixin") and any(hasattr(each, "gradient_checkpointing") for each in module.modules()):
-        return {name: "enable_gradient_checkpointing"}
-    below = (_switches(child, f"{name}.{key}".lstrip(".")) for key, child in module.named_children())
-    return {key: switch for each in below for key, switch in each.items()}
-
-
-def _repeated_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """The outermost modules that occur several times in a list and are made of smaller ones."""
-    composite = {
-        name: child
-        for name, child in module.named_children()
-        if next(child.children(), None) is not None and next(child.parameters(), None) is not None
-    }
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    counts = Counter(type(child) for child in composite.values() if not isinstance(child, nn.ModuleList))
+    # A ModuleList cannot be called, so it is never a block itself.
+    class_counts = Counter(type(child) for child in composites.values() if not isinstance(child, nn.ModuleList))
     blocks = {}
-    for name, child in composite.items():
-        if is_list and counts[type(child)] > 1:
-            blocks[prefix + name] = child
+    for name, child in composites.items():
+        if is_list and class_counts[type(child)] > 1:
+            blocks[prefix + name] = type(child).__name__
         else:
             blocks.update(_repeated_blocks(child, f"{prefix}{name}."))
     return blocks
+
+
+def _checkpointing_methods(module: nn.Module, name: str = "") -> dict[str, str]:
+    """Return, for each outermost model with activation checkpointing built in, the method that turns it on."""
+    if getattr(module, "supports_gradient_checkpointing", False):  # This is how transformers says so.
+        return {name: "gradient_checkpointing_enable"}
+    is_from_diffusers = is_a(module, "ModelMixin")
+    if is_from_diffusers and any(hasattr(submodule, "gradient_checkpointing") for submodule in module.modules()):
+        return {name: "enable_gradient_checkpointing"}
+
+    methods = {}
+    for child_name, child in module.named_children():
+        methods.update(_checkpointing_methods(child, f"{name}.{child_name}".lstrip(".")))
+    return methods
+
+
+def _of_trained_models(root: nn.Module, methods: dict[str, str]) -> dict[str, str]:
+    """Return the entries of the models that have a weight to train, or all entries if every model is frozen."""
+    trained = {}
+    for name, method in methods.items():
+        if any(weight.requires_grad for weight in root.get_submodule(name).parameters()):
+            trained[name] = method
+    return trained or methods
+
+
+def _is_checkpointing_on(model: nn.Module) -> bool:
+    return any(getattr(submodule, "gradient_checkpointing", False) for submodule in model.modules())
+
+
+def _called_modules(root: nn.Module) -> list[str]:
+    if not is_a(root, "LightningModule"):
+        return [""]
+    return [name for name, child in root.named_children() if _has_weights(child)]
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _head_of(root: nn.Module, blocks: Iterable[str]) -> str | None:
+    """Return the name of the widest linear layer outside the blocks that widens its input enough to be a head."""
+    block_prefixes = tuple(f"{name}." for name in blocks)
+    widths = {}
+    for name, layer in root.named_modules():
+        if type(layer) is not nn.Linear or name.startswith(block_prefixes):
+            continue
+        if layer.out_features >= _HEAD_WIDENING * layer.in_features:
+            widths[name] = layer.out_features
+    return max(widths, key=lambda name: widths[name], default=None)
+
+
+def _is_wrapped_by_fsdp(root: nn.Module, name: str | None, job: Job) -> bool:
+    """Return whether the job has an FSDP policy that makes the submodule of this name a unit of its own."""
+    fsdp = job.parallelism.fsdp
+    if not name or fsdp is None or not fsdp.wrap_policy:
+        return False
+    return root.get_submodule(name) in picked_by(fsdp.wrap_policy, root)
+
+
+def _longest_sequence(root: nn.Module) -> int | None:
+    lengths = []
+    for module in root.modules():
+        config = vars(module).get("config")
+        for attribute in _LENGTH_ATTRIBUTES:
+            length = getattr(config, attribute, None)
+            if type(length) is int and length > 0:
+                lengths.append(length)
+    return min(lengths, default=None)
