@@ -78,7 +78,7 @@ class Evaluation(ExplainedEstimate):
 
     job: Job
     """The job as it was estimated, which `evaluate` may have changed from the one that it was given."""
-    options: RehearsalOptions
+    options: RehearsalOptions = DEFAULT_OPTIONS
     """The options to estimate a changed job with, so that the two estimates can be compared."""
 
     def without_job(self) -> ExplainedEstimate:
