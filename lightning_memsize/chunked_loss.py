@@ -171,7 +171,7 @@ def _derived_lazily(func: Any, logits: _LazyLogits, /, *args: Any, **kwargs: Any
     dtype = logits.logits_dtype
     arguments = [*args, *kwargs.values()]
     is_only_a_dtype = len(arguments) == 1 and type(arguments[0]) is torch.dtype
-    is_cast = func is Tensor.float or (func is Tensor.to and is_only_a_dtype)
+    is_cast = (func is Tensor.float and not arguments) or (func is Tensor.to and is_only_a_dtype)
     is_reshape = func in _RESHAPING_FUNCTIONS
     is_slice = func is Tensor.__getitem__ and _keeps_all_classes(args[0], hidden.dim())
 
@@ -207,7 +207,7 @@ def _keeps_all_classes(index: Any, dimensions: int) -> bool:
     items = index if type(index) is tuple else (index,)
     if not all(type(item) in (int, slice, EllipsisType) for item in items):
         return False
-    ends_with_everything = items[-1] in (..., slice(None))
+    ends_with_everything = bool(items) and items[-1] in (..., slice(None))
     stops_before_the_classes = ... not in items and len(items) < dimensions
     return ends_with_everything or stops_before_the_classes
 

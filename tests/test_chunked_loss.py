@@ -39,6 +39,8 @@ CHUNKED = {
     ),
 }
 WHOLE = {
+    "cast with a layout": lambda logits: flat(logits.float(memory_format=torch.preserve_format)),
+    "empty index": lambda logits: flat(logits[()]),
     "capped": lambda logits: flat(logits.tanh()),
     "some classes": lambda logits: flat(logits[..., :200].contiguous()),
     "classes second": lambda logits: cross_entropy(logits.transpose(1, 2), LABELS),

@@ -123,6 +123,17 @@ def test_a_list_that_an_epoch_hook_names_and_keeps_is_a_leak(epochs):
         fit(Collecting(clears=False), batches(200, rows=512), max_epochs=epochs)
 
 
+def test_a_list_that_is_cleared_through_a_helper_is_no_leak():
+    class Delegating(Collecting):
+        def forget(self):
+            self.outputs.clear()
+
+        def on_train_epoch_end(self):
+            self.forget()
+
+    assert_no_leak(Delegating(clears=True), batches(200, rows=512), max_epochs=2)
+
+
 def test_a_metric_that_lightning_resets_is_no_leak():
     class Mean(CatMetric):
         def compute(self):

@@ -1,11 +1,10 @@
 """Finding the attribute behind memory that grows, and saying what to do about it."""
 
-import inspect
 from collections.abc import Mapping
-from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.lightning_run import logged_metrics
 from lightning_memsize.monitor.census import Census, TensorHolder
 from lightning_memsize.units import format_bytes
@@ -33,8 +32,9 @@ def growth_bytes(holder: TensorHolder, earlier_sizes: Mapping[str, int]) -> int:
 
 
 def may_be_cleared_each_epoch(trainer: Trainer, holder: TensorHolder) -> bool:
-    """Return whether the holder belongs to a metric that Lightning resets, or a hook between epochs names it."""
-    return _is_in_logged_metric(trainer, holder) or _is_named_by_epoch_hook(trainer, holder)
+    """Return whether the holder belongs to a metric that Lightning resets, or a hook between epochs may clear it."""
+    callbacks = taking_memory(trainer.callbacks)  # type: ignore[attr-defined]
+    return _is_in_logged_metric(trainer, holder) or has_hooks(trainer.lightning_module, callbacks, *_EPOCH_HOOKS)
 
 
 def _is_in_logged_metric(trainer: Trainer, holder: TensorHolder) -> bool:
@@ -42,23 +42,6 @@ def _is_in_logged_metric(trainer: Trainer, holder: TensorHolder) -> bool:
     for name, submodule in trainer.lightning_module.named_modules(prefix="self"):
         if id(submodule) in metric_ids and holder.name.startswith(f"{name}."):
             return True
-    return False
-
-
-def _is_named_by_epoch_hook(trainer: Any, holder: TensorHolder) -> bool:
-    """Return whether the holder's attribute is among the names in the bytecode of a hook between epochs.
-
-    This is a guess. It misses a hook that clears the attribute through a helper, and takes any mention for clearing.
-    """
-    # The attribute of "self.outputs" and of "self.outputs.value" is "outputs". A global's name has only one part.
-    name_parts = holder.name.split(".")
-    attribute = name_parts[1] if len(name_parts) > 1 else holder.name
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        for hook_name in _EPOCH_HOOKS:
-            hook = inspect.unwrap(getattr(owner, hook_name))
-            code = getattr(hook, "__code__", None)
-            if code is not None and attribute in code.co_names:
-                return True
     return False
 
 

@@ -69,7 +69,7 @@ class LeakWatch:
 
     For example, a step that appends its output to `self.outputs` has its level read after batches 10, 35, 60 and so on.
     Batch 160 brings the sixth rise. The level stays up in batches 161 to 168, and the last of those gives the warning.
-    If `on_train_epoch_end` names `outputs`, the warning comes only if the next epoch starts no lower.
+    If the module has an `on_train_epoch_end`, the warning comes only if the next epoch starts no lower.
 
     Args:
         trainer: The running Trainer.
@@ -159,7 +159,10 @@ class LeakWatch:
         # Unfreezing raises the level from epoch to epoch too, but through no attribute.
         if holder is None or growth_bytes(holder, earlier_sizes) < _HOLDER_SHARE_OF_RISE * rise_bytes:
             return None
-        if may_be_cleared_each_epoch(self._trainer, holder):
+        # What has grown from the end of one epoch to the end of the next has outlasted every hook that might clear it.
+        interval = getattr(self._trainer, "val_check_interval", None)
+        validates_at_epoch_ends = isinstance(interval, float) and interval == 1.0
+        if not validates_at_epoch_ends and may_be_cleared_each_epoch(self._trainer, holder):
             return None
         return holder
 

@@ -273,7 +273,7 @@ class _Adviser:
 
         found = search(batch.sizes, evaluate_at, start, evaluate_at(start), batch.phases)
         if found.size is None:
-            return self._change_to(batch, min(traced_sizes))
+            return self._change_to(batch, min(traced_sizes, default=start))
         return self._change_to(batch, found.size)
 
     # Other hardware.

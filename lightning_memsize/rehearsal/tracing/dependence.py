@@ -43,6 +43,8 @@ _ALONG_A_DIMENSION_OPS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logc
 _GATHERING_OPS = {"stack", "cat", "scatter_add", "scatter_reduce", "index_add"}
 # These ops write to their first argument without reading it.
 _OVERWRITING_OPS = {"copy", "fill", "zero"}
+# These ops apply a smaller operand to every row of a larger one.
+_BROADCASTING_OPS = {"add", "sub", "rsub", "mul", "div", "lerp", "where", "maximum", "minimum", "mm", "mv", "addmm"}
 # All views are given this name, whichever op made them.
 _VIEW = "view"
 
@@ -369,7 +371,9 @@ class Dependence(DispatchMode):
         assert self._prime is not None
         kinds = {flow.kind for flow in flows}
         has_samples_twice = self._is_multiple_of_prime(output.numel() / self._prime)
-        uses_other_samples = "total" in kinds or any(flow.joins_rows for flow in flows)
+        has_one_sample = any(flow.row is not None for flow in flows)
+        gives_one_sample_to_all = has_one_sample and "rows" in kinds and name in _BROADCASTING_OPS
+        uses_other_samples = "total" in kinds or gives_one_sample_to_all or any(flow.joins_rows for flow in flows)
         if has_samples_twice or uses_other_samples or name == "randperm" or self._runs_along_samples(name, arguments):
             return _with_caveat("mixed", "compares")
         if "part" in kinds and "rows" not in kinds and name not in _GATHERING_OPS:

@@ -117,6 +117,7 @@ DIFFERENT = {
     "contrastive": (lambda m, x, y: F.cross_entropy(x @ x.T, torch.arange(len(x))), "compares"),
     "normalised over the batch": (lambda m, x, y: errors(x - x.mean(0), y).mean(), "compares"),
     "mixup": (lambda m, x, y: errors(x + x[torch.randperm(len(x))], y).mean(), "compares"),
+    "against the first sample": (lambda m, x, y: errors(x - x[0], y).mean(), "compares"),
     "rolled": (lambda m, x, y: errors(x.roll(1, 0), y).mean(), "compares"),
     "softmax over samples": (lambda m, x, y: errors(x.softmax(0), y).mean(), "compares"),
     "covariance": (lambda m, x, y: (x.T @ x).square().mean(), "neither a mean nor a sum"),
