@@ -1,4 +1,7 @@
-"""Job: everything that an estimate depends on. Asking "what if" is `dataclasses.replace` on one."""
+"""A `Job` is everything that an estimate depends on. Asking "what if" is `dataclasses.replace` on one.
+
+A role names a loop: it is the stage for the stage's own loop, and "validation" for the validation inside `fit`.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LazyBatch:
-    """A batch that is built once inside the rehearsal, where stacking or indexing real samples costs no memory."""
+    """A batch that is built only inside the rehearsal, where stacking or indexing real samples costs no memory."""
 
     recipe: BatchRecipe
+    """What the batch is built from."""
     epoch: EpochProfile = field(default_factory=EpochProfile)
-    """Of the loader that it stands for."""
+    """What a pass over the batch's loader is like."""
     size: int | None = None
+    """The batch size of the batch's loader, or of the first if it combines several. It is None if not known."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,87 +42,123 @@ class LoopSettings:
     """What a rehearsal takes over from the user's Trainer."""
 
     arguments: dict[str, Any]
-    """Clipping and limits, as `Trainer` takes them."""
+    """The keyword arguments for the rehearsal's own Trainer, such as those for clipping and the run's limits."""
     datamodule: Any
+    """The user's LightningDataModule, or None."""
     callbacks: tuple[Any, ...]
+    """All of the Trainer's callbacks."""
     loaders: tuple[Any, Any]
-    """Of training and validation. They exist only from the first batch on."""
+    """The Trainer's `train_dataloader` and `val_dataloaders`, each of which is None until its loop has set it up."""
     epoch: int
+    """The Trainer's `current_epoch`."""
     validates_between_steps: bool
-    """Validation never interrupts accumulation."""
+    """Whether validation always follows an optimizer step, and so never interrupts gradient accumulation."""
     step: int = 0
+    """The Trainer's `global_step`."""
     known: dict[str, EpochProfile] = field(default_factory=dict)
-    """By role, what the Trainer knows of a loop without reading its loader."""
+    """The length and the queues of each loop, by role, as far as the Trainer knows them without reading a loader."""
     validations: float = 1.0
-    """In each epoch. A negative number is the batches between two."""
+    """The number of validations in each epoch, such as 0.5 for one in every other.
+
+    If the Trainer validates after a number of batches, this is that number negated: -100 for every 100 batches.
+    """
     keeps_predictions: bool = False
+    """Whether `predict` keeps the outputs of all batches, to return them or for a prediction writer."""
     saves: Literal["nothing", "weights", "all"] = "nothing"
     """What goes into checkpoints."""
     may_stop_early: bool = False
+    """Whether the run may well end before its last epoch, because a callback can stop it or it has no set limit."""
 
 
 class RunProgress(NamedTuple):
     """How far the real run has come, so that a rehearsal does what is left and nothing twice."""
 
     reached: Literal["nothing", "set-up", "sanity check", "main loop"] = "nothing"
-    """By "set-up" `configure_model` has run, by the sanity check `on_fit_start`, and then every start hook."""
+    """The point that the run has reached.
+
+    By "set-up" `configure_model` has run, by "sanity check" `on_fit_start` too, and by "main loop" every start hook.
+    """
     batch_is_transferred: bool = False
-    """The job's `batches` come from `on_*_batch_start`, so the transfer hooks have run on them."""
+    """Whether the job's `batches` come from `on_*_batch_start`, so that the transfer hooks have run on them."""
 
 
 class ScriptLoop(NamedTuple):
     """A training loop that a script has written itself, and that runs the steps in Lightning's place."""
 
     framework: Framework
+    """The library that the loop is written with, which decides how advice is worded."""
     precisions: tuple[str, ...]
     """The precisions that the loop can be switched to."""
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A run to estimate. The module and the batches are the user's own. Only a rehearsal's process changes them."""
+    """A run to estimate. The module and the batches are the user's own. Only a rehearsal's process changes them.
+
+    A job starts as the run that the user asked for. A search then makes variants of it, such as
+    ``replace(job, precision="bf16-mixed")`` or ``job.edited(ChunkLoss("head"))``, and estimates each. A batch in a job
+    is either a real one or a `LazyBatch`.
+    """
 
     module: torch.nn.Module
+    """The LightningModule or plain module that is run."""
     batches: tuple[Any, ...]
-    """One training batch, or one batch for each loader of another stage. None at all gives a partial estimate."""
+    """One training batch, or one batch for each loader of another stage. A job with none gets a partial estimate."""
     target: Target
+    """The device that the run is planned for."""
     budget: Budget | None = None
+    """The memory that the run may use, or None for all that the target has free."""
     stage: Stage = "fit"
+    """The call of the Trainer that is estimated."""
     validation_batches: tuple[Any, ...] = ()
-    """In `fit`, one batch for each validation loader."""
+    """One batch for each loader of the validation inside `fit`."""
     sanity_batches: int = 2
-    """How many of those run before training."""
+    """The number of validation batches that the sanity check runs before training."""
     validation_fallback: Omission | None = None
-    """If set, validation that has no batches or fails on them is left out with this note, and is no failure."""
+    """The note that stands for validation if that has no batches.
+
+    If there is such a note, a validation step that cannot be traced is left out too, and the estimate does not fail.
+    """
     unread: Failure | None = None
-    """Why `batches` is empty."""
+    """The reason why `batches` is empty, if that is known."""
     batch_size: int | None = None
-    """Read from the batch when left out."""
+    """The batch size to report, which with a `cut` is that of a micro-batch. With None it is read from the batch."""
     stretch: Fraction = Fraction(1)
-    """By how much every batch's sequences, or the sides of its images, are lengthened."""
+    """The factor by which every batch's sequences, or the sides of its images, are lengthened."""
     cut: BatchChoice | None = None
     """How each of `batches` is cut inside its step. `accumulate_grad_batches` then counts the micro-batches."""
     validation_cut: BatchChoice | None = None
+    """How each of `validation_batches` is cut inside its step."""
     precision: str = "32-true"
+    """The precision, by the full name that Trainer gives it."""
     precision_plugin: Any = None
-    """It applies while its own `precision` is the job's."""
+    """The user's precision plugin, if any. It applies if it has the job's `precision` and belongs to no strategy."""
     parallelism: Parallelism = field(default_factory=Parallelism)
+    """How the run is spread over devices."""
     accumulate_grad_batches: int = 1
+    """The number of batches whose gradients go into one optimizer step."""
     loop: LoopSettings | None = None
-    """None without a Trainer."""
+    """The settings of the user's Trainer, or None if there is no Trainer."""
     progress: RunProgress = field(default_factory=RunProgress)
+    """How far the real run has come."""
     script_loop: ScriptLoop | None = None
+    """The script's own training loop, or None if the steps are run in Lightning's way."""
     on_the_gpu: tuple[Block, ...] = ()
-    """What a script has put there before its Trainer starts, weights included."""
+    """The blocks that a script has put on the GPU before its Trainer starts, weights included."""
     gpu_index: int = 0
-    """The number of the GPU that the step is shown, which is the one that the real run takes."""
+    """The index of the GPU that the step is shown, which is the one that the real run takes."""
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
+    """The function that builds a plain module's optimizer from its parameters, or None for AdamW."""
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None
+    """The function from a plain module and a batch to the loss, or None for the output's `loss` or its sum."""
     edits: tuple[ModuleEdit, ...] = ()
+    """The changes that the rehearsal makes to the module, in order."""
     optimizer_edit: OptimizerEdit | None = None
+    """The change that the rehearsal makes to the optimizers."""
     clear_gradients_first: bool = False
-    """Drop the last step's gradients before forward, not after it as Lightning does."""
+    """Whether the last step's gradients are dropped before forward, and not after it as Lightning does."""
     notes: tuple[Note, ...] = ()
+    """The notes from putting the job together, which its estimate passes on."""
 
     def edited(self, edit: ModuleEdit) -> Job:
         """Return the same job with one more edit of the module, after those that it has."""
@@ -125,31 +166,45 @@ class Job:
 
     @property
     def schedule(self) -> RunSchedule:
-        training, inference = (self.batches, self.validation_batches) if self.stage == "fit" else ((), self.batches)
-        accumulate = self.accumulate_grad_batches if self.accumulates else 1
-        role = "validation" if self.stage == "fit" else self.stage
+        """The order and the sizes of the run's batches, as far as they are known before a rehearsal."""
+        if self.stage == "fit":
+            training_batch = self.batches[0] if self.batches else None
+            inference = tuple(self._epoch_of(batch, "validation") for batch in self.validation_batches)
+        else:
+            training_batch = None
+            inference = tuple(self._epoch_of(batch, self.stage) for batch in self.batches)
         schedule = RunSchedule(
-            self._epoch(next(iter(training), None), "fit"), tuple(self._epoch(batch, role) for batch in inference)
+            training=self._epoch_of(training_batch, "fit"),
+            inference=inference,
+            accumulate=self.accumulate_grad_batches if self.accumulates else 1,
+            sanity_batches=self.sanity_batches,
         )
-        schedule = replace(schedule, accumulate=accumulate, sanity_batches=self.sanity_batches)
         if self.loop is None:
             return schedule
-        epochs, steps = (self.loop.arguments[name] for name in ("max_epochs", "max_steps"))
-        return replace(schedule, epochs=max(epochs, 0), steps=max(steps, 0))
+        # Trainer has -1 for no limit, where RunSchedule has 0.
+        arguments = self.loop.arguments
+        return replace(schedule, epochs=max(arguments["max_epochs"], 0), steps=max(arguments["max_steps"], 0))
 
-    def _epoch(self, batch: Any, role: str) -> EpochProfile:
+    def _epoch_of(self, batch: Any, role: str) -> EpochProfile:
+        """Return the epoch of a batch's loader. What the batch does not tell of it is taken from the Trainer."""
         epoch = batch.epoch if isinstance(batch, LazyBatch) else EpochProfile()
-        known = self.loop.known.get(role, epoch) if self.loop else epoch
-        return replace(epoch, length=epoch.length or known.length, queues=epoch.queues or known.queues)
+        if self.loop is None or role not in self.loop.known:
+            return epoch
+        from_trainer = self.loop.known[role]
+        return replace(epoch, length=epoch.length or from_trainer.length, queues=epoch.queues or from_trainer.queues)
 
-    def takes_iterator(self, step: str = "") -> bool:
-        """Whether that step, by default the stage's own, fetches its batches itself."""
+    def takes_iterator(self, step: str | None = None) -> bool:
+        """Return whether the method named `step`, by default the stage's own, fetches its batches itself."""
         method = getattr(self.module, step or STEPS[self.stage], None)
+        # Lightning itself goes by the name of this parameter.
         return method is not None and "dataloader_iter" in inspect.signature(method).parameters
 
     @property
     def framework(self) -> Framework | None:
-        return self.script_loop.framework if self.script_loop else None
+        """The library that a script's own loop is written with, or None if there is no such loop."""
+        if self.script_loop is None:
+            return None
+        return self.script_loop.framework
 
     @property
     def accumulates(self) -> bool:

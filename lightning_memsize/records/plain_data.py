@@ -1,4 +1,4 @@
-"""Dataclasses as JSON data with a format version, and back."""
+"""This module turns dataclasses into JSON data and back, and checks the format version of stored data."""
 
 import functools
 import numbers
@@ -7,15 +7,19 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-_hints_of = functools.cache(get_type_hints)
+_type_hints_of = functools.cache(get_type_hints)
 
 
 def check_version(data: object, newest: int, what: str) -> None:
     """Raise ValueError unless `data` is a mapping of a format from 1 to `newest`. `what` starts the message."""
-    version = data.get("format_version") if isinstance(data, Mapping) else None
+    if isinstance(data, Mapping):
+        version = data.get("format_version")
+        problem = f"its format_version is {version!r}"
+    else:
+        version = None
+        problem = f"it is a {type(data).__name__}"
     if type(version) is not int or version < 1:
-        found = f"its format_version is {version!r}" if isinstance(data, Mapping) else f"it is a {type(data).__name__}"
-        raise ValueError(f"{what} is damaged, or is something else: {found}, where a dict with one is expected.")
+        raise ValueError(f"{what} is damaged, or is something else: {problem}, where a dict with one is expected.")
     if version > newest:
         raise ValueError(
             f"{what} was written by a newer release: it has format_version {version}, and this one reads up to "
@@ -24,35 +28,58 @@ def check_version(data: object, newest: int, what: str) -> None:
 
 
 def to_plain(value: Any) -> Any:
+    """Return a value with its dataclasses and mappings as dicts, and its tuples as lists."""
     if is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
         return {key: to_plain(item) for key, item in value.items()}
-    return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return value
 
 
 def from_plain(kind: Any, value: Any, required: Collection[str], path: str) -> Any:
-    """Build a `kind` from JSON data, or raise ValueError with the `path` of what is wrong.
+    """Build a value of the type `kind` from JSON data, or raise ValueError with the `path` of what is wrong.
 
-    A field may be absent if it has a default and is not `required`. Unknown keys are passed over.
+    The type may be a dataclass, `tuple[X, ...]`, `dict[str, X]`, `X | None`, a `Literal` or a plain class. A field of a
+    dataclass may be absent if it has a default and is not `required`. Unknown keys are passed over.
     """
-    origin, inner = get_origin(kind), get_args(kind)
-    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, Mapping):
-        hints, values = _hints_of(kind), {}
-        for field in fields(kind):
-            place = f"{path}.{field.name}".lstrip(".")
-            if field.name in value:
-                values[field.name] = from_plain(hints[field.name], value[field.name], required, place)
-            elif field.name in required or field.default is field.default_factory is MISSING:
-                raise ValueError(f"{place} is missing")
-        return kind(**values)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
+    is_dataclass_type = isinstance(kind, type) and is_dataclass(kind)
+    if is_dataclass_type and isinstance(value, Mapping):
+        return _dataclass_from_plain(kind, value, required, path)
     if origin is tuple and isinstance(value, list | tuple):
-        return tuple(from_plain(inner[0], item, required, f"{path}[{index}]") for index, item in enumerate(value))
+        item_type = arguments[0]
+        return tuple(from_plain(item_type, item, required, f"{path}[{index}]") for index, item in enumerate(value))
     if origin is dict and isinstance(value, Mapping):
-        return {key: from_plain(inner[1], item, required, f"{path}[{key!r}]") for key, item in value.items()}
-    if origin is UnionType:  # Only ever `X | None`.
-        return None if value is None else from_plain(inner[0], value, required, path)
-    # Tools that have only one kind of number write large integers as floats.
-    if value in inner if origin is Literal else isinstance(value, numbers.Real if kind is int else origin or kind):
-        return value
-    raise ValueError(f"{path} cannot be {value!r:.60}")
+        item_type = arguments[1]
+        return {key: from_plain(item_type, item, required, f"{path}[{key!r}]") for key, item in value.items()}
+    if origin is UnionType:
+        if value is None:
+            return None
+        return from_plain(arguments[0], value, required, path)
+
+    if origin is Literal:
+        is_valid = value in arguments
+    elif kind is int:
+        # Tools that have only one kind of number write large integers as floats.
+        is_valid = isinstance(value, numbers.Real)
+    else:
+        is_valid = isinstance(value, origin or kind)
+    if not is_valid:
+        raise ValueError(f"{path} cannot be {value!r:.60}")
+    return value
+
+
+def _dataclass_from_plain(cls: Any, data: Mapping[str, Any], required: Collection[str], path: str) -> Any:
+    type_hints = _type_hints_of(cls)
+    values = {}
+    for field in fields(cls):
+        field_path = f"{path}.{field.name}".lstrip(".")
+        has_default = field.default is not MISSING or field.default_factory is not MISSING
+        if field.name in data:
+            values[field.name] = from_plain(type_hints[field.name], data[field.name], required, field_path)
+        elif field.name in required or not has_default:
+            raise ValueError(f"{field_path} is missing")
+    return cls(**values)

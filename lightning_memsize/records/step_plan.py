@@ -1,4 +1,4 @@
-"""StepPlan: what the live run knows of one loop's step, to choose the micro-batches of each batch."""
+"""A `StepPlan` is what the live run knows of one loop's step, to choose the micro-batches of each batch."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -16,49 +16,55 @@ BatchForm = Literal["stacked", "listed", "samples"]
 SampleSize = tuple[int, ...]
 """The number of elements in each of one sample's tensors."""
 SampleSizes = tuple[tuple[int, SampleSize], ...]
-"""The samples of a batch in order. Each entry stands for so many samples of one size."""
+"""The samples of a batch in order. Each entry is a number of samples, with the size that each of them has."""
 
 
 class StepInputs(NamedTuple):
     """What a rehearsed step was given."""
 
     form: BatchForm | None
-    """None if the batch cannot be cut."""
+    """How the batch holds its samples, or None if it cannot be cut."""
     micro_batches: tuple[SampleSizes, ...]
-    """Those that were run, which is the whole batch if it was not cut."""
+    """The samples of each micro-batch that was run. A batch that was not cut is its own only micro-batch."""
     input_bytes: int
-    """Of the whole batch, which stays on the device while its micro-batches run."""
+    """The size of the whole batch, which stays on the device while its micro-batches run."""
 
 
 class RehearsedPeak(NamedTuple):
-    """What a step took on these samples, beyond its inputs and what the run holds anyway."""
+    """What a step took in one rehearsal."""
 
     samples: SampleSizes
+    """The samples that the step was given."""
     size_bytes: int
+    """The step's peak, beyond its inputs and what the run holds anyway."""
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    """The default is for a step that could not be rehearsed."""
+    """What planning has learned of one loop's step. The default is for a step that could not be rehearsed."""
 
     additivity: Additivity = field(default_factory=Additivity.unchecked)
+    """How the results of micro-batches add up to those of the whole batch."""
     planned: StepInputs | None = None
-    """What the estimate is for."""
+    """The batch that the estimate is for."""
     choice: BatchChoice | None = None
-    """How the estimate's batch is cut."""
+    """How the batch of the estimate is resized or cut."""
     largest: int | None = None
-    """The most samples that the user wants in one step."""
+    """The most samples that the user wants the step to get at once, or None for no limit."""
     fits: bool = False
+    """Whether the estimate says that the run fits."""
     peaks: tuple[RehearsedPeak, ...] = ()
+    """The step's peaks on the batches that were rehearsed, from which those on other batches are predicted."""
     resident_bytes: int = 0
-    """The weights, gradients, optimizer state and other memory that does not depend on the batch."""
+    """The size of the weights, gradients, optimizer state and other memory that does not depend on the batch."""
     most_bytes: int = 0
-    """The highest peak that the budget can hold at all."""
+    """The highest peak that the budget can hold at all, with no room for fragmentation and no margin."""
     safe_share: float = 1.0
-    """The share of that which is left beside the estimate's room for fragmentation and its margin."""
+    """The share of `most_bytes` that is left beside the estimate's room for fragmentation and its margin."""
     has_the_gpu: bool = False
-    """The budget is whatever is free on the card that the run uses."""
+    """Whether the budget is whatever is free on the GPU that the run uses, since the user has given none."""
 
     @property
     def safe_bytes(self) -> float:
+        """The highest peak that the budget holds with room for fragmentation and the margin."""
         return self.most_bytes * self.safe_share

@@ -1,7 +1,13 @@
-"""The record of a rehearsal: every allocation and free on the target device, in order, as plain data.
+"""A `Trace` is the record of a rehearsal: every allocation and free on the target device, in order, as plain data.
 
-`rehearsal` writes a Trace, `parallel` rewrites it, and everything after that
-reads it without torch.
+`rehearsal/` writes a trace, `memory/parallel/` rewrites it for a strategy, and everything after that reads it without
+torch. Between the allocations are events that say where the run is. One training batch of a single linear layer reads
+roughly:
+
+    Step(steady=True, syncs=True)
+    Phase("forward"), Alloc(input), Enter("linear"), Alloc(output), Exit("linear")
+    Phase("backward"), Backward("linear"), Alloc(gradient), GradientReady(weight, gradient), Free(output)
+    Phase("optimizer"), Alloc(temporary), Free(temporary)
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +18,7 @@ from lightning_memsize.records.notes import Failure, Note
 from lightning_memsize.records.step_plan import StepInputs
 
 Stage = Literal["fit", "validate", "test", "predict"]
+"""The name of the Trainer's method that starts a run."""
 Category = Literal[
     "parameters",
     "buffers",
@@ -23,17 +30,29 @@ Category = Literal[
     "communication",
     "workspace",
 ]
+"""What a block of memory is used for, as an estimate's `breakdown` names it."""
 STAGES: tuple[Stage, ...] = get_args(Stage)
 CATEGORIES: tuple[Category, ...] = get_args(Category)
+
 PHASES = ("forward", "backward", "optimizer", "validation", "test", "predict")
+"""The phases of the steps, each of which has its own peak in a report."""
 STEPS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
-MAIN_PHASES = {"fit": PHASES[:3], "validate": ("validation",), "test": ("test",), "predict": ("predict",)}
-# Moving the weights and building the optimizers. It counts towards the peak but is not a reported phase.
+"""The name of the LightningModule's method that runs one batch, for each stage."""
+MAIN_PHASES = {
+    "fit": ("forward", "backward", "optimizer"),
+    "validate": ("validation",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+"""The phases of each stage's own loop, in order."""
 SETUP = "setup"
-# Other callbacks, and the end of a training epoch. It is reported only if memory rises by this much in it.
-HOOKS, NOTABLE_HOOK_BYTES = "hooks", 1 << 20
-# In place of a stream: the pool of CUDA graphs, which shares no block with another and never shrinks.
+"""The phase in which the weights move and the optimizers are built. It counts towards the peak, but is not reported."""
+HOOKS = "hooks"
+"""The phase of other callbacks, and of the end of a training epoch."""
+NOTABLE_HOOK_BYTES = 1 << 20
+"""The phase `HOOKS` is reported only if memory rises by more than this in it."""
 GRAPH_POOL = 99
+"""The `Block.stream` that stands for the pool of CUDA graphs, which shares no block with another and never shrinks."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,131 +60,166 @@ class Block:
     """One allocation. Blocks compare by identity."""
 
     size_bytes: int
-    """The request, before any rounding by the allocator."""
+    """The size that is requested, before any rounding by the allocator."""
     category: Category
+    """What the block is used for. A rehearsal may change this once it learns more, as for a gradient."""
     module: str = ""
-    """Qualified name of the module that was running, or that owns the tensor."""
+    """The qualified name of the module that was running, or that owns the tensor."""
     name: str = ""
-    """The op that made it, or for parameters, buffers, gradients and optimizer state the tensor's qualified name."""
+    """The op that made the block, or for parameters, buffers, gradients and optimizer state a qualified name."""
     shape: tuple[int, ...] = ()
+    """The shape of the tensor that the block was made for, if that is known."""
     dtype: str = ""
+    """The name of the dtype of the block's tensor, if that is known."""
     source: str = ""
-    """``file:line`` in the user's code."""
+    """The ``file:line`` in the user's code that made the block, if that is known."""
     stream: int = 0
+    """The CUDA stream that the block is allocated on, of which 0 is the default one, or else `GRAPH_POOL`."""
     optional: bool = False
-    """A library's workspace that it does without when the allocation fails."""
+    """Whether the block is a workspace that a library does without when the allocation fails."""
     unit_bytes: int = 0
-    """If it stands for many blocks, as those that an epoch's batches leave behind: the size of each."""
+    """The size of each of the many blocks that this one stands for, or 0 if it is just one.
+
+    What the batches of an epoch leave behind is recorded in that way.
+    """
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Parameter:
-    """A weight. One that is tied appears once, under its first name."""
+    """A weight of the module. A tied weight appears once, under its first name."""
 
     name: str
+    """The weight's qualified name."""
     owners: tuple[str, ...]
-    """Every module that holds it directly."""
+    """The qualified name of every module that holds the weight directly."""
     numel: int
+    """The number of the weight's elements."""
     size_bytes: int
+    """The size of the weight, before any strategy shards it."""
     dtype: str
+    """The name of the weight's dtype."""
     trainable: bool
+    """Whether the weight needs a gradient."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class FsdpUnit:
-    """Parameters that FSDP shards, gathers and reduces together."""
+    """The parameters that FSDP shards, gathers and reduces together."""
 
     modules: tuple[str, ...]
-    """It is gathered when one of these runs."""
+    """The qualified names of the modules for which the unit is gathered when one of them runs."""
     shapes: dict[str, tuple[int, ...]]
-    """Of its parameters, by name, in the order that they are flattened."""
+    """The shapes of the unit's parameters, by name, in the order that they are flattened."""
     shards: int
+    """The number of devices over which the unit is sharded."""
     stored_itemsize: int
+    """The bytes of one element of a shard."""
     compute_itemsize: int
+    """The bytes of one element of the gathered parameters."""
     reduce_itemsize: int
+    """The bytes of one element of the gradients while they are reduced."""
     reshard_after_forward: bool | None
-    """None is FSDP's default: yes, unless it is the outermost unit."""
+    """Whether the unit is freed between forward and backward. None is FSDP's default: yes, except for the outermost."""
     offload: bool
+    """Whether the unit's shard is kept on the host."""
 
 
 class Alloc(NamedTuple):
+    """The event that a block is allocated."""
+
     block: Block
 
 
 class Free(NamedTuple):
+    """The event that a block is given back to the allocator."""
+
     block: Block
 
 
 class Retire(NamedTuple):
-    """The block stops counting as allocated, but its memory can be reused only from its Free on.
+    """The event that a block stops counting as allocated, although its memory can be reused only from its Free on.
 
     That is how the allocator treats a tensor that another stream has yet to finish with.
     """
 
     block: Block
     reclaimable: bool = True
-    """An allocator that runs out waits for the stream and frees the block early. False if a reference holds it."""
+    """Whether an allocator that runs out can wait for the stream and free the block early. A reference prevents it."""
 
 
 class Phase(NamedTuple):
-    """One of PHASES, SETUP or HOOKS, starts here and lasts until the next."""
+    """The event that a phase starts. The phase lasts until the next one does."""
 
     name: str
+    """One of `PHASES`, or `SETUP` or `HOOKS`."""
 
 
 class Step(NamedTuple):
-    """A batch is about to be fetched."""
+    """The event that a batch is about to be fetched."""
 
     steady: bool
-    """Part of the last rehearsed optimizer step, or of an inference pass: what a long run repeats."""
+    """Whether a long run repeats the batch, as it does those of the last rehearsed optimizer step and of inference."""
     syncs: bool = False
-    """This training batch ends in an optimizer step, so its gradients are reduced across ranks."""
+    """Whether the batch ends in an optimizer step, so that its gradients are reduced across ranks."""
 
 
 class Enter(NamedTuple):
-    """A module's forward starts. Recomputation under activation checkpointing enters it again, during backward."""
+    """The event that a module's forward starts. Activation checkpointing enters the module again during backward."""
 
     module: str
+    """The module's qualified name."""
 
 
 class Exit(NamedTuple):
+    """The event that a module's forward returns."""
+
     module: str
+    """The module's qualified name."""
     output_shapes: tuple[tuple[int, ...], ...] = ()
+    """The shapes of the tensors that the module returns."""
     output_bytes: int = 0
+    """The size of the tensors that the module returns."""
     flops: int = 0
-    """Floating-point operations since the matching Enter, children included."""
+    """The floating-point operations since the matching Enter, children included."""
 
 
 class Backward(NamedTuple):
-    """Autograd moves on to work that this module, the innermost at the time, created during forward."""
+    """The event that autograd moves on to work which a module created during forward."""
 
     module: str
+    """The qualified name of the module that was the innermost when the work was created."""
 
 
 class GradientReady(NamedTuple):
-    """Backward has written this parameter's `.grad`."""
+    """The event that backward has written a parameter's `.grad`."""
 
     parameter: Parameter
     block: Block | None
+    """The block of the gradient, or of its values if it is sparse. It is None if the gradient has no block."""
 
 
 class EmptyCache(NamedTuple):
-    """The user's code called `torch.cuda.empty_cache()`."""
+    """The event that the user's code calls `torch.cuda.empty_cache()`."""
 
 
 class NeedsWorkspace(NamedTuple):
-    """A step's first use of a workspace that exists already. Had the step come first, it would be allocated here."""
+    """The event that a step first uses a workspace which exists already. Had it come first, it would allocate here."""
 
     block: Block
 
 
 class Section(NamedTuple):
-    """The steps of one kind start here, or the end of a loop: its last batch if state has grown, and its hooks.
-
-    Those on "smaller" batches come last. They only show how each tensor shrinks, and are no part of any figure.
-    """
+    """The event that another part of the run starts. Set-up and training come before the first such event."""
 
     name: Literal["inference", "inference end", "epoch end", "smaller inference", "smaller training"]
+    """The part that starts.
+
+    - "inference" has the steps of validation, or of a stage other than `fit`.
+    - "inference end" has the last batch of that loop if state has grown, and the hooks at its end.
+    - "epoch end" has the hooks at the end of a training epoch.
+    - The two "smaller" ones come last, and have steps on `EpochProfile.smaller` batches. They only show how each tensor
+      shrinks, and are no part of any figure.
+    """
 
 
 Event = (
@@ -182,57 +236,72 @@ Event = (
     | NeedsWorkspace
     | Section
 )
+"""One entry of a trace. Events are tuples, so tell them apart by type, and never by equality."""
 
 
 @dataclass(slots=True)
 class Trace:
-    """Events are tuples, so tell them apart by type, never by equality."""
+    """The events of a rehearsal, with what the strategies and the analysis need to know of the module and the run."""
 
     events: list[Event] = field(default_factory=list)
+    """The allocations, frees and other events, in order."""
     parameters: list[Parameter] = field(default_factory=list)
+    """The module's weights."""
     modules: dict[str, str] = field(default_factory=dict)
-    """Class name by qualified name, in `named_modules()` order. The root is ``""``."""
+    """The class name of each module by its qualified name, in `named_modules()` order. The root is ``""``."""
     notes: list[Note] = field(default_factory=list)
+    """What was assumed, left out or noticed, in order."""
     failure: Failure | None = None
-    """Why the step could not be traced. The events then hold only the static terms."""
+    """The reason why the step could not be traced.
+
+    Unless only validation failed, the events then hold no more than the weights, gradients and optimizer state.
+    """
     accumulation: int = 0
-    """That of the events, if a schedule has changed the job's."""
+    """The gradient accumulation that the events show, if the run itself has set it. A value of 0 means the job's."""
     least_share: float = 1.0
-    """How large the smallest steps of the run are beside these, if it chooses among sizes or has stages."""
+    """The size of the run's smallest steps as a share of those in `events`, if it chooses among sizes or has stages."""
     least_events: list[Event] = field(default_factory=list)
-    """What those steps allocate."""
+    """The allocations of the run's smallest steps."""
     is_compiled: bool = False
-    """The step calls compiled code, which these events show as if it ran eagerly."""
+    """Whether the step calls compiled code, which the events show as if it ran eagerly."""
     paged_bytes: int = 0
-    """Optimizer state in unified memory, which the driver moves to the host when the card is full."""
+    """The size of the optimizer state in unified memory, which the driver moves to the host when the GPU is full."""
     batch_size: int | None = None
+    """The batch size that the first batch of the stage's own loop shows, if it shows one."""
     input_bytes: int = 0
-    """Tensors in one batch of the main stage, on the device."""
+    """The size on the device of the tensors in one batch of the stage's own loop."""
     inputs: dict[str, StepInputs] = field(default_factory=dict)
-    """The largest batch that each step was given, by the phase that it starts in."""
+    """The largest batch that each step was given, by the phase that the step starts in."""
     optimizers: list[str] = field(default_factory=list)
-    """Class names of what `configure_optimizers` returned."""
+    """The class names of the run's optimizers."""
     units: list[FsdpUnit] | None = None
-    """Under FSDP, innermost first. None if they could not be worked out."""
+    """FSDP's units, innermost first. This is None without FSDP, and if they could not be worked out."""
     sparse_modules: frozenset[str] = frozenset()
-    """Those whose gradients are sparse."""
+    """The qualified names of the modules whose gradients are sparse."""
     frozen_at_first: frozenset[str] = frozenset()
-    """The weights that need no gradient when the strategy is set up."""
+    """The names of the weights that need no gradient when the strategy is set up."""
     manual_optimization: bool = False
+    """Whether every batch's gradients are reduced across ranks, whatever `Step.syncs` says.
+
+    That is so under Lightning's manual optimization, and in a script's own loop that never holds the reduction back.
+    """
     counted_addresses: set[int] = field(default_factory=set)
-    """Of the real tensors on the accelerator whose copies the events count."""
+    """The addresses of the real tensors on the GPU whose copies the events count, so that they are not added again."""
     used_addresses: set[int] = field(default_factory=set)
-    """Of the others there that the step reaches, as through a global."""
+    """The addresses of the real tensors on the GPU that the step uses but the module does not own, such as a global."""
     early_weights: frozenset[str] = frozenset()
-    """Those that exist whole before the strategy is set up."""
+    """The names of the weights that exist whole before the strategy is set up. They are listed only for DeepSpeed."""
     meta_weights: bool = False
-    """The user's module was built on the meta device."""
+    """Whether any weight of the user's module is on the meta device."""
 
     def note(self, note: Note) -> None:
+        """Add a note, unless the trace has it already."""
         if note not in self.notes:
             self.notes.append(note)
 
 
 def lineage_of(module: str) -> list[str]:
-    """The qualified names from the root's child down to this module."""
-    return list(accumulate(module.split("."), "{}.{}".format)) if module else []
+    """Return the qualified names from the root's child down to a module: "a" and "a.b" for "a.b", and none for ""."""
+    if not module:
+        return []
+    return list(accumulate(module.split("."), "{}.{}".format))
