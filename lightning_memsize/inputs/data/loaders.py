@@ -1,11 +1,14 @@
-"""Feed: the batches of all the loaders of one loop."""
+"""This module finds the loaders of one of the Trainer's loops, and describes the batches that its step gets from them.
+
+`loaders_of` returns the loop's `Loaders`, and `batch_source_of` scans them into a `BatchSource`.
+"""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from importlib import import_module
-from itertools import product
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -33,131 +36,202 @@ from lightning_memsize.records.schedule import EpochProfile
 
 
 class StreamError(Exception):
-    """A batch cannot be read without taking it from the run."""
+    """A batch cannot be read before the run starts, usually because that would take it from the run."""
+
+
+@dataclass(frozen=True)
+class Loaders:
+    """The loaders that a loop will be given, found without starting any of them."""
+
+    each: list[Any]
+    """The loaders, in the flat order of Lightning's CombinedLoader."""
+    structure: Any
+    """How one batch of each loader is put together for the step, as in `Combined`, or None if they take turns."""
+    ranks: list[int]
+    """The number of ranks that share each loader's samples."""
+    limit: int | float
+    """The Trainer's `limit_train_batches` or its like, which applies to each loader."""
 
 
 @dataclass(frozen=True)
 class BatchSource:
+    """The batches of all the loaders of one loop, at any batch size.
+
+    The loop's batch size is the largest of its loaders'. When that changes, the others change in proportion: with
+    loaders of 32 and 8 samples, `batches(16)` describes batches of 16 and 4.
+    """
+
     profiles: tuple[LoaderProfile, ...]
+    """The profile of each loader."""
     structure: Any = None
-    """How one batch of each loader is put together for the step, as `Combined` has it. None if they take turns."""
+    """How one batch of each loader is put together for the step, as in `Combined`, or None if they take turns."""
     most: int | None = None
-    """The largest batch size that the data can fill on one device."""
+    """The largest batch size that the data can fill on one device, if that is known."""
 
     @property
     def size(self) -> int | None:
-        """The batch size, which for several loaders is the largest."""
-        return max((profile.size for profile in self.profiles if profile.size), default=None)
+        """The loop's batch size, or None if no loader shows one."""
+        return _largest_size(self.profiles)
 
     @property
     def varies(self) -> bool:
-        return any(profile.first for profile in self.profiles)
+        """Whether the batches of any loader were seen to differ in shape."""
+        return any(profile.first is not None for profile in self.profiles)
 
     @property
     def is_divisible(self) -> bool:
-        """Whether its size counts samples, unlike the first dimension of one graph, which counts nodes."""
-        wholes = [each for each in self.profiles if each.whole is not None and not isinstance(each.whole, LazyBatch)]
-        return all(form_of(each.whole, each.size) for each in wholes)
+        """Whether the batch size counts samples, unlike the first dimension of one graph, which counts nodes."""
+        for profile in self.profiles:
+            batch = profile.whole_batch
+            is_real_batch = batch is not None and not isinstance(batch, LazyBatch)
+            if is_real_batch and form_of(batch, profile.size) is None:
+                return False
+        return True
 
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[LazyBatch, ...]:
-        """What `Job.batches` holds at this batch size: the worst batches, or the first."""
-        batches = [_lazy_batch(profile, profile.size_at(self.ratio(size)), first=first) for profile in self.profiles]
+        """Return what `Job.batches` holds: the worst batches or the `first`, at this batch size or the loop's own."""
+        ratio = Fraction(1)
+        if size and self.size:
+            ratio = Fraction(size, self.size)
+        batches = [_lazy_batch(profile, profile.size_at(ratio), first=first) for profile in self.profiles]
         if self.structure is None:
             return tuple(batches)
-        return (_combined(batches, self.structure),)
+        return (_BatchCombiner(batches, self.structure).combined(),)
 
-    def ratio(self, size: int | None) -> Fraction:
-        return Fraction(size, self.size) if size and self.size else Fraction(1)
+
+def _largest_size(profiles: Sequence[LoaderProfile]) -> int | None:
+    return max((profile.size for profile in profiles if profile.size), default=None)
 
 
 def _lazy_batch(profile: LoaderProfile, size: int | None, *, first: bool) -> LazyBatch:
     epoch = profile.epoch(size)
     if not first:
         return LazyBatch(profile.worst(size), epoch, size)
+    # An estimate for the first batch is for that batch alone, and leaves out how the others differ from it.
+    uniform_epoch = EpochProfile(length=epoch.length, queues=epoch.queues)
     recipe_at = profile.first or profile.worst
-    return LazyBatch(recipe_at(size), EpochProfile(length=epoch.length, queues=epoch.queues), size)
+    return LazyBatch(recipe_at(size), uniform_epoch, size)
 
 
-def _combined(batches: list[LazyBatch], structure: Any) -> LazyBatch:
-    """Return the batch that a step gets from several loaders at once, with an epoch that has all their variations."""
+class _BatchCombiner:
+    """Puts the batches of several loaders together, for a step that gets one of each at once."""
 
-    def together(replacements: list[BatchRecipe | None]) -> Combined:
-        pairs = zip(replacements, batches, strict=True)
-        return Combined(tuple(replacement or batch.recipe for replacement, batch in pairs), structure)
+    def __init__(self, batches: list[LazyBatch], structure: Any) -> None:
+        self._batches = batches
+        self._epochs = [batch.epoch for batch in batches]
+        self._structure = structure
 
-    def with_one(loader_index: int, replacement: BatchRecipe) -> Combined:
-        return together([replacement if index == loader_index else None for index in range(len(batches))])
+    def combined(self) -> LazyBatch:
+        """Return the step's batch, with an epoch that has the variations of all the loaders."""
+        recipe = Combined(tuple(batch.recipe for batch in self._batches), self._structure)
+        return LazyBatch(recipe, self._combined_epoch(), self._batches[0].size)
 
-    epochs = [batch.epoch for batch in batches]
-    others = []
-    for loader_index, epoch in enumerate(epochs):
-        for recipes in epoch.others:
-            others.append(tuple(with_one(loader_index, recipe) for recipe in recipes))
-    reloads = sorted({first for epoch in epochs for first, _ in epoch.reloaded})
-    least = min(epochs, key=lambda epoch: epoch.smaller_share)
-    combined_epoch = replace(
-        least,
-        smaller=together([epoch.smaller for epoch in epochs]) if least.smaller else None,
-        length=max((epoch.length for epoch in epochs if epoch.length), default=None),
-        others=tuple(others),
-        reloaded=tuple((first, together([epoch.at(first) for epoch in epochs])) for first in reloads),
-        queues=tuple(queue for epoch in epochs for queue in epoch.queues),
-    )
-    return LazyBatch(together([None] * len(batches)), combined_epoch, batches[0].size)
+    def _combined_epoch(self) -> EpochProfile:
+        epochs = self._epochs
+        # The number of batches and their shares are those of the loader whose batches shrink the most.
+        most_shrinking = min(epochs, key=lambda epoch: epoch.smaller_share)
+        smaller = None
+        if most_shrinking.smaller is not None:
+            smaller = self._recipe_with([epoch.smaller for epoch in epochs])
+        return replace(
+            most_shrinking,
+            smaller=smaller,
+            length=max((epoch.length for epoch in epochs if epoch.length), default=None),
+            others=self._others(),
+            reloaded=self._reloaded(),
+            queues=tuple(queue for epoch in epochs for queue in epoch.queues),
+        )
 
+    def _others(self) -> tuple[tuple[BatchRecipe, ...], ...]:
+        """Return the `EpochProfile.others` of one loader after another, each beside the other loaders' batches."""
+        recipes_by_tensor = []
+        for loader_index, epoch in enumerate(self._epochs):
+            for tensor_recipes in epoch.others:
+                recipes_by_tensor.append(tuple(self._with_one(loader_index, recipe) for recipe in tensor_recipes))
+        return tuple(recipes_by_tensor)
 
-@dataclass(frozen=True)
-class Loaders:
-    """What a loop will be given, found without starting any of it."""
+    def _reloaded(self) -> tuple[tuple[int, BatchRecipe], ...]:
+        """Return the step's worst batch from each epoch on in which any of the loaders changes."""
+        first_epochs: set[int] = set()
+        for epoch in self._epochs:
+            first_epochs.update(first_epoch for first_epoch, _ in epoch.reloaded)
+        reloaded = []
+        for first_epoch in sorted(first_epochs):
+            recipe = self._recipe_with([epoch.at(first_epoch) for epoch in self._epochs])
+            reloaded.append((first_epoch, recipe))
+        return tuple(reloaded)
 
-    each: list[Any]
-    structure: Any
-    ranks: list[int]
-    """How many ranks share each loader's samples."""
-    limit: int | float
-    """The Trainer's, on the batches of each."""
+    def _with_one(self, loader_index: int, replacement: BatchRecipe) -> Combined:
+        """Return the step's batch with that of one loader replaced."""
+        replacements: list[BatchRecipe | None] = [None] * len(self._batches)
+        replacements[loader_index] = replacement
+        return self._recipe_with(replacements)
 
-    def most(self, samples: list[int | None], sizes: list[int | None]) -> int | None:
-        """The largest batch size, as `BatchSource.size` counts it, that every loader can fill."""
-        counts = [
-            math.ceil(count / ranks) * max(filter(None, sizes)) // size
-            for count, size, ranks in zip(samples, sizes, self.ranks, strict=True)
-            if count and size
-        ]
-        return min(counts, default=None)
+    def _recipe_with(self, replacements: list[BatchRecipe | None]) -> Combined:
+        """Return the step's batch with each loader's batch replaced, except where its replacement is None."""
+        pairs = zip(replacements, self._batches, strict=True)
+        return Combined(tuple(replacement or batch.recipe for replacement, batch in pairs), self._structure)
 
 
 def loaders_of(trainer: Trainer, role: str, *, on_a_copy: bool = False) -> Loaders:
-    """A loop's loaders. With `on_a_copy`, what a `*_dataloader` hook assigns to its owner does not stay there."""
-    source, hook = source_of(loop_of(trainer, role))
-    if hook is not None:
-        with ExitStack() as stack:
-            for logger, name in product(trainer.loggers, ("log_metrics", "log_hyperparams")):
-                stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, name, ignore))
-            source = getattr(shallow_copy(source) if on_a_copy else source, hook)()
+    """Return a loop's loaders. With `on_a_copy`, what a `*_dataloader` hook assigns to its owner does not stay."""
+    combined = _as_combined_loader(trainer, role, _users_loaders(trainer, role, on_a_copy=on_a_copy))
+    loaders = list(combined.flattened)
+    ranks = []
+    for loader in loaders:
+        is_shared = is_map_style(loader) and gets_distributed_sampler(trainer, loader)
+        ranks.append(trainer.world_size if is_shared else 1)
+    structure = None
+    if not is_sequential(combined):
+        structure = with_parts(combined, [None] * len(loaders))
+    return Loaders(loaders, structure, ranks, limit=getattr(trainer, LIMITS[role]))
+
+
+def _users_loaders(trainer: Trainer, role: str, *, on_a_copy: bool) -> Any:
+    """Return the loaders that were passed to the Trainer, or else what the loop's hook returns with loggers muted."""
+    source, hook_name = source_of(loop_of(trainer, role))
+    if hook_name is None:
+        return source
+    with ExitStack() as stack:
+        for logger in trainer.loggers:
+            stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, "log_metrics", ignore))
+            stack.enter_context(patch(Effect.MUTED_LOGGERS, logger, "log_hyperparams", ignore))
+        owner = shallow_copy(source) if on_a_copy else source
+        return getattr(owner, hook_name)()
+
+
+def _as_combined_loader(trainer: Trainer, role: str, loaders: Any) -> Any:
+    """Return the loaders in a CombinedLoader of the Trainer's own package, with the mode that the loop would use."""
     combined_type = import_module(f"{package_of(trainer).__name__}.utilities").CombinedLoader
-    if not isinstance(source, combined_type):
-        source = combined_type(source, "max_size_cycle" if role == "fit" else "sequential")
-    each = list(source.flattened)
-    shared = [is_map_style(loader) and gets_distributed_sampler(trainer, loader) for loader in each]
-    ranks = [trainer.world_size if is_shared else 1 for is_shared in shared]
-    structure = None if is_sequential(source) else with_parts(source, [None] * len(each))
-    return Loaders(each, structure, ranks, getattr(trainer, LIMITS[role]))
+    if isinstance(loaders, combined_type):
+        return loaders
+    mode = "max_size_cycle" if role == "fit" else "sequential"
+    return combined_type(loaders, mode)
 
 
 def batch_source_of(loaders: Loaders, scan: ScanLimits, *, consume_streams: bool = False) -> BatchSource:
-    if not (consume_streams or all(map(is_map_style, loaders.each))):
+    """Scan a loop's loaders. A stream raises StreamError, unless `consume_streams` allows taking its first batch."""
+    if not consume_streams and not all(is_map_style(loader) for loader in loaders.each):
         raise StreamError("the data is a stream")
-    profiles = [
-        profile_of(loader, scan, ranks) if is_map_style(loader) else _taken_from(loader)
-        for loader, ranks in zip(loaders.each, loaders.ranks, strict=True)
-    ]
-    pairs = zip(profiles, loaders.each, strict=True)
-    profiles = [replace(profile, limit=loaders.limit, queue=queue_of(loader)) for profile, loader in pairs]
-    most = loaders.most([profile.samples for profile in profiles], [profile.size for profile in profiles])
-    return BatchSource(tuple(profiles), loaders.structure, most)
+    profiles = []
+    for loader, ranks in zip(loaders.each, loaders.ranks, strict=True):
+        if is_map_style(loader):
+            profile = profile_of(loader, scan, ranks)
+        else:
+            first_batch = next(iter(loader))
+            profile = profile_of_batch(first_batch, batch_size_of(first_batch))
+        profiles.append(replace(profile, batch_limit=loaders.limit, queue=queue_of(loader)))
+    return BatchSource(tuple(profiles), loaders.structure, most=_largest_fillable_size(profiles, loaders.ranks))
 
 
-def _taken_from(stream: Any) -> LoaderProfile:
-    batch = next(iter(stream))
-    return profile_of_batch(batch, batch_size_of(batch))
+def _largest_fillable_size(profiles: list[LoaderProfile], ranks_by_loader: list[int]) -> int | None:
+    """Return the largest batch size of the loop at which every loader of known length can fill a batch on each rank."""
+    loop_size = _largest_size(profiles)
+    if loop_size is None:
+        return None
+    fillable_sizes = []
+    for profile, ranks in zip(profiles, ranks_by_loader, strict=True):
+        if profile.samples and profile.size:
+            samples_per_rank = math.ceil(profile.samples / ranks)
+            fillable_sizes.append(samples_per_rank * loop_size // profile.size)
+    return min(fillable_sizes, default=None)

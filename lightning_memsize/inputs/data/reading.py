@@ -1,4 +1,4 @@
-"""What the user's data code finds around it in a sealed process."""
+"""This module has the context in which the user's datasets, samplers and loader hooks run in a sealed process."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,10 @@ class Unreadable(Exception):
 
 @contextmanager
 def reading_data() -> Iterator[None]:
-    """Inside this, no other rank is waited for and no GPU is touched."""
+    """Run data code so that it waits for no other rank and touches no GPU.
+
+    Raises `Unreadable` if the code tries to reach outside the sealed process, or to end it.
+    """
     assert seal.current() is not None, "data code must not run in the user's process"
     with ExitStack() as stack:
         stack.enter_context(data_on_the_host())
@@ -27,4 +30,5 @@ def reading_data() -> Iterator[None]:
         try:
             yield
         except (Escape, SystemExit, KeyboardInterrupt) as error:
-            raise Unreadable(str(error).partition(",")[0] or type(error).__name__) from error
+            first_clause, _, _ = str(error).partition(",")
+            raise Unreadable(first_clause or type(error).__name__) from error

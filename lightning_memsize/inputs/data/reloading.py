@@ -1,47 +1,69 @@
-"""Loaders that the Trainer builds again for later epochs, as with images that grow."""
+"""This module reads the loaders that the Trainer builds again for later epochs, as it does for images that grow.
 
+The loop's `*_dataloader` hook is called for a few of those epochs, while `Trainer.current_epoch` gives their number.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_loaders import loop_of, source_of
 from lightning_memsize._compat.patching import Patch
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.data.loaders import BatchSource, batch_source_of, loaders_of
 from lightning_memsize.inputs.data.reading import reading_data
 from lightning_memsize.inputs.data.scan import ScanLimits
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 
+# The most later epochs whose loaders are read. They share the limits of one scan.
 _MOST_EPOCHS = 4
 
 
 def is_reloaded(trainer: Any, role: str) -> bool:
-    is_hook = source_of(loop_of(trainer, role))[1] is not None
-    return is_hook and trainer.state.fn == "fit" and trainer.reload_dataloaders_every_n_epochs > 0
+    """Return whether the Trainer will call a hook again for this loop's loaders in later epochs."""
+    _, hook_name = source_of(loop_of(trainer, role))
+    return hook_name is not None and trainer.state.fn == "fit" and trainer.reload_dataloaders_every_n_epochs > 0
 
 
 def with_later_epochs(batch_source: BatchSource, trainer: Any, role: str, scan: ScanLimits) -> BatchSource | None:
-    """The feed with the loaders of a few later epochs. None unless the hook goes by the epoch, and can be asked."""
-    epochs = _epochs(trainer)
-    share = replace(scan, items=max(scan.items // _MOST_EPOCHS, 1), seconds=scan.seconds / _MOST_EPOCHS)
-    later = []
-    try:
-        for epoch in epochs:
-            if (found := _feed_at(epoch, trainer, role, share)) is None:
-                return None
-            later.append(found.profiles)
-        histories = list(zip(batch_source.profiles, *later, strict=True))
-    except Exception:
-        return None
+    """Return the batch source with the loaders of a few later epochs, or None if those cannot be told.
+
+    They cannot be told if the data code never asks for the epoch, if it fails, or if the number of loaders changes.
+    """
+    scan_per_epoch = replace(scan, items=max(scan.items // _MOST_EPOCHS, 1), seconds=scan.seconds / _MOST_EPOCHS)
+    later_sources: dict[int, BatchSource] = {}
+    for epoch in _epochs_to_read(trainer):
+        try:
+            later_source = _batch_source_at(epoch, trainer, role, scan_per_epoch)
+        except Exception:
+            return None
+        if later_source is None or len(later_source.profiles) != len(batch_source.profiles):
+            return None
+        later_sources[epoch] = later_source
+
     profiles = []
-    for first, *others in histories:
-        steps = zip(epochs, [first, *others], others, strict=False)
-        changes = ((at, new) for at, old, new in steps if (old.size, old.input_bytes) != (new.size, new.input_bytes))
-        profiles.append(replace(first, reloaded=tuple(changes)))
+    for loader_index, profile in enumerate(batch_source.profiles):
+        later_profiles = [(epoch, source.profiles[loader_index]) for epoch, source in later_sources.items()]
+        profiles.append(replace(profile, reloaded=_changes(profile, later_profiles)))
     return replace(batch_source, profiles=tuple(profiles))
 
 
-def _feed_at(epoch: int, trainer: Any, role: str, scan: ScanLimits) -> BatchSource | None:
-    """Read the loaders as the hook builds them for this epoch. None if the data code never asks for the epoch."""
+def _changes(
+    first: LoaderProfile, later_profiles: Sequence[tuple[int, LoaderProfile]]
+) -> tuple[tuple[int, LoaderProfile], ...]:
+    """Return the epochs, with their profiles, in which a loader's batches have another size than in the one before."""
+    changes = []
+    previous = first
+    for epoch, profile in later_profiles:
+        if profile.size != previous.size or profile.input_bytes != previous.input_bytes:
+            changes.append((epoch, profile))
+        previous = profile
+    return tuple(changes)
+
+
+def _batch_source_at(epoch: int, trainer: Any, role: str, scan: ScanLimits) -> BatchSource | None:
+    """Read the loaders as the hook builds them for this epoch. Return None if the data code never asks for it."""
     was_asked = False
 
     def current_epoch(trainer: Any) -> int:
@@ -54,8 +76,18 @@ def _feed_at(epoch: int, trainer: Any, role: str, scan: ScanLimits) -> BatchSour
     return batch_source if was_asked else None
 
 
-def _epochs(trainer: Any) -> list[int]:
-    """The last one at which the loaders are built, and some on the way."""
-    every, now = trainer.reload_dataloaders_every_n_epochs, trainer.current_epoch
-    reloads = ((trainer.max_epochs if (trainer.max_epochs or 0) > 0 else DEFAULT_EPOCHS) - 1 - now) // every
-    return sorted({now + every * (reloads * part // _MOST_EPOCHS) for part in range(1, _MOST_EPOCHS + 1)} - {now})
+def _epochs_to_read(trainer: Any) -> list[int]:
+    """Return the last epoch for which the loaders are built, and some at even distances on the way, in rising order."""
+    interval = trainer.reload_dataloaders_every_n_epochs
+    current_epoch = trainer.current_epoch
+    max_epochs = trainer.max_epochs
+    if max_epochs is None or max_epochs <= 0:
+        max_epochs = DEFAULT_EPOCHS
+    reloads = (max_epochs - 1 - current_epoch) // interval
+
+    epochs = set()
+    for part in range(1, _MOST_EPOCHS + 1):
+        reloads_by_then = reloads * part // _MOST_EPOCHS
+        epochs.add(current_epoch + interval * reloads_by_then)
+    epochs.discard(current_epoch)
+    return sorted(epochs)

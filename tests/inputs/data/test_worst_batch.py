@@ -47,10 +47,10 @@ def test_the_scan_is_bounded_and_spread_over_the_dataset():
             return super().__getitem__(index)
 
     loader = DataLoader(Recorded(range(1, 1001)), 8, collate_fn=pad)
-    supply = profile_of(loader, ScanLimits(items=40))
-    assert supply.seen == len(Recorded.read) <= 40 and supply.samples == 1000
+    profile = profile_of(loader, ScanLimits(items=40))
+    assert profile.seen == len(Recorded.read) <= 40 and profile.samples == 1000
     assert {index // 100 for index in Recorded.read} == set(range(10))
-    assert build_batch(supply.worst(3))[0].shape == (3, 1000, 4)
+    assert build_batch(profile.worst(3))[0].shape == (3, 1000, 4)
     assert profile_of(loader, ScanLimits(seconds=1e-9)).seen == 2
 
 
@@ -77,9 +77,9 @@ def test_text_is_measured_after_it_is_tokenised():
 def test_batches_filled_up_to_a_number_of_tokens_are_taken_whole():
     batches = [list(range(16)), [16, 17], list(range(18, 26)), [26]]
     loader = DataLoader(Ragged([4] * 16 + [40] * 2 + [8] * 9), batch_sampler=batches, collate_fn=pad)
-    supply = profile_of(loader, ScanLimits())
-    assert supply.size == 16
-    assert [build_batch(supply.worst(size))[0].shape[:2] for size in (16, 8)] == [(2, 40), (1, 40)]
+    profile = profile_of(loader, ScanLimits())
+    assert profile.size == 16
+    assert [build_batch(profile.worst(size))[0].shape[:2] for size in (16, 8)] == [(2, 40), (1, 40)]
 
 
 def test_an_example_batch_declares_the_worst_case_and_the_dataset_is_left_alone():
