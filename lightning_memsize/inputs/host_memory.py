@@ -1,4 +1,7 @@
-"""How much memory this process may use: the machine's, or less under a control group (containers, Slurm)."""
+"""This module tells how much of the host's memory this process may use.
+
+That is the machine's memory, or less under a `ulimit` or a control group, as in containers and Slurm jobs.
+"""
 
 import os
 import re
@@ -12,89 +15,135 @@ import psutil
 
 from lightning_memsize.units import KIB
 
-_SHARED = "/dev/shm"
+_SHARED_MEMORY_FOLDER = "/dev/shm"
+# The limits of `ulimit -v` and `ulimit -d` in /proc/self/limits, each with the line of /proc/self/status that counts
+# against it.
+_PROCESS_LIMITS = {"Max address space": "VmSize", "Max data size": "VmData"}
+# The file system types of the two versions of control groups.
+_CGROUP_V1 = "cgroup"
+_CGROUP_V2 = "cgroup2"
 
 
 class HostMemory(NamedTuple):
+    """The host's memory, or the part of it that a limit allows."""
+
     total_bytes: int
     available_bytes: int
     """What can still be allocated without swapping. Page cache that the kernel would drop counts as available."""
 
 
 def host_memory() -> HostMemory:
+    """Return the memory that this process may use. Limits are followed only on Linux."""
     memory = psutil.virtual_memory()
     machine = HostMemory(memory.total, memory.available)
-    return linux_memory(machine, Path("/")) if sys.platform == "linux" else machine
-
-
-def linux_memory(machine: HostMemory, root: Path) -> HostMemory:
-    """The tightest of the machine, the process's own limits and its control groups, from the files under `root`."""
-    limits = [machine]
-    limits += _own_limits(root)
-    limits += [limit for group in _groups(root) if (limit := _group_memory(group)) is not None]
-    return HostMemory(min(limit.total_bytes for limit in limits), min(limit.available_bytes for limit in limits))
-
-
-def _own_limits(root: Path) -> Iterator[HostMemory]:
-    """`ulimit -v` and `ulimit -d`."""
-    for name, used in (("address space", "VmSize"), ("data size", "VmData")):
-        if found := re.search(rf"^Max {name}\s+(\d+)", _text(root / "proc/self/limits"), re.M):
-            used_bytes = _counters(root / "proc/self/status")[used] * KIB
-            yield HostMemory(int(found[1]), max(int(found[1]) - used_bytes, 0))
+    if sys.platform == "linux":
+        return linux_memory(machine, Path("/"))
+    return machine
 
 
 def shared_memory_bytes() -> int | None:
-    """What is free in /dev/shm, where the system has one."""
-    return shutil.disk_usage(_SHARED).free if os.path.isdir(_SHARED) else None
-
-
-def _groups(root: Path) -> Iterator[Path]:
-    """The folders of this process's memory control group and of its ancestors, as far up as they are mounted."""
-    paths = {}
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _text(root / "proc/self/mountinfo").splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        kind, *_, options = filesystem.split(" ")
-        if kind not in paths or (kind == "cgroup" and "memory" not in options.split(",")):
-            continue
-        mounted, folder = (_unescaped(field) for field in mount.split(" ")[3:5])
-        # A container often sees only its own group, mounted as the root, while the path is still the host's.
-        inner = paths[kind].relative_to(mounted) if paths[kind].is_relative_to(mounted) else PurePosixPath()
-        for group in (inner, *inner.parents):
-            yield root / folder.lstrip("/") / group
-
-
-def _group_memory(group: Path) -> HostMemory | None:
-    """One group's limit, if it has one. Names are from the kernel's cgroup-v2.rst, or else cgroup-v1/memory.rst."""
-    limit = _text(group / "memory.max") or _text(group / "memory.limit_in_bytes")
-    if not limit.isdigit():
+    """Return what is free in /dev/shm, or None if the system has no such folder."""
+    if not os.path.isdir(_SHARED_MEMORY_FOLDER):
         return None
-    used_bytes = int(_text(group / "memory.current") or _text(group / "memory.usage_in_bytes") or 0)
-    stat = _counters(group / "memory.stat")
-    # In v1 this is the only trace of a limit on an ancestor that is not mounted.
-    limit_bytes = min(int(limit), stat.get("hierarchical_memory_limit", int(limit)))
-    inactive_bytes = stat.get("total_inactive_file", stat.get("inactive_file", 0))
-    active_bytes = stat.get("total_active_file", stat.get("active_file", 0))
-    mapped_bytes = stat.get("total_mapped_file", stat.get("file_mapped", 0))
-    # Mapped files are mostly the libraries that are running, which would be read straight back in.
-    droppable_bytes = min(inactive_bytes + max(active_bytes - mapped_bytes, 0), used_bytes)
+    return shutil.disk_usage(_SHARED_MEMORY_FOLDER).free
+
+
+def linux_memory(machine: HostMemory, root: Path) -> HostMemory:
+    """Return the tightest of the machine, the process's own limits and its control groups, by the files in `root`."""
+    limits = [machine, *_process_limits(root)]
+    for folder in _cgroup_folders(root):
+        if (limit := _cgroup_limit(folder)) is not None:
+            limits.append(limit)
+    return HostMemory(
+        total_bytes=min(limit.total_bytes for limit in limits),
+        available_bytes=min(limit.available_bytes for limit in limits),
+    )
+
+
+def _process_limits(root: Path) -> Iterator[HostMemory]:
+    """Yield the limits of `ulimit -v` and `ulimit -d`, those that are set."""
+    table = _read_text(root / "proc/self/limits")
+    for limit_name, counter_name in _PROCESS_LIMITS.items():
+        if match := re.search(rf"^{limit_name}\s+(\d+)", table, re.MULTILINE):
+            limit_bytes = int(match[1])
+            used_bytes = _read_counters(root / "proc/self/status")[counter_name] * KIB
+            yield HostMemory(limit_bytes, max(limit_bytes - used_bytes, 0))
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """Yield the folders of this process's memory control group and of its ancestors, as far up as they are mounted."""
+    group_by_filesystem = _own_cgroups(root)
+    for line in _read_text(root / "proc/self/mountinfo").splitlines():
+        # A line reads "id parent device root mount-point ... - type source options".
+        mount_fields, _, filesystem_fields = line.partition(" - ")
+        filesystem, *_, options = filesystem_fields.split(" ")
+        if filesystem not in group_by_filesystem:
+            continue
+        if filesystem == _CGROUP_V1 and "memory" not in options.split(","):
+            continue
+        mounted_group, mount_point = map(_unescaped, mount_fields.split(" ")[3:5])
+        group = group_by_filesystem[filesystem]
+        if group.is_relative_to(mounted_group):
+            below_mount = group.relative_to(mounted_group)
+        else:
+            # A container often sees only its own group, mounted as the root, while the path is still the host's.
+            below_mount = PurePosixPath()
+        for path in (below_mount, *below_mount.parents):
+            yield root / mount_point.lstrip("/") / path
+
+
+def _own_cgroups(root: Path) -> dict[str, PurePosixPath]:
+    """Return the path of this process's memory control group in each version of control groups that has one."""
+    group_by_filesystem = {}
+    for line in _read_text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            group_by_filesystem[_CGROUP_V2] = PurePosixPath(path)
+        elif "memory" in controllers.split(","):
+            group_by_filesystem[_CGROUP_V1] = PurePosixPath(path)
+    return group_by_filesystem
+
+
+def _cgroup_limit(folder: Path) -> HostMemory | None:
+    """Return a control group's limit, if it has one. Names are from Linux's cgroup-v2.rst and cgroup-v1/memory.rst."""
+    limit_text = _read_text(folder / "memory.max") or _read_text(folder / "memory.limit_in_bytes")
+    if not limit_text.isdigit():
+        return None
+    used_text = _read_text(folder / "memory.current") or _read_text(folder / "memory.usage_in_bytes")
+    used_bytes = int(used_text) if used_text else 0
+    counters = _read_counters(folder / "memory.stat")
+
+    limit_bytes = int(limit_text)
+    # In v1 this is the only sign of a limit on an ancestor that is not mounted.
+    if "hierarchical_memory_limit" in counters:
+        limit_bytes = min(limit_bytes, counters["hierarchical_memory_limit"])
+    droppable_bytes = min(_droppable_cache_bytes(counters), used_bytes)
     return HostMemory(limit_bytes, max(limit_bytes - used_bytes + droppable_bytes, 0))
 
 
-def _counters(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", _text(path), re.M)}
+def _droppable_cache_bytes(counters: dict[str, int]) -> int:
+    """Return the page cache that the kernel would drop to make room, from the counters of a group's memory.stat."""
+    # In v1, only the counters named "total_" include the groups below this one.
+    inactive_bytes = counters.get("total_inactive_file", counters.get("inactive_file", 0))
+    active_bytes = counters.get("total_active_file", counters.get("active_file", 0))
+    mapped_bytes = counters.get("total_mapped_file", counters.get("file_mapped", 0))
+    # Mapped files are mostly the libraries that are running, which would be read straight back in.
+    return inactive_bytes + max(active_bytes - mapped_bytes, 0)
+
+
+def _read_counters(path: Path) -> dict[str, int]:
+    """Return the numbers of a file whose lines read "name 123" or "name: 123 kB"."""
+    pairs = re.findall(r"^(\w+):?\s+(\d+)", _read_text(path), re.MULTILINE)
+    return {name: int(value) for name, value in pairs}
 
 
 def _unescaped(field: str) -> str:
-    """A field of mountinfo as text. It writes spaces and backslashes in octal."""
+    """Return a field of mountinfo as plain text. The kernel writes spaces and backslashes there in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-def _text(path: Path) -> str:
-    """A file's text, or nothing if it is absent or closed to us, which depends on the kernel and the container."""
+def _read_text(path: Path) -> str:
+    """Return a file's text, or "" if it is absent or closed to us, which depends on the kernel and the container."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

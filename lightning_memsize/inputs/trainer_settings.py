@@ -1,8 +1,8 @@
-"""From a Trainer to a Job."""
+"""This module reads a Trainer's settings into a Job. It builds no loader, and reads no data."""
 
 import math
 import sys
-from typing import Any
+from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
@@ -14,17 +14,25 @@ from lightning_memsize.records.schedule import DEFAULT_EPOCHS, EpochProfile, Pre
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
 
-_ARGUMENTS = ("gradient_clip_val", "gradient_clip_algorithm", "max_steps", "log_every_n_steps", "default_root_dir")
+# The arguments that a rehearsal's Trainer takes over as they are.
+_COPIED_ARGUMENTS = (
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "max_steps",
+    "log_every_n_steps",
+    "default_root_dir",
+)
 
 
 def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
-    """The Trainer's current run, without its data."""
+    """Return the Trainer's current run, without its data."""
     return Job(
-        trainer.lightning_module,
-        (),
-        target,
-        budget,
-        trainer.state.fn.value,
+        module=trainer.lightning_module,
+        batches=(),
+        target=target,
+        budget=budget,
+        stage=trainer.state.fn.value,
+        # Lightning holds "all of them" as infinity.
         sanity_batches=int(min(trainer.num_sanity_val_steps, sys.maxsize)),
         precision=str(trainer.precision),
         precision_plugin=trainer.precision_plugin,
@@ -37,45 +45,102 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
 
 
 def loop_settings_of(trainer: Any) -> LoopSettings:
+    """Return what a rehearsal takes over from the Trainer, as it is now."""
+    arguments = {"max_epochs": trainer.max_epochs or DEFAULT_EPOCHS}
+    for name in _COPIED_ARGUMENTS:
+        arguments[name] = getattr(trainer, name)
     # With a time-based interval the Trainer has no such attribute. Scaling multiplies it as it does accumulation.
     interval = getattr(trainer, "val_check_interval", None)
-    every = trainer.check_val_every_n_epoch or 1
-    writers = [each.interval for each in trainer.callbacks if is_a(each, "BasePredictionWriter")]
-    weights_only = [getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks]
     return LoopSettings(
-        {"max_epochs": trainer.max_epochs or DEFAULT_EPOCHS, **{name: getattr(trainer, name) for name in _ARGUMENTS}},
-        getattr(trainer, "datamodule", None),
-        tuple(trainer.callbacks),
-        (trainer.train_dataloader, trainer.val_dataloaders),
+        arguments=arguments,
+        datamodule=getattr(trainer, "datamodule", None),
+        callbacks=tuple(trainer.callbacks),
+        loaders=(trainer.train_dataloader, trainer.val_dataloaders),
         epoch=trainer.current_epoch,
-        validates_between_steps=(
-            interval % trainer.accumulate_grad_batches == 0 if isinstance(interval, int) else interval == 1.0
-        ),
+        validates_between_steps=_validates_between_steps(trainer, interval),
         step=trainer.global_step,
-        known={role: _known_of(trainer, role) for role in LIMITS},
-        validations=-interval if isinstance(interval, int) else 1 / (interval or 1) / every,
-        keeps_predictions=bool(trainer.predict_loop.return_predictions or any(each.on_epoch for each in writers)),
-        saves="nothing" if not weights_only else "weights" if all(weights_only) else "all",
-        may_stop_early=(
-            any(is_a(each, "EarlyStopping", "Timer") for each in trainer.callbacks)
-            or (trainer.max_steps < 0 and trainer.max_epochs in (None, -1, DEFAULT_EPOCHS))
-        ),
+        known={role: _known_epoch(trainer, role) for role in LIMITS},
+        validations=_validation_rate(trainer, interval),
+        keeps_predictions=_keeps_predictions(trainer),
+        saves=_checkpoint_contents(trainer),
+        may_stop_early=_may_stop_early(trainer),
     )
 
 
-def _known_of(trainer: Any, role: str) -> EpochProfile:
-    """Once a loop has started it knows its loaders. Before that, only its limit can tell its length."""
-    loop, limit = loop_of(trainer, role), getattr(trainer, LIMITS[role])
+def _validates_between_steps(trainer: Any, interval: float | None) -> bool:
+    """Return whether validation always follows an optimizer step. An int `interval` counts batches, a float epochs."""
+    if isinstance(interval, int):
+        return interval % trainer.accumulate_grad_batches == 0
+    return interval == 1.0
+
+
+def _validation_rate(trainer: Any, interval: float | None) -> float:
+    """Return `LoopSettings.validations`: the validations in an epoch, or minus the batches between two."""
+    if isinstance(interval, int):
+        return -interval
+    # A time-based interval is taken for one validation in each epoch.
+    share_of_epoch = interval or 1
+    every_n_epochs = trainer.check_val_every_n_epoch or 1
+    return 1 / share_of_epoch / every_n_epochs
+
+
+def _keeps_predictions(trainer: Any) -> bool:
+    """Return whether the predictions of all batches are kept, to be returned or written at the epoch's end."""
+    if trainer.predict_loop.return_predictions:
+        return True
+    writers = [callback for callback in trainer.callbacks if is_a(callback, "BasePredictionWriter")]
+    return any(writer.interval.on_epoch for writer in writers)
+
+
+def _checkpoint_contents(trainer: Any) -> Literal["nothing", "weights", "all"]:
+    """Return the most that any of the Trainer's checkpoint callbacks saves."""
+    callbacks = trainer.checkpoint_callbacks
+    if not callbacks:
+        return "nothing"
+    if all(getattr(callback, "save_weights_only", False) for callback in callbacks):
+        return "weights"
+    return "all"
+
+
+def _may_stop_early(trainer: Any) -> bool:
+    """Return whether a callback can end the run, or the user has set no limit and so will end it some other way."""
+    has_stopping_callback = any(is_a(callback, "EarlyStopping", "Timer") for callback in trainer.callbacks)
+    has_no_limit = trainer.max_steps < 0 and trainer.max_epochs in (None, -1, DEFAULT_EPOCHS)
+    return has_stopping_callback or has_no_limit
+
+
+def _known_epoch(trainer: Any, role: str) -> EpochProfile:
+    """Return what the Trainer knows of a loop's epoch. Until the loop has its loaders, that is only its limit."""
+    loop = loop_of(trainer, role)
     combined = combined_loader(loop)
-    # During the sanity check, the loop itself gives the length of that.
-    counts = trainer.num_val_batches if role == "validation" else loop.max_batches
-    counts = counts if combined is not None else limit if isinstance(limit, int) else 0
-    count = max(counts, default=0) if isinstance(counts, list) else counts
-    queues = tuple(filter(None, map(queue_of, combined.flattened))) if combined is not None else ()
-    return EpochProfile(length=int(count) if 0 < count < math.inf else None, queues=queues)
+    if combined is None:
+        limit = getattr(trainer, LIMITS[role])
+        # A float limit is a share of a length that is not known yet.
+        if isinstance(limit, int):
+            return EpochProfile(length=_as_length(limit))
+        return EpochProfile()
+
+    # During the sanity check, the validation loop's own `max_batches` is the length of that check.
+    batches = trainer.num_val_batches if role == "validation" else loop.max_batches
+    if isinstance(batches, list):
+        batches = max(batches, default=0)
+    queues = [queue_of(loader) for loader in combined.flattened]
+    return EpochProfile(length=_as_length(batches), queues=tuple(queue for queue in queues if queue is not None))
+
+
+def _as_length(batches: float) -> int | None:
+    """Return one of Lightning's numbers of batches, or None if it is zero or, as for a stream, infinite."""
+    if 0 < batches < math.inf:
+        return int(batches)
+    return None
 
 
 def queue_of(loader: Any) -> PrefetchQueue | None:
-    if not (isinstance(loader, DataLoader) and (vars(loader).get("num_workers") or vars(loader).get("pin_memory"))):
+    """Return the batches that a loader keeps ready, or None unless it is a DataLoader with workers or pinned memory."""
+    if not isinstance(loader, DataLoader):
+        return None
+    # A subclass need not have called DataLoader's `__init__`.
+    attributes = vars(loader)
+    if not (attributes.get("num_workers") or attributes.get("pin_memory")):
         return None
     return PrefetchQueue(loader.num_workers, loader.prefetch_factor or 0, loader.pin_memory)
