@@ -60,7 +60,8 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
         validates_between_steps=_validates_between_steps(trainer, interval),
         step=trainer.global_step,
         known={role: _known_epoch(trainer, role) for role in LIMITS},
-        validations=_validation_rate(trainer, interval),
+        validations_per_epoch=_validations_per_epoch(trainer, interval),
+        batches_between_validations=interval if isinstance(interval, int) else None,
         keeps_predictions=_keeps_predictions(trainer),
         saves=_checkpoint_contents(trainer),
         may_stop_early=_may_stop_early(trainer),
@@ -74,12 +75,9 @@ def _validates_between_steps(trainer: Any, interval: float | None) -> bool:
     return interval == 1.0
 
 
-def _validation_rate(trainer: Any, interval: float | None) -> float:
-    """Return `LoopSettings.validations`: the validations in an epoch, or minus the batches between two."""
-    if isinstance(interval, int):
-        return -interval
-    # A time-based interval is taken for one validation in each epoch.
-    share_of_epoch = interval or 1
+def _validations_per_epoch(trainer: Any, interval: float | None) -> float:
+    """Return how often validation runs. An interval in time or in batches is taken for a whole epoch here."""
+    share_of_epoch = interval if isinstance(interval, float) and interval > 0 else 1
     every_n_epochs = trainer.check_val_every_n_epoch or 1
     return 1 / share_of_epoch / every_n_epochs
 

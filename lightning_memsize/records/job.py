@@ -57,11 +57,10 @@ class LoopSettings:
     """The Trainer's `global_step`."""
     known: dict[str, EpochProfile] = field(default_factory=dict)
     """The length and the queues of each loop, by role, as far as the Trainer knows them without reading a loader."""
-    validations: float = 1.0
-    """The number of validations in each epoch, such as 0.5 for one in every other.
-
-    If the Trainer validates after a number of batches, this is that number negated: -100 for every 100 batches.
-    """
+    validations_per_epoch: float = 1.0
+    """How often validation runs, such as 0.5 for every other epoch, unless there are `batches_between_validations`."""
+    batches_between_validations: int | None = None
+    """The Trainer's `val_check_interval`, if that is a number of batches."""
     keeps_predictions: bool = False
     """Whether `predict` keeps the outputs of all batches, to return them or for a prediction writer."""
     saves: Literal["nothing", "weights", "all"] = "nothing"

@@ -92,7 +92,7 @@ class RunSchedule:
     steps: int = 0
     """The limit on optimizer steps, or 0 for none."""
 
-    def as_traced(self, accumulate: int, least_share: float, *, by_chance: bool) -> RunSchedule:
+    def as_traced(self, accumulate: int | None, least_share: float, *, by_chance: bool) -> RunSchedule:
         """Return the schedule with what only a trace shows, which is its `accumulation` and its `least_share`.
 
         An `accumulate` of 0 keeps the schedule's own. Smaller steps are taken to come in earlier stages of the run, and

@@ -256,8 +256,8 @@ class Trace:
 
     Unless only validation failed, the events then hold no more than the weights, gradients and optimizer state.
     """
-    accumulation: int = 0
-    """The gradient accumulation that the events show, if the run itself has set it. A value of 0 means the job's."""
+    accumulation: int | None = None
+    """The gradient accumulation that the events show, if the run itself has set it. Otherwise it is the job's."""
     least_share: float = 1.0
     """The size of the run's smallest steps as a share of those in `events`, if it chooses among sizes or has stages."""
     least_events: list[Event] = field(default_factory=list)
@@ -272,8 +272,6 @@ class Trace:
     """The size on the device of the tensors in one batch of the stage's own loop."""
     inputs: dict[str, StepInputs] = field(default_factory=dict)
     """The largest batch that each step was given, by the phase that the step starts in."""
-    optimizers: list[str] = field(default_factory=list)
-    """The class names of the run's optimizers."""
     units: list[FsdpUnit] | None = None
     """FSDP's units, innermost first. This is None without FSDP, and if they could not be worked out."""
     sparse_modules: frozenset[str] = frozenset()

@@ -155,14 +155,23 @@ def resized(loader: DataLoader, choice: BatchChoice, *, alone: bool) -> DataLoad
         # Only in a plain loader is a short batch the last one, and only if it is alone does no other go on after it.
         batch_sampler = SplitBatches(original, size, choice.factor, in_step=not (alone and is_plain))
     else:
-        # The truth of a batch sampler is its length, so a copy that has no batches is passed over too.
-        batch_sampler = _copy_with_size(original, size) or RegroupedBatches(original, size)
+        batch_sampler = _copy_with_size(original, size)
+        if batch_sampler is None or _has_no_batches(batch_sampler):
+            batch_sampler = RegroupedBatches(original, size)
 
     attributes = {"batch_sampler": tracked_like(loader.batch_sampler, batch_sampler), _ORIGINAL: loader}
     # A DataLoader that was given a batch sampler has no `batch_size` of its own.
     if loader.batch_size:
         attributes["batch_size"] = size
     return copy_loader(loader, **attributes)
+
+
+def _has_no_batches(batch_sampler: Any) -> bool:
+    """Return whether a batch sampler says that it is empty. An endless one has no length to say so with."""
+    try:
+        return len(batch_sampler) == 0
+    except TypeError:
+        return False
 
 
 def _batch_size_of(batch_sampler: Any) -> int:

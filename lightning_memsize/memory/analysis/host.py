@@ -91,7 +91,9 @@ def _memory_of_all_loaders(single: Trace, job: Job) -> _LoaderMemory:
     other = max(others, default=_LoaderMemory(0, 0))
 
     # The queues are used up by the end of an epoch, so only validation within an epoch finds those of training full.
-    validates_between_epochs = job.loop is None or 0 < job.loop.validations <= 1
+    validates_between_epochs = True
+    if job.loop is not None:
+        validates_between_epochs = job.loop.batches_between_validations is None and job.loop.validations_per_epoch <= 1
     if validates_between_epochs:
         return _LoaderMemory(max(main.total_bytes, other.total_bytes), max(main.shared_bytes, other.shared_bytes))
     return _LoaderMemory(main.total_bytes + other.total_bytes, main.shared_bytes + other.shared_bytes)

@@ -174,11 +174,10 @@ class InferenceRunner:
 
     def _validations_in(self, epochs: int, loop: LoopSettings) -> int:
         """Return how often validation runs in so many epochs."""
-        if loop.validations > 0:
-            per_epoch = loop.validations
+        if loop.batches_between_validations is None:
+            per_epoch = loop.validations_per_epoch
         else:
-            batches_between_validations = -loop.validations
-            per_epoch = self._steps.run_position.batches_per_epoch / batches_between_validations
+            per_epoch = self._steps.run_position.batches_per_epoch / loop.batches_between_validations
         # Rounding first keeps a product such as 49 * (1 / 49) from falling short of a whole number.
         return int(round(epochs * per_epoch, 6))
 

@@ -207,7 +207,6 @@ class ModuleSetUp:
     def _build_optimizers(self, trainer: Any) -> None:
         trainer.strategy.setup_optimizers(trainer)
         for optimizer in real_optimizers(trainer):
-            self._trace.optimizers.append(type(optimizer).__name__)
             edit_optimizer(optimizer, self._job)
             self._labels.label_state(optimizer)
 

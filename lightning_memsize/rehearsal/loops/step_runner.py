@@ -32,9 +32,9 @@ from lightning_memsize.rehearsal.loops.position import RunPosition
 from lightning_memsize.rehearsal.loops.random_choices import RandomChoices
 from lightning_memsize.rehearsal.tracing import sparse
 from lightning_memsize.rehearsal.tracing.context import TraceContext
+from lightning_memsize.rehearsal.tracing.deferred import Value
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
 from lightning_memsize.rehearsal.tracing.labels import Labels
-from lightning_memsize.rehearsal.tracing.values import Value
 
 # Under manual optimization, how long to wait for every optimizer to step twice, as with a GAN's critic ratio.
 _MOST_MANUAL_BATCHES = 12

@@ -139,7 +139,6 @@ class OwnLoopRehearsal:
         else:
             prepare(self._start, job, optimizers, self._trace, self._context, parts)
         self._labels.watch(self._start.root, self._trace.units or [])
-        self._trace.optimizers = [type(optimizer).__name__ for optimizer in optimizers]
         self._trace.frozen_at_first = frozenset(
             parameter.name for parameter in self._trace.parameters if not parameter.trainable
         )
@@ -431,7 +430,7 @@ class OwnLoopRehearsal:
         # Without `no_sync`, every backward reduces its gradients, as under Lightning's manual optimization.
         trace.manual_optimization = not self._ranks.uses_no_sync
         trace.notes += self._ranks.notes
-        self._findings.accumulation = trace.accumulation
+        self._findings.accumulation = steady_cycle.accumulation
         self._findings.evaluated_loaders = [evaluation.key for evaluation in evaluations]
 
     def _answer(self, result: AttemptResult) -> NoReturn:
