@@ -57,3 +57,14 @@ def test_the_api_page_names_every_export_option_and_field():
     for function in lightning_memsize.MemSizeCallback, lightning_memsize.estimate:
         assert set(inspect.signature(function).parameters) <= named
     assert {field.name for field in fields(lightning_memsize.Estimate)} <= named
+
+
+def test_every_file_and_class_that_the_design_names_exists():
+    sources = list((ROOT / "lightning_memsize").rglob("*.py"))
+    paths = [path.as_posix() for path in (*sources, *(ROOT / "tests").rglob("*.py"))]
+    code = "".join(path.read_text() for path in sources)
+    design = (ROOT / "DESIGN.md").read_text()
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", design):
+        assert any(f"/{name}" in path for path in paths), name
+    for name in re.findall(r"`([A-Z][a-z]\w+)`", design):
+        assert re.search(rf"\b{name}\b", code), name
