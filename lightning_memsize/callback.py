@@ -1,4 +1,10 @@
-"""MemSizeCallback: passes Lightning's hooks to the preflight, which plans, and to the monitor, which measures."""
+"""This module has MemSizeCallback, which passes Lightning's hooks on to the two objects that do its work.
+
+For each call of fit, validate, test or predict, `setup` makes a `Preflight`, which plans the run, and a `Monitor`,
+which measures it. Whenever the preflight has a result it calls `_act_on`, which gives the monitor the plan to compare
+with, and prints, warns or raises. `teardown` or `on_exception` closes both. Between runs the callback holds only its
+arguments and its latest results, and those are all that a pickle or a copy of it ever gets.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -19,13 +25,19 @@ from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
 from lightning_memsize.monitor.run import MONITORING, Monitor, MonitoredPlan
-from lightning_memsize.plan.callback_state import PICKLE_KEY, PICKLE_VERSION, choice_in, read_pickle, state_of
+from lightning_memsize.plan.callback_state import (
+    PICKLE_KEY,
+    PICKLE_VERSION,
+    choice_from_state,
+    choice_to_state,
+    read_pickle,
+)
 from lightning_memsize.plan.trainer import spawn
-from lightning_memsize.plan.trainer.other_accelerators import is_supported, unsupported
+from lightning_memsize.plan.trainer.changed_settings import restore_settings
+from lightning_memsize.plan.trainer.other_accelerators import is_supported, neither_estimated_nor_measured, not_measured
 from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.preflight import Preflight
 from lightning_memsize.plan.trainer.request import PlanOptions, PlanRequest
-from lightning_memsize.plan.trainer.scaling import restore_settings
 from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.report import printing
@@ -33,12 +45,14 @@ from lightning_memsize.result import Estimate, no_estimate
 from lightning_memsize.units import parse_budget
 
 Action = Literal["warn", "raise", "scale", "maximize"]
-# A second base, so that Trainers of either package accept the callback. Hooks are typed as the first has them.
+# The callback's second base class, so that Trainers of either package accept it. Hooks are typed as the first has them.
 _StandaloneCallback: Any = pytorch_lightning.Callback
-# In place of the preflight and the monitor outside a run.
+# The stand-in for a preflight or a monitor while there is none, as outside a run. It takes any call and does nothing.
 _IDLE: Any = Silent()
-# Attributes that a pickle holds in another form or not at all. Lightning adds the last two, bound to the module.
-_NOT_STORED = {"estimate", "_arguments", "_options", "_choice", "_home", "_preflight", "_monitor", "log", "log_dict"}
+# The methods of the LightningModule that Lightning binds to every callback at the start of each run.
+_MODULE_METHODS = ("log", "log_dict")
+# The attributes that a pickle holds in another form or not at all.
+_NOT_STORED = {"estimate", "_arguments", "_options", "_choice", "_home", "_preflight", "_monitor", *_MODULE_METHODS}
 
 
 class MemSizeCallback(Callback, _StandaloneCallback):
@@ -80,98 +94,161 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         max_batch_size: int | None = None,
         reset_peaks: bool = True,
     ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
         check_counts(layers=layers, scan_items=scan_items)
-        check_seconds(scan_seconds=scan_seconds, **({} if time_limit is None else {"time_limit": time_limit}))
+        check_seconds(scan_seconds=scan_seconds)
+        if time_limit is not None:
+            check_seconds(time_limit=time_limit)
         if device is not None:
             check_device(device)
         if isinstance(example_batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
             raise TypeError("example_batch takes one batch, such as next(iter(loader)), and not a loader or dataset.")
+
         self.verbose: bool = verbose
         self.reset_peaks: bool = reset_peaks
         self.estimate: Estimate | None = None
+        """The estimate of the latest run, once it has been planned."""
         self.measured: dict[str, int] = {}
-        self._arguments: dict[str, Any] = arguments
+        """The highest peak that has been measured in each phase, in bytes."""
+
+        self._arguments: dict[str, Any] = {
+            "action": action,
+            "budget": budget,
+            "device": device,
+            "example_batch": example_batch,
+            "verbose": verbose,
+            "advice": advice,
+            "layers": layers,
+            "formulas": formulas,
+            "scan_items": scan_items,
+            "scan_seconds": scan_seconds,
+            "time_limit": time_limit,
+            "max_batch_size": max_batch_size,
+            "reset_peaks": reset_peaks,
+        }
+        """Every argument as it was given. Unpickling calls `__init__` with these, so a new one belongs here too."""
         self._options: PlanOptions = PlanOptions(
-            parse_choice(action, "action", get_args(Action)),
-            None if budget is None else parse_budget(budget),
-            device,
-            example_batch,
-            advice,
-            ScanLimits(int(scan_items), float(scan_seconds)),
-            time_limit,
-            None if max_batch_size is None else positive_integer(max_batch_size, "max_batch_size"),
+            action=parse_choice(action, "action", get_args(Action)),
+            budget=None if budget is None else parse_budget(budget),
+            device=device,
+            example_batch=example_batch,
+            advice=advice,
+            scan=ScanLimits(int(scan_items), float(scan_seconds)),
+            time_limit=time_limit,
+            max_batch_size=_parse_max_batch_size(max_batch_size),
         )
         if max_batch_size is not None and not self._options.scales:
             raise ValueError(f'max_batch_size has no effect with action={action!r}. Use "scale" or "maximize".')
+
         self._choice: BatchChoice | None = None
-        """Of the latest fit. It goes into checkpoints."""
-        self._home: spawn.Address = spawn.Address.of(self)
+        """The size of the training loader in the latest fit, under an action that scales. It goes into checkpoints."""
+        self._home: spawn.RecipientId = spawn.register_recipient(self)
+        """The user's own callback, of which this may be a copy. It gets the results of a run in a child process."""
         self._preflight: Preflight = _IDLE
         self._monitor: Monitor = _IDLE
 
+    # Pickling and copying. `callback_state.py` describes the format.
+
     def __getstate__(self) -> dict[str, Any]:
-        """Its arguments and results as plain data, and what a subclass keeps. A copy holds no run and no model."""
-        own = {
+        """Return the arguments and results as plain data, and a subclass's attributes. A copy holds no run or model."""
+        payload = {
             "format_version": PICKLE_VERSION,
             "arguments": self._arguments,
-            "estimate": self.estimate and self.estimate.to_dict(),
-            "choice": state_of(self._choice),
-            **({"home": tuple(spawn.Address.of(self))} if spawn.is_starting_a_process() else {}),
+            "estimate": None if self.estimate is None else self.estimate.to_dict(),
+            "choice": choice_to_state(self._choice),
         }
-        return {**{name: value for name, value in vars(self).items() if name not in _NOT_STORED}, PICKLE_KEY: own}
+        if spawn.is_starting_a_process():
+            payload["home"] = tuple(spawn.register_recipient(self))
+        return {**_stored_attributes(self.__dict__), PICKLE_KEY: payload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        own, attributes = read_pickle(state)
-        MemSizeCallback.__init__(self, **own["arguments"])
-        self.__dict__.update({name: value for name, value in attributes.items() if name not in _NOT_STORED})
-        self.estimate = own["estimate"] and Estimate.from_dict(own["estimate"])
-        self._choice = choice_in(own["choice"])
-        self._home = spawn.Address(*own.get("home", self._home))
+        payload, attributes = read_pickle(state)
+        MemSizeCallback.__init__(self, **payload["arguments"])
+        self.__dict__.update(_stored_attributes(attributes))
+        if payload["estimate"]:
+            self.estimate = Estimate.from_dict(payload["estimate"])
+        self._choice = choice_from_state(payload["choice"])
+        if "home" in payload:
+            self._home = spawn.RecipientId(*payload["home"])
+
+    # The start and the end of a run.
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(each, MemSizeCallback) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        instances = [callback for callback in callbacks if isinstance(callback, MemSizeCallback)]
+        if len(instances) > 1:
             raise ValueError("A Trainer takes only one MemSizeCallback. Remove the others.")
-        self._end_run()
+        self._close_run()
         restore_settings(trainer)
-        self.estimate, guard = None, Guard()
-        device, is_named = trainer.strategy.root_device, self._options.device is not None
-        if is_supported(device):
-            self._monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks) or _IDLE
-        else:
-            self.estimate = None if is_named else no_estimate(str(device), unsupported(device))
-            if trainer.is_global_zero:
-                warn(unsupported(device, plans_for_another=is_named))
-        if is_supported(device) or is_named:
-            request = PlanRequest(trainer, getattr(stage, "value", stage), self._options)
-            self._preflight = Preflight(request, self._monitor, partial(self._act, trainer, guard))
-        spawn.send_home(trainer, self._home, self, "estimate", "measured")
+        self.estimate = None
 
-    def _act(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:
-        preflight, target = self._preflight, self._preflight.target
-        choice = preflight.choices.get("fit") if self._options.scales else None
-        self._choice = (choice and choice.delivered) if trainer.state.fn == "fit" else self._choice
-        self.estimate = outcome.estimate or self.estimate
-        live = target is not None and target.live and target.kind == trainer.strategy.root_device.type
-        self._monitor.plan = MonitoredPlan(self.estimate, live, preflight.for_worst_case, choice, preflight.used_bytes)
+        guard = Guard()
+        device = trainer.strategy.root_device
+        if is_supported(device):
+            monitor = guard.run(MONITORING, Monitor, trainer, self.measured, guard, self.reset_peaks)
+            self._monitor = _IDLE if monitor is None else monitor
+        else:
+            self._report_unsupported_device(trainer)
+
+        if is_supported(device) or self._options.device is not None:
+            # Lightning passes the stage as a member of an enum.
+            request = PlanRequest(trainer, getattr(stage, "value", stage), self._options)
+            self._preflight = Preflight(request, self._monitor, partial(self._act_on, trainer, guard))
+        spawn.send_after_run(trainer, self, ("estimate", "measured"), self._home)
+
+    def _report_unsupported_device(self, trainer: Trainer) -> None:
+        """Warn that the Trainer's device is not measured. Unless another is planned for, the estimate says so too."""
+        device = trainer.strategy.root_device
+        if self._options.device is None:
+            message = neither_estimated_nor_measured(device)
+            self.estimate = no_estimate(str(device), message)
+        else:
+            message = not_measured(device)
+        if trainer.is_global_zero:
+            warn(message)
+
+    def _act_on(self, trainer: Trainer, guard: Guard, outcome: Outcome) -> None:
+        """Store a result of planning and pass it to the monitor. Then print, raise or warn as the outcome says."""
+        training_choice = None
+        if self._options.scales:
+            training_choice = self._preflight.choices.get("fit")
+        if trainer.state.fn == "fit":
+            self._choice = None if training_choice is None else training_choice.delivered
+        if outcome.estimate is not None:
+            self.estimate = outcome.estimate
+
+        self._monitor.plan = self._plan_for_monitor(trainer, training_choice)
         if outcome.foresees_shortage:
             self._monitor.expect_shortage()
-        if outcome.report and outcome.estimate and self.verbose and trainer.is_global_zero:
-            shown = int(self._arguments["layers"]), self._arguments["formulas"]
-            guard.run("Printing the report", printing.show, outcome.estimate, *shown)
-        if outcome.error:
+
+        may_print = self.verbose and trainer.is_global_zero
+        if may_print and outcome.prints_report and outcome.estimate is not None:
+            layers = int(self._arguments["layers"])
+            guard.run("Printing the report", printing.show, outcome.estimate, layers, self._arguments["formulas"])
+        if outcome.error is not None:
             raise MemoryBudgetError(outcome.error)
         for message in outcome.warnings:
             warn(message)
+
+    def _plan_for_monitor(self, trainer: Trainer, training_choice: BatchChoice | None) -> MonitoredPlan:
+        preflight = self._preflight
+        target = preflight.target
+        is_for_own_device = target is not None and target.live and target.kind == trainer.strategy.root_device.type
+        return MonitoredPlan(
+            estimate=self.estimate,
+            live=is_for_own_device,
+            for_worst_case=preflight.for_worst_case,
+            choice=training_choice,
+            used_bytes=preflight.used_bytes,
+        )
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         monitor = self._monitor
         monitor.end_run()
         self._forget_module()
-        self._end_run()
+        self._close_run()
         if self.verbose:
             monitor.summarise()
 
@@ -183,26 +260,27 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             self._monitor.fail(exception)
         self._preflight.explain(exception)
         with suppress(MemSizeWarning):
-            self._end_run()
+            self._close_run()
 
     def _forget_module(self) -> None:
-        """Drop the module's methods, which Lightning binds to every callback at the start of each run."""
-        for name in ("log", "log_dict"):
+        """Drop the module's methods that Lightning has bound to the callback, as they would keep the module alive."""
+        for name in _MODULE_METHODS:
             self.__dict__.pop(name, None)
 
-    def _learn_from_batch(self, role: str) -> None:
-        peak_bytes = None if self._monitor is _IDLE else self._monitor.step_peak_bytes()
-        self._preflight.after_batch(role, peak_bytes, is_steady=bool(peak_bytes and self._monitor.is_steady))
-
-    def _end_run(self) -> None:
-        preflight, monitor = self._preflight, self._monitor
-        self._preflight = self._monitor = _IDLE
+    def _close_run(self) -> None:
+        """Close the preflight and the monitor, if there are any. Both are dropped even if closing raises."""
+        preflight = self._preflight
+        monitor = self._monitor
+        self._preflight = _IDLE
+        self._monitor = _IDLE
         preflight.close()
         monitor.close()
 
+    # Checkpoints.
+
     @override
     def state_dict(self) -> dict[str, Any]:
-        return state_of(self._choice)
+        return choice_to_state(self._choice)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -211,15 +289,30 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Read the saved choice. `load_state_dict` is not called for a checkpoint that was written without one."""
+        """Read the saved choice. `load_state_dict` would not be called for a checkpoint that has none."""
         self._monitor.checkpoint_loaded(checkpoint)
-        if trainer.state.fn == "fit":
-            saved = None
-            try:
-                saved = choice_in(checkpoint.get("callbacks", {}).get(self.state_key))
-            except ValueError as error:
-                warn(f"The batch size saved in this checkpoint is ignored. {error}")
-            self._preflight.checkpoint_loaded(checkpoint, saved)
+        if trainer.state.fn != "fit":
+            return
+        saved_choice = None
+        try:
+            saved_choice = choice_from_state(checkpoint.get("callbacks", {}).get(self.state_key))
+        except ValueError as error:
+            warn(f"The batch size saved in this checkpoint is ignored. {error}")
+        self._preflight.checkpoint_loaded(checkpoint, saved_choice)
+
+    # The hooks of the four loops. The monitor knows a loop by its phase, and the preflight by its role.
+    #
+    # At the start of a batch, the monitor's two calls enclose the preflight's. The preflight may plan or rehearse
+    # there, which is no part of the step.
+
+    def _learn_from_batch(self, role: str) -> None:
+        """Give the preflight the measured peak of the batch that has just ended. This runs in every step."""
+        monitor = self._monitor
+        peak_bytes = None
+        if monitor is not _IDLE:
+            peak_bytes = monitor.step_peak_bytes()
+        is_steady = bool(peak_bytes) and monitor.is_steady
+        self._preflight.after_batch(role, peak_bytes, is_steady=is_steady)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -367,13 +460,26 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
 
 def options_of(callback: MemSizeCallback) -> PlanOptions:
-    """For the command, which takes a script's own callback as its defaults."""
+    """Return a callback's parsed options. The command takes those of a script's own callback as its defaults."""
     return callback._options  # noqa: SLF001
 
 
+def _parse_max_batch_size(max_batch_size: int | None) -> int | None:
+    if max_batch_size is None:
+        return None
+    return positive_integer(max_batch_size, "max_batch_size")
+
+
+def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a callback's attributes that a pickle holds as they are."""
+    return {name: value for name, value in attributes.items() if name not in _NOT_STORED}
+
+
 def _validation_phase(trainer: Trainer) -> str:
+    """Return the monitor's name for the validation that is running, which tells the sanity check from the rest."""
     return SANITY_CHECK if trainer.sanity_checking else "validation"
 
 
 def _validation_role(trainer: Trainer) -> str:
+    """Return the preflight's name for the validation that is running, which tells a fit's from `Trainer.validate`."""
     return VALIDATION if trainer.state.fn == "fit" else "validate"

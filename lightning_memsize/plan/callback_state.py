@@ -1,4 +1,11 @@
-"""A callback's chosen batch size as checkpoints hold it, and the whole callback as pickles do."""
+"""This module has the stored forms of a callback: its batch size in a checkpoint, and the whole of it in a pickle.
+
+A checkpoint holds the dict of `choice_to_state`, under the callback's `state_key`.
+
+A pickle holds the callback's plain attributes, such as `verbose` and those of a subclass, and under `PICKLE_KEY` a
+versioned *payload*: a dict with the callback's arguments, estimate and choice. The first release had no payload, and
+pickled the callback's private attributes as they were. Its pickles must still open.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -6,70 +13,135 @@ from typing import Any, NamedTuple
 
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.plain_data import check_version
-from lightning_memsize.units import Share
+from lightning_memsize.units import Budget, Share
 
 STATE_VERSION = 1
 PICKLE_VERSION = 1
 PICKLE_KEY = "_memsize"
-# In the order of Choice's fields.
-_CHOICE_KEYS = ("requested_batch_size", "batch_size", "accumulation_factor")
-_MOVED_MODULES = ("choice", "preflight", "sampling", "spawn")
-# What the first release pickled besides its public attributes and those of a subclass.
-_UNVERSIONED_PRIVATE = {
-    *("_options", "_layers", "_formulas", "_choice", "_home", "_guard", "_session", "_preflight", "_resume"),
-    *("_plan_is_live", "_planned_for_worst_case", "_undo_seam", "_choice_log", "_loss_weight"),
-}
 
 
-class _Fields:
-    """Takes the attributes of any pickled object."""
+# The state in a checkpoint.
 
 
-class Address(NamedTuple):
-    process: int
-    key: int
-
-
-# The first release's pickles name these classes in modules that have since moved (Effect.OLD_MODULES).
-Options = Scan = _Fields
-Choice = BatchChoice
-sys.modules.update({f"lightning_memsize.planning.{name}": sys.modules[__name__] for name in _MOVED_MODULES})
-
-
-def state_of(choice: BatchChoice | None) -> dict[str, int]:
+def choice_to_state(choice: BatchChoice | None) -> dict[str, int]:
+    """Return a loader's size as a checkpoint holds it, or an empty dict for no choice. Micro-batches are not stored."""
     if choice is None:
         return {}
-    sizes = choice.requested, choice.batch_size, choice.factor
-    return {"format_version": STATE_VERSION, **dict(zip(_CHOICE_KEYS, sizes, strict=True))}
+    return {
+        "format_version": STATE_VERSION,
+        "requested_batch_size": choice.requested,
+        "batch_size": choice.batch_size,
+        "accumulation_factor": choice.factor,
+    }
 
 
-def choice_in(state: Mapping[str, Any] | None) -> BatchChoice | None:
-    """The reverse of `state_of`. A damaged or newer state raises ValueError."""
+def choice_from_state(state: Mapping[str, Any] | None) -> BatchChoice | None:
+    """Return the choice that `choice_to_state` has stored, or None. A damaged or newer state raises ValueError."""
     if not state:
         return None
     check_version(state, STATE_VERSION, "It")
-    for key in _CHOICE_KEYS:
-        if not (isinstance(state.get(key), int) and state[key] > 0):
-            raise ValueError(f"It is damaged: its {key} is {state.get(key)!r}.")
-    return BatchChoice(*(state[key] for key in _CHOICE_KEYS))
+    return BatchChoice(
+        requested=_positive_integer_in(state, "requested_batch_size"),
+        batch_size=_positive_integer_in(state, "batch_size"),
+        factor=_positive_integer_in(state, "accumulation_factor"),
+    )
+
+
+def _positive_integer_in(state: Mapping[str, Any], key: str) -> int:
+    value = state.get(key)
+    if not isinstance(value, int) or value <= 0:
+        raise ValueError(f"It is damaged: its {key} is {value!r}.")
+    return value
+
+
+# Pickles.
 
 
 def read_pickle(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """From a pickled callback of any release: what now goes under PICKLE_KEY, and the other attributes."""
-    if "_options" not in state or PICKLE_KEY in state:
-        check_version(state.get(PICKLE_KEY), PICKLE_VERSION, "This pickled MemSizeCallback")
-        return state[PICKLE_KEY], {name: value for name, value in state.items() if name != PICKLE_KEY}
-    options, budget = state["_options"], state["_options"].budget
-    # A subclass's own `__getstate__` may have returned the attributes of this release.
-    arguments = state.get("_arguments") or {
-        **{name: getattr(options, name) for name in ("action", "device", "example_batch", "advice")},
-        **{name: state[name] for name in ("verbose", "reset_peaks")},
-        "budget": f"{100 * budget.fraction:.15g}%" if isinstance(budget, Share) else budget and f"{budget}B",
+    """Return the payload and the plain attributes from the state of a callback that any release has pickled."""
+    is_unversioned = "_options" in state and PICKLE_KEY not in state
+    if is_unversioned:
+        attributes = {name: value for name, value in state.items() if name not in _FIRST_RELEASE_PRIVATE_ATTRIBUTES}
+        return _payload_of_unversioned(state), attributes
+    check_version(state.get(PICKLE_KEY), PICKLE_VERSION, "This pickled MemSizeCallback")
+    attributes = {name: value for name, value in state.items() if name != PICKLE_KEY}
+    return state[PICKLE_KEY], attributes
+
+
+# Pickles of the first release.
+
+# What the first release pickled besides the callback's public attributes and those of a subclass.
+_FIRST_RELEASE_PRIVATE_ATTRIBUTES = {
+    "_choice",
+    "_choice_log",
+    "_formulas",
+    "_guard",
+    "_home",
+    "_layers",
+    "_loss_weight",
+    "_options",
+    "_plan_is_live",
+    "_planned_for_worst_case",
+    "_preflight",
+    "_resume",
+    "_session",
+    "_undo_seam",
+}
+
+
+def _payload_of_unversioned(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the payload for a state that holds the callback's private attributes as they were."""
+    # A subclass's own `__getstate__` may have returned the attributes of this release, which include the arguments.
+    arguments = state.get("_arguments")
+    if not arguments:
+        arguments = _arguments_of_first_release(state)
+    estimate = None
+    if state["estimate"] is not None:
+        estimate = state["estimate"].to_dict()
+    return {"arguments": arguments, "estimate": estimate, "choice": choice_to_state(state["_choice"])}
+
+
+def _arguments_of_first_release(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that give a callback the options that the first release had parsed from its own."""
+    options = state["_options"]
+    return {
+        "action": options.action,
+        "budget": _budget_as_argument(options.budget),
+        "device": options.device,
+        "example_batch": options.example_batch,
+        "verbose": state["verbose"],
+        "advice": options.advice,
         "layers": state["_layers"],
         "formulas": state["_formulas"],
         "scan_items": options.scan.items,
         "scan_seconds": options.scan.seconds,
+        "reset_peaks": state["reset_peaks"],
     }
-    estimate = state["estimate"] and state["estimate"].to_dict()
-    own = {"arguments": arguments, "estimate": estimate, "choice": state_of(state["_choice"])}
-    return own, {name: value for name, value in state.items() if name not in _UNVERSIONED_PRIVATE}
+
+
+def _budget_as_argument(budget: Budget | None) -> str | None:
+    if budget is None:
+        return None
+    if isinstance(budget, Share):
+        return f"{100 * budget.fraction:.15g}%"
+    return f"{budget}B"
+
+
+class _PickledAttributes:
+    """A stand-in for a class that no longer exists. Unpickling gives an instance the attributes of the old object."""
+
+
+class Address(NamedTuple):
+    """The class of the first release's `_home` attribute. It is only unpickled, and the value is then dropped."""
+
+    process: int
+    key: int
+
+
+# The first release's pickles look up `Address` and these three classes by name, in modules that have since moved. So
+# this module answers to the old modules' names too (Effect.OLD_MODULES).
+Options = _PickledAttributes
+Scan = _PickledAttributes
+Choice = BatchChoice
+_MOVED_MODULES = ("choice", "preflight", "sampling", "spawn")
+sys.modules.update({f"lightning_memsize.planning.{name}": sys.modules[__name__] for name in _MOVED_MODULES})

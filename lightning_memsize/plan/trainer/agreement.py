@@ -1,4 +1,7 @@
-"""One decision for all ranks, through collectives that each rank joins whatever happened to it."""
+"""This module has all ranks reach one decision on the loaders' sizes.
+
+Each rank votes once before the run, even if its own planning has failed, so that no rank waits for another in vain.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,30 +10,47 @@ from typing import NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_memsize.plan.trainer.proposal import Proposal
-from lightning_memsize.plan.trainer.sizing import Choices
+from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Proposal
 from lightning_memsize.records.choice import BatchChoice
 
 
 class Vote(NamedTuple):
-    """What one rank found."""
+    """What one rank tells the others of its `Draft`."""
 
     required_bytes: int
     budget_bytes: int
-    short: bool
-    """The run does not fit as it stands."""
-    failed: bool
-    hopeless: bool
-    blocked: bool
-    """This rank's choices cannot be applied."""
-    choices: Choices
-    """The sizes of its loaders."""
-    loaders: dict[str, int]
-    """How many each role has."""
+    is_short: bool
+    """Whether the run does not fit on this rank unless something is changed."""
+    has_failed: bool
+    """Whether the step could not be traced."""
+    is_hopeless: bool
+    """Whether the run fits at no batch size."""
+    has_obstacle: bool
+    """Whether this rank cannot change its batch size."""
+    loader_sizes: Choices
+    """The sizes that this rank proposes. Micro-batches are left out, since each rank plans its own."""
+    loader_counts: dict[str, int]
+    """The number of loaders that were read for each role."""
 
 
-def gather(trainer: Trainer, vote: Vote) -> list[Vote]:
-    """Return every rank's vote, by rank."""
+def vote_for(draft: Draft) -> Vote:
+    """Return this rank's vote."""
+    estimate = draft.result.estimate
+    proposal = draft.proposal
+    return Vote(
+        required_bytes=estimate.required_bytes,
+        budget_bytes=estimate.budget_bytes,
+        is_short=estimate.fits is False,
+        has_failed=draft.result.failed,
+        is_hopeless=proposal.is_hopeless,
+        has_obstacle=proposal.obstacle is not None,
+        loader_sizes={role: choice.delivered for role, choice in proposal.choices.items()},
+        loader_counts=draft.loader_counts,
+    )
+
+
+def gather_votes(trainer: Trainer, vote: Vote) -> list[Vote]:
+    """Return every rank's vote, in the order of the ranks. This is a collective, which all ranks must call."""
     if trainer.world_size == 1:
         return [vote]
     if not torch.distributed.is_initialized():
@@ -41,26 +61,48 @@ def gather(trainer: Trainer, vote: Vote) -> list[Vote]:
     return votes
 
 
-def agree(votes: Sequence[Vote], own: Proposal) -> Proposal:
-    """Return the loaders' sizes that fit on every rank. A rank with no estimate follows the others down, but not up."""
-    agreed, alike = {}, True
-    for role in dict.fromkeys(role for vote in votes for role in vote.choices):
-        known = [vote.choices[role] for vote in votes if role in vote.choices]
-        least = min(known, key=lambda choice: choice.ratio)
-        is_unbacked = least.ratio > 1 and len(known) < len(votes)
-        agreed[role] = replace(least, batch_size=least.requested) if is_unbacked else least
+def agree(votes: Sequence[Vote], local_proposal: Proposal) -> Proposal:
+    """Return this rank's proposal, with the loader sizes that fit on every rank in place of its choices.
+
+    If loaders are to be resized and any rank cannot do that, the result has an obstacle on every rank.
+    """
+    sizes_by_role: dict[str, list[BatchChoice]] = {}
+    for vote in votes:
+        for role, size in vote.loader_sizes.items():
+            sizes_by_role.setdefault(role, []).append(size)
+    agreed = {role: _size_for_all_ranks(sizes, len(votes)) for role, sizes in sizes_by_role.items()}
+
+    if not any(size.resizes for size in agreed.values()):
+        as_requested = {
+            role: BatchChoice(choice.requested, choice.requested) for role, choice in local_proposal.choices.items()
+        }
+        return replace(local_proposal, choices=as_requested)
+
+    for sizes in sizes_by_role.values():
         # Ranks that asked for different sizes would not keep the same number of batches.
-        alike &= len({choice.requested for choice in known}) == 1
-    if not any(choice.resizes for choice in agreed.values()):
-        kept = {role: BatchChoice(choice.requested, choice.requested) for role, choice in own.choices.items()}
-        return replace(own, choices=kept)
-    if not alike:
-        return Proposal(agreed, obstacle="the ranks have different batch sizes")
-    blocked = "another rank cannot change it" if any(vote.blocked for vote in votes) else None
-    return replace(own, choices=agreed, obstacle=own.obstacle or blocked)
+        if len({size.requested for size in sizes}) > 1:
+            return Proposal(agreed, obstacle="the ranks have different batch sizes")
+
+    obstacle = local_proposal.obstacle
+    if obstacle is None and any(vote.has_obstacle for vote in votes):
+        obstacle = "another rank cannot change it"
+    return replace(local_proposal, choices=agreed, obstacle=obstacle)
 
 
-def speaks(votes: Sequence[Vote], rank: int) -> bool:
-    """Whether this rank is the first of those that have the same thing to say."""
-    findings = [(vote.short, vote.failed) for vote in votes]
-    return len(votes) == 1 or findings.index(findings[rank]) == rank
+def _size_for_all_ranks(sizes: Sequence[BatchChoice], world_size: int) -> BatchChoice:
+    """Return the smallest of the sizes that ranks have proposed for one role, relative to what each has requested.
+
+    A rank that has proposed none follows the others to a smaller size, but not to a larger one.
+    """
+    smallest = min(sizes, key=lambda size: size.ratio)
+    if smallest.ratio > 1 and len(sizes) < world_size:
+        return replace(smallest, batch_size=smallest.requested)
+    return smallest
+
+
+def is_reporting_rank(votes: Sequence[Vote], rank: int) -> bool:
+    """Return whether this rank is the first of those with the same finding, and so warns on behalf of them all."""
+    if len(votes) == 1:
+        return True
+    findings = [(vote.is_short, vote.has_failed) for vote in votes]
+    return findings.index(findings[rank]) == rank

@@ -1,4 +1,4 @@
-"""Noticing, before it runs, a batch that is larger than planned, will not fit, and is not going to be cut."""
+"""This module words the warning for a batch that is larger than planned and will not fit, before the batch runs."""
 
 from typing import Any
 
@@ -6,34 +6,58 @@ from lightning_memsize.inputs.batches import tensor_shapes, tensors_in
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.plan.search.batch_size import required_at
 from lightning_memsize.plan.workload import VALIDATION
+from lightning_memsize.records.step_plan import SampleSize, StepInputs
 from lightning_memsize.report import messages
 from lightning_memsize.result import Estimate
 
 
 def is_too_large(chooser: Chooser, loads: Loads) -> bool:
+    """Return whether a whole batch is above both the limit and the planned batch, in a run that was planned to fit."""
     load = loads.total
     return chooser.plan.fits and load > chooser.limit.value and load > chooser.planned_load
 
 
 def warning_for(role: str, batch: Any, chooser: Chooser, estimate: Estimate) -> str | None:
-    """Return the warning for a batch that `is_too_large`, unless a rehearsal of it shows that it fits after all."""
+    """Return the warning for a batch that `is_too_large`, or None if a rehearsal of it shows that it fits after all."""
     loads = chooser.loads_of(batch, exactly=True)
     required_bytes = required_at(estimate, chooser.plan.resident_bytes + loads.total)
     if not is_too_large(chooser, loads) or required_bytes <= estimate.budget_bytes:
         return None
-    shape = _grown_shape(batch, chooser, loads)
+    assert chooser.plan.planned is not None
+    shape = _shape_to_name(batch, loads, chooser.plan.planned)
     return messages.larger_batch(shape, required_bytes, estimate.budget_bytes, in_validation=role == VALIDATION)
 
 
-def _grown_shape(batch: Any, chooser: Chooser, loads: Loads) -> tuple[int, ...]:
-    """Return the shape of the tensor that is furthest beyond the planned ones."""
-    assert chooser.plan.planned is not None
-    planned = [size for samples in chooser.plan.planned.micro_batches for _, size in samples]
-    highest = [max(*column, 1) for column in zip(*planned, strict=False)]
-    growth = {
-        elements * (count if loads.form == "stacked" else 1): (elements / most, elements)
-        for count, size in loads.samples
-        for elements, most in zip(size, highest, strict=False)
-    }
-    shapes = {tensor.numel(): shape for tensor, shape in zip(tensors_in(batch), tensor_shapes(batch), strict=True)}
-    return shapes.get(max(growth, key=growth.__getitem__, default=0), shapes[max(shapes)] if shapes else ())
+def _shape_to_name(batch: Any, loads: Loads, planned: StepInputs) -> tuple[int, ...]:
+    """Return the shape of the batch's tensor that is furthest beyond the plan, or else that of its largest tensor.
+
+    Loads know only numbers of elements, so the tensor is found again by its number of elements.
+    """
+    shapes = zip(tensors_in(batch), tensor_shapes(batch), strict=True)
+    shape_by_numel = {tensor.numel(): shape for tensor, shape in shapes}
+    if not shape_by_numel:
+        return ()
+    numel = _numel_of_most_grown_tensor(loads, planned)
+    if numel is None or numel not in shape_by_numel:
+        numel = max(shape_by_numel)
+    return shape_by_numel[numel]
+
+
+def _numel_of_most_grown_tensor(loads: Loads, planned: StepInputs) -> int | None:
+    """Return the number of elements in the tensor whose samples are the largest multiple of the planned ones."""
+    planned_size = _largest_sample(planned)
+    growth_by_numel: dict[int, tuple[float, int]] = {}
+    for sample_count, sample_size in loads.samples:
+        samples_per_tensor = sample_count if loads.form == "stacked" else 1
+        for elements, planned_elements in zip(sample_size, planned_size, strict=False):
+            # Of two tensors that have grown alike, the larger is named.
+            growth_by_numel[elements * samples_per_tensor] = (elements / planned_elements, elements)
+    return max(growth_by_numel, key=lambda numel: growth_by_numel[numel], default=None)
+
+
+def _largest_sample(planned: StepInputs) -> SampleSize:
+    """Return, for each tensor of a sample, the most elements that it has in any planned sample, and at least 1."""
+    sample_sizes: list[SampleSize] = []
+    for micro_batch in planned.micro_batches:
+        sample_sizes.extend(sample_size for _, sample_size in micro_batch)
+    return tuple(max(*elements, 1) for elements in zip(*sample_sizes, strict=False))

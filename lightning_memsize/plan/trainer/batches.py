@@ -1,4 +1,4 @@
-"""Holding each real batch against the plan: to cut it under "scale" and "maximize", and otherwise to warn of it."""
+"""This module compares each real batch with the plan, to cut it under "scale" and "maximize" or else to warn of it."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,28 +19,46 @@ from lightning_memsize.result import Estimate
 
 
 class LiveBatches:
-    """Has a Chooser for each role that has been planned, and under the actions that scale a Runner to follow them."""
+    """The link between the plan and the batches of the live run.
+
+    Each role that has been planned has a `Chooser`, which predicts the load of a batch from its shapes. What is done
+    with the prediction depends on whether the role also has a `LoopState`. It has one under "scale" and "maximize",
+    if its step can run more than once for a batch:
+
+    - With a `LoopState`, the prediction is handed to that, and the `Runner` cuts the batch inside the step.
+    - Without one, the batch runs whole.
+
+    Either way, the first batch that will not fit and cannot be cut gets a warning, and each measured peak corrects
+    the chooser's limit. `before_batch` and `after_batch` run in every step, so they make as few calls as they can.
+    """
 
     def __init__(self, request: PlanRequest, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
-        self._request, self._observer, self._deliver = request, observer, deliver
+        self._request = request
+        self._observer = observer
+        self._deliver = deliver
         self._runner: Runner | None = None
         self._loops: dict[str, LoopState] = {}
         self._choosers: dict[str, Chooser] = {}
         self._estimate: Estimate | None = None
-        self._has_warned = False
-        self._whole: Passed | None = None
-        """The load of the running batch, if no Loop runs it."""
+        self._has_warned_of_batch = False
+        self._uncut_batch: Passed | None = None
+        """The load of the running batch, if its role has no `LoopState` to report that."""
 
     def install(self) -> None:
-        request = self._request
-        if request.options.scales:
-            roles = [request.stage, *([VALIDATION] if request.stage == "fit" else [])]
-            self._runner = Runner(request.trainer, roles, self._observer, self._warn)
-            self._loops = self._runner.loops
-            self.follow({role: StepPlan(largest=request.options.max_batch_size) for role in self._loops}, None, None)
+        """Under an action that scales, patch the Trainer's loops so that they can run micro-batches.
 
-    def _warn(self, message: str) -> None:
-        self._deliver(Outcome(warnings=[message]))
+        The loops start with an empty plan, so a step that is never rehearsed still recovers from running out of memory.
+        """
+        request = self._request
+        if not request.options.scales:
+            return
+        roles = [request.stage]
+        if request.stage == "fit":
+            roles.append(VALIDATION)
+        self._runner = Runner(request.trainer, roles, self._observer, self._warn)
+        self._loops = self._runner.loops
+        empty_plans = {role: StepPlan(largest=request.options.max_batch_size) for role in self._loops}
+        self.follow(empty_plans, estimate=None, rehearse=None)
 
     def follow(
         self,
@@ -48,68 +66,114 @@ class LiveBatches:
         estimate: Estimate | None,
         rehearse: Callable[[str, Any], RehearsedPeak | None] | None,
     ) -> None:
-        self._estimate = estimate or self._estimate
+        """Go by these plans from now on. A role that is not among them keeps the plan that it has.
+
+        Args:
+            plans: The plan of each role's step.
+            estimate: The estimate that a warning takes its figures from, or None to keep the last one.
+            rehearse: A function that rehearses a role's step on a real batch, for batches unlike the planned ones.
+        """
+        if estimate is not None:
+            self._estimate = estimate
         for role, plan in plans.items():
-            expected = partial(declared_batch_size, loop_of(self._request.trainer, role))
-            self._choosers[role] = Chooser(plan, expected, rehearse and partial(rehearse, role))
+            loader_batch_size = partial(declared_batch_size, loop_of(self._request.trainer, role))
+            rehearse_batch = None
+            if rehearse is not None:
+                rehearse_batch = partial(rehearse, role)
+            chooser = Chooser(plan, loader_batch_size, rehearse_batch)
+            self._choosers[role] = chooser
             if role in self._loops:
-                self._loops[role].follow(self._choosers[role])
+                self._loops[role].follow(chooser)
 
     def before_batch(self, role: str, batch: Any) -> None:
-        chooser, loop = self._choosers.get(role), self._loops.get(role)
-        self._whole = None
-        if chooser is None or (loop is None and (self._has_warned or not chooser.plan.fits)):
+        """Predict the load of the batch that is about to run, and warn if it will not fit and cannot be cut."""
+        chooser = self._choosers.get(role)
+        loop = self._loops.get(role)
+        self._uncut_batch = None
+        if chooser is None:
             return
+        may_warn = chooser.plan.fits and not self._has_warned_of_batch
+        if loop is None and not may_warn:
+            return
+
         try:
             loads = chooser.loads_of(batch)
             warning = self._warning(role, batch, chooser, loads)
         except Exception as error:
             if is_interruption(error):
                 raise
-            del self._choosers[role]
-            if loop is not None:
-                loop.follow(Chooser(StepPlan(), lambda: None, None))
-            self._warn(f"Batches are no longer checked, after {describe(error)}.")
+            self._drop_plan(role, error)
             return
+
         if loop is None:
-            self._whole = Passed(loads.total)
+            self._uncut_batch = Passed(loads.total)
         else:
             loop.expect(loads)
         if warning is not None:
-            self._has_warned = True
+            self._has_warned_of_batch = True
             self._deliver(Outcome(warnings=[warning], foresees_shortage=True))
 
     def _warning(self, role: str, batch: Any, chooser: Chooser, loads: Loads) -> str | None:
-        if self._has_warned or self._estimate is None or not is_too_large(chooser, loads):
+        if self._has_warned_of_batch or self._estimate is None:
+            return None
+        if not is_too_large(chooser, loads):
             return None
         if role in self._loops and chooser.can_cut(batch, loads):
             return None
         return warning_for(role, batch, chooser, self._estimate)
 
-    def weigh_loss(self, weight_of: Callable[..., float]) -> None:
-        """Give the running batch of a resized loader its share of the loss."""
+    def _drop_plan(self, role: str, error: Exception) -> None:
+        """Go on without a role's plan, after an error in predicting a batch. Its `LoopState` gets an empty one."""
+        del self._choosers[role]
+        if role in self._loops:
+            self._loops[role].follow(Chooser(StepPlan(), expected=lambda: None, rehearse=None))
+        self._warn(f"Batches are no longer checked, after {describe(error)}.")
+
+    def _warn(self, message: str) -> None:
+        self._deliver(Outcome(warnings=[message]))
+
+    def is_training_loss_a_sum(self) -> bool:
+        """Return whether the training loss is known to be a sum over the samples, and not a mean."""
         loop = self._loops.get("fit")
-        weight = weight_of(is_sum=loop is not None and loop.chooser.plan.additivity.loss == "sum")
+        return loop is not None and loop.chooser.plan.additivity.loss == "sum"
+
+    def set_loss_weight(self, weight: float) -> None:
+        """Have the loss of the running training batch multiplied by a weight, which a resized loader calls for."""
+        loop = self._loops.get("fit")
         if loop is not None:
             loop.loss_weight = weight
 
     def after_batch(self, role: str, peak_bytes: int | None, *, is_steady: bool) -> None:
-        """Correct the limit by the step's measured peak. An explicit budget is never stretched."""
-        chooser, loop = self._choosers.get(role), self._loops.get(role)
-        passed = self._whole if loop is None else loop.end_batch()
-        if chooser is not None and chooser.model is not None and passed and passed.load and peak_bytes:
-            may_rise = is_steady and self._request.options.budget is None
-            is_typical = not (passed.was_emptied or self._request.trainer.sanity_checking)
-            chooser.limit.see(passed.load, peak_bytes, may_rise=may_rise, is_typical=is_typical)
+        """Correct the chooser's limit by the measured peak of the batch that has just run.
+
+        A peak below the prediction raises the limit only if memory `is_steady`, and never under an explicit budget.
+        """
+        chooser = self._choosers.get(role)
+        loop = self._loops.get(role)
+        if loop is None:
+            passed = self._uncut_batch
+        else:
+            passed = loop.end_batch()
+
+        if chooser is None or chooser.model is None:
+            return
+        if passed is None or not passed.load or not peak_bytes:
+            return
+        may_rise = is_steady and self._request.options.budget is None
+        is_typical = not (passed.was_emptied or self._request.trainer.sanity_checking)
+        chooser.limit.see(passed.load, peak_bytes, may_rise=may_rise, is_typical=is_typical)
 
     def end_epoch(self, role: str) -> None:
+        """Tell the role's `LoopState`, if it has one, that its epoch has ended."""
         if role in self._loops:
             self._loops[role].end_epoch()
 
     def explain(self, error: BaseException) -> None:
+        """Add a note to an error that ends the run, if micro-batches might have been expected to prevent it."""
         if self._runner is not None:
             self._runner.explain(error)
 
     def close(self) -> None:
+        """Undo the patches of `install`."""
         if self._runner is not None:
             self._runner.close()

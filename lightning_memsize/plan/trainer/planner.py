@@ -1,143 +1,183 @@
-"""Planner: the part of a Trainer's planning that runs the user's code, and so lives in a sealed process."""
+"""This module has the part of a Trainer's planning that runs the user's code, and so lives in a sealed process."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 from lightning_memsize.isolation.sealed import Sealed
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
-from lightning_memsize.plan.estimator import ExplainedEstimate
+from lightning_memsize.plan.estimator import Evaluation, ExplainedEstimate
 from lightning_memsize.plan.search.assessment import Advice, assess
 from lightning_memsize.plan.search.step_plans import peak_of, step_plan
-from lightning_memsize.plan.trainer.proposal import Proposal, cuts_for, last_resort, propose
+from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Plan, Proposal
+from lightning_memsize.plan.trainer.proposal import cuts_for, propose, propose_single_samples
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.resume import Resume
-from lightning_memsize.plan.trainer.sizing import Choices, Sizer
+from lightning_memsize.plan.trainer.sizing import Sizer
 from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.additivity import Additivity
 from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.rehearsal.rehearse import preload
 
 
-class Draft(NamedTuple):
-    """What one rank finds before it has heard from the others."""
-
-    result: ExplainedEstimate
-    """The estimate of the run as it stands."""
-    proposal: Proposal = Proposal()
-    start: Choices = {}  # noqa: RUF012
-    """The loaders' sizes in that estimate."""
-    loader_counts: dict[str, int] = {}  # noqa: RUF012
-    """How many loaders were read for each role."""
-
-
-class Plan(NamedTuple):
-    """The run as it will go."""
-
-    result: ExplainedEstimate
-    choices: Choices = {}  # noqa: RUF012
-    steps: dict[str, StepPlan] = {}  # noqa: RUF012
-    """By role."""
-    awaited: frozenset[str] = frozenset()
-    """The roles that could not be planned, and can be once their first batch is there."""
-    varies: bool = False
-    """The shapes of samples differ, so that the estimate is for the worst batch."""
-
-
 class Planner:
-    """Reads one workload and plans it. Every method returns plain data.
+    """The object in a sealed process that reads one workload and plans it. Each public method returns plain data.
 
-    The user's process calls `draft` and then `plan`, through `sealed_planner`. Between the two it agrees with the other
-    ranks on the loaders' sizes, which a sealed process cannot do.
+    The user's process builds a Planner, which runs nothing yet, and from then on calls it only through
+    `sealed_planner`. A plan takes three calls:
+
+    1. `read` builds the workload, which calls the user's `*_dataloader` hooks and scans the datasets.
+    2. `draft` estimates the run as it is and, under an action that scales, proposes sizes that fit.
+    3. `plan` estimates the run at the loader sizes that were settled, and adds the advice and a plan for each step.
+
+    The calls are separate because the ranks must agree on the loaders' sizes between the last two, and a sealed process
+    cannot reach other ranks. The process lives through all three, so its `Sizer` keeps every estimate for the next.
+
+    For example, under "maximize" rank 0 proposes a batch of 96, and rank 1, with less free memory, one of 64. They
+    agree on 64, and each calls `plan` with that size. Rank 1's proposal stands, and its estimate is there already.
+    Rank 0 estimates the run at 64, and finds that it need not cut.
+
+    A Planner may also be made for a single call: of `step_peak` to rehearse one real batch, or of `estimate` to get the
+    static terms after planning has failed.
     """
 
     def __init__(
-        self, request: PlanRequest, read: Callable[[], Workload], resume: Resume | None, loaders: Choices
+        self,
+        request: PlanRequest,
+        read_workload: Callable[[], Workload],
+        resume: Resume | None = None,
+        resized_loaders: Choices | None = None,
     ) -> None:
-        self._request, self._read, self._resume, self._loaders = request, read, resume, loaders
+        """Store the arguments.
+
+        Args:
+            request: The run and the options.
+            read_workload: A function that builds the workload. It is called once, in the sealed process.
+            resume: The checkpoint that the run continues, if its batch size is to be taken into account.
+            resized_loaders: The sizes of the loaders that this run has resized already.
+        """
+        self._request = request
+        self._read_workload = read_workload
+        self._resume = resume
+        self._resized_loaders = resized_loaders or {}
         self._proposal = Proposal()
+        """The proposal that `draft` has made."""
 
     @cached_property
     def _sizer(self) -> Sizer:
-        return Sizer(self._request.trainer, self._read(), self._resume, self._loaders)
+        return Sizer(self._request.trainer, self._read_workload(), self._resume, self._resized_loaders)
 
     def read(self) -> None:
-        """Only read the data, so that a crash in that can be told from any other."""
+        """Read the data and do nothing else, so that a crash in reading can be told from any other."""
         _ = self._sizer
 
     def draft(self, *, may_grow: bool) -> Draft:
-        sizer, options = self._sizer, self._request.options
-        if options.scales:
-            grow = may_grow and options.action == "maximize"
-            self._proposal = propose(sizer, grow=grow, largest=options.max_batch_size)
-            if self._proposal.smallest is not None and self._has_the_gpu:
-                self._proposal = last_resort(sizer) or self._proposal
-        else:
-            self._proposal = Proposal(sizer.start)
-        counts = {role: len(found.each) for role, found in sizer.workload.loaders.items()}
-        return Draft(sizer.at(sizer.start).without_job(), self._proposal, sizer.start, counts)
+        """Return the estimate of the run as it is, and this rank's proposal. Only with `may_grow` can a batch grow."""
+        sizer = self._sizer
+        self._proposal = self._propose(may_grow=may_grow)
+        loader_counts = {role: len(loaders.each) for role, loaders in sizer.workload.loaders.items()}
+        return Draft(self.estimate(), self._proposal, sizer.loader_sizes, loader_counts)
 
-    def plan(self, loaders: Choices, advice: Advice) -> Plan:
-        """Plan the run with its loaders at these sizes."""
-        sizer, job = self._sizer, self._sizer.workload.job
-        choices = self._choices_with(loaders)
-        final = sizer.at(choices)
+    def plan(self, loader_sizes: Choices, advice: Advice) -> Plan:
+        """Return the plan of the run with its loaders at these sizes. Call `draft` first."""
+        sizer = self._sizer
+        choices = self._choices_at(loader_sizes)
+        evaluation = sizer.evaluate_at(choices)
         steps = self._step_plans(choices)
-        awaited: set[str] = {job.stage} if final.failed else set()
-        if final.job.validation_fallback is not None and not final.job.validation_batches:
-            awaited.add(VALIDATION)
-        # Once the strategy has sharded the live module, it can no longer be rehearsed.
-        can_wait = job.parallelism.keeps_weights_whole and not job.takes_iterator()
-        return Plan(
-            assess(final, sizer.workload, advice).without_job(),
-            choices,
-            steps,
-            frozenset(awaited if can_wait else ()),
-            any(batch_source.varies for batch_source in sizer.batch_sources.values()) and not final.failed,
-        )
+        awaited_roles = self._awaited_roles(evaluation)
+        result = assess(evaluation, sizer.workload, advice).without_job()
+        return Plan(result, choices, steps, awaited_roles, shapes_vary=sizer.shapes_vary and not evaluation.failed)
 
-    def _choices_with(self, loaders: Choices) -> Choices:
-        own, options = self._proposal, self._request.options
-        is_accepted = all(choice.delivered == loaders.get(role) for role, choice in own.choices.items())
-        if is_accepted and (own.obstacle is None or own.choices == self._sizer.start):
-            return own.choices
-        return cuts_for(self._sizer, loaders, options.max_batch_size)
+    def estimate(self) -> ExplainedEstimate:
+        """Return the estimate of the run as it is. For a workload without batches, that has only the static terms."""
+        return self._sizer.evaluate_unchanged().without_job()
+
+    def step_peak(self) -> RehearsedPeak | None:
+        """Return what the main loop's step takes on the workload's batch, or None if the step cannot be traced."""
+        return peak_of(self._sizer.evaluate_unchanged(), self._sizer.stage)
+
+    def _propose(self, *, may_grow: bool) -> Proposal:
+        sizer = self._sizer
+        options = self._request.options
+        if not options.scales:
+            return Proposal(sizer.loader_sizes)
+        grow = may_grow and options.action == "maximize"
+        proposal = propose(sizer, grow=grow, max_batch_size=options.max_batch_size)
+        if proposal.is_hopeless and self._may_use_whole_gpu:
+            single_samples = propose_single_samples(sizer)
+            if single_samples is not None:
+                return single_samples
+        return proposal
+
+    def _choices_at(self, loader_sizes: Choices) -> Choices:
+        """Return the settled loader sizes with this rank's micro-batches, from its proposal if that still holds."""
+        proposal = self._proposal
+        was_accepted = all(choice.delivered == loader_sizes.get(role) for role, choice in proposal.choices.items())
+        changes_nothing = proposal.choices == self._sizer.loader_sizes
+        if was_accepted and (proposal.obstacle is None or changes_nothing):
+            return proposal.choices
+        return cuts_for(self._sizer, loader_sizes, self._request.options.max_batch_size)
+
+    def _awaited_roles(self, evaluation: Evaluation) -> frozenset[str]:
+        """Return the roles that are missing from an estimate, and can be planned when their first batch arrives."""
+        job = self._sizer.workload.job
+        # Once the strategy has sharded the live module, it can no longer be rehearsed.
+        if not job.parallelism.keeps_weights_whole:
+            return frozenset()
+        # Such a step fetches its batch itself, so the hook before the step does not have that batch.
+        if job.takes_iterator():
+            return frozenset()
+
+        roles: set[str] = set()
+        if evaluation.failed:
+            roles.add(job.stage)
+        if evaluation.job.validation_fallback is not None and not evaluation.job.validation_batches:
+            roles.add(VALIDATION)
+        return frozenset(roles)
 
     def _step_plans(self, choices: Choices) -> dict[str, StepPlan]:
-        sizer, options = self._sizer, self._request.options
-        final = sizer.at(choices)
-        if final.failed and sizer.workload.job.validation_batches and options.scales:
-            final = sizer.at(choices, validating=False)
-        if final.failed:
+        """Return a plan for the step of each role that has batches, or none at all if the main loop was not traced."""
+        sizer = self._sizer
+        options = self._request.options
+        evaluation = sizer.evaluate_at(choices)
+        if evaluation.failed and sizer.workload.job.validation_batches and options.scales:
+            # Validation may be what has failed, and training is then still to be cut.
+            evaluation = sizer.evaluate_at(choices, with_validation=False)
+        if evaluation.failed:
             return {}
-        others = [*sizer.evaluations.values(), *(sizer.at_other_shapes() if options.scales else ())]
+
+        # The live run predicts the load of a batch from all the peaks that have been rehearsed.
+        other_evaluations = sizer.evaluations_so_far()
+        if options.scales:
+            other_evaluations.extend(sizer.evaluate_other_shapes())
+
         plans = {}
         for role in sizer.batch_sources:
-            may_cut = options.scales and not obstacle_to_cutting(sizer.workload.job.module, role)
-            additivity = sizer.additivity(role) if may_cut else Additivity(may_be_cut=False)
-            additivity = replace(additivity, may_be_cut=False) if sizer.refuses_cuts(role) else additivity
-            plan = step_plan(role, final, others, choices.get(role), additivity)
-            plans[role] = replace(plan, has_the_gpu=self._has_the_gpu)
-        if main := plans.get(sizer.stage):
-            plans[sizer.stage] = replace(main, largest=options.max_batch_size)
+            plan = step_plan(role, evaluation, other_evaluations, choices.get(role), self._additivity(role))
+            plan = replace(plan, has_the_gpu=self._may_use_whole_gpu)
+            if role == sizer.stage:
+                plan = replace(plan, largest=options.max_batch_size)
+            plans[role] = plan
         return plans
 
+    def _additivity(self, role: str) -> Additivity:
+        """Return how a role's micro-batches add up. Finding that out takes a rehearsal, unless none will be cut."""
+        sizer = self._sizer
+        if not self._request.options.scales or obstacle_to_cutting(sizer.workload.job.module, role):
+            return Additivity(may_be_cut=False)
+        additivity = sizer.additivity(role)
+        if sizer.fails_on_micro_batches(role):
+            return replace(additivity, may_be_cut=False)
+        return additivity
+
     @property
-    def _has_the_gpu(self) -> bool:
+    def _may_use_whole_gpu(self) -> bool:
+        """Whether the budget is whatever is free on a GPU of this machine."""
         target = self._sizer.workload.job.target
         return self._request.options.budget is None and target.live and target.kind == "cuda"
 
-    def peak(self) -> RehearsedPeak | None:
-        return peak_of(self._sizer.at(self._sizer.start), self._sizer.stage)
 
-    def static_terms(self) -> ExplainedEstimate:
-        return self._sizer.at(self._sizer.start).without_job()
-
-
-def sealed_planner(
-    request: PlanRequest, read: Callable[[], Workload], resume: Resume | None = None, loaders: Choices | None = None
-) -> Sealed[Planner]:
-    """Return a Planner to use in a `with` block. `read` is called in its process."""
+def sealed_planner(planner: Planner) -> Sealed[Planner]:
+    """Return a context manager that keeps the planner in a sealed process, and calls its methods there."""
     preload()
-    return Sealed(Planner(request, read, resume, loaders or {}))
+    return Sealed(planner)

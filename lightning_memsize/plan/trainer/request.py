@@ -1,7 +1,7 @@
-"""What a callback was asked to do, and for which run."""
+"""These records say what a callback was asked to do, and for which run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from lightning_memsize.units import Budget
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """The callback's arguments that planning reads, parsed."""
+    """The arguments of `MemSizeCallback` that planning reads, after parsing. The callback documents each."""
 
     action: str
     budget: Budget | None
@@ -30,13 +30,17 @@ class PlanOptions:
 
     @property
     def scales(self) -> bool:
+        """Whether the action allows batches to be cut and loaders to be resized."""
         return self.action in ("scale", "maximize")
 
 
 @dataclass(frozen=True)
 class PlanRequest:
+    """One call of a Trainer's fit, validate, test or predict, with the options to plan it by."""
+
     trainer: Trainer
     stage: str
+    """The name of that call, which is also the role of its main loop."""
     options: PlanOptions
 
     @cached_property
@@ -45,6 +49,12 @@ class PlanRequest:
 
     @contextmanager
     def planning(self) -> Iterator[None]:
-        """Around all of this run's planning, whether before it or at a first batch."""
-        with self._time_limit.running(), while_planning() if self.trainer.is_global_zero else nullcontext():
+        """Count a block against the run's time limit, and show a spinner on rank zero if the block takes long.
+
+        All planning belongs in such a block, whether it comes before the run or at one of its batches.
+        """
+        with ExitStack() as contexts:
+            contexts.enter_context(self._time_limit.running())
+            if self.trainer.is_global_zero:
+                contexts.enter_context(while_planning())
             yield

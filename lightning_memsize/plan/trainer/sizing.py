@@ -1,5 +1,6 @@
-"""Estimating one workload at any batch sizes, and deciding between cutting batches and resizing loaders."""
+"""This module estimates one workload at any batch sizes, and finds out whether its batches can be cut."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning.pytorch import Trainer
@@ -9,6 +10,7 @@ from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.additivity import additivity_of
 from lightning_memsize.plan.search.step_plans import phases_of
+from lightning_memsize.plan.trainer.planner_results import Choices
 from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.additivity import Additivity
@@ -16,50 +18,153 @@ from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.edits import KeepCopies
 from lightning_memsize.records.job import Job, LazyBatch
 
-Choices = dict[str, BatchChoice]
-"""By role: the stage, and in `fit` also "validation"."""
-
 
 class Sizer:
-    """Estimates one workload at any choice of sizes, each once."""
+    """A workload with a cache of its estimates at different sizes. It lives in a `Planner`'s sealed process.
 
-    def __init__(self, trainer: Trainer, workload: Workload, resume: Resume | None, loaders: Choices) -> None:
-        """`loaders` are those that the run has resized already."""
-        self.trainer, self.workload, self.resume = trainer, workload, resume
+    Every estimate takes a rehearsal, and the searches come back to the same sizes again and again. So they all go
+    through `evaluate_at`, which builds the job for a choice of sizes and estimates each such job once.
+    """
+
+    def __init__(self, trainer: Trainer, workload: Workload, resume: Resume | None, resized_loaders: Choices) -> None:
+        """Start from the requested sizes, except for the `resized_loaders`, which the run has changed already."""
+        self.trainer = trainer
+        self.workload = workload
+        self.resume = resume
         self.stage = workload.job.stage
-        batch_sources = {self.stage: workload.main, VALIDATION: workload.validation}
-        self.batch_sources: dict[str, BatchSource] = {
-            role: batch_source for role, batch_source in batch_sources.items() if batch_source
-        }
-        self.start: Choices = {
-            role: BatchChoice(batch_source.size, batch_source.size)
-            for role, batch_source in self.batch_sources.items()
-            if batch_source.size
-        }
-        """The loaders' sizes: as requested, or as this run or the one that it resumes has set them."""
-        self.start |= {role: choice for role, choice in loaders.items() if role in self.start}
-        self.evaluations: dict[object, Evaluation] = {}
+
+        self.batch_sources: dict[str, BatchSource] = {}
+        """The source of batches of each role that has one."""
+        if workload.main is not None:
+            self.batch_sources[self.stage] = workload.main
+        if workload.validation is not None:
+            self.batch_sources[VALIDATION] = workload.validation
+
+        self.loader_sizes: Choices = {}
+        """The sizes that a search starts from. `proposal.py` replaces them with a checkpoint's or the agreed ones."""
+        for role, batch_source in self.batch_sources.items():
+            if batch_source.size:
+                as_requested = BatchChoice(batch_source.size, batch_source.size)
+                self.loader_sizes[role] = resized_loaders.get(role, as_requested)
+
+        self._evaluations: dict[object, Evaluation] = {}
         self._additivities: dict[str, Additivity] = {}
 
-    def at(self, choices: Choices, *, validating: bool = True) -> Evaluation:
-        key = (frozenset(choices.items()), validating)
-        if key not in self.evaluations:
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether the samples of any role differ in shape."""
+        return any(batch_source.varies for batch_source in self.batch_sources.values())
+
+    # Estimates.
+
+    def evaluate_at(self, choices: Choices, *, with_validation: bool = True) -> Evaluation:
+        """Return the estimate of the run at these sizes, with or without the validation inside a fit."""
+        key = (frozenset(choices.items()), with_validation)
+        if key not in self._evaluations:
             job = self._job_at(choices)
-            if not validating:
+            if not with_validation:
                 job = replace(job, validation_batches=())
-            self.evaluations[key] = evaluate(job, self.workload.options)
-        return self.evaluations[key]
+            self._evaluations[key] = evaluate(job, self.workload.options)
+        return self._evaluations[key]
+
+    def evaluate_unchanged(self) -> Evaluation:
+        """Return the estimate of the run at `loader_sizes`, with no batch cut."""
+        return self.evaluate_at(self.loader_sizes)
+
+    def evaluations_so_far(self) -> list[Evaluation]:
+        """Return a new list of all the estimates that `evaluate_at` has made."""
+        return list(self._evaluations.values())
+
+    def evaluate_other_shapes(self) -> list[Evaluation]:
+        """Return the estimates for the first batches and for the smallest, or none if all samples have one shape.
+
+        Every other estimate is for the worst batch, and so says nothing of how memory depends on a sample's shape.
+        """
+        if not self.shapes_vary:
+            return []
+        worst_job = self._job_at(self.loader_sizes)
+        first_job = worst_job
+        smallest_job = worst_job
+        for role, batch_source in self.batch_sources.items():
+            batch_size = None
+            if role in self.loader_sizes:
+                batch_size = self.loader_sizes[role].batch_size
+            first_batches = batch_source.batches(batch_size, first=True)
+            if role == VALIDATION:
+                smallest_batches = _smallest_batches(worst_job.validation_batches, first_batches)
+                first_job = replace(first_job, validation_batches=first_batches)
+                smallest_job = replace(smallest_job, validation_batches=smallest_batches)
+            else:
+                smallest_batches = _smallest_batches(worst_job.batches, first_batches)
+                first_job = replace(first_job, batches=first_batches)
+                smallest_job = replace(smallest_job, batches=smallest_batches)
+        return [evaluate(job, self.workload.options) for job in (first_job, smallest_job)]
+
+    def _job_at(self, choices: Choices) -> Job:
+        """Return the workload's job with the main loop and validation at these sizes."""
+        job = self.workload.job
+        main_choice = choices.get(self.stage)
+        if main_choice is not None and main_choice.changes:
+            job = self._job_with_main_loop_at(main_choice)
+
+        validation_choice = choices.get(VALIDATION)
+        if self.workload.validation is None or validation_choice is None:
+            return job
+        return replace(
+            job,
+            validation_batches=self.workload.validation.batches(validation_choice.batch_size),
+            validation_cut=validation_choice if validation_choice.cuts else None,
+        )
+
+    def _job_with_main_loop_at(self, choice: BatchChoice) -> Job:
+        workload = self.workload
+        job = workload.job
+        accumulation = job.accumulate_grad_batches
+        if job.accumulates:
+            accumulation *= choice.steps
+        if choice.resizes and workload.batch_size:
+            job = workload.at(choice.batch_size)
+        if choice.cuts:
+            # The live run keeps copies of these tensors, to put them back for each micro-batch.
+            keep_copies = KeepCopies(self.additivity(self.stage).kept)
+            job = replace(job, cut=choice, batch_size=choice.step_size).edited(keep_copies)
+        return replace(job, accumulate_grad_batches=accumulation)
+
+    # Whether batches can be cut.
+
+    def can_cut(self, role: str) -> bool:
+        """Return whether a role's step and batches allow micro-batches, as far as is known without trying any."""
+        if obstacle_to_cutting(self.workload.job.module, role):
+            return False
+        first_phase = phases_of(role)[0]
+        inputs = self.evaluate_unchanged().inputs.get(first_phase)
+        if inputs is not None and inputs.form is None:
+            return False
+        return self.additivity(role).may_be_cut
+
+    def fails_on_micro_batches(self, role: str) -> bool:
+        """Return whether a role's step has been rehearsed on micro-batches, and has raised every time."""
+        causes = []
+        for evaluation in self._evaluations.values():
+            job = evaluation.job
+            cut = job.cut if role == self.stage else job.validation_cut
+            if cut is not None:
+                causes.append(evaluation.cause)
+        if not causes:
+            return False
+        return all(cause is not None and cause.kind == "untraceable" for cause in causes)
 
     def additivity(self, role: str) -> Additivity:
+        """Return how the results of a role's micro-batches add up. The first call for each role rehearses its step."""
         if role not in self._additivities:
             try:
-                self._additivities[role] = additivity_of(self._alone(role))
+                self._additivities[role] = additivity_of(self._workload_with_main_loop(role))
             except Exception:
                 self._additivities[role] = Additivity.unchecked()
         return self._additivities[role]
 
-    def _alone(self, role: str) -> Workload:
-        """Return a workload whose main loop is the one of this role."""
+    def _workload_with_main_loop(self, role: str) -> Workload:
+        """Return a workload whose main loop is this role's. The validation of a fit becomes a run of `validate`."""
         if role == self.stage:
             return self.workload
         batch_source = self.batch_sources[role]
@@ -74,53 +179,13 @@ class Sizer:
         )
         return Workload(job, batch_source, options=self.workload.options)
 
-    def can_cut(self, role: str) -> bool:
-        if obstacle_to_cutting(self.workload.job.module, role):
-            return False
-        inputs = self.at(self.start).inputs.get(phases_of(role)[0])
-        return (inputs is None or inputs.form is not None) and self.additivity(role).may_be_cut
 
-    def refuses_cuts(self, role: str) -> bool:
-        """Return whether this role's step has been rehearsed on micro-batches, and has raised on all of them."""
-        is_main = role == self.stage
-        tried = [each for each in self.evaluations.values() if (each.job.cut if is_main else each.job.validation_cut)]
-        return bool(tried) and all(each.failed and each.cause and each.cause.kind == "untraceable" for each in tried)
-
-    def at_other_shapes(self) -> list[Evaluation]:
-        """Return estimates for the first and the smallest batches, where the shapes of samples vary."""
-        if not any(batch_source.varies for batch_source in self.batch_sources.values()):
-            return []
-        job = self._job_at(self.start)
-        names = {self.stage: "batches", VALIDATION: "validation_batches"}
-        sizes = {role: self.start[role].batch_size if role in self.start else None for role in self.batch_sources}
-        first = {
-            names[role]: batch_source.batches(sizes[role], first=True)
-            for role, batch_source in self.batch_sources.items()
-        }
-        smallest = {name: tuple(map(_smallest, getattr(job, name), batches)) for name, batches in first.items()}
-        return [evaluate(replace(job, **batches), self.workload.options) for batches in (first, smallest)]  # type: ignore[arg-type]
-
-    def _job_at(self, choices: Choices) -> Job:
-        main = choices.get(self.stage)
-        return job_at(self.workload, choices, self.additivity(self.stage).kept if main and main.cuts else frozenset())
-
-
-def _smallest(worst: object, first: LazyBatch) -> LazyBatch:
-    smaller = worst.epoch.smaller if isinstance(worst, LazyBatch) else None
-    return replace(first, recipe=smaller or first.recipe)
-
-
-def job_at(workload: Workload, choices: Choices, kept: frozenset[str] = frozenset()) -> Job:
-    """Return the workload's job at these sizes. `kept` names the tensors that are put back for each micro-batch."""
-    job = workload.job
-    if (main := choices.get(job.stage)) and main.changes:
-        accumulate = job.accumulate_grad_batches * (main.steps if job.accumulates else 1)
-        if main.resizes and workload.batch_size:
-            job = workload.at(main.batch_size)
-        if main.cuts:
-            job = replace(job, cut=main, batch_size=main.step_size).edited(KeepCopies(kept))
-        job = replace(job, accumulate_grad_batches=accumulate)
-    if workload.validation and (choice := choices.get(VALIDATION)):
-        batches = workload.validation.batches(choice.batch_size)
-        return replace(job, validation_batches=batches, validation_cut=choice if choice.cuts else None)
-    return job
+def _smallest_batches(worst_batches: Sequence[object], first_batches: Sequence[LazyBatch]) -> tuple[LazyBatch, ...]:
+    """Return each loader's smallest batch, which its worst batch has the recipe for, or else its first batch."""
+    batches = []
+    for worst, first in zip(worst_batches, first_batches, strict=False):
+        if isinstance(worst, LazyBatch) and worst.epoch.smaller is not None:
+            batches.append(replace(first, recipe=worst.epoch.smaller))
+        else:
+            batches.append(first)
+    return tuple(batches)

@@ -1,8 +1,9 @@
-"""The workloads of a live Trainer, before its run and during it. All of them are read in a sealed process."""
+"""This module builds the workloads of a live Trainer, before its run and during it."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_memsize._compat.lightning_loaders import count_turns, declared_batch_size, loop_of
@@ -20,57 +21,69 @@ from lightning_memsize.records.target import Target
 
 
 @dataclass(frozen=True)
-class Workloads:
-    """Nothing that is read from the data outlives its process. So planning during the run reads again what it needs."""
+class WorkloadReader:
+    """The facts from which a Trainer's workloads are built, with a method for each kind of workload.
+
+    The user's process makes the reader, but the methods run the user's data code and are called only in a sealed
+    process. Nothing that is read there outlives that process, so planning during the run reads again what it needs.
+
+    Note that `Workload.replace` changes fields of the workload's job, and `dataclasses.replace` those of the workload.
+    """
 
     request: PlanRequest
     target: Target
     precision: str | None = None
-    """In place of the Trainer's own."""
+    """The precision to plan for, if it is not the Trainer's own."""
     scaling: Scaling | None = None
-    """Set once loaders have been resized."""
+    """The changes to the Trainer, once loaders have been resized. A workload is always of the run without them."""
 
-    def with_batches(self, arrived: Mapping[str, Any]) -> Workload:
-        """Return the run with a real batch in place of the loader, for each role that has one.
+    def whole_run(self, first_batches: Mapping[str, Any]) -> Workload:
+        """Return the workload of the run, with a real batch in place of the loaders for each role in `first_batches`.
 
         A batch of None stands for a main loop that has yet to start. Validation, whose sanity check comes first, is
         then planned as a run of its own.
         """
-        if not arrived:
-            return self._as_requested()
-        stage, trainer = self.request.stage, self.request.trainer
-        workload = self._as_requested(skipped=arrived)
+        workload = self._read(skipped_roles=first_batches)
+        if not first_batches:
+            return workload
+
+        stage = self.request.stage
+        trainer = self.request.trainer
         progress = RunProgress("sanity check" if trainer.sanity_checking else "main loop")
         workload = workload.replace(loop=loop_settings_of(trainer), progress=progress)
         # No loader can be resized any more.
-        workload = replace(workload, loaders={})
-        if stage in arrived and arrived[stage] is None:
-            return self._of_batch(workload.replace(stage="validate"), VALIDATION, arrived[VALIDATION])
-        if stage in arrived:
-            workload = replace(self._of_batch(workload, stage, arrived[stage]), validation=workload.validation)
-        if VALIDATION in arrived:
-            batches, size = self._for_each_loader(VALIDATION, arrived[VALIDATION])
-            workload = workload.replace(validation_batches=batches, validation_fallback=Omission("validation_unread"))
-            workload = replace(
-                workload, validation=BatchSource(tuple(profile_of_batch(batch, size) for batch in batches))
-            )
+        workload = dataclasses.replace(workload, loaders={})
+
+        if stage in first_batches:
+            if first_batches[stage] is None:
+                return self._with_main_batch(workload, VALIDATION, first_batches[VALIDATION])
+            with_real_batch = self._with_main_batch(workload, stage, first_batches[stage])
+            workload = dataclasses.replace(with_real_batch, validation=workload.validation)
+        if VALIDATION in first_batches:
+            workload = self._with_validation_batch(workload, first_batches[VALIDATION])
         return workload
 
     def without_data(self, cause: Failure) -> Workload:
-        workload = self._as_requested(skipped=(self.request.stage, VALIDATION))
-        validates = self.request.stage == "fit" and self.request.trainer.enable_validation
-        return workload.replace(unread=cause, validation_fallback=Omission("validation_unread") if validates else None)
+        """Return a workload with no batches, whose estimate has only the static terms and gives this cause."""
+        workload = self._read(skipped_roles=(self.request.stage, VALIDATION))
+        validation_fallback = None
+        if self.request.stage == "fit" and self.request.trainer.enable_validation:
+            validation_fallback = Omission("validation_unread")
+        return workload.replace(unread=cause, validation_fallback=validation_fallback)
 
-    def for_one_batch(self, role: str, batch: Any) -> Workload:
-        """Return the step on this batch alone."""
-        workload = self._as_requested(skipped=(self.request.stage, VALIDATION))
+    def one_batch(self, role: str, batch: Any) -> Workload:
+        """Return a workload of a role's step on one real batch, without the rest of the run."""
+        workload = self._read(skipped_roles=(self.request.stage, VALIDATION))
         workload = workload.replace(loop=loop_settings_of(self.request.trainer), progress=RunProgress("main loop"))
         workload = workload.with_options(first_steps_only=True)
-        return self._of_batch(workload.replace(stage="validate") if role == VALIDATION else workload, role, batch)
+        return self._with_main_batch(workload, role, batch)
 
-    def _as_requested(self, skipped: Collection[str] = ()) -> Workload:
+    def _read(self, skipped_roles: Collection[str]) -> Workload:
+        """Read the Trainer as the user has set it up, and the loaders of all roles but the skipped ones."""
         options = self.request.options
-        with self.scaling.suspended() if self.scaling else nullcontext():
+        with ExitStack() as contexts:
+            if self.scaling is not None:
+                contexts.enter_context(self.scaling.suspended())
             workload = workload_of(
                 self.request.trainer,
                 self.target,
@@ -78,19 +91,43 @@ class Workloads:
                 example_batch=options.example_batch,
                 scan=options.scan,
                 resizing=options.scales,
-                skipped=skipped,
+                skipped=skipped_roles,
             )
-        return workload.replace(precision=self.precision) if self.precision else workload
+        if self.precision is not None:
+            workload = workload.replace(precision=self.precision)
+        return workload
 
-    def _of_batch(self, workload: Workload, role: str, batch: Any) -> Workload:
-        batches, size = self._for_each_loader(role, batch)
-        progress = workload.job.progress._replace(batch_is_transferred=True)
-        job = replace(workload.job, batches=batches, batch_size=size, progress=progress)
+    def _with_main_batch(self, workload: Workload, role: str, batch: Any) -> Workload:
+        """Return a workload whose main loop runs a role's real batch. Validation becomes a run of `validate`."""
+        if role == VALIDATION:
+            workload = workload.replace(stage="validate")
+        job = dataclasses.replace(
+            workload.job,
+            batch_size=self._batch_size_of(role, batch),
+            batches=self._once_for_each_loader(role, batch),
+            progress=workload.job.progress._replace(batch_is_transferred=True),
+        )
         return workload_of_job(job, workload.options)
 
-    def _for_each_loader(self, role: str, batch: Any) -> tuple[tuple[Any, ...], int | None]:
-        """Return the batch once for each loader that takes a turn, for the step's `dataloader_idx`, and its size."""
+    def _with_validation_batch(self, workload: Workload, batch: Any) -> Workload:
+        """Return the workload of a fit with its validation on a real batch."""
+        batch_size = self._batch_size_of(VALIDATION, batch)
+        batches = self._once_for_each_loader(VALIDATION, batch)
+        workload = workload.replace(validation_batches=batches, validation_fallback=Omission("validation_unread"))
+        profiles = tuple(profile_of_batch(loader_batch, batch_size) for loader_batch in batches)
+        return dataclasses.replace(workload, validation=BatchSource(profiles))
+
+    def _once_for_each_loader(self, role: str, batch: Any) -> tuple[Any, ...]:
+        """Return the batch once for each loader that runs in turn, so that the step gets its `dataloader_idx`."""
+        if role == "fit":
+            return (batch,)
+        loop = loop_of(self.request.trainer, role)
+        return (batch,) * count_turns(loop)
+
+    def _batch_size_of(self, role: str, batch: Any) -> int | None:
+        """Return the number of samples in a real batch, using the size that the role's loaders declare as a hint."""
         loop = loop_of(self.request.trainer, role)
         form = form_of(batch, declared_batch_size(loop))
-        size = size_in(batch, form) if form else batch_size_of(batch)
-        return (batch,) * (1 if role == "fit" else count_turns(loop)), size
+        if form is None:
+            return batch_size_of(batch)
+        return size_in(batch, form)
