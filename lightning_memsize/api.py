@@ -20,7 +20,7 @@ from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.plan.resident import bytes_on_host
-from lightning_memsize.plan.search.assessment import Advice, assess
+from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.records.edits import CompileLike
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
@@ -204,7 +204,7 @@ def _has_weights(module: torch.nn.Module) -> bool:
 # Running the estimate.
 
 
-def _estimate_in_sealed_process(job: Job, advice: Advice) -> ExplainedEstimate:
+def _estimate_in_sealed_process(job: Job, advice: AdviceMode) -> ExplainedEstimate:
     """Estimate the job in a sealed process. If that process fails, the estimate is a partial one of the weights."""
     preload()
     with while_planning():
@@ -212,10 +212,10 @@ def _estimate_in_sealed_process(job: Job, advice: Advice) -> ExplainedEstimate:
             return run_sealed(partial(_evaluate_and_assess, job, advice), _access_for(job.module))
         except ChildFailed as error:
             trace = replace(weights_only(job), failure=error.failure)
-            return summarise(job, trace).grounded()
+            return summarise(job, trace).with_final_verdict()
 
 
-def _evaluate_and_assess(job: Job, advice: Advice) -> ExplainedEstimate:
+def _evaluate_and_assess(job: Job, advice: AdviceMode) -> ExplainedEstimate:
     evaluation = evaluate(job, RehearsalOptions(follows_compile="always"))
     return assess(evaluation, None, advice).without_job()
 

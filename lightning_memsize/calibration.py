@@ -104,7 +104,7 @@ FEATURES_PER_INT8_OUTLIER = 1000
 Evidence: Dettmers et al. (2022), "LLM.int8()". Check: none.
 """
 
-# Choosing micro-batches during a run. These were tuned on runs of `surprises` with seeds below 500,000, and are checked
+# Choosing micro-batches during a run. These were tuned on runs of `surprises` with seeds below 600,000, and are checked
 # by its 200 seeds from there on. A wrong value costs time, and no run fails for it.
 
 USABLE_ROOM_SHARE = 0.92

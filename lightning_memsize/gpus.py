@@ -238,7 +238,7 @@ def _nearest_names(normalized_name: str) -> list[str]:
     return without_repeats[:_MOST_SUGGESTIONS]
 
 
-def cache_bytes_of(gpu: GpuSpec) -> int:
+def l2_cache_bytes_of(gpu: GpuSpec) -> int:
     """Return the size of the GPU's L2 cache, from NVIDIA's papers on each architecture.
 
     Autotuning allocates that much. An architecture that is not listed here is given a large cache.

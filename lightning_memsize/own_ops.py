@@ -9,7 +9,7 @@ import torch
 from lightning_memsize._compat.torch_dispatch import op_of
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.rehearsal.kernels import short_name
-from lightning_memsize.rehearsal.kernels.registry import KINDS, WRITTEN_OUT
+from lightning_memsize.rehearsal.kernels.registry import KINDS, SUBSTITUTES
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,7 +36,7 @@ def describe_op(op: Function, allocations: Callable[..., Any]) -> Function:
         raise ValueError(f"{registered_op} is one of torch's own ops, which cannot be described.")
     # Unlike the package's own rules, a user's description replaces any earlier one.
     for device_kind in KINDS:
-        WRITTEN_OUT[device_kind, short_name(registered_op)] = allocations
+        SUBSTITUTES[device_kind, short_name(registered_op)] = allocations
     return op
 
 

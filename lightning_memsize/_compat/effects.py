@@ -42,7 +42,7 @@ class Effect(Enum):
     )
     NO_ENTRY_POINTS = "thread", "a new Trainer loads no callbacks from other packages"
     ONE_RANK = "thread", "collectives, new groups, SyncBatchNorm, ZeRO and fully_shard stay local"
-    NO_INSTRUMENTS = "thread", "torch's profiler or a plot ends a rehearsed hook"
+    NO_PLOTS_OR_PROFILERS = "thread", "torch's profiler or a plot ends a rehearsed hook"
     RANDOM_CHOICES = "thread", "the user's draws from random and numpy.random fall at their extremes"
     PROBED_STEP = "object", "the module's step and its log report how their values depend on the samples"
     NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"

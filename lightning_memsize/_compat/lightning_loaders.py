@@ -69,7 +69,7 @@ def is_sequential(combined: Any) -> bool:
     return bool(combined._mode == "sequential")
 
 
-def count_turns(loop: Any) -> int:
+def sequential_loader_count(loop: Any) -> int:
     """Return how many loaders a running evaluation or prediction loop goes through one after another."""
     combined = loop._combined_loader
     if is_sequential(combined):

@@ -54,7 +54,7 @@ def reduced_weights(ddp: DistributedDataParallel) -> list[torch.Tensor]:
     return [weight for weight in ddp._module_parameters if weight.requires_grad]
 
 
-def is_timing_its_graph(ddp: DistributedDataParallel) -> bool:
+def is_first_static_graph_step(ddp: DistributedDataParallel) -> bool:
     """Return whether DDP is in its first step under `static_graph`, which reduces only at the end of backward."""
     return ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
 

@@ -14,7 +14,7 @@ from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.plan.estimator import evaluate
-from lightning_memsize.plan.search.assessment import Advice, assess
+from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.limits import limits_of
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
@@ -64,7 +64,7 @@ def row_of(workload: Workload, options: Options) -> Row:
         return Row(estimate, limits_of(workload, result))
 
 
-def _when_to_advise(options: Options) -> Advice:
+def _when_to_advise(options: Options) -> AdviceMode:
     if options.advice:
         return "always"
     if options.table:

@@ -241,7 +241,7 @@ def _segments_in_use(index: int) -> tuple[Segment, ...]:
     if torch.cuda.get_allocator_backend() != "native":
         # Another backend has no snapshot, so one made-up block stands for all that is allocated.
         block = SegmentBlock(address=0, size_bytes=allocated_bytes, requested_bytes=allocated_bytes)
-        return (Segment(stream=0, is_fixed=False, pieces=(block,)),)
+        return (Segment(stream=0, is_fixed=False, blocks=(block,)),)
     segments = []
     for entry in torch.cuda.memory_snapshot():
         if entry["device"] == index and entry["active_size"] > 0:

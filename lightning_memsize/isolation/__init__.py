@@ -8,6 +8,6 @@ Start with `sealed.py`, which follows such a child from its start to its end. Th
 - Restricting a child: `seal.py` applies what `access.py` describes, with `landlock.py` and `seccomp.py` (both through
   `linux.py`), `macos.py` or `windows.py`. `inheritance.py` and `shared_mappings.py` replace what a fork shares with its
   parent. `scratch.py` provides the folder that stays writable.
-- Letting ordinary code run under those restrictions: `files/`, `outside.py` and `device_memory.py`.
+- Letting ordinary code run under those restrictions: `files/`, `convenience_patches.py` and `device_memory.py`.
 - Ending a rehearsal early: `state.py`, `time_limit.py` and `watchdog.py`.
 """

@@ -31,7 +31,7 @@ def set_parent_uses_a_gpu(uses_a_gpu: bool) -> None:
     _parent_uses_a_gpu = uses_a_gpu
 
 
-def place_of(storage: torch.UntypedStorage) -> StorageLocation:
+def location_of(storage: torch.UntypedStorage) -> StorageLocation:
     """Return where a storage is in the user's process. The address is meaningful only on a CUDA device.
 
     The storage's own device may mislead, since a spawned child is sent all storages as ones on the CPU.

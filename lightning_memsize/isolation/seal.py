@@ -10,7 +10,7 @@ import tempfile
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
-from lightning_memsize.isolation import landlock, macos, outside, seccomp, windows
+from lightning_memsize.isolation import convenience_patches, landlock, macos, seccomp, windows
 from lightning_memsize.isolation.access import NO_ACCESS, Access
 from lightning_memsize.isolation.files.redirection import Redirection
 
@@ -26,7 +26,8 @@ class Seal:
     1. The operating system's restrictions, which alone protect anything: Landlock and seccomp on Linux, a sandbox
        profile on macOS, and a low integrity level on Windows.
     2. The `Redirection` of Python's file operations to the scratch folder, so that ordinary saving code goes on.
-    3. The patches of `outside.py`, with which code that needs the network or workers stops at once or does without.
+    3. The patches of `convenience_patches.py`, with which code that needs the network or workers stops at once or
+       does without.
 
     A process may start with some `Access`, for example to download a model, and give it up later through `narrow`.
 
@@ -149,13 +150,13 @@ class Seal:
         """Have code that needs the network or loader workers stop with a reason, or do without them."""
         access = self.access
         if not access.network:
-            outside.refuse_network()
+            convenience_patches.refuse_network()
             if not self._system_refuses_connections:
-                outside.refuse_subprocesses()
+                convenience_patches.refuse_subprocesses()
         can_share_memory = access.writes_anywhere or self._has_landlock
         can_have_workers = access.is_a_script and can_share_memory
         if not can_have_workers:
-            outside.load_without_workers()
+            convenience_patches.load_without_workers()
 
 
 def _use_temporary_folder(folder: str) -> None:

@@ -16,7 +16,7 @@ import torch
 
 from lightning_memsize._compat.origins import imported_packages
 from lightning_memsize._compat.torch_cuda import hide_gpus
-from lightning_memsize.isolation import device_memory, forking, outside, seal, shipping, spawning
+from lightning_memsize.isolation import convenience_patches, device_memory, forking, seal, shipping, spawning
 from lightning_memsize.isolation.access import NO_ACCESS, Access
 from lightning_memsize.isolation.channel import answer_and_exit, connect_to_parent, pickled_outcome_of, send_to_parent
 from lightning_memsize.isolation.child import Child, ChildFailed
@@ -132,7 +132,7 @@ class Sealed(Generic[T]):
         # The rest runs in the child. Inside the `except` block, the user's code would find an exception being handled.
         try:
             if config is None:
-                settle_inner_fork(forked)
+                detach_inner_fork(forked)
             else:
                 _seal_this_process(config, forked)
             _serve(forked.connection, self._subject)
@@ -224,8 +224,8 @@ def _seal_this_process(config: _SealConfig, forked: Forked | None) -> None:
             kept_descriptors.update(_STANDARD_STREAMS)
         stop_sharing_with_parent(kept_descriptors)
     if not config.access.is_a_script:
-        outside.silence_output()
-        outside.avoid_waiting_for_threads()
+        convenience_patches.silence_output()
+        convenience_patches.avoid_waiting_for_threads()
     hide_gpus(config.gpu_count)
     device_memory.set_parent_uses_a_gpu(config.parent_uses_a_gpu)
     new_seal.apply()
@@ -241,15 +241,15 @@ def _limit_harm_of_a_crash() -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def settle_inner_fork(forked: Forked) -> None:
+def detach_inner_fork(forked: Forked) -> None:
     """In a fork of a sealed process, stop sharing files and output with that process. The seal itself is inherited."""
     from lightning_memsize.isolation.inheritance import stop_sharing_with_parent
 
     inherited_seal = seal.current()
     assert inherited_seal is not None
     stop_sharing_with_parent(forked.own_descriptors)
-    outside.silence_output()
-    outside.avoid_waiting_for_threads()
+    convenience_patches.silence_output()
+    convenience_patches.avoid_waiting_for_threads()
     _open_until_exit.enter_context(inherited_seal.temporary_files())
 
 

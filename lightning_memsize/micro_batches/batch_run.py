@@ -15,11 +15,11 @@ from lightning_memsize._compat.torch_tensors import version_of
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.inputs.cutting.forms import take, with_own_containers
 from lightning_memsize.inputs.cutting.joining import Joiner, counted_tokens
-from lightning_memsize.inputs.cutting.owners import sized_for
+from lightning_memsize.inputs.cutting.module_state import with_batch_size
 from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches import gpu_memory
 from lightning_memsize.micro_batches.held_logs import LogCall
-from lightning_memsize.micro_batches.loop import LoopState, Passed
+from lightning_memsize.micro_batches.loop import CompletedBatch, LoopState
 from lightning_memsize.micro_batches.random_state import RandomState
 from lightning_memsize.micro_batches.sample_range import SampleRange, split_evenly
 from lightning_memsize.micro_batches.saved_tensors import KeptTensors
@@ -281,7 +281,7 @@ class BatchRun:
         """Return a context in which the module's `batch_size` attribute is the number of these samples."""
         if samples == self.whole:
             return nullcontext()
-        return sized_for(samples.size, self.whole.size, self.loop.trainer)
+        return with_batch_size(samples.size, self.whole.size, self.loop.trainer)
 
     def _may_come_from_cutting(self, error: Exception, micro_batch: MicroBatch) -> bool:
         """Return whether the step may have raised because it got a part of its batch, which can still run whole."""
@@ -488,9 +488,9 @@ class BatchRun:
         planned_load = loop.chooser.planned_load
         has_planned_load = planned_load > 0
         if has_planned_load and highest_load > planned_load:
-            loop.observer.expect_other_peaks()
+            loop.observer.expect_larger_steps()
         if not has_recovered:
-            loop.passed = Passed(highest_load, self._empties_cache)
+            loop.passed = CompletedBatch(highest_load, self._empties_cache)
             loop.chooser.record_success(highest_load, was_emptied=self._empties_cache)
         loop.observer.count_batch(micro_batch_count, recovered=has_recovered)
 

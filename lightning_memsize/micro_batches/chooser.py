@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lightning_memsize.calibration import CLEARLY_BELOW_SHARE
 from lightning_memsize.inputs.batches import tensor_bytes
-from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_sizes, size_in
+from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_count_in, sample_sizes
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory
 from lightning_memsize.micro_batches.limit import FailureLimit, MeasuredLimit
 from lightning_memsize.micro_batches.peak_model import PeakModel
@@ -182,7 +182,7 @@ class Chooser:
 
         if self.plan.planned is None and self._form is None:
             self._form = form_of(batch, self._expected_size())
-        size = size_in(batch, self._form) if self._form else None
+        size = sample_count_in(batch, self._form) if self._form else None
         form = self._form if size else None
         samples = sample_sizes(batch, form, size)
         input_bytes = tensor_bytes(batch)
@@ -200,7 +200,7 @@ class Chooser:
         """Return the loads that were `foreseen` before the step, unless a hook has since changed the batch's size."""
         if foreseen is None:
             return self.loads_of(batch)
-        if foreseen.form is None or size_in(batch, foreseen.form) == foreseen.whole.size:
+        if foreseen.form is None or sample_count_in(batch, foreseen.form) == foreseen.whole.size:
             return foreseen
         return self.loads_of(batch)
 
@@ -247,7 +247,7 @@ class Chooser:
         if self.fits_whole(loads) and self.plan.largest is None:
             return Cuts([loads.whole])
         ranges = self._split_new_batch(loads, self.limit.value, self._failure_limit)
-        may_fill_the_gpu = may_fail and self.plan.has_the_gpu
+        may_fill_the_gpu = may_fail and self.plan.may_use_whole_gpu
         if len(ranges) == 1 or not may_fill_the_gpu:
             return Cuts(ranges)
 

@@ -39,14 +39,14 @@ class Observer(Protocol):
     def expect_shortage(self) -> None:
         """Stop warning of the budget and the prediction, since the user hears of running out of memory anyway."""
 
-    def expect_other_peaks(self) -> None:
+    def expect_larger_steps(self) -> None:
         """Take note that a step had a higher load than the estimate's, so that its peak does not judge the estimate."""
 
     def leak_so_far(self) -> str | None:
         """Return a description of the leak, if memory has been growing from step to step."""
 
 
-class Passed(NamedTuple):
+class CompletedBatch(NamedTuple):
     """The record of a batch that has got through with no failure, to be held against its measured peak."""
 
     load: float
@@ -75,7 +75,7 @@ class LoopState:
         self.batches_started = 0
         self.foreseen_loads: Loads | None = None
         """The loads of the batch that is about to run."""
-        self.passed: Passed | None = None
+        self.passed: CompletedBatch | None = None
         """The record of that batch, once it has got through with no failure."""
         self.loss_weight = 1.0
         """The factor on the running batch's loss, since the batches of a resized loader do not all count alike."""
@@ -105,7 +105,7 @@ class LoopState:
         if not self.chooser.fits_whole(loads):
             self.read_available_memory(is_between_steps=True)
 
-    def end_batch(self) -> Passed | None:
+    def end_batch(self) -> CompletedBatch | None:
         """Return the record of the batch that has just run, or None if it ran out of memory on the way."""
         self.foreseen_loads = None
         return self.passed
@@ -127,7 +127,7 @@ class LoopState:
         plan = self.chooser.plan
         # More memory than the plan has counted on is used only where running out of it would be survived.
         if plan.peaks:
-            may_exceed_the_plan = plan.has_the_gpu and self.ranks.can_recover_alone
+            may_exceed_the_plan = plan.may_use_whole_gpu and self.ranks.can_recover_alone
             if not may_exceed_the_plan:
                 size_bytes = min(size_bytes, plan.most_bytes)
         if not is_between_steps:
@@ -142,7 +142,9 @@ class LoopState:
         """
         chooser = self.chooser
         lost_bytes = chooser.fragmented_bytes
-        is_worthwhile = chooser.plan.has_the_gpu and lost_bytes > NOTABLE_FRAGMENTED_SHARE * chooser.plan.most_bytes
+        is_worthwhile = (
+            chooser.plan.may_use_whole_gpu and lost_bytes > NOTABLE_FRAGMENTED_SHARE * chooser.plan.most_bytes
+        )
         if not is_worthwhile or self.batches_started < self._next_defragmenting:
             return
         self._next_defragmenting = _DEFRAGMENTING_WAIT_GROWTH * self.batches_started

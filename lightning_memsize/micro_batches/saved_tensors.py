@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from lightning_memsize.inputs.cutting.owners import tensors_by_name
+from lightning_memsize.inputs.cutting.module_state import tensors_by_name
 
 
 class SavedTensors:

@@ -13,7 +13,7 @@ from lightning_memsize._compat.lightning_steps import logged_state, results_of
 from lightning_memsize._compat.objects import PLAIN, attributes_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, flat_copy, version_of
 from lightning_memsize.inputs.batches import detached, tensors_in
-from lightning_memsize.inputs.cutting.owners import tensors_by_name
+from lightning_memsize.inputs.cutting.module_state import tensors_by_name
 from lightning_memsize.micro_batches.random_state import RandomState
 from lightning_memsize.micro_batches.saved_tensors import SavedTensors, write_back
 from lightning_memsize.units import KIB, MIB

@@ -259,7 +259,7 @@ class TrainingRun(BatchRun):
         obstacle = None
         if ranks.ddp is not None and ranks.ddp.require_backward_grad_sync and not self._is_hidden_from_ddp:
             reducing_ddp = ranks.ddp
-            if ranks_live.is_timing_its_graph(reducing_ddp):
+            if ranks_live.is_first_static_graph_step(reducing_ddp):
                 obstacle = "DDP's static_graph cannot repeat its first backward pass"
         marks = GradientMarks(() if ranks.is_sharded else self.loop.weights)
         is_loss_edited = has_been_edited(loss)
@@ -372,7 +372,7 @@ class TrainingRun(BatchRun):
         """Hold back the ranks' reduction of gradients inside the block, for a micro-batch that is not the last."""
         ddp = self.loop.ranks.ddp
         context: AbstractContextManager[object]
-        if ddp is not None and ranks_live.is_timing_its_graph(ddp):
+        if ddp is not None and ranks_live.is_first_static_graph_step(ddp):
             # With a static graph, DDP fails if the first backward pass that it notices does not reduce.
             context = self._hidden_from_ddp()
         else:

@@ -352,7 +352,7 @@ class Monitor:
         self._budget.is_done = True
         self._prediction_checked = True
 
-    def expect_other_peaks(self) -> None:
+    def expect_larger_steps(self) -> None:
         """Stop comparing the peaks with the estimate, because a step was larger and has a prediction of its own."""
         self._has_larger_steps = True
 

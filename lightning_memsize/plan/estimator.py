@@ -60,7 +60,7 @@ class ExplainedEstimate:
         """Whether the step could not be traced. An estimate can also be partial for its strategy alone."""
         return isinstance(self.cause, Failure)
 
-    def grounded(self) -> Self:
+    def with_final_verdict(self) -> Self:
         """Return this result with its final verdict, which is never "fits" while memory is known to be missing."""
         return replace(self, estimate=_with_verdict(self.estimate, is_final=True))
 
@@ -93,7 +93,7 @@ class Evaluation(ExplainedEstimate):
 def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluation:
     """Estimate a job. A step that cannot be traced gives a partial estimate, whose first note says why.
 
-    The verdict is provisional, so that a search can go by it. `grounded` gives the one to show to a user.
+    The verdict is provisional, so that a search can go by it. `with_final_verdict` gives the one to show to a user.
     """
     job = _with_precision_as_run(job)
     trace = rehearse(job, options)
@@ -181,7 +181,7 @@ def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT
 def _footprint_of(job: Job, single_trace: Trace, trace: Trace, host: HostNeeds) -> Footprint:
     """Return the memory of the whole run. `trace` is `single_trace` with the strategy applied."""
     late_peaks = [note for note in single_trace.notes if isinstance(note, LatePeak)]
-    peaks_by_chance = any(late_peak.cause in ("luck", "values") for late_peak in late_peaks)
+    peaks_by_chance = any(late_peak.cause in ("random_choice", "values") for late_peak in late_peaks)
     schedule = job.schedule.as_traced(single_trace.accumulation, single_trace.least_share, by_chance=peaks_by_chance)
     return measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
 
@@ -229,13 +229,13 @@ def _causes_of_partial_estimate(trace: Trace) -> list[Failure | Omission]:
     causes: list[Failure | Omission] = []
     if trace.failure is not None:
         causes.append(trace.failure)
-    causes += [note for note in trace.notes if isinstance(note, Omission) and note.is_gap]
+    causes += [note for note in trace.notes if isinstance(note, Omission) and note.is_unmodelled]
     return causes
 
 
 def _with_what_is_left_out(estimate: Estimate, causes: list[Failure | Omission], notes: list[Note]) -> Estimate:
     """Fill in the fields that say what the figures leave out, on which the verdict rests."""
-    uncounted_memory = [note for note in notes if isinstance(note, Omission) and note.is_evidence]
+    uncounted_memory = [note for note in notes if isinstance(note, Omission) and note.is_missing_memory]
     return replace(
         estimate,
         method="partial" if causes else "traced",

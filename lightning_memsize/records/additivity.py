@@ -76,7 +76,7 @@ class Additivity:
     """Whether the step changes a tensor of its batch in place."""
     caveats: tuple[Caveat, ...] = ()
     """The reasons why the result may differ, however the batch is made smaller."""
-    unless_cut: tuple[Caveat, ...] = ()
+    resize_caveats: tuple[Caveat, ...] = ()
     """Further caveats that hold for a resized loader, but not for a batch that is cut inside the step."""
     may_be_cut: bool = True
     """Whether batches may be cut inside the step.

@@ -99,12 +99,12 @@ class Omission:
     """What a hook that stopped in the rehearsal may well take, or 0 if nothing is known of that."""
 
     @property
-    def is_gap(self) -> bool:
+    def is_unmodelled(self) -> bool:
         """Whether the omission may lower the figures as well as raise them, so that there can be no verdict."""
         return self.kind in get_args(Unmodelled)
 
     @property
-    def is_evidence(self) -> bool:
+    def is_missing_memory(self) -> bool:
         """Whether memory is known to be missing from the figures, so that they are no grounds for "fits"."""
         return self.kind in get_args(Missing)
 
@@ -141,13 +141,13 @@ class LatePeak:
         "unfreezing",  # More weights are trained from some epoch on.
         "accumulation",  # Gradient accumulation starts at some epoch.
         "loader",  # The loader is built again, with larger batches.
-        "luck",  # The step makes a random choice.
+        "random_choice",  # The step makes a random choice.
         "values",  # Sizes depend on the values in a batch.
         "end",  # The peak is at the end of an epoch.
     ]
     """The reason why the peak comes later."""
     number: int = 0
-    """The step for the cause "step", and otherwise the epoch. It is unused for "luck", "values" and "end"."""
+    """The step for the cause "step", and otherwise the epoch. It is unused for "random_choice", "values" and "end"."""
     subject: str = ""
     """The module that is unfrozen, the ``file:line`` of the random choice, or the loop whose epoch ends."""
 

@@ -61,7 +61,7 @@ class StepPlan:
     """The highest peak that the budget can hold at all, with no room for fragmentation and no margin."""
     safe_share: float = 1.0
     """The share of `most_bytes` that is left beside the estimate's room for fragmentation and its margin."""
-    has_the_gpu: bool = False
+    may_use_whole_gpu: bool = False
     """Whether the budget is whatever is free on the GPU that the run uses, since the user has given none."""
 
     @property

@@ -36,7 +36,7 @@ class Segment(NamedTuple):
     """The CUDA stream that the segment serves, as the allocator's snapshot identifies it."""
     is_fixed: bool
     """Whether the segment is a large one that can be neither shrunk nor released while any of its blocks is in use."""
-    pieces: tuple[SegmentBlock, ...]
+    blocks: tuple[SegmentBlock, ...]
     """The segment's blocks, in the order of their addresses."""
 
 

@@ -35,7 +35,7 @@ from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
 from lightning_memsize.rehearsal.threads import threads_inline
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
-from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
+from lightning_memsize.rehearsal.tracing.dynamic import pointer_reading_kernels
 from lightning_memsize.rehearsal.tracing.fake_streams import fake_streams
 from lightning_memsize.rehearsal.tracing.labels import Labels
 from lightning_memsize.rehearsal.tracing.libraries import adapted_libraries
@@ -43,7 +43,7 @@ from lightning_memsize.rehearsal.tracing.recorder import Recorder
 from lightning_memsize.rehearsal.tracing.source_lines import failing_library, failing_line
 
 
-class Parts(NamedTuple):
+class TracingParts(NamedTuple):
     """The objects of a running trace that a loop works with."""
 
     rank: Rank
@@ -62,7 +62,7 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     planner = None
     with _prepared_process(job, compiles=attempt_options.compiles):
         try:
-            with machinery(job, trace, context, watchdog, compiles=attempt_options.compiles) as parts:
+            with tracing_installed(job, trace, context, watchdog, compiles=attempt_options.compiles) as parts:
                 module_set_up = ModuleSetUp(job, trace, context, parts.device_mode, parts.labels, watchdog)
                 steps = module_set_up.set_up(parts.rank, inspector)
                 if attempt_options.is_static:
@@ -71,10 +71,10 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
                     planner = EpochPlanner(steps, looks_ahead=attempt_options.extent == "whole run")
                     planner.run()
                 trace.used_addresses = context.real_tensors.addresses()
-            result = concluded(trace, context)
+            result = attempt_result_of(trace, context)
         except BaseException as error:
             in_validation = planner is not None and planner.has_trained
-            result = concluded(trace, context, error, in_validation=in_validation)
+            result = attempt_result_of(trace, context, error, in_validation=in_validation)
     if inspector is not None:
         return result._replace(inspected=inspector.result())
     return result
@@ -128,7 +128,9 @@ def rehearsing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog, *, compiles: bool) -> Iterator[Parts]:
+def tracing_installed(
+    job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog, *, compiles: bool
+) -> Iterator[TracingParts]:
     """Inside this, new tensors are hollow and the target's allocations go into the ledger."""
     target = job.target
     recorder = Recorder(context, watchdog)
@@ -140,9 +142,9 @@ def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog,
     with contextlib.ExitStack() as stack:
         rank = stack.enter_context(single_rank(job, trace))
         stack.enter_context(faked_device(context, device_mode, autocast))
-        rules = device_rules(target, trace.note, autocast, direct_readers(context), lambda: context.compiling)
+        rules = device_rules(target, trace.note, autocast, pointer_reading_kernels(context), lambda: context.compiling)
         stack.enter_context(rules)
-        stack.enter_context(device_mode.unnoticed())
+        stack.enter_context(device_mode.hidden_from_fast_paths())
         if compiles:
             stack.enter_context(following_compile(job, context, watchdog))
         else:
@@ -151,7 +153,7 @@ def machinery(job: Job, trace: Trace, context: TraceContext, watchdog: Watchdog,
         stack.enter_context(recorder)
         stack.enter_context(device_mode)
         stack.enter_context(watchdog)
-        yield Parts(rank, device_mode, labels)
+        yield TracingParts(rank, device_mode, labels)
 
 
 @contextlib.contextmanager
@@ -170,7 +172,7 @@ def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaA
 # The result.
 
 
-def concluded(
+def attempt_result_of(
     trace: Trace, context: TraceContext, error: BaseException | None = None, *, in_validation: bool = False
 ) -> AttemptResult:
     """Add the last notes to the trace, and the failure if `error` has ended the attempt. Return the result."""

@@ -13,7 +13,7 @@ import torch
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_compile import backend_name, compile_entry
-from lightning_memsize.gpus import cache_bytes_of
+from lightning_memsize.gpus import l2_cache_bytes_of
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.trace import Trace
@@ -38,7 +38,7 @@ def following_compile(job: Job, context: TraceContext, watchdog: Watchdog) -> It
     from lightning_memsize.rehearsal.tracing.compiled import followed_compile
 
     assert job.target.gpu
-    cache_bytes = job.target.cache_bytes or cache_bytes_of(job.target.gpu)
+    cache_bytes = job.target.cache_bytes or l2_cache_bytes_of(job.target.gpu)
     schedule = job.schedule
     batch_shapes_vary = any(loader.shares for loader in (schedule.training, *schedule.inference))
     with ExitStack() as stack:

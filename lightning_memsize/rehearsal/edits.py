@@ -10,7 +10,7 @@ from typing_extensions import assert_never
 
 from lightning_memsize._compat.torch_compile import compile_as
 from lightning_memsize.chunked_loss import chunk_loss
-from lightning_memsize.inputs.cutting.owners import holders_of, tensors_by_name
+from lightning_memsize.inputs.cutting.module_state import batch_size_holders, tensors_by_name
 from lightning_memsize.records import edits
 from lightning_memsize.records.job import Job
 from lightning_memsize.rehearsal.options import Inspector
@@ -69,7 +69,7 @@ def _set_batch_size(root: torch.nn.Module, edit: edits.SetBatchSize, job: Job) -
     if job.loop is not None:
         trainer: Any = root.trainer
         datamodule = trainer.datamodule
-    for holder in holders_of(edit.requested, root, datamodule):
+    for holder in batch_size_holders(edit.requested, root, datamodule):
         holder["batch_size"] = edit.batch_size
 
 

@@ -14,7 +14,7 @@ from lightning_memsize._compat.origins import Origin, is_called_by_user, origin_
 from lightning_memsize._compat.patching import Patch, answer, ignore, patch, patches
 from lightning_memsize._compat.torch_dispatch import cudnn_check
 from lightning_memsize._compat.transformers_host import accelerator_flags
-from lightning_memsize.gpus import cache_bytes_of, threads_per_multiprocessor
+from lightning_memsize.gpus import l2_cache_bytes_of, threads_per_multiprocessor
 from lightning_memsize.memory.analysis.footprint import context_bytes
 from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.records.trace import EmptyCache
@@ -43,7 +43,7 @@ class Properties:
         self.major, self.minor = gpu.capability
         self.multi_processor_count = gpu.multiprocessors
         self.max_threads_per_multi_processor = threads_per_multiprocessor(gpu)
-        self.L2_cache_size = cache_bytes_of(gpu)
+        self.L2_cache_size = l2_cache_bytes_of(gpu)
         self.warp_size = 32
         self.regs_per_multiprocessor = 65536
         self.max_threads_per_block = 1024

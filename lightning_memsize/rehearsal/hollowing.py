@@ -29,8 +29,8 @@ from lightning_memsize._compat.torch_tensors import (
     swap_contents,
     wrapped_by,
 )
-from lightning_memsize.isolation.device_memory import place_of
-from lightning_memsize.isolation.outside import TRACKERS
+from lightning_memsize.isolation.convenience_patches import TRACKERS
+from lightning_memsize.isolation.device_memory import location_of
 from lightning_memsize.records.trace import Block
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.fake_streams import stand_in_for
@@ -221,7 +221,7 @@ class Hollower:
 
     def _note_if_resident(self, original: torch.Tensor, hollow: torch.Tensor) -> None:
         """Record a tensor that is on the accelerator already, whether it is real or one of a script's hollow ones."""
-        place = place_of(original.untyped_storage())
+        place = location_of(original.untyped_storage())
         target_kind = self._context.target.kind
         is_on_the_accelerator = target_kind != "cpu" and place.device_type == target_kind
         if is_on_the_accelerator:

@@ -11,7 +11,7 @@ from lightning_memsize.records.trace import Alloc, Block
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of, slot_of
-from lightning_memsize.rehearsal.tracing.labels import companions_of
+from lightning_memsize.rehearsal.tracing.labels import attached_tensors
 
 
 def materialise(root: nn.Module, dtypes: Mapping[nn.Parameter, torch.dtype | None] | None = None) -> None:
@@ -62,12 +62,12 @@ def move_to_device(
     # Such a weight was quantized on the host for lack of a GPU. The real run's loader puts it straight on the device.
     for weight in _weights_of_other_libraries(module):
         if not weight.is_floating_point():
-            for tensor in (weight, *companions_of(weight)):
+            for tensor in (weight, *attached_tensors(weight)):
                 ledger.place(tensor)
 
-    device_mode.counts_what_moves = True
+    device_mode.counts_moved_tensors = True
     module.to(context.device)
-    device_mode.counts_what_moves = False
+    device_mode.counts_moved_tensors = False
 
     for weight in _weights_of_other_libraries(module):
         # The weight's class may have answered the move with the tensors that it had.

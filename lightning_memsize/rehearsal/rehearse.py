@@ -11,7 +11,7 @@ import torch
 from lightning_memsize._compat import deepspeed
 from lightning_memsize._compat.torch_tensors import inner_tensors
 from lightning_memsize.isolation.child import ChildFailed
-from lightning_memsize.isolation.device_memory import place_of
+from lightning_memsize.isolation.device_memory import location_of
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
@@ -193,7 +193,7 @@ def _addresses_on_the_gpu(module: torch.nn.Module) -> set[int]:
         if torch.nn.parameter.is_lazy(tensor):
             continue
         for part in inner_tensors(tensor):
-            place = place_of(part.untyped_storage())
+            place = location_of(part.untyped_storage())
             if place.device_type == "cuda":
                 addresses.add(place.address)
     return addresses

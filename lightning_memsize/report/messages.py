@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.records.notes import Note, TriedFix
-from lightning_memsize.report.sentences import sentence, worded
+from lightning_memsize.report.sentences import as_advice, sentence
 from lightning_memsize.report.wording import shortfall
 from lightning_memsize.units import format_bytes
 
@@ -156,14 +156,14 @@ def fp16_assumed(gpu: str) -> str:
     )
 
 
-def hopeless(smallest: Figures) -> str:
+def no_batch_size_fits(smallest: Figures) -> str:
     """Return the error for a run that fits at no batch size. `smallest` is the estimate at the smallest one."""
     if smallest.method == "partial":
         return f"No batch size helps: the weights and their training state do not fit. {shortfall(smallest)}"
     return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
 
 
-def by_hand(obstacle: str, choices: dict[str, BatchChoice], accumulation: int | None) -> str:
+def manual_settings(obstacle: str, choices: dict[str, BatchChoice], accumulation: int | None) -> str:
     """Return the warning that the batch size could not be changed, with the settings for the user to make.
 
     `choices` has the choice for each role. `accumulation` is the Trainer's `accumulate_grad_batches`, or None where
@@ -192,7 +192,7 @@ def _accumulation_setting(accumulation: int | None, factor: int) -> str:
     return f"accumulate_grad_batches={accumulation * factor}"
 
 
-def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
+def best_fix(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
     """Return a sentence with the fix that fits and changes the experiment least, which is empty if no fix fits.
 
     The sentence is for a warning that is read without the report. A fix that only changes batch sizes is preferred.
@@ -205,9 +205,9 @@ def way_out(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
         if not changes_only_batch_sizes:
             continue
         if can_scale:
-            return f'Use {worded(fix).setting}, or pass action="scale".'
-        return f"Use {worded(fix).setting}."
-    return f"It would fit with {worded(fitting[0]).setting}."
+            return f'Use {as_advice(fix).setting}, or pass action="scale".'
+        return f"Use {as_advice(fix).setting}."
+    return f"It would fit with {as_advice(fitting[0]).setting}."
 
 
 def partial_estimate(cause: Note) -> str:

@@ -128,7 +128,7 @@ _LATE_PEAKS = {
     "unfreezing": "The peak comes from epoch {number:,}, when {subject} is unfrozen.",
     "accumulation": "The peak comes from epoch {number:,}, when gradients start to accumulate.",
     "loader": "The peak comes by epoch {number:,}, when the loader has been built again.",
-    "luck": "The step makes a random choice{at}, and this plan is for the worst.",
+    "random_choice": "The step makes a random choice{at}, and this plan is for the worst.",
     "values": "Sizes depend on the values in a batch, and this plan is for the worst that the samples seen make.",
     "end": "The peak comes at the end of each {subject} epoch.",
 }
@@ -321,7 +321,7 @@ def _joined_settings(settings: tuple[Setting, ...], framework: Framework | None)
     return "; ".join(setting_of(setting, framework) for setting in settings)
 
 
-def worded(fix: TriedFix, framework: Framework | None = None) -> Fix:
+def as_advice(fix: TriedFix, framework: Framework | None = None) -> Fix:
     """Return a fix that was tried as an entry of an estimate's advice."""
     title = "Together"
     if len(fix.settings) == 1:

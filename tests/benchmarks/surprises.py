@@ -21,7 +21,7 @@ from tests.benchmarks.surprised_runs import BATCHES, KINDS, Surprise, draw, fewe
 from tests.null_gpu.server import Emulator
 
 # The tests, and the work on the choice of micro-batches, use the seeds below these.
-FIRST_SEED = 500_000
+FIRST_SEED = 600_000
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,34 @@
 """One run of each kind from the benchmark of surprises."""
 
+import lightning.pytorch as pl
 import pytest
 
-from tests.benchmarks import surprises
+from lightning_memsize import MemSizeCallback, is_rehearsing
+from tests.benchmarks import surprised_runs, surprises
 from tests.benchmarks.surprised_runs import draw
+
+
+def first_micro_batches(surprise):
+    """Into how many micro-batches the plan cuts a training batch."""
+
+    class Stop(pl.Callback):
+        def on_fit_start(self, trainer, module):
+            if not is_rehearsing():
+                raise RuntimeError("planned")
+
+    surprised_runs.fit(surprise, callback := MemSizeCallback(action="scale", verbose=False), Stop())
+    return surprise.run.batch_size / callback.estimate.batch_size
 
 
 @pytest.mark.parametrize("seed", [16, 17, 10, 31])
 def test_the_run_finishes_in_few_more_passes_than_the_fewest(emulator, seed):
     result = surprises.judge(emulator, seed)
     assert result.failure is None and result.fewest <= result.passes <= 1.5 * result.fewest
+
+
+def test_a_search_beside_validation_never_ends_below_a_size_that_it_has_seen_fit(emulator):
+    """In this run, training fits beside validation in micro-batches of 12, but by the estimate not in those of 1."""
+    assert emulator.call(first_micro_batches, surprise := draw(500_078), **surprise.run.device) <= 20
 
 
 def test_the_summary_counts_a_run_that_could_have_finished_and_did_not():

@@ -48,7 +48,7 @@ def test_sources_loops_and_checkpoint_counters():
     trainer.fit(module, loader, [DataLoader(dataset(4), 4)] * 2)
     assert lightning_loaders.source_of(lightning_loaders.loop_of(trainer, "fit")) == (loader, None)
     assert lightning_loaders.source_of(lightning_loaders.loop_of(trainer, "test")) == (module, "test_dataloader")
-    assert lightning_loaders.count_turns(lightning_loaders.loop_of(trainer, "validation")) == 2
+    assert lightning_loaders.sequential_loader_count(lightning_loaders.loop_of(trainer, "validation")) == 2
     assert lightning_loaders.gets_distributed_sampler(trainer, loader) is False
     lightning_loaders.detach_combined_loader(trainer.fit_loop).flattened = [None]
     assert trainer.train_dataloader is loader

@@ -38,11 +38,11 @@ def test_what_ddp_is_doing_can_be_read(one_rank):
     module.bias.requires_grad_(False)
     ddp = DistributedDataParallel(module, static_graph=True)
     assert ranks_live.reduced_weights(ddp) == [module.weight]
-    assert ranks_live.is_timing_its_graph(ddp)
+    assert ranks_live.is_first_static_graph_step(ddp)
     inner_forward = getattr(*ranks_live.inner_forward(ddp))
     assert torch.equal(inner_forward(torch.ones(2)), module(torch.ones(2)))
     ddp(torch.ones(2)).sum().backward()
-    assert not ranks_live.is_timing_its_graph(ddp)
+    assert not ranks_live.is_first_static_graph_step(ddp)
     ranks_live.check_reduced(ddp)
 
 

@@ -28,7 +28,7 @@ from lightning.pytorch.utilities.rank_zero import WarningCache
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
-from lightning_memsize.isolation import outside
+from lightning_memsize.isolation import convenience_patches
 from tests.plan.trainer.runs import Net, dataset, memsize_warnings, trainer_with
 
 STEPS, SEEN, SETTINGS, TICKETS = 0, [], SimpleNamespace(nested={"calls": 0}), itertools.count()
@@ -184,7 +184,7 @@ def test_a_consumer_thread_gets_only_the_real_items():
 
 
 def test_waiting_for_another_thread_ends_the_rehearsal(monkeypatch):
-    monkeypatch.setattr(outside, "LONGEST_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(convenience_patches, "LONGEST_WAIT_SECONDS", 0.2)
     stopped(lambda module: is_rehearsing() and queue.Queue().get(), "waits for another thread")
     stopped(lambda module: is_rehearsing() and threading.Event().wait(), "waits for another thread")
 

@@ -10,7 +10,7 @@ from lightning_memsize.isolation import seal
 from lightning_memsize.isolation.channel import answer_and_exit
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.forking import Forked, fork
-from lightning_memsize.isolation.sealed import settle_inner_fork
+from lightning_memsize.isolation.sealed import detach_inner_fork
 from lightning_memsize.records.trace import Stage
 
 NextEvent = Literal["fit", "end", "unknown"]
@@ -36,7 +36,7 @@ class LookAhead:
             child = fork()
         except Forked as forked:
             self.is_in_the_fork = True
-            settle_inner_fork(forked)
+            detach_inner_fork(forked)
             seal.end_access()
             return None
         deadline = time.monotonic() + _LONGEST_SECONDS

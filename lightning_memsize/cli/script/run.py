@@ -24,7 +24,7 @@ from lightning_memsize.cli.script.ranks import ScriptRanks
 from lightning_memsize.cli.script.set_up_mode import SetUpMode
 from lightning_memsize.cli.script.stored_weights import guarded_loading_and_saving
 from lightning_memsize.isolation import seal
-from lightning_memsize.isolation.sealed import settle_inner_fork
+from lightning_memsize.isolation.sealed import detach_inner_fork
 from lightning_memsize.isolation.state import flags
 from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.target import Target
@@ -243,7 +243,7 @@ class ScriptRun:
         ledger = self.mode.context.ledger
         self.rehearsal = OwnLoopRehearsal(fork.start, fork.request, ledger, self.ranks, self._finder.living_optimizers)
         try:
-            settle_inner_fork(fork.forked)
+            detach_inner_fork(fork.forked)
             seal.end_access()
             self.mode.is_off = True
             layers = self._device_layers

@@ -23,7 +23,7 @@ from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.rehearsal.placing import forget_weights
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import FACTORIES, FROM_DATA, DeviceMode, tensor_class_of
-from lightning_memsize.rehearsal.tracing.dynamic import direct_readers
+from lightning_memsize.rehearsal.tracing.dynamic import pointer_reading_kernels
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks, is_hollow
 from lightning_memsize.rehearsal.tracing.recorder import Recorder
 from lightning_memsize.units import MIB
@@ -153,7 +153,9 @@ class SetUpMode(TorchFunctionMode):
         try:
             with ExitStack() as stack:
                 if as_the_gpu:
-                    rules = device_rules(context.target, ignore, self.autocast, direct_readers(context), lambda: False)
+                    rules = device_rules(
+                        context.target, ignore, self.autocast, pointer_reading_kernels(context), lambda: False
+                    )
                     stack.enter_context(rules)
                 stack.enter_context(self._recorder)
                 stack.enter_context(self.device_mode)

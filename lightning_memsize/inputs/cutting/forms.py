@@ -65,7 +65,7 @@ def _sizes_by_possible_form(batch: Any) -> dict[BatchForm, int]:
         candidates = ("listed",)
     sizes: dict[BatchForm, int] = {}
     for form in candidates:
-        size = size_in(batch, form)
+        size = sample_count_in(batch, form)
         if size and can_be_cut(batch, form, size):
             sizes[form] = size
     # Both forms would cut such a batch, but only "listed" measures each sample on its own.
@@ -83,7 +83,7 @@ def _has_list_of_samples(batch: Any, size: int) -> bool:
     return False
 
 
-def size_in(batch: Any, form: BatchForm) -> int | None:
+def sample_count_in(batch: Any, form: BatchForm) -> int | None:
     """Return the number of samples that the batch has if it is of this form."""
     if form == "samples":
         return len(batch) if type(batch) in _LISTS else None
@@ -236,7 +236,7 @@ def rebatch(batch: Any, size: int, new_size: int) -> Any:
         return batch
     rows = [index % size for index in range(new_size)]
     form = form_of(batch, size)
-    if form is not None and size_in(batch, form) == size:
+    if form is not None and sample_count_in(batch, form) == size:
         return take(batch, form, size, rows)
     return rows_of(batch, size, rows)
 

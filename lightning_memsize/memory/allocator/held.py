@@ -21,7 +21,7 @@ def held_blocks(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock
     unmatched_workspace_sizes = _workspace_sizes(trace)
     held = set()
     for segment in segments:
-        for block in segment.pieces:
+        for block in segment.blocks:
             is_free = block.requested_bytes == 0
             if is_free or block.address in trace.counted_addresses:
                 continue
@@ -47,14 +47,14 @@ def events_that_rebuild(segments: Collection[Segment], held: Collection[SegmentB
     events: list[Event] = []
     spacers = []
     for segment in segments:
-        if not any(segment_block in held for segment_block in segment.pieces):
+        if not any(segment_block in held for segment_block in segment.blocks):
             continue
         if segment.is_fixed:
             # Allocating and freeing the segment's whole size caches it, so that its blocks are cut from it.
-            size_bytes = sum(segment_block.size_bytes for segment_block in segment.pieces)
+            size_bytes = sum(segment_block.size_bytes for segment_block in segment.blocks)
             whole_segment = Block(size_bytes, "buffers", stream=segment.stream)
             events += [Alloc(whole_segment), Free(whole_segment)]
-        for segment_block in segment.pieces:
+        for segment_block in segment.blocks:
             block = Block(segment_block.size_bytes, "buffers", name=HELD_BLOCK_NAME, stream=segment.stream)
             if segment_block in held:
                 events.append(Alloc(block))

@@ -156,7 +156,7 @@ def _with_loss_rule(additivity: Additivity, probes: _Probes, job: Job) -> Additi
     caveat = Caveat("tokens", division_lines[0] or step_line)
     if additivity.tokens is not None and _is_mean_over_tokens(loss):
         # Only a batch that is cut inside the step is at hand as a whole, to have its tokens counted.
-        return replace(additivity, loss="tokens", unless_cut=(caveat,))
+        return replace(additivity, loss="tokens", resize_caveats=(caveat,))
     return _with_caveat(additivity, caveat)
 
 
@@ -262,14 +262,14 @@ def _with_state_changes(additivity: Additivity, result: ProbeResult, job: Job) -
     """
     kept = set()
     caveats = list(additivity.caveats)
-    unless_cut = list(additivity.unless_cut)
+    resize_caveats = list(additivity.resize_caveats)
     for name, change in result.state_changes.items():
         caveat = Caveat("state", change.line, name)
         # Putting back a change that only some calls make could lose it.
         is_in_every_call = change.calls == result.calls
         if change.is_batch_independent and is_in_every_call and job.parallelism.keeps_weights_whole:
             kept.add(name)
-            unless_cut.append(caveat)
+            resize_caveats.append(caveat)
         else:
             caveats.append(caveat)
-    return replace(additivity, kept=frozenset(kept), caveats=tuple(caveats), unless_cut=tuple(unless_cut))
+    return replace(additivity, kept=frozenset(kept), caveats=tuple(caveats), resize_caveats=tuple(resize_caveats))

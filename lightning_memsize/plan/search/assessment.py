@@ -11,17 +11,17 @@ from lightning_memsize.plan.search.fixes import fixes_for
 from lightning_memsize.plan.workload import Workload, workload_of_job
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
-from lightning_memsize.report.sentences import nothing_fits, worded
+from lightning_memsize.report.sentences import as_advice, nothing_fits
 from lightning_memsize.result import Estimate
 
-Advice = Literal["always", "if_short", "never"]
+AdviceMode = Literal["always", "if_short", "never"]
 """When to look for fixes. "if_short" does so only for a run that does not fit."""
 
 # A run that fits is told about fragmentation if that takes more than this share of the budget, and less is to spare.
 _NOTABLE_FRAGMENTATION_SHARE = 0.1
 
 
-def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) -> Evaluation:
+def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode) -> Evaluation:
     """Add what takes further estimates: the first batch beside the worst, fragmentation, and the advice.
 
     The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch.
@@ -39,7 +39,7 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: Advice) ->
 
     if is_out_of_time() and evaluation.cause is None:
         evaluation = evaluation.with_notes(messages.CUT_SHORT)
-    return evaluation.grounded()
+    return evaluation.with_final_verdict()
 
 
 def _compared_with_first_batch(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
@@ -109,7 +109,7 @@ def _with_advice(evaluation: Evaluation, workload: Workload | None, *, may_compi
     except Exception as error:
         return _with_last_note(evaluation, f"There is no advice, after {describe(error)}.")
 
-    advice = tuple(worded(fix, job.framework) for fix in fixes.tried)
+    advice = tuple(as_advice(fix, job.framework) for fix in fixes.tried)
     advised = replace(evaluation, estimate=replace(evaluation.estimate, advice=advice), fixes=fixes.tried)
     # A search that ran out of time has not shown that nothing fits.
     if fixes.nothing_fits is None or is_out_of_time():

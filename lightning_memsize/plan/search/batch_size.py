@@ -29,7 +29,7 @@ _OUTSIDE_THE_ALLOCATOR = ("context", "nccl", "checkpoint", "collected")
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     """The outcome of a search."""
 
     size: int | None
@@ -66,7 +66,7 @@ def search(
     start_evaluation: Evaluation,
     phases: Collection[str],
     guess: int | None = None,
-) -> Found:
+) -> SearchResult:
     """Find the largest of the sizes that fits. A size is anything that memory grows with, such as the batch size.
 
     Each rehearsal takes seconds, so the search does not begin by bisecting. It keeps two bounds: the largest size that
@@ -96,7 +96,7 @@ def search(
     if start_evaluation.cause is not None:
         # If even the part that is known does not fit, that is an answer and not a failure.
         failure = None if start_estimate.fits is False else start_evaluation.cause
-        return Found(None, start_estimate, failure)
+        return SearchResult(None, start_estimate, failure)
 
     state = _SearchState(sizes, phases, start, start_estimate)
     while (size := state.next_size(guess)) is not None:
@@ -142,18 +142,18 @@ class _SearchState:
                 return candidates[index]
         return None
 
-    def outcome(self) -> Found:
+    def outcome(self) -> SearchResult:
         """Return the result of the search, once it is over."""
         largest_fitting, _ = self._bounds()
         if largest_fitting is not None:
-            return Found(largest_fitting, self._traced[largest_fitting])
+            return SearchResult(largest_fitting, self._traced[largest_fitting])
 
         smallest_estimate = self._traced[min(self._traced)]
         # A step may refuse a single sample. If no other size has failed, the answer is that nothing fits.
         refuses_one_sample = set(self._failures) == {1} and not is_out_of_time()
         if not self._failures or refuses_one_sample:
-            return Found(None, smallest_estimate)
-        return Found(None, smallest_estimate, self._failures[max(self._failures)])
+            return SearchResult(None, smallest_estimate)
+        return SearchResult(None, smallest_estimate, self._failures[max(self._failures)])
 
     def _bounds(self) -> tuple[int | None, int | None]:
         """Return the largest size that fits, and the next traced size above it. Either is None if there is none."""

@@ -18,7 +18,7 @@ from lightning_memsize._compat.torch_tensors import has_storage, no_torch_functi
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.inputs.cutting.forms import form_of, holds_graphs
 from lightning_memsize.inputs.cutting.joining import counted_tokens, leaves_of
-from lightning_memsize.inputs.cutting.owners import tensors_by_name
+from lightning_memsize.inputs.cutting.module_state import tensors_by_name
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.additivity import Tokens, ValueKey
 from lightning_memsize.records.trace import STEPS

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_memsize._compat.lightning_loaders import declared_batch_size, loop_of
 from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
-from lightning_memsize.micro_batches.loop import LoopState, Observer, Passed
+from lightning_memsize.micro_batches.loop import CompletedBatch, LoopState, Observer
 from lightning_memsize.micro_batches.runner import Runner
 from lightning_memsize.plan.trainer.batch_watch import is_too_large, warning_for
 from lightning_memsize.plan.trainer.outcome import Outcome
@@ -41,7 +41,7 @@ class LiveBatches:
         self._choosers: dict[str, Chooser] = {}
         self._estimate: Estimate | None = None
         self._has_warned_of_batch = False
-        self._uncut_batch: Passed | None = None
+        self._uncut_batch: CompletedBatch | None = None
         """The load of the running batch, if its role has no `LoopState` to report that."""
 
     def install(self) -> None:
@@ -106,7 +106,7 @@ class LiveBatches:
             return
 
         if loop is None:
-            self._uncut_batch = Passed(loads.total)
+            self._uncut_batch = CompletedBatch(loads.total)
         else:
             loop.expect(loads)
         if warning is not None:
@@ -126,7 +126,7 @@ class LiveBatches:
         """Go on without a role's plan, after an error in predicting a batch. Its `LoopState` gets an empty one."""
         del self._choosers[role]
         if role in self._loops:
-            self._loops[role].follow(Chooser(StepPlan(), expected=lambda: None, rehearse=None))
+            self._loops[role].follow(Chooser(StepPlan(), expected_size=lambda: None, rehearse=None))
         self._warn(f"Batches are no longer checked, after {describe(error)}.")
 
     def _warn(self, message: str) -> None:

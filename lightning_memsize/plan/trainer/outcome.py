@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lightning_memsize.plan.estimator import ExplainedEstimate
-from lightning_memsize.plan.search.assessment import Advice
+from lightning_memsize.plan.search.assessment import AdviceMode
 from lightning_memsize.plan.trainer.agreement import Vote
 from lightning_memsize.plan.trainer.planner_results import Plan, Proposal
 from lightning_memsize.plan.trainer.request import PlanRequest
@@ -71,7 +71,7 @@ class Announcer:
         self._has_warned_of_estimate = False
         self._announced_differences: set[str] = set()
 
-    def advice_wanted(self, circumstances: Circumstances) -> Advice:
+    def advice_wanted(self, circumstances: Circumstances) -> AdviceMode:
         """Return when the planner is to work out advice. Advice takes rehearsals, so only a reporting rank gets any."""
         if not circumstances.is_reporting_rank:
             return "never"
@@ -99,7 +99,7 @@ class Announcer:
         notes = [*size_notes, *differences, *circumstances.notes]
         if other_shortfall is not None:
             notes.insert(0, other_shortfall)
-        result = plan.result.with_notes(*notes).grounded()
+        result = plan.result.with_notes(*notes).with_final_verdict()
 
         outcome = Outcome(
             result.estimate,
@@ -172,7 +172,7 @@ class Announcer:
         if choice.cuts or accumulates_more:
             caveats.extend(additivity.caveats)
         if accumulates_more:
-            caveats.extend(additivity.unless_cut)
+            caveats.extend(additivity.resize_caveats)
         if choice.resizes:
             caveats.extend(per_batch_caveats(self._request.trainer, role, choice))
         return caveats
@@ -187,7 +187,7 @@ class Announcer:
     ) -> str | None:
         """Return why the run must not go on, or None if it may. A cause on any rank ends the run on all of them."""
         if proposal.smallest is not None:
-            return messages.hopeless(proposal.smallest)
+            return messages.no_batch_size_fits(proposal.smallest)
         for rank, vote in enumerate(votes):
             if vote.is_hopeless:
                 return f"No batch size helps: not even the smallest fits on rank {rank}."
@@ -210,7 +210,9 @@ class Announcer:
         if is_short:
             sentences.append(shortfall(result.estimate))
         if proposal.obstacle is not None and (is_short or wanted_other_sizes):
-            sentences.append(messages.by_hand(proposal.obstacle, proposal.choices, self._accumulation_in_effect()))
+            sentences.append(
+                messages.manual_settings(proposal.obstacle, proposal.choices, self._accumulation_in_effect())
+            )
         elif is_short:
             sentences.append(self._way_out(result, circumstances))
         if result.cause is not None:
@@ -224,7 +226,7 @@ class Announcer:
         is_too_late_to_suggest = request.options.scales or circumstances.run_has_started
         optimizes_manually = request.stage == "fit" and not request.trainer.lightning_module.automatic_optimization
         can_scale = not (is_too_late_to_suggest or optimizes_manually)
-        return messages.way_out(result.fixes, can_scale=can_scale)
+        return messages.best_fix(result.fixes, can_scale=can_scale)
 
     def _accumulation_in_effect(self) -> int | None:
         """Return the Trainer's `accumulate_grad_batches`, or None where that setting has no effect."""
@@ -248,7 +250,7 @@ def _deserves_warning(note: Note) -> bool:
         return note.is_leak and total_bytes >= _NOTABLE_LEAK_BYTES
     if isinstance(note, Omission):
         # Validation that has yet to start is planned when it does, which is soon enough for a warning.
-        return note.is_evidence and note.kind != "validation_unread"
+        return note.is_missing_memory and note.kind != "validation_unread"
     return False
 
 
@@ -261,5 +263,5 @@ def _may_peak_later(result: ExplainedEstimate) -> bool:
 
 def _is_about_later_steps(note: Note) -> bool:
     if isinstance(note, Omission):
-        return note.is_evidence or note.kind in _OMISSIONS_OF_LATER_STEPS
+        return note.is_missing_memory or note.kind in _OMISSIONS_OF_LATER_STEPS
     return isinstance(note, LatePeak | Growth)

@@ -7,7 +7,7 @@ from functools import cached_property
 from lightning_memsize.isolation.sealed import Sealed
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, ExplainedEstimate
-from lightning_memsize.plan.search.assessment import Advice, assess
+from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.step_plans import peak_of, step_plan
 from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Plan, Proposal
 from lightning_memsize.plan.trainer.proposal import cuts_for, propose, propose_single_samples
@@ -78,7 +78,7 @@ class Planner:
         loader_counts = {role: len(loaders.each) for role, loaders in sizer.workload.loaders.items()}
         return Draft(self.estimate(), self._proposal, sizer.loader_sizes, loader_counts)
 
-    def plan(self, loader_sizes: Choices, advice: Advice) -> Plan:
+    def plan(self, loader_sizes: Choices, advice: AdviceMode) -> Plan:
         """Return the plan of the run with its loaders at these sizes. Call `draft` first."""
         sizer = self._sizer
         choices = self._choices_at(loader_sizes)
@@ -154,7 +154,7 @@ class Planner:
         plans = {}
         for role in sizer.batch_sources:
             plan = step_plan(role, evaluation, other_evaluations, choices.get(role), self._additivity(role))
-            plan = replace(plan, has_the_gpu=self._may_use_whole_gpu)
+            plan = replace(plan, may_use_whole_gpu=self._may_use_whole_gpu)
             if role == sizer.stage:
                 plan = replace(plan, largest=options.max_batch_size)
             plans[role] = plan

@@ -131,6 +131,8 @@ class Preflight:
         """Prepare for a batch, and first plan its role if that is awaited. This runs in every step."""
         if not self._circumstances.run_has_started:
             self._circumstances = replace(self._circumstances, run_has_started=True)
+        if self._scaling is not None and self._scaling.abandoned_roles:
+            self._forget_abandoned_sizes(self._scaling.abandoned_roles)
         if role in self._awaited_roles:
             self._plan_at_first_batch(role, batch)
         live_batches = self._live_batches
@@ -401,6 +403,14 @@ class Preflight:
             self.for_worst_case = True
         self._deliver_to_callback(outcome)
 
+    def _forget_abandoned_sizes(self, roles: list[str]) -> None:
+        """Put these roles back to their requested sizes, so that logs and checkpoints have the sizes in effect."""
+        while roles:
+            role = roles.pop()
+            requested = self.choices[role].requested
+            self.choices = {**self.choices, role: BatchChoice(requested, requested)}
+        self._deliver(Outcome())
+
     def _add_note(self, note: str) -> None:
         """Add a note to every estimate from now on."""
         self._circumstances = replace(self._circumstances, notes=(*self._circumstances.notes, note))
@@ -442,5 +452,5 @@ def _size_of_blocks(target: Target, addresses: frozenset[int]) -> int:
     """Return the total size in bytes of the blocks at these addresses in a live GPU's allocator."""
     total_bytes = 0
     for segment in target.segments:
-        total_bytes += sum(block.size_bytes for block in segment.pieces if block.address in addresses)
+        total_bytes += sum(block.size_bytes for block in segment.blocks if block.address in addresses)
     return total_bytes

@@ -20,7 +20,7 @@ from lightning_memsize._compat.lightning_loaders import (
 from lightning_memsize._compat.lightning_strategies import deepspeed_config
 from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.errors import MemSizeWarning
-from lightning_memsize.inputs.cutting.owners import holders_of, holds_size
+from lightning_memsize.inputs.cutting.module_state import batch_size_holders, holds_size
 from lightning_memsize.inputs.data.resizing import SplitBatches, is_stateful, resized, unresized
 from lightning_memsize.inputs.data.scan import is_map_style
 from lightning_memsize.plan.trainer.changed_settings import change_setting, changed_setting_names, requested_setting
@@ -68,13 +68,17 @@ class Scaling:
         self._stage = stage
         self._new_sizes = {role: choice for role, choice in loader_sizes.items() if choice.resizes}
         """The choice for each role whose loaders are resized."""
+        self.abandoned_roles: list[str] = []
+        """The roles whose loaders could not be resized after all, until the caller has taken them from this list."""
         self._main_choice = loader_sizes.get(stage)
         """The choice for the main loop, which may be its requested size."""
 
         requested_size = None
         if self._main_choice is not None:
             requested_size = self._main_choice.requested
-        self._size_holders = holders_of(requested_size, trainer.lightning_module, getattr(trainer, "datamodule", None))
+        self._size_holders = batch_size_holders(
+            requested_size, trainer.lightning_module, getattr(trainer, "datamodule", None)
+        )
         """The mappings, such as `vars(module)` and its hparams, whose "batch_size" is a size attribute."""
 
         self._patches: list[Patch] = []
@@ -259,6 +263,7 @@ class Scaling:
                 setattr(trainer, name, requested_setting(trainer, name))
 
         choice = self._new_sizes.pop(role)
+        self.abandoned_roles.append(role)
         if role == "fit":
             self._restore_deepspeed_config()
             self._update_deepspeed_engine(choice)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from lightning_memsize.inputs.cutting.owners import holders_of
+from lightning_memsize.inputs.cutting.module_state import batch_size_holders
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.memory.analysis.ceilings import Ceiling
 from lightning_memsize.plan.estimator import Evaluation
-from lightning_memsize.plan.search.batch_size import MOST_SAMPLES, Found, peaks_in, required_at, search
+from lightning_memsize.plan.search.batch_size import MOST_SAMPLES, SearchResult, peaks_in, required_at, search
 from lightning_memsize.plan.trainer.obstacles import obstacle_to_resizing
 from lightning_memsize.plan.trainer.planner_results import Choices, Proposal
 from lightning_memsize.plan.trainer.size_limits import largest_size_for_data, safe_for_batch_norm
@@ -29,7 +29,7 @@ def validation_shares_size(sizer: Sizer) -> bool:
     workload = sizer.workload
     if workload.validation is None or workload.validation.size != workload.batch_size:
         return False
-    return bool(holders_of(workload.batch_size, workload.job.module))
+    return bool(batch_size_holders(workload.batch_size, workload.job.module))
 
 
 class _Searched(NamedTuple):
@@ -37,7 +37,7 @@ class _Searched(NamedTuple):
 
     choices: Choices
     """The sizes of all roles. If no size fits, the searched role has its loader's size."""
-    found: Found
+    found: SearchResult
 
 
 class SizeSearch:
@@ -153,18 +153,25 @@ class SizeSearch:
         if validation.found.size is None:
             return validation
 
-        return self._search_main(validation.choices, first_size=step_size)
+        # Fragmentation does not fall steadily with the size, so a search could pass over the size that is known to fit.
+        fitting_size = validation.choices[self._stage].step_size
+        return self._search_main(validation.choices, first_size=step_size, least_size=fitting_size)
 
     # The search for one role.
 
     def _search_main(
-        self, other_choices: Choices, *, with_validation: bool = True, first_size: int | None = None
+        self,
+        other_choices: Choices,
+        *,
+        with_validation: bool = True,
+        first_size: int | None = None,
+        least_size: int = 1,
     ) -> _Searched:
         """Search the main loop's step size, with validation as `other_choices` has it.
 
         The search starts at `first_size`, which by default is the loader's size or the largest allowed below that.
         """
-        step_sizes = self._main_step_sizes()
+        step_sizes = [size for size in self._main_step_sizes() if size >= least_size]
         loader_size = self._loader_sizes[self._stage].batch_size
         if first_size is None:
             first_size = min(loader_size, step_sizes[-1])

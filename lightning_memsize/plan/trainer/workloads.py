@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_memsize._compat.lightning_loaders import count_turns, declared_batch_size, loop_of
+from lightning_memsize._compat.lightning_loaders import declared_batch_size, loop_of, sequential_loader_count
 from lightning_memsize.inputs.batches import batch_size_of
-from lightning_memsize.inputs.cutting.forms import form_of, size_in
+from lightning_memsize.inputs.cutting.forms import form_of, sample_count_in
 from lightning_memsize.inputs.data.loader_profile import profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.trainer_settings import loop_settings_of
@@ -122,7 +122,7 @@ class WorkloadReader:
         if role == "fit":
             return (batch,)
         loop = loop_of(self.request.trainer, role)
-        return (batch,) * count_turns(loop)
+        return (batch,) * sequential_loader_count(loop)
 
     def _batch_size_of(self, role: str, batch: Any) -> int | None:
         """Return the number of samples in a real batch, using the size that the role's loaders declare as a hint."""
@@ -130,4 +130,4 @@ class WorkloadReader:
         form = form_of(batch, declared_batch_size(loop))
         if form is None:
             return batch_size_of(batch)
-        return size_in(batch, form)
+        return sample_count_in(batch, form)

@@ -111,9 +111,9 @@ SubstituteRule = Callable[..., Any]
 SCRATCH: dict[tuple[str, str], ScratchRule] = {}
 OUTPUTS: dict[tuple[str, str], OutputRule] = {}
 COMPOSITES: dict[tuple[str, str], CompositeRule] = {}
-SPELLED: dict[tuple[str, str], CompositeRule] = {}
+DECOMPOSITIONS: dict[tuple[str, str], CompositeRule] = {}
 """The rules that `decomposition` registers."""
-WRITTEN_OUT: dict[tuple[str, str], SubstituteRule] = {}
+SUBSTITUTES: dict[tuple[str, str], SubstituteRule] = {}
 """The rules that `substitute` registers, and those that users give to `describe_op`."""
 
 _Rule = TypeVar("_Rule")
@@ -135,7 +135,7 @@ def decomposition(device_kind: str, *names: str) -> Callable[[CompositeRule], Co
     Every meta tensor that the rule makes counts for as long as it lives, and every op that it calls brings its own
     rules. `proceed()` makes the outputs, by the op's `outputs` and `scratch` rules.
     """
-    return _register(SPELLED, device_kind, names)
+    return _register(DECOMPOSITIONS, device_kind, names)
 
 
 def composite(device_kind: str, *names: str) -> Callable[[CompositeRule], CompositeRule]:
@@ -148,7 +148,7 @@ def substitute(device_kind: str, *names: str) -> Callable[[SubstituteRule], Subs
 
     Unlike a decomposition, a substitute runs at every call, on hollow tensors, so its results can have values.
     """
-    return _register(WRITTEN_OUT, device_kind, names)
+    return _register(SUBSTITUTES, device_kind, names)
 
 
 def _register(

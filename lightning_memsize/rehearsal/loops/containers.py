@@ -21,7 +21,7 @@ _DEEPEST = 3
 _NOT_SEARCHED = ("Trainer", "Dataset", "DataLoader", "module", "Logger", "Queue", "Thread")
 
 
-def squash(events: list[Event], since: int) -> None:
+def keep_net_effect(events: list[Event], since: int) -> None:
     """Replace the events from the position `since` on by their net effect."""
     # A tensor may die meanwhile and append its Free, which must not be lost. So the end is fixed first.
     end = len(events)

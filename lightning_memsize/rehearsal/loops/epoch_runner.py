@@ -137,7 +137,7 @@ class EpochRunner:
         random_choices = self._steps.random_choices
         if not random_choices.has_drawn:
             return
-        reason = LatePeak("luck", subject=random_choices.first_line or "")
+        reason = LatePeak("random_choice", subject=random_choices.first_line or "")
         with random_choices.lowest():
             if self._try_step(rehearsed, point, reason, self._template):
                 self._variation = reason

@@ -18,7 +18,7 @@ from lightning_memsize.rehearsal.growth import (
     kind_of,
     stand_in_for,
 )
-from lightning_memsize.rehearsal.loops.containers import GrowingContainer, squash
+from lightning_memsize.rehearsal.loops.containers import GrowingContainer, keep_net_effect
 from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.units import MIB
 
@@ -223,7 +223,7 @@ class GrowthTracker:
         growing_batches = self._find_limit(batches, run_after, periods)
         for container in self._per_batch.containers:
             container.fill(max(growing_batches - batches_to_come, 1))
-        squash(self._events, since)
+        keep_net_effect(self._events, since)
         if growing_batches < min(batches, _FEWEST_GROWING_BATCHES):
             self._forget_measurement()
             return False

@@ -16,7 +16,7 @@ from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.notes import Omission, describe
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
+from lightning_memsize.rehearsal.loops.plots_and_profilers import no_plots_or_profilers
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.source_lines import failing_line
 from lightning_memsize.units import MIB
@@ -197,7 +197,7 @@ class HookRunner:
         context.in_hook = True
         context.evaluator.largest_bytes = _LARGEST_COMPUTED_BYTES
         try:
-            with no_instruments():
+            with no_plots_or_profilers():
                 hook(*args)
         except BaseException as error:
             if type(error) is CutOff:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_memsize.records.job import LoopSettings
 from lightning_memsize.records.trace import MAIN_PHASES, Section
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns
-from lightning_memsize.rehearsal.loops.containers import squash
+from lightning_memsize.rehearsal.loops.containers import keep_net_effect
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
 from lightning_memsize.rehearsal.loops.loop_end import end_loop
 from lightning_memsize.rehearsal.loops.step_runner import StepRunner
@@ -130,7 +130,7 @@ class InferenceRunner:
         with self.tracker.measuring():
             loader_starts = run_batch(1)
         loop_length = self._combined_length(lengths, loader_starts)
-        squash(self._events, since)
+        keep_net_effect(self._events, since)
         if not all(loader.length for loader in self._loaders):
             self.tracker.note_unknown_length(loop_length)
         elif self.tracker.extrapolate(loop_length, passes, batches_to_come=1, run_batch=run_batch):

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_memsize.inputs.batches import tensor_bytes
-from lightning_memsize.inputs.cutting.forms import form_of, sample_sizes, size_in, take
+from lightning_memsize.inputs.cutting.forms import form_of, sample_count_in, sample_sizes, take
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.choice import BatchChoice, even_edges
 from lightning_memsize.records.step_plan import SampleSizes, StepInputs
@@ -15,7 +15,7 @@ _MOST_REHEARSED_MICRO_BATCHES = 3
 def inputs_of(batch: Any, expected_size: int | None) -> StepInputs:
     """Describe a batch that runs whole. `expected_size` is the loader's batch size, if that is known."""
     form = form_of(batch, expected_size)
-    batch_size = None if form is None else size_in(batch, form)
+    batch_size = None if form is None else sample_count_in(batch, form)
     samples = sample_sizes(batch, form, batch_size)
     return StepInputs(form, (samples,), tensor_bytes(batch))
 
@@ -25,7 +25,7 @@ class MicroBatches:
 
     def __init__(self, batch: Any, cut: BatchChoice) -> None:
         form = form_of(batch, cut.batch_size)
-        batch_size = None if form is None else size_in(batch, form)
+        batch_size = None if form is None else sample_count_in(batch, form)
         if form is None or not batch_size:
             raise Untraceable("not every tensor in its batch has the samples in its first dimension")
         self._batch = batch

@@ -21,7 +21,7 @@ _DRAWING_FUNCTIONS = {
 }
 
 
-def no_instruments() -> AbstractContextManager[None]:
+def no_plots_or_profilers() -> AbstractContextManager[None]:
     """Return a context in which plotting raises LeavesTheDevice, and starting a profiler is refused."""
     refuse_profiler = refuse("starts a profiler")
     replacements: dict[tuple[Any, str], Callable[..., Any]] = {
@@ -33,7 +33,7 @@ def no_instruments() -> AbstractContextManager[None]:
         if module_name in sys.modules:
             for function_name in function_names:
                 replacements[sys.modules[module_name], function_name] = _stop_drawing
-    return patches(Effect.NO_INSTRUMENTS, replacements)
+    return patches(Effect.NO_PLOTS_OR_PROFILERS, replacements)
 
 
 def _stop_drawing(*args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
 from lightning_memsize.inputs.batches import batch_size_of, map_arrays, on_host, rows_of, stretched, tensors_in
 from lightning_memsize.inputs.cutting.joining import Joiner
-from lightning_memsize.inputs.cutting.owners import sized_for
+from lightning_memsize.inputs.cutting.module_state import with_batch_size
 from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.isolation.watchdog import Watchdog
@@ -133,7 +133,7 @@ class StepRunner:
         if self.hooks.exist(*names):
             self.labels.start(phase)
             self.hooks.call_all(*names)
-            self.labels.take_stock()
+            self.labels.label_module()
 
     # Making batches.
 
@@ -219,7 +219,7 @@ class StepRunner:
 
         def run(position: int) -> Any:
             size = micro_batches.sizes[position]
-            with self.labels.step(), sized_for(size, micro_batches.batch_size, self.trainer):
+            with self.labels.step(), with_batch_size(size, micro_batches.batch_size, self.trainer):
                 return step(micro_batches.take(position))
 
         heaviest, *also_heavy = micro_batches.heaviest
@@ -414,7 +414,7 @@ class StepRunner:
             # Inference mode frees nothing sooner than this, and hides what composite ops are made of.
             with torch.no_grad():
                 yield
-            self.labels.take_stock()
+            self.labels.label_module()
         finally:
             self.trainer.training = True
             for module, was_training in training_modes:

@@ -99,7 +99,7 @@ class DeviceMode(TorchFunctionMode):
         super().__init__()
         self._context = context
         self._device = context.device
-        self.counts_what_moves = False
+        self.counts_moved_tensors = False
         """On a CPU target, count a tensor from the moment that it is "moved", though that copies nothing."""
         self.default_device: torch.device | None = None
         """If set, the device of tensors that are made without one, whatever torch's own default is."""
@@ -184,7 +184,7 @@ class DeviceMode(TorchFunctionMode):
 
         return patch(Effect.HOLLOW_WRAPPERS, *wrapper_maker(), make_wrapper)
 
-    def unnoticed(self) -> AbstractContextManager[object]:
+    def hidden_from_fast_paths(self) -> AbstractContextManager[object]:
         """Hide this mode from transformer layers, which leave their fused inference path if they see any mode."""
 
         def has_torch_function(original: Function, arguments: Any) -> bool:
@@ -318,7 +318,7 @@ class DeviceMode(TorchFunctionMode):
             return tensor
 
         if to_target and self._device.type == "cpu":
-            if self.counts_what_moves:
+            if self.counts_moved_tensors:
                 context.ledger.place(tensor)
             return Tensor.to(tensor, **options) if options else tensor
 

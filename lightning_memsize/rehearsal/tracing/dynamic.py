@@ -265,7 +265,7 @@ def _guess_equality(context: TraceContext, info: OpInfo, left: torch.Tensor, rig
     return context.evaluator.thresholds_pass
 
 
-def direct_readers(context: TraceContext) -> dict[Op, Callable[..., Any]]:
+def pointer_reading_kernels(context: TraceContext) -> dict[Op, Callable[..., Any]]:
     """Return kernels, for `kernels.device_rules`, for the ops that read an argument through a pointer.
 
     Each kernel hands its op real tensors for those arguments, since a hollow one would read as zeros.

@@ -9,7 +9,7 @@ import torch
 
 from lightning_memsize._compat.torch_dispatch import Op, has_python_kernel, run_python_kernel, tree_leaves
 from lightning_memsize._compat.torch_tensors import no_torch_function, torch_function_state
-from lightning_memsize.rehearsal.kernels.registry import WRITTEN_OUT
+from lightning_memsize.rehearsal.kernels.registry import SUBSTITUTES
 from lightning_memsize.rehearsal.kernels.unknown import is_unknown
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import forget_blanks
@@ -73,7 +73,7 @@ class ForeignOps:
         Returns NotImplemented if there is neither, or the kernel fails. Only the op's outputs can be worked out then.
         """
         context = self._context
-        if rule := WRITTEN_OUT.get((context.target.kind, info.name)):
+        if rule := SUBSTITUTES.get((context.target.kind, info.name)):
             return trace_in_place_of_kernel(context, rule, args, kwargs)
 
         if info not in self._python_kernels:

@@ -47,7 +47,7 @@ _JAGGED_SIZE = -1
 _ROOT_NAME = ""
 
 
-def companions_of(weight: torch.Tensor) -> list[torch.Tensor]:
+def attached_tensors(weight: torch.Tensor) -> list[torch.Tensor]:
     """Return the tensors in the attributes of a weight of another class, such as the scales of a quantized one."""
     if type(weight) is torch.nn.Parameter:
         return []
@@ -137,7 +137,7 @@ class Labels:
                 module = root.get_submodule(name)
                 module.register_forward_pre_hook(torch.compiler.disable(self._enter_module))
                 module.register_forward_hook(torch.compiler.disable(self._exit_module), always_call=True)
-        self.take_stock()
+        self.label_module()
 
     # Phases.
 
@@ -162,7 +162,7 @@ class Labels:
         outer_module = self._ledger.module
         # `autograd.grad` inside a loss, as for a gradient penalty, accumulates nothing and is part of forward.
         if not is_nested and kwargs.get("accumulate_grad"):
-            self.take_stock()
+            self.label_module()
             self.backward_passes += 1
             self.start("backward")
         context.in_backward = True
@@ -257,7 +257,7 @@ class Labels:
 
     # Weights, buffers, gradients and optimizer state.
 
-    def take_stock(self) -> None:
+    def label_module(self) -> None:
         """Record the root's modules and weights in the trace, and label the blocks of its weights and buffers.
 
         This is done repeatedly, because lazy modules and hooks add to them.
@@ -267,7 +267,7 @@ class Labels:
             for name, buffer in self._root.named_buffers():
                 _label(buffer, "buffers", name)
             for name, weight in self._root.named_parameters():
-                for tensor in (weight, *companions_of(weight)):
+                for tensor in (weight, *attached_tensors(weight)):
                     _label(tensor, "parameters", name)
                 if not torch.nn.parameter.is_lazy(weight):
                     self._register_weight(name, weight, tuple(owners_by_weight[id(weight)]))

@@ -13,10 +13,10 @@ from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.rehearsal.kernels import bind
 from lightning_memsize.rehearsal.kernels.registry import (
+    DECOMPOSITIONS,
     OUTPUTS,
     POINTWISE,
     SCRATCH,
-    SPELLED,
     CompositeRule,
     OpCall,
     Output,
@@ -190,7 +190,7 @@ class OpPlanner:
         if not decompose:
             return _Rules(scratch, outputs, decomposition=None, portable_key=None)
 
-        decomposition = SPELLED.get((kind, info.name))
+        decomposition = DECOMPOSITIONS.get((kind, info.name))
         has_rule = scratch or outputs or decomposition
         if has_rule or kind != "cuda":
             return _Rules(scratch, outputs, decomposition, portable_key=None)

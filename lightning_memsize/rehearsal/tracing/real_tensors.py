@@ -3,7 +3,7 @@
 import torch
 
 from lightning_memsize._compat.torch_tensors import view_base
-from lightning_memsize.isolation.device_memory import place_of
+from lightning_memsize.isolation.device_memory import location_of
 from lightning_memsize.records.target import Target
 from lightning_memsize.rehearsal.tracing.deferred import RealData
 from lightning_memsize.rehearsal.tracing.hollow import Ledger, Slot
@@ -28,14 +28,14 @@ class RealTensors:
         if id(storage) not in self._slots:
             value = None if _is_like_a_weight(tensor) else RealData(storage)
             slot = Slot(self._ledger.events, value)
-            slot.on_target = place_of(storage).device_type == self._target.kind
+            slot.on_target = location_of(storage).device_type == self._target.kind
             self._slots[id(storage)] = (storage, slot)
         _, slot = self._slots[id(storage)]
         return slot
 
     def addresses(self) -> set[int]:
         """Return the addresses of the storages on the target device that the step has reached."""
-        return {place_of(storage).address for storage, slot in self._slots.values() if slot.on_target}
+        return {location_of(storage).address for storage, slot in self._slots.values() if slot.on_target}
 
     def forget(self) -> None:
         """Let go of every storage, and of what was remembered about it."""

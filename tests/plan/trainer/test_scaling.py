@@ -372,9 +372,10 @@ def test_accumulation_goes_back_when_the_real_loader_cannot_be_resized():
             self.real_process = os.getpid()
 
     with memsize_warnings() as warned:
-        module, trainer = run(lambda: (Net(), TwoFaced()), scaler(64, "maximize"), limit_train_batches=1)
+        module, trainer = run(lambda: (Net(), TwoFaced()), callback := scaler(64, "maximize"), limit_train_batches=1)
     assert (module.sizes, trainer.accumulate_grad_batches, trainer.datamodule.batch_size) == ([32], 1, 32)
     assert any("goes back to 32" in text for text in warned)
+    assert callback.state_dict()["batch_size"] == 32
 
 
 def test_a_loader_that_is_reloaded_at_another_size_keeps_the_proportion():

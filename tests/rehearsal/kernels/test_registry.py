@@ -9,9 +9,16 @@ import torch
 
 import lightning_memsize.rehearsal.kernels  # noqa: F401
 from lightning_memsize._compat.torch_dispatch import aten_op
-from lightning_memsize.rehearsal.kernels.registry import COMPOSITES, OUTPUTS, POINTWISE, SCRATCH, SPELLED, scratch
+from lightning_memsize.rehearsal.kernels.registry import (
+    COMPOSITES,
+    DECOMPOSITIONS,
+    OUTPUTS,
+    POINTWISE,
+    SCRATCH,
+    scratch,
+)
 
-TABLES = (SCRATCH, OUTPUTS, COMPOSITES, SPELLED)
+TABLES = (SCRATCH, OUTPUTS, COMPOSITES, DECOMPOSITIONS)
 
 
 def qualified(name):

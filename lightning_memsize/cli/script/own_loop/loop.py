@@ -29,11 +29,11 @@ from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.schedule import EpochProfile
 from lightning_memsize.records.trace import SETUP, Section, Step, Trace
-from lightning_memsize.rehearsal.attempt import concluded, machinery
+from lightning_memsize.rehearsal.attempt import attempt_result_of, tracing_installed
 from lightning_memsize.rehearsal.compiling import fresh_compiler
 from lightning_memsize.rehearsal.loops.epoch_planner import LBFGS
 from lightning_memsize.rehearsal.loops.hooks import cause_of, needs_tracing
-from lightning_memsize.rehearsal.loops.plots_and_profilers import no_instruments
+from lightning_memsize.rehearsal.loops.plots_and_profilers import no_plots_or_profilers
 from lightning_memsize.rehearsal.loops.step_runner import hold_training_state
 from lightning_memsize.rehearsal.options import AttemptResult
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
@@ -130,7 +130,7 @@ class OwnLoopRehearsal:
         if attempt_options.compiles:
             stack.enter_context(fresh_compiler())
         parts = stack.enter_context(
-            machinery(job, self._trace, self._context, self._watchdog, compiles=attempt_options.compiles)
+            tracing_installed(job, self._trace, self._context, self._watchdog, compiles=attempt_options.compiles)
         )
         self._labels = parts.labels
         self._labels.phase = SETUP
@@ -155,7 +155,7 @@ class OwnLoopRehearsal:
         with suppress(Exception):
             hold_training_state(self._labels, self._start.root, optimizers)
         self._trace.events = list(self._ledger.events)
-        self._answer(concluded(self._trace, self._context))
+        self._answer(attempt_result_of(self._trace, self._context))
 
     def _observe_module_call(self, module: torch.nn.Module, args: Any) -> None:
         """In the probe, note the autocast and the batch size with which the first steps call their modules."""
@@ -342,7 +342,7 @@ class OwnLoopRehearsal:
         """Take the latest cycle for the one that a long run repeats, and prepare for what follows the first steps."""
         self._cycles.steady_index = len(self._cycles.completed) - 1
         self._findings.prefetches = self._cycles.has_prefetched()
-        self._stack.enter_context(no_instruments())
+        self._stack.enter_context(no_plots_or_profilers())
         at_end_of_loop(self._end_at_loop_exit)
         if not self._passes.training:
             # Without a loader that can run out, there is no way to bring the script to its validation.
@@ -369,7 +369,7 @@ class OwnLoopRehearsal:
         """
         if error is None:
             if self._findings.outcome != "trains" or self._is_trying_unreached_loader:
-                self._answer(concluded(self._trace, self._context, Untraceable("it never ran backward")))
+                self._answer(attempt_result_of(self._trace, self._context, Untraceable("it never ran backward")))
         elif len(self._cycles.completed) < 2 or self._is_trying_unreached_loader:
             self._fail(error)
         elif not isinstance(error, LeavesTheDevice):
@@ -383,7 +383,7 @@ class OwnLoopRehearsal:
             findings.outcome = "trains"
             if not findings.training_loaders and self._passes.unsettled:
                 findings.training_loaders = [self._passes.unsettled[0].key]
-        self._answer(concluded(self._trace, self._context, error))
+        self._answer(attempt_result_of(self._trace, self._context, error))
 
     def _note_later_error(self, error: BaseException) -> None:
         may_hide_memory = self._passes.has_barely_begun_an_evaluation() or needs_tracing(error, self._context)
@@ -396,8 +396,8 @@ class OwnLoopRehearsal:
             self._complete_trace(loop_is_over)
         except Exception as error:
             # The script must not get to catch an error of ours.
-            self._answer(concluded(self._trace, self._context, error))
-        self._answer(concluded(self._trace, self._context))
+            self._answer(attempt_result_of(self._trace, self._context, error))
+        self._answer(attempt_result_of(self._trace, self._context))
 
     def _complete_trace(self, loop_is_over: bool) -> None:
         """Write the marked events and what the loop has shown into the trace and the findings."""

@@ -15,9 +15,9 @@ from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
-from lightning_memsize.rehearsal.attempt import Parts
+from lightning_memsize.rehearsal.attempt import TracingParts
 from lightning_memsize.rehearsal.edits import edit_module, edit_optimizer
-from lightning_memsize.rehearsal.loops.containers import squash
+from lightning_memsize.rehearsal.loops.containers import keep_net_effect
 from lightning_memsize.rehearsal.placing import forget_weights, materialise
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.tracing.context import TraceContext
@@ -28,7 +28,7 @@ _OPENING_EVENTS = 2
 
 
 def prepare(
-    start: LoopStart, job: Job, optimizers: list[Any], trace: Trace, context: TraceContext, parts: Parts
+    start: LoopStart, job: Job, optimizers: list[Any], trace: Trace, context: TraceContext, parts: TracingParts
 ) -> None:
     """Change the paused script's objects into what they would be if the script had been written for this job."""
     root = start.root
@@ -50,7 +50,7 @@ def prepare(
             parts.device_mode.default_device = context.device
     if changes_weights:
         # The real run would not have had these weights on the device as they were.
-        squash(context.ledger.events, _OPENING_EVENTS)
+        keep_net_effect(context.ledger.events, _OPENING_EVENTS)
 
     trace.units = vars(root).get(UNITS)
     if trace.units and len(start.models) > 1:

@@ -16,7 +16,7 @@ _MAX_DEPTH = 32
 _LEFT_OUT_OF_NAMES = ("_modules", "_parameters", "_buffers", "_orig_mod")
 
 
-def holders_of(size: int | None, *owners: Any) -> list[MutableMapping[str, Any]]:
+def batch_size_holders(size: int | None, *owners: Any) -> list[MutableMapping[str, Any]]:
     """Return the attribute dicts and hparams in which `batch_size` has this value.
 
     Each owner is a module, a DataModule or None.
@@ -37,9 +37,9 @@ def holds_size(place: MutableMapping[str, Any], size: int | None) -> bool:
 
 
 @contextmanager
-def sized_for(size: int, whole: int, trainer: Any) -> Iterator[None]:
+def with_batch_size(size: int, whole: int, trainer: Any) -> Iterator[None]:
     """Set each `batch_size` that equals `whole` to a micro-batch's `size` for a while, since a step may read it."""
-    holders = holders_of(whole, trainer.lightning_module, trainer.datamodule)
+    holders = batch_size_holders(whole, trainer.lightning_module, trainer.datamodule)
     for holder in holders:
         holder["batch_size"] = size
     try:
