@@ -54,6 +54,21 @@ Evidence: a judgement. The rest is for what no estimate sees, such as each worke
 
 # Fragmentation. All of these are checked by the 200 seeds of `verdicts`.
 
+CLOSE_VERDICT_RATIO = 1.25
+"""A verdict is close, and gets more replays, if the run's memory is within this ratio of the room.
+
+Evidence: a judgement between time and certainty, as are the three counts of replays.
+"""
+
+RANDOM_REPLAYS = 6
+"""How many orders of random batches are replayed."""
+
+RANDOM_REPLAYS_IF_CLOSE = 24
+"""How many orders of random batches are replayed for a close verdict."""
+
+REPLAYS_WITH_UNTRACED_TENSORS = 12
+"""How often each variant of a run with equal batches is replayed with untraced tensors, for a close verdict."""
+
 FRAGMENTATION_DEVIATIONS = 4
 """How many standard deviations are added to the mean need of the replays with random batches.
 
@@ -71,6 +86,24 @@ UNTRACED_TENSOR_BYTES = (MIB, 16 * MIB)
 """The smallest and the largest size of such a tensor."""
 
 # What a rehearsal cannot see.
+
+CHANCE_OF_A_LARGER_BATCH = 0.1
+"""The chance, by Chernoff's bound, that any batch of concatenated samples in a whole run is larger than planned.
+
+Evidence: a judgement. The bound is loose, so the true chance is several times lower. Check: none.
+"""
+
+SORTED_DATA_CORRELATION = 0.3
+"""A dataset is taken to be sorted if the sizes of neighbouring samples are correlated more than this.
+
+Evidence: a judgement. Check: none.
+"""
+
+EPOCHS_BEFORE_AN_EARLY_STOP = 2
+"""A run that may stop early is not counted as having leaked for more epochs than this.
+
+Evidence: a judgement, which keeps Lightning's default of 1,000 epochs from deciding a verdict. Check: none.
+"""
 
 GUESSED_LENGTH_DIVISOR = 20
 """A tensor whose length depends on placeholder values counts as larger by its size over this number.
@@ -118,6 +151,12 @@ CLOSE_LOADS_RATIO = 1.1
 
 CLEARLY_BELOW_SHARE = 0.97
 """A load that the plan has ruled out also rules out those down to this share of it, as of a slightly shorter batch."""
+
+WORTH_EMPTYING_RATIO = 1.1
+"""Emptying the cache waits for the device, so it is done only where it divides the forward passes by more than this."""
+
+TRUSTED_EXTRAPOLATION_RATIO = 1.25
+"""The model of a step's peak is trusted this many times beyond the sizes that it was fitted to."""
 
 NOTABLE_FRAGMENTED_SHARE = 0.1
 """The share of the GPU that must be lost in gaps beside long-lived tensors before those are moved to close the gaps."""

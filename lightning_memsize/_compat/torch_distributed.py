@@ -15,6 +15,8 @@ from lightning_memsize._compat.objects import closure_cells
 from lightning_memsize._compat.patching import Patch, ignore, patch
 
 # The methods of ProcessGroup that torch.distributed's functions end in. Each release from 2.6 to 2.14 has a subset.
+# collectives.py fills the outputs of GATHERS with copies of the input, and leaves those of the others unchanged. The
+# deprecated `allgather_coalesced` is among the others, since it nests its outputs by rank first.
 GATHERS = (
     "allgather",
     "_allgather_base",

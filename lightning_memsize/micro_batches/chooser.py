@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from lightning_memsize.calibration import CLEARLY_BELOW_SHARE
+from lightning_memsize.calibration import CLEARLY_BELOW_SHARE, WORTH_EMPTYING_RATIO
 from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_count_in, sample_sizes
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory
@@ -18,8 +18,6 @@ from lightning_memsize.records.step_plan import BatchForm, RehearsedPeak, Sample
 # A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
 _MOST_REHEARSALS = 6
 _SHAPES_REMEMBERED = 256
-# Emptying the cache waits for the device, so it is done only where it divides the forward passes by more than this.
-_WORTH_EMPTYING_RATIO = 1.1
 # The GPU counts as having more memory than before once it has this many times as much.
 _MORE_MEMORY_RATIO = 1.05
 
@@ -243,6 +241,7 @@ class Chooser:
         """Return the micro-batches that a batch starts with. Ask once for each batch, since trials are counted.
 
         Only a batch that `may_fail` goes to the very limit of the GPU, with the cache emptied for each micro-batch.
+        That is a training batch on a rank that can recover alone.
         """
         if self.fits_whole(loads) and self.plan.largest is None:
             return Cuts([loads.whole])
@@ -254,14 +253,17 @@ class Chooser:
         ranges_if_emptied = self._split_new_batch(
             loads, self.limit.with_empty_cache, self._failure_limit_with_empty_cache
         )
-        if len(ranges_if_emptied) * _WORTH_EMPTYING_RATIO < len(ranges):
+        if len(ranges_if_emptied) * WORTH_EMPTYING_RATIO < len(ranges):
             return Cuts(ranges_if_emptied, needs_empty_cache=True)
         # Gradients that were allocated in large blocks leave less memory than was planned, until they are made anew.
         is_fragmented = len(ranges_if_emptied) > len(ranges)
         return Cuts(ranges, needs_empty_cache=is_fragmented)
 
     def cut_again(self, loads: Loads, samples: SampleRange, *, is_emptied: bool) -> list[SampleRange]:
-        """Return new micro-batches for some samples of a batch in which a micro-batch has failed. None is a trial."""
+        """Return new micro-batches for some samples of a batch in which a micro-batch has failed.
+
+        They never count as a trial of a `FailureLimit`.
+        """
         if is_emptied:
             limit = min(self.limit.with_empty_cache, self._failure_limit_with_empty_cache.value)
         else:

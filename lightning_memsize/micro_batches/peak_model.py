@@ -11,6 +11,7 @@ from itertools import combinations, combinations_with_replacement
 
 import numpy as np
 
+from lightning_memsize.calibration import TRUSTED_EXTRAPOLATION_RATIO
 from lightning_memsize.records.step_plan import RehearsedPeak, SampleSize
 
 Term = tuple[int, ...]
@@ -22,8 +23,6 @@ _MOST_TERMS = 3
 # A model with fewer terms is preferred while it misses no peak by more than this share of the highest.
 _TOLERATED_ERROR = 0.005
 _SIZES_REMEMBERED = 4096
-# A polynomial is trusted this many times beyond the sizes that it was fitted to.
-_TRUSTED_RATIO = 1.25
 
 
 class PeakModel:
@@ -93,9 +92,9 @@ class PeakModel:
     def _is_near_rehearsed_sizes(self, size: SampleSize) -> bool:
         for position, elements in enumerate(size):
             # Nothing is known of how the cost grows with a tensor whose size has never varied.
-            trusted_growth = _TRUSTED_RATIO if position in self._varied else 1
+            trusted_growth = TRUSTED_EXTRAPOLATION_RATIO if position in self._varied else 1
             is_larger = elements > self._highest[position] * trusted_growth
-            is_smaller = max(elements, 1) * _TRUSTED_RATIO < self._lowest[position]
+            is_smaller = max(elements, 1) * TRUSTED_EXTRAPOLATION_RATIO < self._lowest[position]
             if is_larger or is_smaller:
                 return False
         return True

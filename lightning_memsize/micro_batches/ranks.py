@@ -160,7 +160,10 @@ class RankGroup:
 
     @contextmanager
     def bypassing_ddp(self) -> Iterator[None]:
-        """Make DDP call the module and do nothing else inside the block."""
+        """Make DDP call the module and do nothing else inside the block.
+
+        This is for completing gradients after DDP has begun to reduce, and for the first step of a static graph.
+        """
         assert self.ddp is not None
         ddp, inner_name = ranks_live.inner_forward(self.ddp)
 

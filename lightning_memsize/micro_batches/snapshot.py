@@ -183,7 +183,7 @@ class Snapshot:
     # Putting back.
 
     def restore(self) -> None:
-        """Put back everything that was saved."""
+        """Put back everything that was saved, as after a recomputation. A failed attempt takes `undo` instead."""
         _refill(vars(self._index.root), self._root_attributes)
         self._restore_contents()
 

@@ -17,7 +17,10 @@ SANITY_CHECK = "sanity_check"
 CHECKPOINT_SAVE = "checkpoint_save"
 CHECKPOINT_RESTORE = "checkpoint_restore"
 MOST_COUNTED_STEPS = 20
-"""The number of optimizer steps at which `PhaseTracker` stops counting them."""
+"""The number of optimizer steps at which `PhaseTracker` stops counting them.
+
+That is enough to reach the steady state after the steps that a GradScaler skips at first.
+"""
 
 _BEFORE_THE_FIRST_LOOP = (SETUP, CHECKPOINT_RESTORE)
 _TRAINING_PHASES = ("forward", "backward", "optimizer")
@@ -131,6 +134,7 @@ class PhaseTracker:
             # Restoring lasts until here, since only now is the optimizers' state on the device. Setup is not reported.
             self._meter.read_peak(CHECKPOINT_RESTORE if self._trainer.ckpt_path else None)
         elif not had_open_hooks:
+            # Whatever has run since the last reading must not be charged to the new loop.
             self._meter.end_hooks(HOOKS)
         self._phase = loop
         self.batch_shapes = []

@@ -62,7 +62,7 @@ class BatchChoice:
         return self.factor * self.micro_batches
 
     @property
-    def exact(self) -> bool:
+    def keeps_effective_batch(self) -> bool:
         """Whether the effective batch stays the same."""
         return self.batch_size * self.factor == self.requested
 

@@ -1,4 +1,4 @@
-"""A `Job` is everything that an estimate depends on. Asking "what if" is `dataclasses.replace` on one.
+"""A `Job` is all that an estimate knows of a run. Asking "what if" is `dataclasses.replace` on one.
 
 A role names a loop: it is the stage for the stage's own loop, and "validation" for the validation inside `fit`.
 """
@@ -121,7 +121,7 @@ class Job:
     unread: Failure | None = None
     """The reason why `batches` is empty, if that is known."""
     batch_size: int | None = None
-    """The batch size to report, which with a `cut` is that of a micro-batch. With None it is read from the batch."""
+    """The batch size of `batches`, which with a `cut` is that of a micro-batch. With None it is read from the batch."""
     stretch: Fraction = Fraction(1)
     """The factor by which every batch's sequences, or the sides of its images, are lengthened."""
     cut: BatchChoice | None = None

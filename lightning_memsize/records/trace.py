@@ -260,7 +260,7 @@ class Trace:
     """The gradient accumulation that the events show, if the run itself has set it. Otherwise it is the job's."""
     least_share: float = 1.0
     """The size of the run's smallest steps as a share of those in `events`, if it chooses among sizes or has stages."""
-    least_events: list[Event] = field(default_factory=list)
+    smallest_steps_events: list[Event] = field(default_factory=list)
     """The allocations of the run's smallest steps."""
     is_compiled: bool = False
     """Whether the step calls compiled code, which the events show as if it ran eagerly."""

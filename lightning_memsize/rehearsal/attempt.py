@@ -68,7 +68,7 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
                 if attempt_options.is_static:
                     _trace_static_terms(steps, with_a_step=attempt_options.extent == "static terms and a step")
                 else:
-                    planner = EpochPlanner(steps, looks_ahead=attempt_options.extent == "whole run")
+                    planner = EpochPlanner(steps, covers_whole_run=attempt_options.extent == "whole run")
                     planner.run()
                 trace.used_addresses = context.real_tensors.addresses()
             result = attempt_result_of(trace, context)
@@ -185,9 +185,9 @@ def attempt_result_of(
     if error is not None:
         failed_op = context.failed_ops.get(str(error), "")
         trace.failure = _failure_of(error, failed_op, in_validation)
-        misled = context.guessed and not isinstance(error, CutOff)
+        misled = context.has_read_placeholder and not isinstance(error, CutOff)
     # Shapes that were guessed have a note of their own.
-    if context.guessed and not context.guessed_shapes:
+    if context.has_read_placeholder and not context.guessed_shapes:
         trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
     return AttemptResult(trace, misled, context.branched)
 

@@ -22,7 +22,7 @@ from lightning_memsize.units import KIB, round_up
 MANY_BATCHES = 10_000
 """The most batches that a loop of unknown length is taken to have."""
 PRIME_LENGTH = 251
-"""The most batches that a list is lengthened to. It is a prime, so that it shows in the shapes made from the list."""
+"""The most batches in a list when a loop's end hooks run. It is a prime, so that it shows in shapes made from that."""
 
 # Growth is counted if it comes to this much, and to this share of what is held anyway.
 _LEAST_BYTES = 256 * KIB

@@ -52,7 +52,7 @@ def _effective_batch_clause(choice: BatchChoice, batches_per_update: int, *, is_
     """Return the end of a sentence on the samples in one optimizer step, which is empty if it could mislead."""
     before = choice.requested * batches_per_update
     after = choice.batch_size * choice.factor * batches_per_update
-    if not choice.exact:
+    if not choice.keeps_effective_batch:
         return f", so the effective batch changed from {before} to {after}"
     if is_same:
         return f", so the effective batch stays {before}"

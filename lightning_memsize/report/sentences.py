@@ -101,7 +101,7 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
 }
 _LEAVE_ROOM = "Leave room for it, and watch the measured peaks"
 # What the first line of a report says is missing, and what to do about it, for each kind of `Omission`.
-# The first field is the omission's subject, and the second a `_HostTerm`.
+# The first field is the omission's subject, and the second the advice for the host.
 _MISSING = {
     "validation_unread": "validation is not counted yet. It will be at its first batch",
     "validation_untraced": 'validation is not counted. Estimate it with stage="validate"',

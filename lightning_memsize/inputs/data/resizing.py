@@ -151,7 +151,7 @@ def resized(loader: DataLoader, choice: BatchChoice, *, alone: bool) -> DataLoad
 
     batch_sampler: Any
     # A stateful loader may reach into its batch sampler to save its position, so it keeps that class.
-    if choice.exact and not is_stateful(loader):
+    if choice.keeps_effective_batch and not is_stateful(loader):
         # Only in a plain loader is a short batch the last one, and only if it is alone does no other go on after it.
         batch_sampler = SplitBatches(original, size, choice.factor, in_step=not (alone and is_plain))
     else:
@@ -226,7 +226,7 @@ def obstacle_in(
         return f"{type(loader.batch_sampler).__name__} has no batch_size that can be set"
 
     size = max(len(batch) for batch in index_batches(loader))
-    must_split_evenly = training and not alone and choice.exact
+    must_split_evenly = training and not alone and choice.keeps_effective_batch
     if must_split_evenly and (declared_size(loader) or size) % choice.factor != 0:
         return f"the batch size {size} of one of its loaders cannot be cut into {choice.factor} equal parts"
 

@@ -24,13 +24,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-T = TypeVar("T")
+from lightning_memsize.calibration import CHANCE_OF_A_LARGER_BATCH, SORTED_DATA_CORRELATION
 
-# The chance that any batch of a whole run exceeds the worst total, by Chernoff's bound. The bound is loose, so the true
-# chance is several times lower.
-_CHANCE_OF_EXCEEDING = 0.1
-# A dataset is taken to be sorted if the sizes of neighbouring samples are correlated more than this.
-_SORTED_CORRELATION = 0.3
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def _largest_total_in_order(sizes: np.ndarray, count: int) -> float:
 def _looks_sorted(sizes: np.ndarray) -> bool:
     """Return whether neighbouring samples have similar sizes, by their autocorrelation."""
     deviations = sizes - sizes.mean()
-    return bool(deviations[1:] @ deviations[:-1] > _SORTED_CORRELATION * (deviations @ deviations))
+    return bool(deviations[1:] @ deviations[:-1] > SORTED_DATA_CORRELATION * (deviations @ deviations))
 
 
 def _total_by_chance(sizes: np.ndarray, count: int, sampling: Sampling) -> float:
@@ -106,7 +102,7 @@ def _total_by_chance(sizes: np.ndarray, count: int, sampling: Sampling) -> float
     # Without shuffling, every epoch has the same batches.
     orders = sampling.epochs if sampling.shuffled else 1
     different_batches = math.ceil(sampling.samples / count) * orders
-    chance_per_batch = _CHANCE_OF_EXCEEDING / different_batches
+    chance_per_batch = CHANCE_OF_A_LARGER_BATCH / different_batches
 
     rates = np.geomspace(1e-3, 1e3, 200) / sizes.std()
     # The largest size is taken out here and put back below, so that `exp` cannot overflow.

@@ -7,7 +7,15 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lightning_memsize.calibration import FRAGMENTATION_DEVIATIONS, UNTRACED_TENSOR_BYTES, UNTRACED_TENSORS
+from lightning_memsize.calibration import (
+    CLOSE_VERDICT_RATIO,
+    FRAGMENTATION_DEVIATIONS,
+    RANDOM_REPLAYS,
+    RANDOM_REPLAYS_IF_CLOSE,
+    REPLAYS_WITH_UNTRACED_TENSORS,
+    UNTRACED_TENSOR_BYTES,
+    UNTRACED_TENSORS,
+)
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.replay import Replayer
 from lightning_memsize.memory.allocator.variants import variants_of
@@ -16,13 +24,6 @@ from lightning_memsize.records.schedule import RunSchedule
 from lightning_memsize.records.trace import Block, Event, Trace
 from lightning_memsize.units import MIB
 
-# The verdict counts as close if the run's memory is within this ratio of the room.
-_CLOSE_RATIO = 1.25
-# How many runs with random batches are replayed, and how many if the verdict is close.
-_DRAWS = 6
-_DRAWS_IF_CLOSE = 24
-# How many times each variant is replayed with untraced tensors.
-_DRAWS_WITH_UNTRACED_TENSORS = 12
 # The segment that an untraced tensor may open. The margin covers that much, so only the harm beyond it counts.
 _UNTRACED_SEGMENT_BYTES = 20 * MIB
 
@@ -78,7 +79,7 @@ class CapacitySearch:
         most_reserved_bytes = max(needs.reserved_bytes for needs in needs_by_variant)
 
         fits = capacity_bytes <= self._room_bytes
-        is_close = self._room_bytes < most_reserved_bytes * _CLOSE_RATIO
+        is_close = self._room_bytes < most_reserved_bytes * CLOSE_VERDICT_RATIO
         if fits and is_close:
             disturbed_bytes = self._capacity_with_untraced_tensors(orders)
             if disturbed_bytes is not None:
@@ -89,7 +90,7 @@ class CapacitySearch:
     def _capacity_with_untraced_tensors(self, orders: list[AllocationOrder]) -> int | None:
         """Return the capacity that the first replay needs which untraced tensors make fail, or None if none fails."""
         allowed_bytes = self._room_bytes + UNTRACED_TENSORS * _UNTRACED_SEGMENT_BYTES
-        for draw in range(_DRAWS_WITH_UNTRACED_TENSORS * len(orders)):
+        for draw in range(REPLAYS_WITH_UNTRACED_TENSORS * len(orders)):
             order = _with_untraced_tensors(orders[draw % len(orders)], random.Random(draw))
             replayer = self._make_replayer(order)
             if not replayer.survives(allowed_bytes):
@@ -98,13 +99,13 @@ class CapacitySearch:
 
     def _needs_of_random_batches(self) -> AllocatorNeeds:
         # A variance takes at least two draws of each variant.
-        draw_count = max(_DRAWS, 2 * len(self._variants))
+        draw_count = max(RANDOM_REPLAYS, 2 * len(self._variants))
         needs_by_draw = [self._needs_of_draw(draw) for draw in range(draw_count)]
         capacity_bytes = self._capacity_of_a_long_run(needs_by_draw)
 
-        is_close = self._room_bytes / _CLOSE_RATIO < capacity_bytes < self._room_bytes * _CLOSE_RATIO
+        is_close = self._room_bytes / CLOSE_VERDICT_RATIO < capacity_bytes < self._room_bytes * CLOSE_VERDICT_RATIO
         if is_close:
-            needs_by_draw += [self._needs_of_draw(draw) for draw in range(draw_count, _DRAWS_IF_CLOSE)]
+            needs_by_draw += [self._needs_of_draw(draw) for draw in range(draw_count, RANDOM_REPLAYS_IF_CLOSE)]
             capacity_bytes = self._capacity_of_a_long_run(needs_by_draw)
         reserved_bytes = max(needs.reserved_bytes for needs in needs_by_draw)
         return AllocatorNeeds(reserved_bytes, capacity_bytes)

@@ -25,7 +25,7 @@ from lightning_memsize.records.trace import EmptyCache, Event, Phase
 _MOST_EPOCHS = 3
 _MOST_STEPS = 4
 _MOST_REPEATS = 2
-# A run whose steps grow in stages is given up to this many sizes before the planned one.
+# A run whose steps grow in stages, as with progressive resizing, is given up to this many sizes before the planned one.
 _MOST_STAGES = 5
 # Each run has about this many allocations and frees, which bounds the time for a large model.
 _CHANGES_PER_RUN = 40_000
@@ -36,7 +36,7 @@ class _OptimizerStep(NamedTuple):
 
     batch_count: int
     last_share: float = 1.0
-    """The share by which the step's last batch is short, as at the end of an epoch."""
+    """The size of the step's last batch as a share of a full one. It is short at the end of an epoch."""
 
 
 class _InferenceLoader(NamedTuple):
@@ -72,8 +72,8 @@ class _RunAssembler:
         first step, 2 steady steps, a steady step at share 0.5, 3 validation batches, the epoch's end
         twice more: 3 steady steps, a steady step at share 0.5, 3 validation batches, the epoch's end
 
-    That is for a validation loader of three or more batches. If the batches' sizes vary, there are as many steps as the
-    time allows.
+    That is for a validation loader of three or more batches. If the batches' sizes vary, there are as many steps as
+    `_CHANGES_PER_RUN` allows.
     """
 
     def __init__(self, variant: Variant, schedule: RunSchedule, draw: int) -> None:
@@ -90,7 +90,7 @@ class _RunAssembler:
             self._loaders.append(_InferenceLoader(batch.events, profile, _batch_shares(profile, draw)))
 
         self._affordable_steps = self._count_affordable_steps()
-        self._builder = self._new_builder(variant.trace.least_events)
+        self._builder = self._new_builder(variant.trace.smallest_steps_events)
 
     def assemble(self, initial_events: Sequence[Event]) -> AllocationOrder:
         """Play the whole run, and return its order."""
@@ -102,14 +102,14 @@ class _RunAssembler:
         return self._builder.order
 
     def _count_affordable_steps(self) -> int:
-        """Return how many steady optimizer steps the time allows or, without any, how many batches of every loader."""
+        """Return how many steady optimizer steps a run may have or, without any, how many batches of every loader."""
         if self._steady_batches:
             changes_per_step = sum(len(batch.events) for batch in self._steady_batches)
         else:
             changes_per_step = sum(len(loader.events) for loader in self._loaders)
         return _CHANGES_PER_RUN // max(changes_per_step, 1)
 
-    def _new_builder(self, least_events: list[Event]) -> OrderBuilder:
+    def _new_builder(self, smallest_steps_events: list[Event]) -> OrderBuilder:
         """Return a builder that knows how the trace's blocks shrink, and which of them replace each other."""
         sections = self._sections
         training_profile = self._schedule.training
@@ -117,7 +117,7 @@ class _RunAssembler:
 
         shrinking = Shrinking()
         shrinking.learn(steady_parts, sections["smaller training"].parts(), training_profile.smaller_share)
-        shrinking.learn(steady_parts, [least_events], training_profile.least_share)
+        shrinking.learn(steady_parts, [smallest_steps_events], training_profile.least_share)
         for loader, smaller_batch in zip(self._loaders, sections["smaller inference"].batches, strict=False):
             shrinking.learn([loader.events], [smaller_batch.events], loader.profile.smaller_share)
 

@@ -1,6 +1,7 @@
 """This module finds what would save memory in a run, and the fewest changes that make the run fit.
 
-A fix is one change or a set of them, with the figures of a new estimate that has them made. No saving is calculated.
+A fix is one change or a set of them, with the figures of a new estimate that has them made.
+So each saving comes from an estimate, and never from a formula.
 """
 
 from collections.abc import Collection, Sequence
@@ -80,7 +81,8 @@ class _Adviser:
     its own, and there are too many sets to try them all. `single_fixes` tries each change alone. If none is enough,
     `combined_fix` takes four steps:
 
-    1. It makes all exact changes at once, with the smallest batches. If that does not fit, it adds the inexact ones.
+    1. It makes all exact changes at once, which are those that keep the results, as smaller batches do without
+       BatchNorm. If that does not fit, it adds the inexact ones.
     2. It takes out each change that the set fits without.
     3. It tries a few other sets that would be better, because they are smaller or alter the results less.
     4. It raises each batch size again as far as the set still fits.

@@ -229,8 +229,8 @@ class _StepInspector:
     def _ops_on(self, storage: Any) -> tuple[list[str], list[str]]:
         """Return the names of the ops that have read a storage in this call of the step, and of those that wrote it."""
         uses = self._mode.uses[id(storage)]
-        reading_ops = [op for op, written_at in uses if not written_at]
-        writing_ops = [op for op, written_at in uses if written_at]
+        reading_ops = [op for op, writing_line in uses if not writing_line]
+        writing_ops = [op for op, writing_line in uses if writing_line]
         return reading_ops, writing_ops
 
     # The values that the step logs and returns.

@@ -151,7 +151,7 @@ class Announcer:
             caveats = self._caveats(plan, role)
             note = messages.changed(role, choice, accumulation, world_size, is_same=not caveats)
             accumulates_more = role == "fit" and choice.factor > 1
-            if accumulates_more and not choice.exact:
+            if accumulates_more and not choice.keeps_effective_batch:
                 # The effective batch was meant to stay, and has changed.
                 differences.append(note)
             else:

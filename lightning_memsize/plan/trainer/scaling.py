@@ -116,7 +116,7 @@ class Scaling:
 
         if "fit" in self._new_sizes:
             self._configure_deepspeed(self._new_sizes["fit"])
-        if self._main_choice is not None and not self._main_choice.exact:
+        if self._main_choice is not None and not self._main_choice.keeps_effective_batch:
             self._change_settings_once()
 
     def after_setup(self) -> None:
@@ -245,7 +245,7 @@ class Scaling:
 
         if self._are_optimizers_built:
             return
-        keeps_effective_batch = self._factor > 1 and self._new_sizes["fit"].exact
+        keeps_effective_batch = self._factor > 1 and self._new_sizes["fit"].keeps_effective_batch
         if keeps_effective_batch and math.isfinite(self._trainer.num_training_batches):
             self._show_requested_counts()
 
@@ -319,7 +319,7 @@ class Scaling:
         # A fraction of the resized loader may end inside a requested batch. A stateful loader does not split the
         # requested batches but forms its own, and so may reach samples that `drop_last` would have left out.
         may_run_further = requested_batches < original_length or is_stateful(resized_loader)
-        if is_only_loader and choice.exact and requested_batches > 0 and may_run_further:
+        if is_only_loader and choice.keeps_effective_batch and requested_batches > 0 and may_run_further:
             change_setting(trainer, "limit_train_batches", choice.count(requested_batches))
 
         interval = requested_setting(trainer, "val_check_interval")

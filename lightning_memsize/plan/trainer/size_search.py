@@ -48,8 +48,9 @@ class SizeSearch:
     for the others. `search` finds the largest step size that fits for one role while the other role stays as it is, and
     this class decides in which order the two roles get their turn.
 
-    If validation fits at its own size, only the main loop is searched. Otherwise there are three turns. Take a fit with
-    training batches of 64 and validation batches of 256, where neither fits and both can be cut:
+    If validation fits at its own size, or shrinks with the main loop, only the main loop is searched. Otherwise there
+    are three turns. Take a fit with training batches of 64 and validation batches of 256, where neither fits and both
+    can be cut:
 
     1. Training is searched with validation left out, and fits at a step size of, say, 32.
     2. Validation is searched beside training at half of that, 16, and fits at 86.

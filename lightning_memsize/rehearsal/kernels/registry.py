@@ -97,7 +97,10 @@ class Output:
 ScratchStep = Temporary | Workspace | Output
 
 Kernel = Callable[..., Any]
-"""A function that runs an op. One that is given to `intercept` takes the next kernel, and then the op's arguments."""
+"""A function that runs an op.
+
+One that is given to `_compat.torch_dispatch.intercept` takes the next kernel, and then the op's arguments.
+"""
 
 Proceed = Callable[[], Any]
 """A function that runs a rule's op as if the rule were not there, and returns the op's result."""

@@ -61,8 +61,8 @@ class EpochPlanner:
     A stage other than `fit` is one epoch with no training.
     """
 
-    def __init__(self, steps: StepRunner, *, looks_ahead: bool) -> None:
-        """Unless it `looks_ahead`, the planner runs only the first steps of training and of inference."""
+    def __init__(self, steps: StepRunner, *, covers_whole_run: bool) -> None:
+        """Unless it `covers_whole_run`, the planner runs only the first steps of training and of inference."""
         self.has_trained = False
         """Whether the first training steps are in the trace, whatever becomes of validation."""
         self._steps = steps
@@ -70,8 +70,8 @@ class EpochPlanner:
         self._trace = steps.trace
         self._run_position = steps.run_position
         self._events = steps.context.ledger.events
-        self._runner = EpochRunner(steps, looks_ahead=looks_ahead)
-        self._looks_ahead_in_training = looks_ahead and self._job.stage == "fit"
+        self._runner = EpochRunner(steps, covers_whole_run=covers_whole_run)
+        self._looks_ahead_in_training = covers_whole_run and self._job.stage == "fit"
         self._rehearsed_epochs: list[RehearsedEpoch] = []
         self._micro_batches = 1
         """The number of micro-batches that the job's `accumulate_grad_batches` counts for each batch."""
@@ -277,7 +277,7 @@ class EpochPlanner:
         trace.parameters = rehearsed.parameters
         if rehearsed.accumulate_grad_batches != self._job.accumulate_grad_batches:
             trace.accumulation = rehearsed.accumulate_grad_batches
-        trace.least_share, trace.least_events = smallest_steps(self._events, self._rehearsed_epochs, run)
+        trace.least_share, trace.smallest_steps_events = smallest_steps(self._events, self._rehearsed_epochs, run)
         # These notes explain the figures, so they come before those on assumptions.
         trace.notes[:0] = [*self._notes_on_the_peak(run), *self._notes_on_growth(rehearsed)]
         if self._steps.has_idle_optimizer():

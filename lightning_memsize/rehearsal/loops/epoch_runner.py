@@ -40,10 +40,10 @@ class EpochRunner:
     4. Validation and `on_train_epoch_end` run.
     """
 
-    def __init__(self, steps: StepRunner, *, looks_ahead: bool) -> None:
-        """Unless it `looks_ahead`, the runner leaves out the later batches of inference and the end hooks."""
+    def __init__(self, steps: StepRunner, *, covers_whole_run: bool) -> None:
+        """Unless it `covers_whole_run`, the runner leaves out the later batches of inference and the end hooks."""
         self.stand_ins = StandIns()
-        self.inference = InferenceRunner(steps, self.stand_ins, looks_ahead=looks_ahead)
+        self.inference = InferenceRunner(steps, self.stand_ins, covers_whole_run=covers_whole_run)
         self.batch_counters: set[CounterRef] = set()
         """The attributes of the module and the callbacks that go up by one with each training batch."""
         self._steps = steps
@@ -51,7 +51,7 @@ class EpochRunner:
         self._schedule = steps.job.schedule
         self._run_position = steps.run_position
         self._events = steps.context.ledger.events
-        self._looks_ahead = looks_ahead
+        self._covers_whole_run = covers_whole_run
         self._tracker = GrowthTracker("training", steps, self.stand_ins)
         self._template: Any = None
         """The worst training batch that is known for this epoch."""
@@ -258,7 +258,7 @@ class EpochRunner:
     def end(self, rehearsed: RehearsedEpoch) -> None:
         """Run the hooks that end a training epoch, and record what has grown in the epoch."""
         steps = self._steps
-        if self._job.stage == "fit" and self._looks_ahead:
+        if self._job.stage == "fit" and self._covers_whole_run:
             steps.labels.emit(Section("epoch end"))
             end_loop(steps, HOOKS, ["on_train_epoch_end"], self._tracker, inner_tracker=self.inference.tracker)
         rehearsed.end = steps.mark_boundary()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from lightning_memsize.calibration import EPOCHS_BEFORE_AN_EARLY_STOP
 from lightning_memsize.memory.trace_reading import lasting_blocks
 from lightning_memsize.records.notes import Growth
 from lightning_memsize.records.trace import Block, Free
@@ -30,8 +31,6 @@ _LIMIT_RESOLUTION = 1.05
 _STILL_GROWING_SHARE = 0.5
 # What stops growing after fewer batches than this was only being set up.
 _FEWEST_GROWING_BATCHES = 3
-# A run that may stop early is not counted as having leaked for more epochs than this.
-_EPOCHS_BEFORE_AN_EARLY_STOP = 2
 
 
 @dataclass
@@ -57,9 +56,10 @@ class GrowthTracker:
 
     Training has one tracker and inference another, for the whole rehearsal. For each pass over its loader, the loop
     calls `start`, runs a batch inside `measuring`, calls `extrapolate`, runs its last batches, and calls `finish`.
-    Extrapolating has two halves. The user's lists get their real length, by repeating one batch's items, so that code
-    which joins them sees the real shapes. And the events get stand-ins, which are blocks that no tensor has, for the
-    memory of the batches that were not run.
+    Extrapolating has two halves. The user's lists get their real length, by repeating one batch's items. And the
+    events get stand-ins, which are blocks that no tensor has, for the memory of the batches that were not run. Before
+    the hooks at the loop's end, `finish` cuts long lists to PRIME_LENGTH batches, and what the hooks make of them is
+    enlarged afterwards. Lists with much NumPy data are cut to one batch, and nothing is enlarged for them.
 
     For example, take 40 validation batches that each append a tensor of 512 KiB to `self.outputs`:
 
@@ -123,7 +123,7 @@ class GrowthTracker:
         epochs = epoch - self._first_epoch + 1
         loop = self._steps.job.loop
         if loop is not None and loop.may_stop_early:
-            return min(epochs, _EPOCHS_BEFORE_AN_EARLY_STOP)
+            return min(epochs, EPOCHS_BEFORE_AN_EARLY_STOP)
         return epochs
 
     def note_for(self, epoch: int) -> Growth | None:

@@ -158,7 +158,7 @@ class HookRunner:
             return
         context = self._context
         trace = self._trace
-        had_guessed = context.guessed
+        had_guessed = context.has_read_placeholder
         had_branched = context.branched
         notes_before = list(trace.notes)
         training_modes = [(module, module.training) for module in self._module.modules()]
@@ -183,7 +183,7 @@ class HookRunner:
         omissions = [note for note in trace.notes[len(notes_before) :] if isinstance(note, Omission)]
         if failure is not None:
             omissions.append(failure)
-        context.guessed = had_guessed
+        context.has_read_placeholder = had_guessed
         context.branched = had_branched
         trace.notes[:] = notes_before
         for omission in omissions:

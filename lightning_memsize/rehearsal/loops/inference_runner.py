@@ -21,11 +21,11 @@ class InferenceRunner:
     what all others leave behind, and with the end hooks.
     """
 
-    def __init__(self, steps: StepRunner, stand_ins: StandIns, *, looks_ahead: bool) -> None:
+    def __init__(self, steps: StepRunner, stand_ins: StandIns, *, covers_whole_run: bool) -> None:
         job = steps.job
         self._steps = steps
         self._job = job
-        self._looks_ahead = looks_ahead
+        self._covers_whole_run = covers_whole_run
         self._is_in_fit = job.stage == "fit"
         self._batches = job.validation_batches if self._is_in_fit else job.batches
         self._loaders = job.schedule.inference
@@ -83,7 +83,7 @@ class InferenceRunner:
             steps.context.inputs_read.clear()
             with self.tracker.measuring():
                 steps.infer(phase, templates, 0, steady=True)
-            if not self._looks_ahead:
+            if not self._covers_whole_run:
                 return
             steps.labels.emit(Section("inference end"))
             with steps.noting_failure(f"A later {phase} batch"):

@@ -10,6 +10,6 @@ The folder reads best in this order:
 5. `deferred`, `remembering` and `values` compute a tensor's contents if the step asks for them.
 6. `labels` marks phases and modules in the trace, and tells weights, gradients and optimizer state from the rest.
 
-The other modules add to that core. `fake_cuda` and `fake_streams` stand in for `torch.cuda`, `compiled` follows
+The other modules add to that core. `fake_streams` stands in for CUDA's streams, `compiled` follows
 `torch.compile`, `libraries` adapts other packages, and `dependence` follows the samples of a batch through a step.
 """

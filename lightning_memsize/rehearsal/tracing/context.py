@@ -36,9 +36,9 @@ class TraceContext:
     """Says where tensors are, what they hold, and whether new ones count.
 
     The parts of a trace run at different levels of torch's dispatcher, and cannot pass arguments to each other. They
-    meet here instead. For example, `DeviceMode` sees `device="cuda"` in a call and sets `placement`, and the `Recorder`
-    reads that when the call has become an op. The context also collects what the step has done that limits the
-    estimate, such as reading a placeholder, for the report.
+    meet here instead. For example, `DeviceMode` sees `device="cuda"` in a call and sets `new_tensors_on_target`, and
+    the `Recorder` reads that when the call has become an op. The context also collects what the step has done that
+    limits the estimate, such as reading a placeholder, for the report.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class TraceContext:
         # What is running now.
         self.is_counting = True
         """New tensors may count on the target device. False inside `uncounted`."""
-        self.placement: bool | None = None
+        self.new_tensors_on_target: bool | None = None
         """Whether new tensors go on the target device. None means that they follow their inputs."""
         self.makes_real_integers = False
         """Give uninitialised int64 tensors real memory, for a C++ function that fills them without an op."""
@@ -100,7 +100,7 @@ class TraceContext:
         """The name of each op that has raised, by the message of its error."""
 
         # What the step has read.
-        self.guessed = False
+        self.has_read_placeholder = False
         """The step has read a placeholder value."""
         self.guessed_shapes = False
         """A shape was worked out from placeholder values."""
@@ -134,8 +134,8 @@ class TraceContext:
         """Return whether the outputs of an op with these inputs count on the target device."""
         if not self.is_counting:
             return False
-        if self.placement is not None:
-            return self.placement
+        if self.new_tensors_on_target is not None:
+            return self.new_tensors_on_target
         if self.target.kind != "cuda":
             return True
         if not input_slots:
@@ -162,7 +162,7 @@ class TraceContext:
             input_positions = self._inputs_behind(ref)
             contents = self.evaluator.contents(ref)
             if contents.guessed:
-                self.guessed = True
+                self.has_read_placeholder = True
                 seal.end_real_writes()
             elif input_positions and not _is_called_by_torchmetrics():
                 # torchmetrics is left out, since it reads its targets only to check them.
@@ -192,12 +192,12 @@ class TraceContext:
     @contextmanager
     def placing(self, on_target: bool) -> Iterator[None]:
         """Put new tensors on the target device, or keep them off it, wherever their inputs are."""
-        outer_placement = self.placement
-        self.placement = on_target
+        outer_on_target = self.new_tensors_on_target
+        self.new_tensors_on_target = on_target
         try:
             yield
         finally:
-            self.placement = outer_placement
+            self.new_tensors_on_target = outer_on_target
 
     @contextmanager
     def modes_resumed(self) -> Iterator[None]:

@@ -66,7 +66,10 @@ class Term(NamedTuple):
     """One summand of a value, described by how it grows with the batch."""
 
     power: int = 0
-    """The power of the batch size with which the term grows: 0 for a mean, and 1 for a sum."""
+    """The power of the batch size with which the term grows: 0 for a mean over samples, and 1 for a sum.
+
+    Dividing by a count leaves the power as it is, so a mean over tokens has the power 1, with `per_token` set.
+    """
     per_token: str | None = None
     """The line that divides the term by a number which is counted in the batch, if one does."""
 

@@ -19,8 +19,8 @@ from lightning_memsize.rehearsal.tracing.op_info import OpInfo
 class ForeignOps:
     """Runs, for the recorder, the ops that another package defines or that its tensor class implements.
 
-    torch switches both of our modes off before it calls the recorder. The other package's Python must run with them
-    on, so that its ops are recorded and it sees the devices that the step sees.
+    torch switches the recorder and the device mode off before it calls the recorder. The other package's Python must
+    run with both on, so that its ops are recorded and it sees the devices that the step sees.
     """
 
     def __init__(self, context: TraceContext) -> None:
@@ -62,8 +62,8 @@ class ForeignOps:
 
     def _is_meant_for_target(self, args: tuple[Any, ...]) -> bool:
         """Return whether the result of an op with these arguments belongs on the target device."""
-        if self._context.placement is not None:
-            return self._context.placement
+        if self._context.new_tensors_on_target is not None:
+            return self._context.new_tensors_on_target
         inputs = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         return any(map(self._context.on_target, inputs))
 
@@ -104,7 +104,10 @@ def _python_kernel_of(info: OpInfo, device_type: str) -> Callable[..., Any] | No
 def trace_in_place_of_kernel(
     context: TraceContext, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Call a function from inside an op with both modes on. What it returns unfilled has unknown contents."""
+    """Call a function from inside an op with the recorder and the device mode on.
+
+    Results that are empty or zeroed get unknown contents, since the real kernel would have filled them.
+    """
     with context.modes_resumed():
         result = function(*args, **kwargs)
     forget_blanks(result)

@@ -110,7 +110,7 @@ class Recorder(DispatchMode):
         name = info.base_name
         context = self._context
         if name == "lift_fresh":  # `torch.tensor(...)` has made a real tensor, and hands it over.
-            on_target = context.target.kind != "cuda" or bool(context.placement)
+            on_target = context.target.kind != "cuda" or bool(context.new_tensors_on_target)
             return context.adopt(args[0], on_target=context.is_counting and on_target)
         if name == "resize_":
             return self._resize(args[0], torch.empty(args[1], device=META))
@@ -178,7 +178,7 @@ class Recorder(DispatchMode):
             output_slots.append(output_slot)
         remember(info, plan, inputs, input_slots, output_slots, args, kwargs)
 
-        if context.guessed:
+        if context.has_read_placeholder:
             for layout, output_slot in zip(plan.layouts, output_slots, strict=True):
                 output_slot.guessed_length = inherited_guessed_length(info, inputs, input_slots, layout.shape)
             if info.base_name == "randperm" and outputs:

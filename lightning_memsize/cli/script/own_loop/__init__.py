@@ -21,7 +21,7 @@ script, `fork()` raises the exception `Forked` in the child. That unwinds the pl
       | first        | then, if the loop begins       |                               |
       |              | here                           |                               |
     LoopStart      Interception._plan_loop            | Forked passes through         |
-      .probe         |                                | these frames, and runs        |
+      .dry_run       |                                | these frames, and runs        |
       |            row_of, evaluate, the searches     | their `finally` blocks        |
       |              | for each rehearsal             |                               |
       |            LoopStart.attempt                  |                               |
@@ -30,7 +30,7 @@ script, `fork()` raises the exception `Forked` in the child. That unwinds the pl
       ^                                                                               |
       +---------- the trace and the Findings, after which the fork exits <------------+
 
-The first fork is the probe, which only watches what the script does. If the probe finds that no loop begins here,
+The first fork is the dry run, which only watches what the script does. If the dry run finds that no loop begins here,
 `check` returns and the script's own process goes on with its set-up. Otherwise that process never returns to the
 script: `Interception` sends the plan to the command and exits. A pause may also come from a call of a module, or from
 backward.

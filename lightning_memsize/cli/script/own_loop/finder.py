@@ -18,8 +18,8 @@ from lightning_memsize.records.parallelism import Parallelism
 from lightning_memsize.records.target import Target
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 
-# Each probe costs a fork. After so many, only a backward pauses the script.
-_MOST_PROBES = 12
+# Each dry run costs a fork. After so many, only a backward pauses the script.
+_MOST_DRY_RUNS = 12
 
 
 class NewFork(NamedTuple):
@@ -37,10 +37,10 @@ class _ScannedLoader(NamedTuple):
 
 
 class LoopFinder:
-    """Decides by a probe whether a loop begins at a pause, and has the loop planned if it does.
+    """Decides by a dry run whether a loop begins at a pause, and has the loop planned if it does.
 
     A fetch from a loader or a call of a module may begin the training loop, but may as well be a look at the data or a
-    test of the model. Only what follows can tell. So a fork, the probe, goes on with the script up to its first
+    test of the model. Only what follows can tell. So a fork, the dry run, goes on with the script up to its first
     backward, and reports whether the script was fully set up at the pause.
     """
 
@@ -53,7 +53,7 @@ class LoopFinder:
         self._target = target
         self._context = context
         self._on_loop = on_loop
-        self._probe_count = 0
+        self._dry_run_count = 0
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self._scanned: dict[LoaderKey, _ScannedLoader] = {}
 
@@ -67,28 +67,28 @@ class LoopFinder:
         return [optimizer for optimizer in optimizers if optimizer is not None]
 
     def is_worth_checking(self) -> bool:
-        """Return whether a fetch or a module call might begin a loop now, and there are probes left to tell."""
-        if self._probe_count >= _MOST_PROBES:
+        """Return whether a fetch or a module call might begin a loop now, and there are dry runs left to tell."""
+        if self._dry_run_count >= _MOST_DRY_RUNS:
             return False
         return torch.is_grad_enabled() and bool(self.living_optimizers())
 
     def check(
         self, loader: DataLoader | None, parallelism: Parallelism, fabric_strategy: Any, *, is_at_backward: bool
     ) -> NewFork | None:
-        """Probe the script, and have its loop planned if that begins here. `loader` is the one being fetched from.
+        """Make a dry run, and have its loop planned if that begins here. `loader` is the one being fetched from.
 
         In the script's own process this returns None if no loop begins here, and otherwise never returns. In the
-        probe, and in each fork that the planning makes, it returns a NewFork.
+        dry run, and in each fork that the planning makes, it returns a NewFork.
         """
         self.is_checking = True
-        self._probe_count += 1
+        self._dry_run_count += 1
         # A model that the script has dropped must not be found.
         gc.collect()
         start = None
         try:
             with self._context.uncounted():
                 start = self._describe_script(loader, fabric_strategy)
-                outcome = start.probe(self._target, parallelism).outcome
+                outcome = start.dry_run(self._target, parallelism).outcome
                 # At a backward the script is training already, even if its set-up goes on afterwards.
                 if outcome == "trains" or (is_at_backward and outcome == "not yet"):
                     self._on_loop(start)

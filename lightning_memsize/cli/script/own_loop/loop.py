@@ -1,4 +1,7 @@
-"""A script's own loop in a fork: it gets a few batches from each loader, and is ended once it would only repeat."""
+"""A script's own loop in a fork: it gets a few batches from each loader, and is ended once it would only repeat.
+
+The docstring of this package draws how a fork gets here.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -108,7 +111,7 @@ class OwnLoopRehearsal:
 
         self._is_in_backward = False
         self._has_called_trainable_module = False
-        """In the probe, the script has called a module with trainable weights while gradients were on."""
+        """In the dry run, the script has called a module with trainable weights while gradients were on."""
         self._has_begun_later_pass = False
         """The script has begun a pass over some loader since training became steady."""
         self._is_trying_unreached_loader = False
@@ -134,7 +137,7 @@ class OwnLoopRehearsal:
         )
         self._labels = parts.labels
         self._labels.phase = SETUP
-        if self._request.is_probe:
+        if self._request.is_dry_run:
             stack.enter_context(register_module_forward_pre_hook(self._observe_module_call))
         else:
             prepare(self._start, job, optimizers, self._trace, self._context, parts)
@@ -158,7 +161,7 @@ class OwnLoopRehearsal:
         self._answer(attempt_result_of(self._trace, self._context))
 
     def _observe_module_call(self, module: torch.nn.Module, args: Any) -> None:
-        """In the probe, note the autocast and the batch size with which the first steps call their modules."""
+        """In the dry run, note the autocast and the batch size with which the first steps call their modules."""
         if self._cycles.is_steady or not torch.is_grad_enabled():
             return
         findings = self._findings
@@ -299,14 +302,14 @@ class OwnLoopRehearsal:
     def _note_training(self) -> None:
         """Note that the script is training on the batches that it has last fetched.
 
-        The first time, a probe answers "not yet" and exits if the script was still setting itself up at the pause.
+        The first time, a dry run answers "not yet" and exits if the script was still setting itself up at the pause.
         """
         findings = self._findings
         if self._passes.unsettled:
             self._passes.settle_as_training()
             if not self._cycles.is_steady:
                 findings.training_loaders = list(dict.fromkeys(iterator.key for iterator in self._passes.training))
-        if self._request.is_probe and findings.outcome != "trains" and self._was_paused_too_early():
+        if self._request.is_dry_run and findings.outcome != "trains" and self._was_paused_too_early():
             self._answer(AttemptResult(self._trace))
         findings.outcome = "trains"
 
@@ -379,7 +382,7 @@ class OwnLoopRehearsal:
     def _fail(self, error: BaseException) -> NoReturn:
         findings = self._findings
         if self._has_called_trainable_module:
-            # The probe has failed in what looks like the first step, so this is the loop to plan and to report on.
+            # The dry run has failed in what looks like the first step, so this is the loop to plan and to report on.
             findings.outcome = "trains"
             if not findings.training_loaders and self._passes.unsettled:
                 findings.training_loaders = [self._passes.unsettled[0].key]

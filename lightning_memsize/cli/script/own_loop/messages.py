@@ -18,7 +18,7 @@ class ForkRequest(NamedTuple):
     attempt_options: AttemptOptions
     unreached_loader: LoaderKey | None = None
     """A loader that the first steps do not use. One of its batches is to go through the step, without gradients."""
-    is_probe: bool = False
+    is_dry_run: bool = False
     """The fork is only to see what the script does. The job's changes are not made, and nothing is moved."""
 
 
@@ -44,9 +44,9 @@ class Findings:
     accumulation: int = 1
     """The number of batches whose gradients are accumulated for one optimizer step."""
     autocast_dtype: torch.dtype | None = None
-    """The dtype of the first autocast in which a module trained. Only the probe notes it."""
+    """The dtype of the first autocast in which a module trained. Only the dry run notes it."""
     batch_size: int | None = None
-    """The batch size by the arguments of a trainable module, for a loop without a loader. Only the probe notes it."""
+    """The batch size by the arguments of a trainable module, for a loop without a loader. Only the dry run notes it."""
     prefetches: bool = False
     """The loop fetches batches before it needs them."""
     framework: Framework = "torch"

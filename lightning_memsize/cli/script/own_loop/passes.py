@@ -44,15 +44,15 @@ class LoaderPasses:
         """Return whether the next batch of a pass is for training. Until the pass's first backward this is a guess."""
         if iterator in self.training:
             return True
-        # The probe overrules the model's mode, since transformers' Trainer leaves eval mode only once it has a batch.
-        probed = self._start.findings
-        if iterator.key in probed.training_loaders and iterator.key not in probed.evaluated_loaders:
+        # The dry run overrules the model's mode, since transformers' Trainer leaves eval mode only once it has a batch.
+        dry_run = self._start.findings
+        if iterator.key in dry_run.training_loaders and iterator.key not in dry_run.evaluated_loaders:
             return True
         if iterator in self.evaluations or not torch.is_grad_enabled():
             return False
         if not any(module.training for module in self._start.root.modules()):
             return False
-        training_loaders = self._findings.training_loaders or probed.training_loaders
+        training_loaders = self._findings.training_loaders or dry_run.training_loaders
         return not training_loaders or iterator.key in training_loaders
 
     def note_fetch(self, iterator: LoaderIterator, flops: int) -> None:

@@ -38,13 +38,13 @@ _PRECISION_PREFIXES = {torch.bfloat16: "bf16", torch.float16: "16", torch.float6
 class LoopStart:
     """A script that is paused where its training loop may begin, with the models and loaders that it has by then.
 
-    It takes the place of a Trainer for the planner, and is used in three steps. `probe` lets the script go on once, to
-    learn whether it trains from here, which loaders it trains on and in what precision. `workload` describes that as
+    It takes the place of a Trainer for the planner, and is used in three steps. `dry_run` lets the script go on once,
+    to learn whether it trains from here, which loaders it trains on and in what precision. `workload` describes that as
     a Job. The planner then calls `attempt` for each rehearsal of that job or of a changed one, through the protocol
     `PausedScript`. The script goes on only in forks, so each of them finds it as it was at the pause.
 
-    In a fork, `probe` and `attempt` do not return. They raise `Forked`, which `LoopFinder.check` catches, and the fork
-    then reads its task from `request`.
+    In a fork, `dry_run` and `attempt` do not return. They raise `Forked`, which `LoopFinder.check` catches, and the
+    fork then reads its task from `request`.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class LoopStart:
         self.root = root_of(self.models)
         """The module of the Job, which holds all of the `models`."""
         self.findings = Findings()
-        """What the script did in the probe."""
+        """What the script did in the dry run."""
         self.validation_loaders: list[LoaderKey] = []
         """The loader of each of `Job.validation_batches`. The batches of `findings.late_loaders` follow theirs."""
         self.request: ForkRequest | None = None
@@ -81,7 +81,7 @@ class LoopStart:
 
     @property
     def training_loaders(self) -> list[LoaderKey]:
-        """The loaders that the probe has trained on, as far as they have a profile. They make up `Job.batches`."""
+        """The loaders that the dry run has trained on, as far as they have a profile. They make up `Job.batches`."""
         return [key for key in self.findings.training_loaders if key in self.profiles]
 
     @property
@@ -110,12 +110,12 @@ class LoopStart:
         framework = "fabric" if self.has_fabric else self.findings.framework
         return ScriptLoop(framework, self.possible_precisions)
 
-    def probe(self, target: Target, parallelism: Parallelism) -> Findings:
+    def dry_run(self, target: Target, parallelism: Parallelism) -> Findings:
         """Let the script go on in a fork, to see whether it trains from here and what its loaders are for."""
         job = Job(self.root, (), target, parallelism=parallelism, script_loop=self._script_loop())
-        _, self.findings = self._run_in_fork(ForkRequest(job, AttemptOptions(), is_probe=True))
+        _, self.findings = self._run_in_fork(ForkRequest(job, AttemptOptions(), is_dry_run=True))
 
-        # A loader that the probe did not come to is taken to be for validation too, unless it has the training data.
+        # A loader that the dry run did not come to is taken to be for validation too, unless it has the training data.
         training_datasets = {key.dataset_id for key in self.findings.training_loaders}
         other_loaders = [key for key in self.profiles if key.dataset_id not in training_datasets]
         candidates = dict.fromkeys([*self.findings.evaluated_loaders, *other_loaders])
@@ -123,7 +123,7 @@ class LoopStart:
         return self.findings
 
     def workload(self, target: Target, parallelism: Parallelism) -> Workload:
-        """Return the run that the probe has seen, as a workload whose rehearsals come back to `attempt`."""
+        """Return the run that the dry run has seen, as a workload whose rehearsals come back to `attempt`."""
         training = self._training_source()
         validation = self._validation_source()
         job = Job(
@@ -211,7 +211,7 @@ class LoopStart:
             try:
                 return child.receive()
             except ChildFailed as error:
-                # A probe that fails is taken to have trained, so that the loop is planned and the failure reported.
+                # A dry run that fails is taken to have trained, so that the loop is planned and the failure reported.
                 return AttemptResult(Trace(failure=error.failure)), Findings(outcome="trains")
 
 

@@ -27,7 +27,7 @@ class WorstBatches:
         """A loader is being scanned, and must yield its real batches meanwhile."""
         self._start = start
         self._job = request.job
-        self._is_probe = request.is_probe
+        self._is_dry_run = request.is_dry_run
         self._context = context
         self._findings = findings
         self._profiles: dict[LoaderKey, LoaderProfile | None] = dict(start.profiles)
@@ -103,14 +103,14 @@ class WorstBatches:
     def _build_on_the_device(self, recipe: BatchRecipe) -> Any:
         """Return a hollow batch that counts on the job's device, for a script that moves nothing there itself.
 
-        In the probe the batch does not count, since the model has not been moved either.
+        In the dry run the batch does not count, since the model has not been moved either.
         """
         context = self._context
         with context.uncounted():
             template = stretched(build_batch(recipe), self._job.stretch)
         with context.paused():
             batch = hollow_copy(template, context)
-        if not self._is_probe:
+        if not self._is_dry_run:
             for tensor in tensors_in(batch):
                 context.ledger.place(tensor)
         return batch

@@ -34,7 +34,7 @@ class Engine(TraceRewriter, ABC):
 
     Activations and the other blocks of the step pass through unchanged. The engine takes over what DeepSpeed manages.
     It leaves out the single device's weights, optimizer state and optimizer temporaries, and the stage allocates its
-    own. Each gradient is allocated where the trace has it, and is then held under the role "gradient" until the stage
+    own. Each gradient is allocated where the trace has it, and is then held under the label "gradient" until the stage
     releases it. Backward ends at the first Phase after a gradient, and the optimizer steps there if the batch syncs.
     """
 
@@ -111,17 +111,17 @@ class Engine(TraceRewriter, ABC):
                 self._take_over_gradient(event.parameter, event.block)
                 self.on_gradient(event.parameter)
 
-    def hold(self, role: str, size_bytes: int, category: Category, owner: Hashable = None, stream: int = 0) -> None:
-        """Allocate a block and hold it. Reports show the role as part of the block's name."""
+    def hold(self, label: str, size_bytes: int, category: Category, owner: Hashable = None, stream: int = 0) -> None:
+        """Allocate a block and hold it. Reports show the label as part of the block's name."""
         module = ""
         if isinstance(owner, Parameter) and owner.owners:
             module = owner.owners[0]
-        self.hold_block(role, Block(size_bytes, category, module, f"ZeRO {role}", stream=stream), owner)
+        self.hold_block(label, Block(size_bytes, category, module, f"ZeRO {label}", stream=stream), owner)
 
-    def hold_briefly(self, role: str, size_bytes: int, category: Category = "temporaries", stream: int = 0) -> None:
+    def hold_briefly(self, label: str, size_bytes: int, category: Category = "temporaries", stream: int = 0) -> None:
         """Allocate a block and free it at once."""
-        self.hold(role, size_bytes, category, stream=stream)
-        self.release(role)
+        self.hold(label, size_bytes, category, stream=stream)
+        self.release(label)
 
     def flatten_gradients(self, numel: int) -> None:
         """Make the "fp32 gradient shard" that the optimizer takes, by way of a flat copy for 16-bit gradients."""
@@ -163,7 +163,7 @@ class Engine(TraceRewriter, ABC):
         return block.category == "temporaries" and self._phase == "optimizer"
 
     def _take_over_gradient(self, parameter: Parameter, block: Block | None) -> None:
-        """See to it that the parameter's new gradient is held under the role "gradient"."""
+        """See to it that the parameter's new gradient is held under the label "gradient"."""
         if block is not None and block.category == "gradients" and block not in self._taken_over:
             self._taken_over.add(block)
             self.adopt("gradient", block, parameter)

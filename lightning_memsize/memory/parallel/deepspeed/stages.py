@@ -63,8 +63,8 @@ class Stages1And2(Engine):
     def set_up(self, weights: list[Block]) -> None:
         trainable_names = {parameter.name for parameter in self.trainable}
         for block in weights:
-            role = "weights to flatten" if block.name in trainable_names else "weights"
-            self.hold_block(role, block)
+            label = "weights to flatten" if block.name in trainable_names else "weights"
+            self.hold_block(label, block)
         if self.trainable:
             self._flatten_weights()
             self._set_up_optimizer()
@@ -161,9 +161,9 @@ class Stages1And2(Engine):
             if self.syncs:
                 self.hold_briefly("norm", self._local_numels[parameter] * NORM_ITEMSIZE, stream=self.reduce_stream)
         elif not self._backward_has_made_shard:
-            role = "new gradient shard" if self.holds("gradient shard") else "gradient shard"
+            label = "new gradient shard" if self.holds("gradient shard") else "gradient shard"
             size_bytes = sum(local_parameter.size_bytes for local_parameter in self._local_numels)
-            self.hold(role, size_bytes, "gradients", stream=self.reduce_stream)
+            self.hold(label, size_bytes, "gradients", stream=self.reduce_stream)
             self._backward_has_made_shard = True
 
 

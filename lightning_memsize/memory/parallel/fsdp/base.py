@@ -294,24 +294,24 @@ class FsdpRewriter(TraceRewriter, ABC):
         return self._names_with_gradients.pop(unit, set())
 
     def hold(
-        self, role: str, unit: FsdpUnit, size_bytes: int, *, category: Category = "communication", stream: int = 0
+        self, label: str, unit: FsdpUnit, size_bytes: int, *, category: Category = "communication", stream: int = 0
     ) -> None:
-        """Allocate a block for a unit and hold it. Reports show the role as part of the block's name."""
+        """Allocate a block for a unit and hold it. Reports show the label as part of the block's name."""
         if self.job.target.kind != "cuda":
             stream = 0
-        self.hold_block(role, Block(size_bytes, category, unit.modules[0], f"FSDP {role}", stream=stream), unit)
+        self.hold_block(label, Block(size_bytes, category, unit.modules[0], f"FSDP {label}", stream=stream), unit)
 
-    def hold_briefly(self, role: str, unit: FsdpUnit, size_bytes: int, *, stream: int = 0) -> None:
+    def hold_briefly(self, label: str, unit: FsdpUnit, size_bytes: int, *, stream: int = 0) -> None:
         """Allocate a block for a unit and free it at once."""
-        self.hold(role, unit, size_bytes, stream=stream)
-        self.release(role, unit)
+        self.hold(label, unit, size_bytes, stream=stream)
+        self.release(label, unit)
 
-    def retire(self, role: str, unit: FsdpUnit) -> None:
+    def retire(self, label: str, unit: FsdpUnit) -> None:
         """Release blocks that a second stream has used. At worst they can be reused only once the host has waited."""
         if self.job.target.kind != "cuda":
-            self.release(role, unit)
+            self.release(label, unit)
             return
-        for block in self.disown(role, unit):
+        for block in self.disown(label, unit):
             self.events.append(Retire(block))
             self._retired.append(block)
             self.retired_count += 1
@@ -341,16 +341,16 @@ class FsdpRewriter(TraceRewriter, ABC):
 
     def reduce_to_gradient_shard(self, unit: FsdpUnit, numel: int) -> None:
         """Reduce gradients to a shard of `numel` elements in the stored dtype. Keep that, or add it to the last one."""
-        role = "new gradient shard" if self.holds("gradient shard", unit) else "gradient shard"
+        label = "new gradient shard" if self.holds("gradient shard", unit) else "gradient shard"
         shard_bytes = numel * unit.stored_itemsize
         whole_bytes = numel * unit.shards * unit.reduce_itemsize
         if unit.reduce_itemsize == unit.stored_itemsize:
-            self.hold(role, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
+            self.hold(label, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
             self.run_collective(unit, whole_bytes)
         else:
             # The collective has an output of its own, which is then cast.
             self.hold("reduced gradient", unit, numel * unit.reduce_itemsize, stream=REDUCE_STREAM)
             self.run_collective(unit, whole_bytes)
-            self.hold(role, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
+            self.hold(label, unit, shard_bytes, category="gradients", stream=REDUCE_STREAM)
             self.release("reduced gradient", unit)
         self.release("new gradient shard", unit)

@@ -177,8 +177,8 @@ class Fsdp1(FsdpRewriter):
         gathers.
         """
 
-        def hold_gradient(role: str, size_bytes: int) -> None:
-            self.hold(role, unit, size_bytes, category="gradients", stream=GATHER_STREAM)
+        def hold_gradient(label: str, size_bytes: int) -> None:
+            self.hold(label, unit, size_bytes, category="gradients", stream=GATHER_STREAM)
 
         for name in unit.shapes:
             if name not in names_with_gradients:

@@ -105,8 +105,8 @@ class Fsdp2(FsdpRewriter):
         for unit in reversed(unfinished):
             self.post_backward(unit)
         for unit in self.units:
-            for role in ("gathered weights", "gather buffer", "reduce buffer"):
-                self.release(role, unit)
+            for label in ("gathered weights", "gather buffer", "reduce buffer"):
+                self.release(label, unit)
         self._last_reduced_by_root.clear()
 
     def _needs_gathering(self, unit: FsdpUnit) -> bool:

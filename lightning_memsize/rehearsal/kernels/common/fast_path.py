@@ -1,8 +1,8 @@
 """The fused inference kernels of `nn.TransformerEncoderLayer` and `nn.MultiheadAttention`, op by op.
 
 Follows transformer.cpp, attention.cpp and cuda/attention.cu under aten/src/ATen/native/transformers/ (torch 2.6 to
-2.14). Unlike the path that trains, these kernels hold whole attention matrices: always on a CPU, and on a GPU given a
-mask.
+2.14). Unlike the path that trains, these kernels hold whole attention matrices: always on a CPU, and on a GPU unless
+`_can_fuse_attention`, which a mask is enough to rule out.
 
 `nn.TransformerEncoder` drops padding by making a nested tensor. Here a dense tensor stands in for that, with one row of
 all the real tokens. Sequences of 5 and 3 tokens of width 16 become a tensor of shape (1, 8, 16), which is marked with
@@ -73,7 +73,7 @@ def restore_padding(call: OpCall, proceed: Proceed) -> torch.Tensor:
 def multi_head_attention(call: OpCall, proceed: Proceed) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the result of `nn.MultiheadAttention`, and the attention weights if the call asks for them."""
     query = call["query"]
-    # Autocast calls this op again once it has cast the arguments.
+    # The CPU's autocast calls this op again once it has cast the arguments.
     if query.is_nested or query.numel() == 0 or torch.is_autocast_enabled("cpu"):
         return proceed()
     if _can_fuse_attention(call):

@@ -181,7 +181,7 @@ def weights_kernel(problem: ConvProblem) -> ConvKernel:
 
     if block is None or not _direct_kernel_serves_weights(problem, block):
         # The GEMM kernel books four times what it needs for the threads' own sums.
-        sums_bytes = torch.get_num_threads() * problem.weight_bytes() * FP32_BYTES
+        sums_bytes = torch.get_num_threads() * problem.weight_bytes() * 4
         return _gemm_kernel(problem, extra_bytes=sums_bytes)
     return _direct_kernel(problem, block, _weights_scratch_bytes(problem, block, is_first_layer), is_first_layer)
 
