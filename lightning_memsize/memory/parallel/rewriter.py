@@ -8,8 +8,8 @@ from lightning_memsize.records.trace import Alloc, Block, Event, Free
 class TraceRewriter:
     """Writes the `events` of one rank, and keeps the blocks that the strategy holds until it releases them.
 
-    Blocks are held under a label, such as "gathered weights", and an owner, such as a parameter or an FSDP unit. Several
-    may be held under the same pair, and are then released together. Releasing what is not held does nothing.
+    Blocks are held under a label, such as "gathered weights", and an owner, such as a parameter or an FSDP unit.
+    Several may be held under the same pair, and are then released together. Releasing anything else does nothing.
     """
 
     def __init__(self) -> None:
