@@ -40,8 +40,15 @@ def pytest_addoption(parser):
     parser.addoption("--only-known-skips", action="store_true", help="fail a test that skips for an unlisted reason")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the markers.
 def pytest_collection_modifyitems(config, items):
+    seen_tests = set()
     for item in items:
+        # The quick set has one case of each test.
+        test = item.nodeid.partition("[")[0]
+        if test in seen_tests:
+            item.add_marker(pytest.mark.slow)
+        seen_tests.add(test)
         if item.get_closest_marker("zoo") and "zoo" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason=NOT_ZOO))
 

@@ -102,6 +102,7 @@ def test_inference_holds_no_training_state(stage):
     assert result.peak_bytes == pytest.approx(truth.bytes, 0.01)
 
 
+@pytest.mark.slow
 def test_plain_meta_and_standalone_modules_agree():
     class Standalone(pytorch_lightning.LightningModule):
         def __init__(self):
@@ -184,6 +185,7 @@ def test_wrong_options_say_what_would_be_right(options, message):
         estimate(**{"module": mlp(), "batch": rows(8), **options})
 
 
+@pytest.mark.slow
 def test_an_estimate_is_frozen_and_survives_storage():
     result = estimate(mlp(), rows(), device="T4", advice=True)
     with pytest.raises(dataclasses.FrozenInstanceError):

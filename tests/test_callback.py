@@ -75,6 +75,7 @@ def test_warn_says_by_how_much_and_trains(capsys):
     assert module.sizes == [32, 32] and not capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_raise_stops_before_the_weights_move():
     module, trainer = Net(), trainer_with(scaler(4, "raise"), precision="64-true")
     with pytest.raises(MemoryBudgetError, match="short by"):

@@ -30,6 +30,7 @@ def comparable(text):
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="the docs' figures are from torch 2.14")
 @pytest.mark.parametrize(("command", "shown"), SHOWN)
+@pytest.mark.slow
 def test_a_report_in_the_docs_is_what_its_command_prints(command, shown):
     arguments = [sys.executable, "-m", "lightning_memsize", *shlex.split(command)]
     printed = comparable(subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, timeout=600).stdout)

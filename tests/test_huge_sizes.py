@@ -53,6 +53,7 @@ class Unfed(Net):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.slow
 def test_maximize_over_a_billion_items_stops_at_its_limit(shuffle):
     callback = MemSizeCallback(action="maximize", device="H100", verbose=False)
     trainer_with(callback).fit(Unfed(), DataLoader(Billion(), batch_size=8, shuffle=shuffle))

@@ -9,6 +9,7 @@ from collections import OrderedDict, UserDict, deque, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +59,7 @@ STRATEGIES = st.one_of(
 
 @settings(max_examples=40)
 @given(STRATEGIES, st.integers(2, 8), st.integers(1, 3), st.sampled_from(["fit", "validate"]), st.booleans())
+@pytest.mark.slow
 def test_a_strategy_frees_each_block_once_after_allocating_it_and_leaves_its_input(
     strategy, ranks, accumulate, stage, traced
 ):

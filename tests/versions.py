@@ -34,7 +34,9 @@ def run(name, folder, pytest_options):
         subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", *UNUSABLE[name]], check=True)
     versions = subprocess.run([python, "-c", VERSIONS], check=True, capture_output=True, text=True).stdout.strip()
     print(f"== {name}: {interpreter}, {versions}", flush=True)
-    return versions, subprocess.run([python, "-m", "pytest", "-n", "2", *pytest_options], cwd=ROOT).returncode == 0
+    return versions, subprocess.run(
+        [python, "-m", "pytest", "-n", "2", "-m", "", *pytest_options], cwd=ROOT
+    ).returncode == 0
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ def test_the_error_is_the_recorded_one(name):
     assert [phase for phase, error in result.phase_errors.items() if abs(error) > 0.003] == []
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_for_each_source(capsys):
     accuracy.main(["liger/ce-4096", "atenir/llama-sgd-eager-b2", "amp-recipe/*"])
     output = capsys.readouterr().out

@@ -63,6 +63,7 @@ def test_recordings_from_real_gpus(stem, name, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
+@pytest.mark.slow
 def test_the_recorder_end_to_end_on_the_cpu(tmp_path):
     assert record.main([str(tmp_path / "new folder"), "--cpu", "--cases", "mlp", "mlp-d*"]) == 0
     (path,) = (tmp_path / "new folder").iterdir()
@@ -75,6 +76,7 @@ def test_the_recorder_end_to_end_on_the_cpu(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
+@pytest.mark.slow
 def test_a_case_that_fails_is_recorded_and_the_rest_still_run(tmp_path, monkeypatch):
     monkeypatch.setitem(CASES, "mlp", dataclasses.replace(CASES["mlp"], precision="7-true"))
     assert record.main([str(tmp_path), "--cpu", "--cases", "mlp", "mlp-double"]) == 1
@@ -106,6 +108,7 @@ def test_every_case_traces_at_full_size_and_fits_a_24_gb_card(name):
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:.*short by:lightning_memsize.errors.MemSizeWarning")
 @pytest.mark.parametrize("name", ["mlp", "encoder", "gpt2-accumulated", "llama-checkpointed"])
+@pytest.mark.slow
 def test_live_estimates_and_verdicts(name):
     result = record.record_case(gpu_truth.CudaMeter(), CASES[name])
     assert_close(result["predicted"], result["measured"])
@@ -113,6 +116,7 @@ def test_live_estimates_and_verdicts(name):
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
 def test_a_live_estimate_takes_no_gpu_memory_and_agrees_with_a_described_card():
     from lightning_memsize import estimate
 

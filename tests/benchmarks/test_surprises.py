@@ -21,11 +21,13 @@ def first_micro_batches(surprise):
 
 
 @pytest.mark.parametrize("seed", [16, 17, 10, 31])
+@pytest.mark.slow
 def test_the_run_finishes_in_few_more_passes_than_the_fewest(emulator, seed):
     result = surprises.judge(emulator, seed)
     assert result.failure is None and result.fewest <= result.passes <= 1.5 * result.fewest
 
 
+@pytest.mark.slow
 def test_a_search_beside_validation_never_ends_below_a_size_that_it_has_seen_fit(emulator):
     """In this run, training fits beside validation in micro-batches of 12, but by the estimate not in those of 1."""
     assert emulator.call(first_micro_batches, surprise := draw(500_078), **surprise.run.device) <= 20

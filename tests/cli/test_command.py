@@ -134,6 +134,7 @@ def test_module(capfd, monkeypatch):
     assert main(["-m", "train"]) == 0
 
 
+@pytest.mark.slow
 def test_scripts_own_callback_gives_the_defaults_and_does_not_act(command, planned):
     body = """
         from lightning_memsize import MemSizeCallback
@@ -252,6 +253,7 @@ def test_script_that_only_predicts(planned):
     assert list(planned("pl.Trainer(accelerator='cpu').predict(Model(), loader())").phases) == ["predict"]
 
 
+@pytest.mark.slow
 def test_several_gpus(command, planned):
     body = "pl.Trainer().fit(Model(2**16), loader(512))"
     status, out, _ = command(body, "--gpu", "T4", "--gpu", "A100-80GB", "--budget", "5%", "--json")
@@ -267,6 +269,7 @@ def test_one_card_spelt_twice_is_planned_once(command):
     assert [row["device"] for row in json.loads(out)] == ["L4", "T4"]
 
 
+@pytest.mark.slow
 def test_comparison_with_details_and_pictures(command):
     status, out, _ = command(FIT, "--gpu", "T4, RTX 4090", "--layers", "2", "--formulas", "--plot", "out/step.png")
     assert status == 0
@@ -274,12 +277,14 @@ def test_comparison_with_details_and_pictures(command):
     assert files_written() == {"out", "out/step-T4.png", "out/step-RTX-4090.png"}
 
 
+@pytest.mark.slow
 def test_advice_is_free_unless_needed_or_asked_for(planned):
     body = "pl.Trainer().fit(Model(4096), loader(1024))"
     assert not planned(body, "--gpu", "L4").advice
     assert planned(body, "--gpu", "L4", "--advice").advice
 
 
+@pytest.mark.slow
 def test_real_report_with_advice_fits_one_screen(command):
     body = "pl.Trainer(accelerator='gpu', devices=2).fit(Model(2**20), loader(1024), loader())"
     status, out, _ = command(body, "--gpu", "RTX 4060")
@@ -351,6 +356,7 @@ def test_wrong_usage(capfd, argv, message):
     assert message in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_table_for_one_gpu_has_the_largest_image(command, planned):
     body = """
         class Images(Model):

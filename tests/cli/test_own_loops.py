@@ -213,6 +213,7 @@ def test_a_step_that_fails_gives_the_static_terms_and_the_line(command):
     assert "train.py:11" in plan["notes"][0]
 
 
+@pytest.mark.slow
 def test_advice_is_worded_for_the_loop(planned):
     estimate = planned(LOOP.replace("4096", "2**20").replace("256", "1024"), "--gpu", "RTX 4060")
     settings = {fix.title: fix.setting for fix in estimate.advice}
@@ -220,6 +221,7 @@ def test_advice_is_worded_for_the_loop(planned):
     assert "torch.autocast" in settings["Mixed precision"]
 
 
+@pytest.mark.slow
 def test_advice_has_the_peak_of_the_script_changed_by_hand(planned):
     large = LOOP.replace("4096", "2**17")
     advice = {fix.title: fix.peak_bytes for fix in planned(large, "--gpu", "L4", "--advice").advice}
@@ -233,6 +235,7 @@ def test_advice_has_the_peak_of_the_script_changed_by_hand(planned):
     )
 
 
+@pytest.mark.slow
 def test_advice_to_shard_has_the_peak_of_that_on_the_emulated_gpu(emulator):
     plain, sharded = (own_loops.command_of(own_loops.ROWS[name]) for name in ("torchrun, DDP", "torchrun, FSDP"))
     advice = {fix["title"]: fix for fix in own_loops.planned(plain, 4, "--advice")["advice"]}

@@ -94,6 +94,7 @@ numpy.load("features.npy")
     assert (files_written(), Path("weights.pt").read_text()) == ({*written, "weights.pt"}, "precious")
 
 
+@pytest.mark.slow
 def test_from_pretrained_in_init_reads_only_the_config(planned):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 2**16, "intermediate_size": 2**16, "num_hidden_layers": 1, "num_attention_heads": 512}
@@ -116,6 +117,7 @@ pl.Trainer(accelerator="gpu").fit(Language(), DataLoader(torch.ones(4, 8, dtype=
     assert files_written() == {"config_only", "config_only/config.json"}
 
 
+@pytest.mark.slow
 def test_diffusers_reads_only_the_config_and_is_told_its_own_switch(planned):
     diffusers = pytest.importorskip("diffusers")
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "add_attention": False}
@@ -135,6 +137,7 @@ while True:
     assert estimate.advice[0].setting == "model.enable_gradient_checkpointing()"
 
 
+@pytest.mark.slow
 def test_a_quantized_gpt2_has_the_peak_of_one_that_is_really_loaded(emulator, tmp_path):
     transformers = pytest.importorskip("transformers")
     transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_layer=1)).save_pretrained("gpt2")

@@ -24,6 +24,7 @@ def test_help_imports_no_torch():
     assert not imported & {"torch", "lightning", "numpy"}
 
 
+@pytest.mark.slow
 def test_noisy_script_that_saves_in_finally_with_progress_on_a_terminal():
     script = write_script("""
         import atexit, ctypes, os, sys
@@ -63,6 +64,7 @@ def read_until_closed(descriptor):
         return b""
 
 
+@pytest.mark.slow
 def test_a_script_that_chooses_by_the_card_is_run_for_each_and_a_child_process_cannot_train():
     script = write_script("""
         import subprocess, sys
@@ -82,6 +84,7 @@ def test_a_script_that_chooses_by_the_card_is_run_for_each_and_a_child_process_c
     assert ("about to train" in result.stderr, files_written()) == (True, set())
 
 
+@pytest.mark.slow
 def test_a_function_that_fabric_launches_under_deepspeed_which_is_not_installed():
     script = write_script("""
         import lightning

@@ -76,6 +76,7 @@ def callables():
     return {(id(owner), name): item for owner in owners for name, item in list(vars(owner).items()) if callable(item)}
 
 
+@pytest.mark.slow
 def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(monkeypatch):
     seen = Witness()
     patched = []

@@ -22,6 +22,7 @@ MIB = 2**20
 
 
 @pytest.mark.parametrize("name", ["blocks, FSDP2", "MLP, reduce-overhead"])
+@pytest.mark.slow
 def test_against_the_real_compile(name):
     with Emulator() as emulator:
         _, allocated, reserved, _ = errors_of(emulator, name)
@@ -29,6 +30,7 @@ def test_against_the_real_compile(name):
     assert abs(reserved) < 0.1
 
 
+@pytest.mark.slow
 def test_layers_share_one_attention_mask_as_in_the_real_compile(lasting_workspaces):
     def peak_bytes(layers):
         @torch.compile(backend="aot_eager")
@@ -77,6 +79,7 @@ def real_compile(budget):
     return (files, guards, counters), callbacks[0].estimate if budget else None
 
 
+@pytest.mark.slow
 def test_the_callback_follows_compile_only_in_doubt_and_the_real_one_is_unchanged():
     with Emulator() as emulator:
         alone, _ = emulator.call(real_compile, None)
@@ -89,6 +92,7 @@ def test_the_callback_follows_compile_only_in_doubt_and_the_real_one_is_unchange
     assert compiled.peak_bytes < 0.8 * eager.peak_bytes
 
 
+@pytest.mark.slow
 def test_it_needs_no_compiler_and_leaves_dynamo_unused(tmp_path):
     script = (
         "import torch; from lightning_memsize import estimate; from tests.compiled.test_compiled import BATCH, Chain; "
@@ -101,6 +105,7 @@ def test_it_needs_no_compiler_and_leaves_dynamo_unused(tmp_path):
     assert not any(cache.rglob("*.*"))
 
 
+@pytest.mark.slow
 def test_what_torch_has_learnt_of_this_machine_does_not_hold_for_the_card():
     torch.utils._triton.has_triton()
     assert "compile" not in estimate(torch.compile(Chain()), BATCH, device="L4").overhead
@@ -131,6 +136,7 @@ def test_another_backend_is_never_called_and_gets_the_eager_figure_with_room(dev
     assert any("could not be followed" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_compiling_is_advised_with_its_saving():
     with torch.device("meta"):
         module = nn.Sequential(Chain(), Chain())

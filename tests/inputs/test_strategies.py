@@ -15,7 +15,7 @@ from lightning_memsize.report.sentences import sentence
 
 
 def gaps_of(parallelism):
-    return [sentence(note) for note in parallelism.notes if getattr(note, "is_gap", False)]
+    return [sentence(note) for note in parallelism.notes if getattr(note, "is_unmodelled", False)]
 
 
 @pytest.mark.parametrize(

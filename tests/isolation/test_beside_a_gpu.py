@@ -93,6 +93,7 @@ def samples(device):
     return TensorDataset(torch.ones(16, 32, device=device), torch.zeros(16, dtype=torch.long, device=device))
 
 
+@pytest.mark.slow
 def test_without_a_plain_fork_a_second_fit_is_traced_in_a_new_process(monkeypatch):
     run_backward()
     module = Weighted()

@@ -51,6 +51,7 @@ def test_forked_ranks_train_after_estimates():
 
 
 @pytest.mark.cuda(card="L4")
+@pytest.mark.slow
 def test_once_forking_is_spoilt_the_figures_are_the_same_and_there_is_still_no_context():
     before = [estimate(Net(), BATCH, device=device).peak_bytes for device in DEVICES]
     torch.ones((), requires_grad=True).backward()
@@ -116,6 +117,7 @@ def assert_landed(cache, keyed, device):
 
 
 @pytest.mark.cuda(card="L4", count=2)
+@pytest.mark.slow
 def test_cached_tensors_land_where_the_run_is():
     for planned in (None, "A100-80GB", "cpu"):
         for options, device in (({"accelerator": "cuda", "devices": [1]}, "cuda:1"), ({}, "cpu")):
@@ -143,6 +145,7 @@ class Failing(Net):
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.slow
 def test_the_callback_keeps_no_model_alive(accelerator):
     callback = MemSizeCallback(verbose=False)
     for kind, stage in ((Net, "fit"), (Failing, "fit"), (Net, "validate")):

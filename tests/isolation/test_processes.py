@@ -95,6 +95,7 @@ class Unpicklable(Validated):
             self.seen.append((psutil.Process().cmdline(), ctypes.CDLL(None).mkdir(b"made_up_in_c", 0o755)))
 
 
+@pytest.mark.slow
 def test_a_spawned_child_is_sealed_and_scales_a_run_as_a_fork_does(monkeypatch):
     forked = scaler(5)
     spawned = scaler(5)
@@ -113,6 +114,7 @@ def test_a_spawned_child_is_sealed_and_scales_a_run_as_a_fork_does(monkeypatch):
     assert next(second.numbers) == 0
 
 
+@pytest.mark.slow
 def test_estimate_is_the_same_from_a_spawned_child(monkeypatch):
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
     module.lock = threading.Lock()
@@ -202,6 +204,7 @@ def test_after_data_code_has_ended_the_first_child_the_first_batch_is_planned(ac
     assert (callback.estimate.method, callback.estimate.batch_size) == ("traced", 16)
 
 
+@pytest.mark.slow
 def test_a_child_that_computes_is_not_taken_for_stalled(monkeypatch):
     monkeypatch.setattr(child, "IDLE_SECONDS", 1.5)
 

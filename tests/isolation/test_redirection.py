@@ -245,6 +245,7 @@ def compare_with_real_files(folder, seeds, dir_fd):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the order of a call's checks is Linux's")
 @pytest.mark.parametrize(("seeds", "dir_fd"), [(range(10), None), (range(18, 28), MAGIC_FD)])
+@pytest.mark.slow
 def test_random_operations_turn_out_as_on_real_files_which_stay_unchanged(tmp_path, seeds, dir_fd):
     compare_with_real_files(tmp_path, seeds, dir_fd)
 
@@ -414,6 +415,7 @@ def test_sqlite_changes_a_copy(redirected, tmp_path, dir_fd):
     redirected(check, dir_fd=dir_fd)
 
 
+@pytest.mark.slow
 def test_libraries_save_and_load_while_the_real_folder_stays_unchanged(tmp_path):
     tree = make_tree(tmp_path / "tree")
     (tree / "rows.jsonl").write_text('{"x": 1}\n{"x": 2}\n')

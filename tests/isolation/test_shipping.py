@@ -140,6 +140,7 @@ def peak(module, batch):
     return result.peak_bytes
 
 
+@pytest.mark.slow
 def test_a_trainer_in_the_middle_of_fit_arrives_whole_and_its_run_goes_on_unchanged(there, tmp_path):
     plain = fit(lambda trainer, batch: None, workers=1, logger=TensorBoardLogger("plain"))
     plain_state = torch.get_rng_state()
@@ -458,6 +459,7 @@ def compiled_models():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_compiled_and_scripted_modules_run_on_their_own_weights(there):
     layers = nn.Sequential(nn.Linear(8, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 8, bias=False))
     models = [*compiled_models(), torch.jit.script(layers), torch.jit.trace(layers, torch.ones(2, 8))]
@@ -476,6 +478,7 @@ def test_compiled_and_scripted_modules_run_on_their_own_weights(there):
     assert all(weight.grad is None for model in models for weight in model.parameters())
 
 
+@pytest.mark.slow
 def test_quantized_weights_arrive_without_their_values(there):
     import bitsandbytes
     from torchao.quantization import Int8WeightOnlyConfig, quantize_

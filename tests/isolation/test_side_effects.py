@@ -172,6 +172,7 @@ def test_side_effects_in_every_hook(seed, protection, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+@pytest.mark.slow
 def test_side_effects_before_a_use_of_the_network(seed, tmp_path):
     estimate, _, planned = compare(tmp_path, draw(seed, connects=True))
     assert "uses the network" in " ".join(estimate.notes)
@@ -179,6 +180,7 @@ def test_side_effects_before_a_use_of_the_network(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 6])
+@pytest.mark.slow
 def test_side_effects_in_a_new_process(seed, tmp_path, monkeypatch):
     """Much of this world cannot be pickled, so the estimate may be partial."""
     monkeypatch.setattr(forking, "IS_SUPPORTED", False)

@@ -183,6 +183,7 @@ def test_a_consumer_thread_gets_only_the_real_items():
     assert got == [0, 1]
 
 
+@pytest.mark.slow
 def test_waiting_for_another_thread_ends_the_rehearsal(monkeypatch):
     monkeypatch.setattr(convenience_patches, "LONGEST_WAIT_SECONDS", 0.2)
     stopped(lambda module: is_rehearsing() and queue.Queue().get(), "waits for another thread")
@@ -230,6 +231,7 @@ def test_a_handler_that_the_step_adds_is_added_once():
 
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.slow
 def test_importing_the_callback_leaves_lightnings_log_where_it_was(package):
     script = (
         f"import logging, {package} as pl; logging.getLogger('{package}').setLevel('ERROR');"

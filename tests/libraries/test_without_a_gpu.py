@@ -165,6 +165,7 @@ def test_a_cached_answer_is_about_the_target_and_is_not_kept():
 
 
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
 def test_flash_attention_without_the_package_takes_what_torchs_copy_does(padded):
     if padded and torch.__version__ < "2.7":
         pytest.skip("torch's kernel for sequences of several lengths cannot be traced")
@@ -185,6 +186,7 @@ def test_flash_attention_without_the_package_takes_what_torchs_copy_does(padded)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "eos_token_id": list(range(3, 8000))}])
+@pytest.mark.slow
 def test_generate_reaches_its_full_length_in_a_few_steps_of_the_model(options):
     model = llama()
     GENERATED.clear()
@@ -242,6 +244,7 @@ def test_no_model_without_weights_stays_in_a_cache(tmp_path):
     assert torch.equal(cached_model(tmp_path).lm_head.weight, real.lm_head.weight)
 
 
+@pytest.mark.slow
 def test_no_library_is_imported_that_the_user_did_not():
     script = (
         "import sys, torch, lightning_memsize as m; from lightning_memsize import estimate; before = set(sys.modules); "
@@ -253,6 +256,7 @@ def test_no_library_is_imported_that_the_user_did_not():
     assert imported.isdisjoint({"bitsandbytes", "torchao", "transformers", "liger_kernel"})
 
 
+@pytest.mark.slow
 def test_the_example_plans_qlora_of_an_8b_model_for_a_24_gb_card(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "plan_qlora.py"), run_name="__main__")
     report = capsys.readouterr().out

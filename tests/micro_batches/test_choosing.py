@@ -35,6 +35,7 @@ def test_a_few_peaks_give_the_cost_of_other_shapes(name):
         assert model.constant_bytes + 20 * model.cost_of(size) == pytest.approx(5 * MIB + 20 * cost(*size), rel=0.03)
 
 
+@pytest.mark.slow
 def test_short_batches_run_whole_beside_a_long_one_that_is_cut():
     lengths = [3] * 96 + [16] + [3] * 63
     trainer_with().fit(plain := Net(), DataLoader(Ragged(lengths), 32, collate_fn=pad))
@@ -81,6 +82,7 @@ def texts(lengths, batch_size):
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_a_long_tail_that_was_not_read_is_cut_before_it_fails():
     picker = random.Random(0)
     lengths = [int(picker.lognormvariate(4, 0.5)) + 1 for _ in range(3200)]
@@ -92,6 +94,7 @@ def test_a_long_tail_that_was_not_read_is_cut_before_it_fails():
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_measured_peaks_teach_it_what_no_rehearsal_sees():
     """The first batches fit in spite of the scratch memory, and so warn of the longer ones that would not."""
     lengths = [length for length in (200, 200, 200, 200, 560, 200, 560) for _ in range(32)]
@@ -116,6 +119,7 @@ def test_batches_are_cut_while_another_process_is_there_and_run_whole_after_it()
 
 @pytest.mark.cuda(mib=1800)
 @pytest.mark.parametrize("budget", [None, "1GiB"])
+@pytest.mark.slow
 def test_only_without_a_budget_does_a_batch_go_to_the_limit_of_the_card(budget):
     picker = random.Random(0)
     lengths = [length for length in picker.choices(range(200, 1000), k=30) for _ in range(32)]
@@ -125,6 +129,7 @@ def test_only_without_a_budget_does_a_batch_go_to_the_limit_of_the_card(budget):
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_a_run_is_tried_if_only_the_margin_does_not_fit():
     single = estimate(Texts(), torch.zeros(1, 8000, dtype=torch.long), device="cuda", accumulate_grad_batches=2)
     null_gpu.occupy(torch.cuda.mem_get_info()[0] - single.required_bytes + single.overhead["margin"] // 2)
@@ -133,6 +138,7 @@ def test_a_run_is_tried_if_only_the_margin_does_not_fit():
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_a_leak_ends_the_run_with_the_original_error_and_that_cause():
     class Leaking(Texts):
         def on_train_batch_end(self, *args):
@@ -170,6 +176,7 @@ CROWDED = dict.fromkeys((321, 323, 326), 2400)
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_boxes_count_by_what_they_cost_and_not_by_their_bytes():
     logger, warned = fit(module := Detector(), images(CROWDED), scan_items=16)
     assert not warned and torch.cuda.memory_stats()["num_ooms"] == logger.last("memsize/recoveries") == 0
@@ -177,6 +184,7 @@ def test_boxes_count_by_what_they_cost_and_not_by_their_bytes():
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_warn_says_so_before_that_batch_and_lets_the_error_through():
     callback = MemSizeCallback(verbose=False, scan_items=16)
     with memsize_warnings() as warned, pytest.raises(torch.OutOfMemoryError):
@@ -185,6 +193,7 @@ def test_warn_says_so_before_that_batch_and_lets_the_error_through():
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_a_sample_that_was_read_and_fits_in_no_batch_stops_the_run_before_it_starts():
     with pytest.raises(MemoryBudgetError, match="No batch size helps"):
         fit(module := Detector(), images({30: 6000}, count=64))
@@ -192,6 +201,7 @@ def test_a_sample_that_was_read_and_fits_in_no_batch_stops_the_run_before_it_sta
 
 
 @pytest.mark.cuda(mib=1800)
+@pytest.mark.slow
 def test_cutting_never_waits_for_the_device():
     waits = []
 

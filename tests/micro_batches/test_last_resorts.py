@@ -39,6 +39,7 @@ def fit(module, **settings):
 
 @pytest.mark.filterwarnings("ignore:The memory prediction was off")
 @pytest.mark.cuda(card="L4", mib=2600)
+@pytest.mark.slow
 def test_state_that_has_settled_in_a_large_segment_is_moved_out_of_the_way():
     # The optimizer's moments are made while the first scratch's segment is in the cache, and so inside it.
     module = Scratching(2048, {0: 1000, 5: 1500})

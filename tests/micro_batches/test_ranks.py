@@ -10,6 +10,7 @@ from tests.plan.trainer.test_ranks import launch
 SCRIPT = Path(__file__).with_name("ranks.py")
 
 
+@pytest.mark.slow
 def test_under_ddp_each_rank_recovers_alone(tmp_path):
     for rank in launch(tmp_path, [SCRIPT, "ddp"]):
         for name, result in rank.items():
@@ -24,6 +25,7 @@ def test_a_spare_micro_batch_that_fails_adds_nothing_to_the_gradient(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gathering", "fsdp2"])
+@pytest.mark.slow
 def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_path, kind):
     if kind == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
         pytest.skip("this torch cannot reset FSDP2")

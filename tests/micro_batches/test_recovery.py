@@ -85,6 +85,7 @@ def test_weights_metrics_logs_hooks_and_outputs_are_those_of_a_run_with_no_failu
     assert max(row.get("memsize/micro_batches", 0) for row in logger.ours) > 1
 
 
+@pytest.mark.slow
 def test_with_no_failure_the_run_is_the_same_to_the_bit():
     def make():
         return Classifier(lambda: nn.Sequential(nn.BatchNorm1d(40), nn.Dropout()))

@@ -59,6 +59,7 @@ def two_fits(options, reset):
 
 
 @pytest.mark.parametrize("reset", [None, "cuda", "accelerator"])
+@pytest.mark.slow
 def test_every_statistic_is_what_it_would_be_without_the_callback(emulator, reset):
     if reset == "accelerator" and not hasattr(torch.accelerator, "memory_stats"):
         reset = "cuda"
@@ -207,5 +208,6 @@ def compiled_steps(is_measured):
     return graphs, readings, dict(torch._dynamo.utils.counters["frames"])
 
 
+@pytest.mark.slow
 def test_a_compiled_step_that_reads_the_counters_has_the_same_graphs_and_readings(emulator):
     assert emulator.call(compiled_steps, True) == emulator.call(compiled_steps, False)

@@ -100,6 +100,7 @@ def test_ctrl_c_ends_the_recording(monkeypatch):
     assert not torch.autograd._profiler_enabled()
 
 
+@pytest.mark.slow
 def test_a_compiled_step_with_manual_optimization_is_measured():
     class Manual(Net):
         def __init__(self):

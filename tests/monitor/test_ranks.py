@@ -30,6 +30,7 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "bucket views", "fsdp2"])
+@pytest.mark.slow
 def test_the_peak_is_the_allocators_and_weights_are_identical(ranks, strategy):
     if strategy == "fsdp2" and strategy not in ranks[0]:
         pytest.skip("this torch cannot run FSDP2 on the CPU")

@@ -72,6 +72,7 @@ def earlier_record():
 
 
 @linux
+@pytest.mark.slow
 def test_the_kernels_mark_stays_what_it_was_before_anything_was_measured():
     root = Path(__file__).parents[2]
     # A process inherits the ru_maxrss of the one that starts it, so a small shell comes in between.
@@ -150,6 +151,7 @@ def test_the_thread_ends_with_the_run(reset_peaks, fails):
     assert not samplers()
 
 
+@pytest.mark.slow
 def test_a_peak_loggers_thread_ends_after_its_last_phase_and_returns_for_the_next():
     wait_for_samplers()
     peaks = PeakLogger(device="cpu")

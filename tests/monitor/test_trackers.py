@@ -58,6 +58,7 @@ class Silent(Net):
         return self.loss(batch)
 
 
+@pytest.mark.slow
 def test_wandbs_own_step_does_not_run_ahead(wandb):
     class ByHand(Net):
         def on_train_batch_start(self, batch, batch_idx):

@@ -75,6 +75,6 @@ def _run_one(root, arguments):
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         del os.environ[name]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        pytest.main([*arguments, "-q", "-p", "no:cacheprovider"], plugins=[Collector()])
+        pytest.main([*arguments, "-q", "-m", "", "-p", "no:cacheprovider"], plugins=[Collector()])
     assert reports, output.getvalue()
     return reports

@@ -324,6 +324,7 @@ def never_converges(module, batch):
 
 
 @pytest.mark.parametrize("step", [spins, never_converges])
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_cut_off(step, monkeypatch):
     monkeypatch.setattr(watchdog, "SECONDS_PER_BATCH", 2)
     monkeypatch.setattr(watchdog, "OPS_PER_BATCH", 2000)
@@ -332,6 +333,7 @@ def test_a_step_that_never_ends_is_cut_off(step, monkeypatch):
     assert f"{__file__}:" in note
 
 
+@pytest.mark.slow
 def test_nothing_crashes_the_process():
     """Each step reaches a tensor's memory in a way that could kill the process, at once or at a later collection."""
     script = """

@@ -228,10 +228,12 @@ def test_traces_for_a_gpu(name):
     assert result.breakdown["optimizer_state"] > 0
 
 
+@pytest.mark.slow
 def test_waits_for_an_optimizer_that_steps_rarely():
     assert abs(error_of(lambda: Gan(critic_steps=3), rows(), steps=7)[1]) < 0.02
 
 
+@pytest.mark.slow
 def test_assumes_the_step_of_an_optimizer_that_has_not_started():
     always = estimate(Gan(), rows(8))
     for steps, is_assumed in ((1000, False), (10**9, True)):
@@ -422,6 +424,7 @@ def validates_a_covariance(module, batch):
     ],
     ids=["exploded", "confident", "converged", "unchanged", "covariance"],
 )
+@pytest.mark.slow
 def test_stand_ins_do_not_cut_the_step_short(step):
     assert abs(error_of(lambda: Lit(mlp(), step), rows())[1]) < 0.02
 

@@ -53,6 +53,7 @@ def test_an_ordinary_run_gets_a_plain_verdict_from_three_batches():
     assert list(result.phases) == ["forward", "backward", "optimizer", "validation"]
 
 
+@pytest.mark.slow
 def test_validation_that_cannot_be_traced_leaves_the_verdict_open():
     class Module(Base):
         def validation_step(self, x, index):

@@ -50,6 +50,7 @@ def prefetching():
     return Run(Waits(16), loader, options={"max_epochs": 1})
 
 
+@pytest.mark.slow
 def test_prefetched_batches_count_towards_a_cpu_verdict_and_against_shared_memory(monkeypatch):
     monkeypatch.setattr(devices, "shared_memory_bytes", lambda: 4 * MIB)
     run, callback = prefetching(), MemSizeCallback(verbose=False)
@@ -91,6 +92,7 @@ def test_offloaded_state_is_a_ranks_share_of_weights_gradients_and_moments():
     assert result.host["offloaded"] == pytest.approx(sum(weight.nbytes for weight in module.parameters()), 0.01)
 
 
+@pytest.mark.slow
 def test_ulimit_v_is_the_budget():
     script = """
 import resource, psutil, torch

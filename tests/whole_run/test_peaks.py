@@ -3,7 +3,7 @@
 Estimates and runs are deterministic, so each case is held to its error in recorded_errors.json. After adding a case or
 improving the estimate, record the errors again and read the file's diff:
 
-    RECORD_ERRORS=1 pytest tests/whole_run/test_peaks.py
+    RECORD_ERRORS=1 pytest -m "" tests/whole_run/test_peaks.py
 
 That takes the torch release of RECORDED_TORCH and a machine without a GPU. Leave out `-n`, since every case writes to
 the same file. Other releases of torch and real GPUs allocate differently, and are held only to the wide band.
@@ -64,7 +64,9 @@ def check(name, setting, estimate, true_bytes):
         recorded[key] = round(error, 4)
         RECORDED_ERRORS.write_text(json.dumps(recorded, indent=1, sort_keys=True) + "\n")
     assert key in recorded, f"{key} has no recorded error. The top of this file says how to record it."
-    assert error == pytest.approx(recorded[key], abs=TOLERANCE), (name, estimate)
+    # Whether DDP's first bucket outlives its rebuild depends on when NCCL's watchdog runs, so the truth has two values.
+    bucket_share = estimate.breakdown["communication"] / true_bytes if setting == "ddp" else 0
+    assert -TOLERANCE - bucket_share <= error - recorded[key] <= TOLERANCE + bucket_share, (name, estimate)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -80,6 +82,7 @@ def test_on_the_cpu(name):
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="the estimate of a run with ModelPruning is too low")
+@pytest.mark.slow
 def test_pruning_on_the_cpu():
     # Pruning frees the first weights, which the profiler sees only if it saw them being made.
     with allocator_peak() as peak:
@@ -101,6 +104,7 @@ def test_on_a_gpu(name):
 @pytest.mark.parametrize("action", ["scale", "maximize"])
 @pytest.mark.parametrize("name", ["loss_that_starts_at_a_step", "sizes_computed_from_the_epoch", "size_from_random"])
 @pytest.mark.cuda(mib=700)
+@pytest.mark.slow
 def test_the_batch_is_sized_for_the_later_stage(name, action, lasting_workspaces):
     run, callback = CASES[name][0](), MemSizeCallback(action=action, verbose=False)
     run.train = torch.utils.data.DataLoader(torch.randn(4096, 16), 1024)

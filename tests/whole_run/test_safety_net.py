@@ -51,6 +51,7 @@ def test_a_peak_in_any_hook_is_measured_and_warned_of_once(hook, ours_first):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.slow
 def test_likewise_on_a_gpu(ours_first):
     for hook in HOOKS:
         check_spike(hook, ours_first, accelerator="cuda", devices=1)
@@ -65,6 +66,7 @@ def test_headroom_that_is_nearly_gone(lasting_workspaces):
 
 
 @pytest.mark.parametrize("name", ["metric_that_keeps_predictions", "feature_bank", "predictions"])
+@pytest.mark.slow
 def test_the_end_of_an_epoch_is_measured_exactly_on_a_cpu(name):
     alone, callback = CASES[name][0](), MemSizeCallback(verbose=False)
     with allocator_peak() as peak:

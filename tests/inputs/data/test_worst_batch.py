@@ -30,6 +30,7 @@ def test_the_plan_is_for_a_long_sample_late_in_the_epoch():
     assert float(re.search(r"first batch peaks at ([\d.]+) KiB", note)[1]) * 1024 == pytest.approx(first, rel=0.01)
 
 
+@pytest.mark.slow
 def test_scaling_keeps_the_worst_batch_within_the_budget():
     callback = MemSizeCallback(action="scale", budget=budget_for(4, length=128), verbose=False)
     module = Net()
@@ -131,6 +132,7 @@ def test_a_larger_validation_batch_is_announced():
 
 @pytest.mark.parametrize("sanity", [0, 1])
 @pytest.mark.parametrize("training", [ragged([16] * 8), DataLoader(Growing(16), batch_size=None)])
+@pytest.mark.slow
 def test_a_validation_stream_joins_the_estimate_at_its_first_batch(training, sanity):
     callback = MemSizeCallback(budget=budget_for(8), verbose=False)
     with memsize_warnings() as warned:

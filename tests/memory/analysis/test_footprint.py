@@ -135,6 +135,7 @@ def test_the_figures_agree_with_each_other(target, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_run_said_to_fit_stays_within_the_card(seed):
     trace = training(seed)
     least_mib = (measure(trace, card()).required_bytes - CONTEXT) // MIB
@@ -175,6 +176,7 @@ def test_timeline_keeps_the_peak_and_ends_of_each_steady_phase(layers):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads /proc, and the allowance is for glibc's heap")
+@pytest.mark.slow
 def test_required_covers_the_growth_of_a_real_process():
     command = [sys.executable, "-m", "tests.resident_memory", "mlp", "narrow-mlp"]
     output = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True).stdout

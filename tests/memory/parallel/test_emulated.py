@@ -38,6 +38,7 @@ ANOTHER_RANK = {"1 offload": 0.10, "2 offload small": 0.07}
 
 @pytest.mark.cuda(card="A100", count=4, lag=True)
 @pytest.mark.parametrize("name", ["fsdp", "fsdp accumulate", "fsdp2"])
+@pytest.mark.slow
 def test_sharded_peaks_on_a_device_that_lags(name):
     result, peaks = estimate_of(RUNS[name]), train(RUNS[name])
     assert result.peak_bytes == pytest.approx(peaks["allocated"], rel=0.03)

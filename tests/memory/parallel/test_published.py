@@ -67,6 +67,7 @@ def guide_errors():
     return errors
 
 
+@pytest.mark.slow
 def test_lightnings_fsdp_guide(guide_errors):
     recorded = {"DDP": 0, "NO_SHARD": -0.0009, "FULL_SHARD": 0.0032, "SHARD_GRAD_OP": 0.0001, "CPU offload": -0.0176}
     assert guide_errors == pytest.approx(recorded, abs=0.001)
@@ -95,6 +96,7 @@ def test_torchs_zero_recipe(name, measured_bytes, recorded):
 
 
 @pytest.mark.xfail(raises=AssertionError, reason="the emulated GPU misses it alike; see tests/benchmarks/README.md")
+@pytest.mark.slow
 def test_reserved_memory_of_a_vision_transformer():
     """logs.md at f6eddcd of rasbt/pytorch-memory-optim."""
     from torchvision import models

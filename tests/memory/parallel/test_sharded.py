@@ -59,7 +59,7 @@ def test_distribute_leaves_its_input_alone_and_frees_only_what_it_allocated(stra
     single = rehearse(job)
     before = repr(single)
     trace = distribute(single, job)
-    assert trace.failure is None and not any(getattr(note, "is_gap", False) for note in trace.notes)
+    assert trace.failure is None and not any(getattr(note, "is_unmodelled", False) for note in trace.notes)
     assert lasting_bytes(trace) > 0
     assert repr(single) == before
 
@@ -110,6 +110,7 @@ def test_the_fullest_rank_is_the_one_that_holds_the_trainable_weights():
     assert lasting_bytes(trace, ["optimizer_state"]) == 8 * (64 * 64 + 64)
 
 
+@pytest.mark.slow
 def test_ways_to_ask_for_the_same_units_agree():
     class ByHand(Model):
         def configure_model(self):
@@ -194,6 +195,7 @@ def test_what_is_not_modelled_never_fits(module, strategy, gap):
     assert "more or less" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_divides_the_weights():
     whole = on_gpus(TensorParallel(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1), devices=2)
     split = on_gpus(TensorParallel(), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=4))

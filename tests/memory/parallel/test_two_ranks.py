@@ -49,6 +49,7 @@ def launch(folder):
 
 
 # One test, so that parallel test workers do not each launch the ranks.
+@pytest.mark.slow
 def test_against_two_real_ranks(tmp_path):
     ranks = launch(tmp_path)
 

@@ -37,6 +37,7 @@ def evaluated(mib, width, batch_size, length):
         (1500, (1024, 4, 256), ["AdamW8bit", "bf16-true"]),
     ],
 )
+@pytest.mark.slow
 def test_the_fewest_changes_that_fit_lead_and_survive(emulator, mib, run, parts):
     together, *singles = assess(*evaluated(mib, *run), "if_short").estimate.advice
     assert (together.title, together.fits, any(fix.fits for fix in singles)) == ("Together", True, False)
@@ -47,6 +48,7 @@ def test_the_fewest_changes_that_fit_lead_and_survive(emulator, mib, run, parts)
     )
 
 
+@pytest.mark.slow
 def test_if_nothing_fits_a_card_and_a_count_are_named_that_do(emulator):
     run, mib = (8192, 2, 128), 22000
     estimate = assess(*evaluated(mib, *run), "if_short").estimate

@@ -18,6 +18,7 @@ from tests.plan.trainer.runs import Net, batch_of, budget_for
 
 
 @pytest.mark.parametrize(("requested", "fitting"), [(4, 700), (512, 37), (16, 16), (64, 1)])
+@pytest.mark.slow
 def test_the_largest_size_is_found_and_traced_in_at_most_five_traces(requested, fitting, monkeypatch):
     traced = []
     monkeypatch.setattr(search, "evaluate", lambda job, _: traced.append(job.batch_size) or evaluate(job))
@@ -28,6 +29,7 @@ def test_the_largest_size_is_found_and_traced_in_at_most_five_traces(requested, 
     assert not evaluate(workload.at(found.batch_size + 1)).estimate.fits
 
 
+@pytest.mark.slow
 def test_memory_that_grows_with_the_square_of_the_batch():
     class Contrastive(Net):
         def loss(self, batch):

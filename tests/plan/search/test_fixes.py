@@ -69,6 +69,7 @@ def tight():
         ("Checkpointing", "each Block", lambda: fit_peak(lambda: Stack(checkpointed=True), BATCH)),
     ],
 )
+@pytest.mark.slow
 def test_the_saving_is_real(tight, title, setting, applied):
     plan, fixes, before = tight
     assert setting in fixes[title].setting
@@ -82,6 +83,7 @@ def test_fixes_are_ranked_and_only_those_that_apply_are_listed(tight):
     assert not {"Fused optimizer", "Bucket views", "Sharding", "Allocator"} & set(fixes)
 
 
+@pytest.mark.slow
 def test_a_fused_optimizer_saves_the_temporaries_of_its_step():
     batch = torch.ones(2, 256)
     plan, fixes = advice_for(Stack(256, wide=True), batch, advice=True)
@@ -90,6 +92,7 @@ def test_a_fused_optimizer_saves_the_temporaries_of_its_step():
     assert "Fused optimizer" not in advice_for(Stack(256, wide=True, fused=True), batch, advice=True)[1]
 
 
+@pytest.mark.slow
 def test_clearing_gradients_saves_them_during_forward():
     batch = torch.ones(256, 128)
     plan, fixes = advice_for(Stack(128), batch, advice=True)
@@ -105,6 +108,7 @@ def test_a_validation_batch_that_is_too_large_is_named():
     assert callback.estimate.advice[0].fits
 
 
+@pytest.mark.slow
 def test_a_job_without_loaders_on_several_gpus():
     with torch.device("meta"):
         module = Stack(2048)
@@ -120,6 +124,7 @@ def test_a_job_without_loaders_on_several_gpus():
     assert not any("bf16" in fix.setting for fix in fixes.values())
 
 
+@pytest.mark.slow
 def test_blocks_that_configure_model_builds_are_found():
     class Late(Stack):
         def __init__(self):
@@ -133,6 +138,7 @@ def test_blocks_that_configure_model_builds_are_found():
     assert "Checkpointing" in [fix.title for fix in assess(evaluate(job), None, "always").estimate.advice]
 
 
+@pytest.mark.slow
 def test_a_transformers_model_is_told_its_own_switch():
     transformers = pytest.importorskip("transformers")
 
@@ -158,6 +164,7 @@ def test_a_transformers_model_is_told_its_own_switch():
     assert not module.model.is_gradient_checkpointing
 
 
+@pytest.mark.slow
 def test_training_and_validation_are_shrunk_together():
     callback = scaler(8, "warn")
     with pytest.warns(match=r"Use batch_size=\d, accumulate_grad_batches=\d+; a validation batch_size=\d"):
@@ -175,6 +182,7 @@ def test_the_nodes_of_one_graph_are_not_offered_for_splitting():
     assert titles and "Smaller batch" not in titles
 
 
+@pytest.mark.slow
 def test_fsdp_without_a_policy_is_given_one():
     with torch.device("meta"):
         module = Stack(2048)

@@ -142,6 +142,7 @@ def test_otherwise_one_warning_names_the_line(name):
     assert warned[0] in callback.estimate.notes and not any("stays" in note for note in callback.estimate.notes)
 
 
+@pytest.mark.slow
 def test_a_sum_beside_a_mean_and_a_step_that_cannot_be_checked_are_warned_of():
     def needs_a_power_of_two(module, features, targets):
         assert len(features) in (1, 2, 4, 8, 16, 32)
@@ -205,6 +206,7 @@ def at_a_share(make, share):
 
 
 @pytest.mark.parametrize("name", TOKEN_LOSSES)
+@pytest.mark.slow
 def test_a_mean_over_tokens_weighs_each_micro_batch_by_its_tokens(name):
     def make():
         return Language(TOKEN_LOSSES[name]), DataLoader(list(sentences()), 16)
@@ -212,6 +214,7 @@ def test_a_mean_over_tokens_weighs_each_micro_batch_by_its_tokens(name):
     assert_kept_the_same(make, at_a_share(make, 0.5))
 
 
+@pytest.mark.slow
 def test_a_count_that_is_read_as_a_number_is_not_taken_for_a_constant():
     def loss(net, batch):
         return by_token(net, batch).sum() / (sum(map(sum, batch["attention_mask"].tolist())) + 0.5)
@@ -252,6 +255,7 @@ def test_schedules_from_the_number_of_batches_stay_the_same(count, collate):
     assert_kept_the_same(make, scaler(ROOM), is_resized=collate is uncuttable)
 
 
+@pytest.mark.slow
 def test_a_step_that_counts_batches_is_cut_or_else_warned_of():
     assert_kept_the_same(lambda: (WarmsUp(), DataLoader(dataset(75), 32)), scaler(ROOM))
     with memsize_warnings() as warned:

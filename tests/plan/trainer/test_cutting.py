@@ -88,6 +88,7 @@ def test_cutting_gives_the_weights_of_the_unscaled_run(kind, options):
     assert getattr(module, "batch_size", 32) == 32
 
 
+@pytest.mark.slow
 def test_under_a_schedule_of_accumulation_and_the_other_namespace():
     class Other(Steps, pytorch_lightning.LightningModule):
         pass
@@ -98,6 +99,7 @@ def test_under_a_schedule_of_accumulation_and_the_other_namespace():
     assert_same_experiment(lambda: (Other(), DataLoader(Stream(), 32)), fitting=ROOM, package=pytorch_lightning)
 
 
+@pytest.mark.slow
 def test_the_estimate_is_the_allocators_peak():
     callback = scaler(ROOM)
     run(KINDS["stream"], callback)
@@ -109,6 +111,7 @@ def test_the_estimate_is_the_allocators_peak():
     assert callback.estimate.peak_bytes == pytest.approx(peak_bytes, rel=0.02)
 
 
+@pytest.mark.slow
 def test_hooks_and_logs_see_whole_batches():
     class Logging(Validated):
         def training_step(self, batch, batch_idx):
@@ -137,6 +140,7 @@ def test_hooks_and_logs_see_whole_batches():
         torch.testing.assert_close(trainer.callback_metrics, plain_trainer.callback_metrics)
 
 
+@pytest.mark.slow
 def test_predictions_come_back_whole():
     module = Net()
     callback = MemSizeCallback(action="scale", budget=budget_for(20, stage="test"), verbose=False)
@@ -155,6 +159,7 @@ def test_a_later_batch_that_is_larger_is_cut_finer():
     torch.testing.assert_close(weights(module), weights(plain), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_maximize_cuts_a_stream_that_does_not_fit_and_leaves_one_that_does():
     assert [max(run(KINDS["stream"], scaler(size, "maximize"))[0].sizes) for size in (ROOM, 64)] == [8, 32]
 
@@ -176,6 +181,7 @@ class Stateful:
 
 
 @pytest.mark.parametrize(("before", "after"), [(ROOM, ROOM), (ROOM, 5), (ROOM, None), (None, ROOM)])
+@pytest.mark.slow
 def test_resuming_in_the_middle_of_a_stream(before, after):
     def interrupted(first, second):
         saver = ModelCheckpoint(

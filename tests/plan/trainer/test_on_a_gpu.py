@@ -52,6 +52,7 @@ def maximized(train, validation=None, **options):
 
 @pytest.mark.cuda(mib=3500)
 @pytest.mark.parametrize("validation_size", [13, 37, 59])
+@pytest.mark.slow
 def test_validation_of_another_size_leaves_gaps_that_are_allowed_for(validation_size):
     callback = maximized(padded([256] * 400, 8), padded([256] * 300, validation_size))
     assert max(callback.measured.values()) > 0.6 * callback.estimate.budget_bytes
@@ -59,6 +60,7 @@ def test_validation_of_another_size_leaves_gaps_that_are_allowed_for(validation_
 
 @pytest.mark.cuda(mib=3500)
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_batches_of_changing_length_survive(seed):
     rng = random.Random(seed)
     callback = maximized(padded([min(int(rng.lognormvariate(5, 0.5)) + 1, 448) for _ in range(1500)], 8))
@@ -67,6 +69,7 @@ def test_batches_of_changing_length_survive(seed):
 
 @pytest.mark.cuda(mib=4096)
 @pytest.mark.parametrize("holder", ["dataset", "teacher"])
+@pytest.mark.slow
 def test_what_the_process_holds_for_the_run_is_counted_and_is_no_leftover(holder):
     rows = torch.zeros(256, GIB // 8 // 256 if holder == "dataset" else 256, dtype=torch.long)
     rows = rows.cuda() if holder == "dataset" else rows
@@ -79,6 +82,7 @@ def test_what_the_process_holds_for_the_run_is_counted_and_is_no_leftover(holder
 
 
 @pytest.mark.cuda(mib=6000)
+@pytest.mark.slow
 def test_a_budget_is_never_more_than_is_free():
     null_gpu.occupy(2 * GIB)
     result = maximized(padded([256] * 400, 8), budget="90%").estimate

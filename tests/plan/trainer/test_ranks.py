@@ -47,6 +47,7 @@ def assert_scaled_alike(ranks):
     assert not quiet and len(failed) == 1 and "not on this rank" in failed[0]
 
 
+@pytest.mark.slow
 def test_ddp(tmp_path):
     ranks = launch(tmp_path, [SCRIPT, "ddp"])
     assert_scaled_alike(ranks)
@@ -70,6 +71,7 @@ def test_ddp(tmp_path):
     assert "Rank 1" in ranks[0]["raise"]["error"]
 
 
+@pytest.mark.slow
 def test_ddp_spawn_brings_the_results_back(tmp_path):
     (parent,) = launch(tmp_path, [SCRIPT, "ddp_spawn"])
     assert parent["spawn"]["planned"] == [[8, "traced", ["forward", "backward", "optimizer"]]]
@@ -80,6 +82,7 @@ def test_ddp_spawn_brings_the_results_back(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torchrun's nodes on one loopback address")
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(tmp_path):
     shared = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     assert_scaled_alike(launch(tmp_path, *([*shared, f"--node-rank={node}", SCRIPT, "torchrun"] for node in (0, 1))))

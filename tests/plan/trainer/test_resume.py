@@ -79,6 +79,7 @@ def interrupted(first, second, loader=DataLoader, step=2, samples=160, edit=None
         (None, "warn", 32, {"loader": Resumable}),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_run_sees_the_data_that_it_would_without_us(before, after, size, options):
     plain, plain_trainer = interrupted([], [], **options)
     second = MemSizeCallback(verbose=False) if after == "warn" else scaler(after)
@@ -96,6 +97,7 @@ def test_scaling_starts_from_the_end_of_an_epoch_with_a_short_last_batch():
     assert trainer.global_step == plain_trainer.global_step
 
 
+@pytest.mark.slow
 def test_a_loader_that_saved_its_position_keeps_its_size():
     with memsize_warnings() as warned:
         module, _ = interrupted([scaler(16)], [scaler(4)], Resumable)
@@ -103,6 +105,7 @@ def test_a_loader_that_saved_its_position_keeps_its_size():
     assert sum("the loader's position" in text for text in warned) == 1
 
 
+@pytest.mark.slow
 def test_its_batches_are_cut_further_where_they_can_be():
     module, _ = interrupted([scaler(16)], [scaler(5)], Resumable, collates=(uncuttable, None))
     assert set(module.sizes) == {4} and len(module.order) == 96 + 160
@@ -114,11 +117,13 @@ def test_resuming_such_a_loader_unscaled_is_warned_about():
     assert "may lose or repeat data" in warned[-1]
 
 
+@pytest.mark.slow
 def test_maximize_resumes_at_the_size_that_it_chose():
     module, trainer = interrupted([scaler(20, "maximize")], [scaler(40, "maximize")])
     assert module.sizes == [20] * (14 + repeats_last_batch(trainer)) and trainer.accumulate_grad_batches == 1
 
 
+@pytest.mark.slow
 def test_the_state_of_the_first_format_is_written_and_read():
     def swap(checkpoint):
         assert checkpoint["callbacks"]["MemSizeCallback"] == SAVED_STATE
@@ -128,6 +133,7 @@ def test_the_state_of_the_first_format_is_written_and_read():
     assert (set(module.sizes), trainer.accumulate_grad_batches) == ({8}, 4)
 
 
+@pytest.mark.slow
 def test_a_later_format_is_ignored_with_a_warning():
     def from_the_future(checkpoint):
         checkpoint["callbacks"]["MemSizeCallback"] = {"format_version": 2}

@@ -154,6 +154,7 @@ def test_maximize_cuts_a_batch_that_is_too_large_already():
     assert module.sizes == [8] * 8 and module.order == plain.order and trainer.global_step == 2
 
 
+@pytest.mark.slow
 def test_a_loader_is_resized_if_its_batches_do_not_fit_by_themselves():
     class Light(Net):
         def loss(self, batch):
@@ -237,6 +238,7 @@ def test_schedules_and_learning_rates_stay_the_same(counting):
     assert trainer.lr_scheduler_configs[0].scheduler.total_steps == 8
 
 
+@pytest.mark.slow
 def test_a_prime_size_is_cut_exactly_and_else_takes_the_nearest_split():
     assert_same_experiment(lambda: (Net(), DataLoader(dataset(72), 37)), 13, fitting=16)
     callback = scaler(10)
@@ -256,6 +258,7 @@ class Normed(Net):
         return (self.norm(self.net(batch[0]).mean(1))[:, 0] - batch[1]).square().mean()
 
 
+@pytest.mark.slow
 def test_batch_norm_is_named_and_never_left_with_one_sample():
     with memsize_warnings() as warned:
         module, _ = run(lambda: (Normed(), DataLoader(dataset(41), 32)), scaler(ROOM))
@@ -282,6 +285,7 @@ def test_a_run_that_fits_is_left_alone():
     assert trainer.train_dataloader is loader and trainer.accumulate_grad_batches == 1
 
 
+@pytest.mark.slow
 def test_validation_is_sized_on_its_own_batches():
     callback = scaler(12)
     loaders = DataLoader(dataset(), 8), [DataLoader(dataset(256), 128), DataLoader(dataset(256), 64)]
@@ -291,6 +295,7 @@ def test_validation_is_sized_on_its_own_batches():
     assert callback.estimate.fits
 
 
+@pytest.mark.slow
 def test_test_and_predict_are_sized_on_their_own_batches():
     class Writer(BasePredictionWriter):
         indices = ()
@@ -310,6 +315,7 @@ def test_test_and_predict_are_sized_on_their_own_batches():
 
 @pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
 @pytest.mark.parametrize("data", [lambda: Data(collate=uncuttable), lambda: BuiltInSetup(collate=uncuttable), None])
+@pytest.mark.slow
 def test_a_second_fit_does_not_compound(data):
     module, data = (Net(), data()) if data else KINDS["CombinedLoader"]()
     trainer = trainer_with(scaler(8), limit_train_batches=1)
@@ -343,6 +349,7 @@ class Manual(Net):
         (lambda: (Net(), DataLoader([[*batch_of(32), torch.ones(3)]] * 2, batch_size=None)), "cannot be cut"),
     ],
 )
+@pytest.mark.slow
 def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, cause):
     callback = scaler(8)
     with memsize_warnings() as warned:
@@ -355,6 +362,7 @@ def test_where_scaling_would_be_wrong_it_names_the_size_to_set(make, cause):
 @pytest.mark.parametrize("action", ["scale", "maximize"])
 @pytest.mark.parametrize("loader", [DataLoader(dataset(), 32), DataLoader(Stream(), 32)], ids=["map", "stream"])
 @pytest.mark.parametrize("budget", [2048, "20KiB"])
+@pytest.mark.slow
 def test_when_no_size_fits_the_run_stops(action, loader, budget):
     module = Net()
     with pytest.raises(MemoryBudgetError, match="No batch size helps"):
@@ -391,6 +399,7 @@ def test_a_loader_that_is_reloaded_at_another_size_keeps_the_proportion():
 
 
 @pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
+@pytest.mark.slow
 def test_a_learning_rate_search_before_fit_does_not_compound():
     module, data, trainer = Net(), Data(collate=uncuttable), trainer_with(scaler(8))
     Tuner(trainer).lr_find(module, data, num_training=2, update_attr=False)
@@ -398,6 +407,7 @@ def test_a_learning_rate_search_before_fit_does_not_compound():
     assert (set(module.sizes), trainer.accumulate_grad_batches, trainer.global_step) == ({8}, 4, 2)
 
 
+@pytest.mark.slow
 def test_a_step_that_needs_its_size_is_not_scaled():
     class Fixed(Net):
         def loss(self, batch):
@@ -409,6 +419,7 @@ def test_a_step_that_needs_its_size_is_not_scaled():
     assert len(warned) == 1 and "fails at other sizes" in warned[0]
 
 
+@pytest.mark.slow
 def test_a_validation_step_that_cannot_be_traced_does_not_stop_scaling():
     class Untraceable(Net):
         def validation_step(self, batch, batch_idx):
@@ -464,6 +475,7 @@ def test_a_schedule_from_the_length_of_the_trainers_loader():
 
 @pytest.mark.skipif(Version(pl.__version__) < Version("2.6"), reason="this Lightning has no time-based validation")
 @pytest.mark.filterwarnings(f"ignore:.*{RESIZED}")
+@pytest.mark.slow
 def test_validation_by_the_clock():
     module, loader = Validated(), DataLoader(dataset(64), 32, collate_fn=uncuttable)
     trainer_with(callback := scaler(8), val_check_interval="00:00:10:00").fit(module, loader, loader)

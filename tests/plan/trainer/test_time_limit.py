@@ -35,6 +35,7 @@ def test_a_step_that_outlasts_it_gives_the_static_terms_and_the_run_goes_on():
 
 
 @pytest.mark.parametrize("size", [2, 64])
+@pytest.mark.slow
 def test_a_search_that_outlasts_it_leaves_the_batch_and_does_not_call_the_run_hopeless(size):
     callback = MemSizeCallback(action="scale", budget=budget_for(1), time_limit=3, verbose=False)
     trainer = trainer_with(callback, max_steps=1)

@@ -39,11 +39,13 @@ def test_under_autocast(name, request):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_random_models(family, seed):
     case, options = random_run(family, seed)
     assert abs(case.error(**options)) < THROUGH_ONEDNN
 
 
+@pytest.mark.slow
 def test_with_all_instructions_of_this_processor():
     """With AMX, oneDNN chooses its blocks by a model of the caches, which the rules do not follow."""
     code = (

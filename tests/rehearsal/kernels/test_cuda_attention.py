@@ -121,6 +121,7 @@ BACKEND_CASES = [
 @pytest.mark.parametrize(
     "gpu", [pytest.param(gpu, marks=pytest.mark.cuda(card=gpu)) for gpu in ("T4", "A100", "L4", "H100", "B200")]
 )
+@pytest.mark.slow
 def test_the_backend_is_the_one_that_torch_picks(gpu):
     rehearsed = {}
     real = {}

@@ -271,6 +271,7 @@ def test_bf16_reaches_cudnn_only_in_new_releases(version, cudnn):
 
 
 @pytest.mark.cuda(card="L4")
+@pytest.mark.slow
 def test_optimizers_take_the_memory_of_torchs_cuda_defaults():
     """On a GPU they default to `foreach`, which holds a temporary for every weight at once."""
     optimizers = [
