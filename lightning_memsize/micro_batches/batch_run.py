@@ -137,9 +137,12 @@ class BatchRun:
 
     def first_queue(self) -> deque[MicroBatch]:
         """Return the micro-batches that the batch starts with."""
-        # Fewer micro-batches change no result of an evaluation, and so are not worth a failure there.
-        may_fail = self.loop.role == "fit" and self.loop.ranks.can_recover_alone
-        ranges, self._empties_cache = self.loop.chooser.cuts(self.loads, may_fail=may_fail)
+        chooser = self.loop.chooser
+        if self.loop.ranks.can_recover_alone:
+            # Fewer micro-batches change no result of an evaluation, and so are not worth a failure there.
+            ranges, self._empties_cache = chooser.cuts(self.loads, may_fail=self.loop.role == "fit")
+        else:
+            ranges, self._empties_cache = chooser.cuts_within_the_plan(self.loads)
         if len(ranges) > 1 and not self.can_cut:
             ranges = [self.whole]
         return self._queue_agreed_with_ranks(ranges)

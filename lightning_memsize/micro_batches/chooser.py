@@ -259,6 +259,18 @@ class Chooser:
         is_fragmented = len(ranges_if_emptied) > len(ranges)
         return Cuts(ranges, needs_empty_cache=is_fragmented)
 
+    def cuts_within_the_plan(self, loads: Loads) -> Cuts:
+        """Return a batch's micro-batches on a rank that might not survive running out of memory.
+
+        Where the plan had to cut, only its own load has been replayed through the allocator. A load between that and
+        the one that was ruled out, as of an epoch's short last batch, may fail on fragmentation.
+        """
+        plan_had_to_cut = self.plan.choice is not None and self.plan.choice.cuts and self.planned_load > 0
+        if not plan_had_to_cut:
+            return self.cuts(loads, may_fail=False)
+        limit = min(self.limit.value, self.planned_load + 1)
+        return Cuts(self._split_new_batch(loads, limit, self._failure_limit))
+
     def cut_again(self, loads: Loads, samples: SampleRange, *, is_emptied: bool) -> list[SampleRange]:
         """Return new micro-batches for some samples of a batch in which a micro-batch has failed.
 

@@ -12,7 +12,7 @@ def on_its_device(*seeds):
     return [pytest.param(seed, marks=pytest.mark.cuda(**draw(seed).device)) for seed in seeds]
 
 
-@pytest.mark.parametrize("seed", on_its_device(49, 67, 84, 154, 166, 100_054, 200_046, 200_174))
+@pytest.mark.parametrize("seed", on_its_device(49, 67, 84, 154, 166, 100_054, 200_046, 200_174, 300_011))
 @pytest.mark.slow
 def test_the_chosen_batch_survives(seed):
     result = verdicts.planned(draw(seed))
