@@ -30,7 +30,8 @@ def test_the_run_finishes_in_few_more_passes_than_the_fewest(emulator, seed):
 @pytest.mark.slow
 def test_a_search_beside_validation_never_ends_below_a_size_that_it_has_seen_fit(emulator):
     """In this run, training fits beside validation in micro-batches of 12, but by the estimate not in those of 1."""
-    assert emulator.call(first_micro_batches, surprise := draw(500_078), **surprise.run.device) <= 20
+    surprise = draw(500_078)
+    assert emulator.call(first_micro_batches, surprise, **surprise.run.device) <= 20
 
 
 def test_the_summary_counts_a_run_that_could_have_finished_and_did_not():
