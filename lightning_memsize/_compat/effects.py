@@ -48,6 +48,7 @@ class Effect(Enum):
     NO_KERNELS = "thread", "DeepSpeed's optimizers are built without their kernels, and only allocate their state"
     FAKE_GROUP = "process", "a fake default process group, if there is none; the command has one too"
     FAKE_STREAMS = "process", "streams, events and generators are fake, but other threads still get real ones"
+    TENSOR_CLASSES = "process", "torch.cuda.FloatTensor and its like make hollow tensors on the planned GPU"
     DTENSOR_SEED = "process", "random ops on DTensors leave the ranks' common seed alone"
     HOST_FLAGS = "process", "transformers forgets its stand-ins for flash-attn and, for a GPU, any MPS, XPU or NPU"
     COMPILE = "process", "to follow torch.compile, Inductor builds no kernels"
@@ -75,6 +76,7 @@ class Effect(Enum):
 
     # In the command's sealed process.
     SCRIPT_TRAINER = "process", "Trainers get fake hardware, stop before they train, and print no banners"
+    SCRIPT_OPTIONS = "process", "argparse reports the options that the script defines"
     SCRIPT_GPU = "process", "torch.cuda describes the planned GPU, and what is moved there or is large is hollow"
     SCRIPT_LOOP = "process", "loaders, modules, optimizers and backward report to us, and nothing is really trained"
     SCRIPT_RANKS = "process", "the script is rank 0: groups are fake, and DDP, FSDP and spawn only note their arguments"

@@ -16,6 +16,9 @@ from lightning_memsize.records.trace import STEPS
 # The module that defines the wrappers that `torch.compile` and `torch.compiler.disable` return.
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 
+COMPILED_WRAPPER = "OptimizedModule"
+"""The name of the class of what `torch.compile(module)` returns."""
+
 
 def compiled_from(module: torch.nn.Module) -> torch.nn.Module | None:
     """Return the module inside a wrapper that `torch.compile(module)` returned, or None for any other module."""

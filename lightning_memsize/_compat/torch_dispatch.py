@@ -26,6 +26,9 @@ Op = torch._ops.OpOverload
 # there run only on a thread that asks for the key, so real tensors on other threads never meet them.
 _RULE_KEY = "TESTING_ONLY_GenericMode"
 
+ITEM_OP = "_local_scalar_dense"
+"""The name of the op behind `item()` and `int(tensor)`."""
+
 
 # Looking ops up.
 

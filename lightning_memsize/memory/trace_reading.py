@@ -3,11 +3,21 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from lightning_memsize.records.trace import Alloc, Block, Category, Event, Free, Retire, Section, Step, Trace
+from lightning_memsize.records.trace import (
+    SMALLER_SECTIONS,
+    Alloc,
+    Block,
+    Category,
+    Event,
+    Free,
+    Retire,
+    Section,
+    Step,
+    Trace,
+)
 
 TRAINING = "training"
 """The name of the section that a trace starts in, for which it has no Section event."""
-_NOT_PART_OF_THE_RUN = ("smaller inference", "smaller training")
 
 
 class LiveBytes:
@@ -81,7 +91,7 @@ def peak_bytes_of(trace: Trace, category: Category | None = None) -> int:
     if category is not None:
         events = [event for event in events if not isinstance(event, Alloc) or event.block.category == category]
     peaks = peaks_by_section(events)
-    return max(peak_bytes for section, peak_bytes in peaks.items() if section not in _NOT_PART_OF_THE_RUN)
+    return max(peak_bytes for section, peak_bytes in peaks.items() if section not in SMALLER_SECTIONS)
 
 
 def net_effect(events: Iterable[Event]) -> list[Event]:

@@ -17,8 +17,8 @@ from lightning_memsize.micro_batches.held_logs import HeldLogs
 from lightning_memsize.micro_batches.ranks import RankGroup
 from lightning_memsize.micro_batches.snapshot import StateIndex
 from lightning_memsize.records.additivity import Caveat
+from lightning_memsize.records.roles import batch_hooks_of, step_name_of
 from lightning_memsize.records.step_plan import StepPlan
-from lightning_memsize.records.trace import STEPS
 from lightning_memsize.report import micro_batches as words
 
 _DEFRAGMENTING_WAIT_GROWTH = 2
@@ -188,9 +188,9 @@ class LoopState:
         """Whether the step's output reaches the user's code, as a prediction or in a hook at the end of the batch."""
         if self.role == "predict":
             return True
-        stage = "train" if self.role == "fit" else self.step_name.removesuffix("_step")
+        _, end_hook = batch_hooks_of(self.role)
         callbacks = taking_memory(self.trainer.callbacks)  # type: ignore[attr-defined]
-        return has_hooks(self.module, callbacks, f"on_{stage}_batch_end")
+        return has_hooks(self.module, callbacks, end_hook)
 
     # Warnings.
 
@@ -206,8 +206,9 @@ class LoopState:
         if failed_pass is not None and not self._has_reported_recovery:
             self._has_reported_recovery = True
             sentences.append(words.recovered(self.role, self.trainer.global_step, failed_pass, size, whole))
-        # A failure may be this rank's alone. Without one, the first rank speaks for all.
-        if new_caveats and (failed_pass is not None or self.trainer.is_global_zero):
+        # The first rank speaks for all, except of what may have happened on this rank alone.
+        may_be_alone = failed_pass is not None or any(caveat.comes_from_the_data for caveat in new_caveats)
+        if new_caveats and (may_be_alone or self.trainer.is_global_zero):
             sentences.append(words.differs(size, whole, new_caveats))
         if sentences:
             self.warn(" ".join(sentences))
@@ -217,8 +218,3 @@ class LoopState:
         if self.trainer.world_size > 1:
             message = f"[rank {self.trainer.global_rank}] {message}"
         self._on_warning(message)
-
-
-def step_name_of(role: str) -> str:
-    """Return the name of the LightningModule's step for a role. The validation within a fit has a role of its own."""
-    return STEPS.get(role, "validation_step")

@@ -12,8 +12,9 @@ from lightning_memsize._compat.lightning_steps import StepParts, closure_maker
 from lightning_memsize._compat.out_of_memory import add_note, has_note, is_out_of_memory
 from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.micro_batches.batch_run import BatchRun
-from lightning_memsize.micro_batches.loop import LoopState, Observer, step_name_of
+from lightning_memsize.micro_batches.loop import LoopState, Observer
 from lightning_memsize.micro_batches.training import TrainingRun
+from lightning_memsize.records.roles import step_name_of
 from lightning_memsize.report import micro_batches as words
 
 

@@ -43,6 +43,11 @@ class Caveat(NamedTuple):
     subject: str = ""
     """The name of the tensor, value or hook that the caveat is about, if there is one."""
 
+    @property
+    def comes_from_the_data(self) -> bool:
+        """Whether some samples brought it about, so that the other ranks may never meet it."""
+        return self.kind in ("skipped", "no_tokens")
+
 
 class Tokens(NamedTuple):
     """What a loss averages over: the entries of one of the batch's tensors that are not `ignored`."""

@@ -180,9 +180,14 @@ class Job:
         )
         if self.loop is None:
             return schedule
-        # Trainer has -1 for no limit, where RunSchedule has 0.
-        arguments = self.loop.arguments
-        return replace(schedule, epochs=max(arguments["max_epochs"], 0), steps=max(arguments["max_steps"], 0))
+        # Trainer has -1 for no limit.
+        max_epochs = self.loop.arguments["max_epochs"]
+        if max_epochs > 0:
+            schedule = replace(schedule, epochs=max_epochs)
+        max_steps = self.loop.arguments["max_steps"]
+        if max_steps > 0:
+            schedule = replace(schedule, steps=max_steps)
+        return schedule
 
     def _epoch_of(self, batch: Any, role: str) -> EpochProfile:
         """Return the epoch of a batch's loader. What the batch does not tell of it is taken from the Trainer."""

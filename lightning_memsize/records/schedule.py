@@ -87,16 +87,16 @@ class RunSchedule:
     """The number of training batches in one optimizer step."""
     sanity_batches: int = 2
     """The number of validation batches that the sanity check runs before training."""
-    epochs: int = 0
-    """The limit on epochs, or 0 for none."""
-    steps: int = 0
-    """The limit on optimizer steps, or 0 for none."""
+    epochs: int | None = None
+    """The limit on epochs, if there is one."""
+    steps: int | None = None
+    """The limit on optimizer steps, if there is one."""
 
     def as_traced(self, accumulate: int | None, least_share: float, *, by_chance: bool) -> RunSchedule:
         """Return the schedule with what only a trace shows, which is its `accumulation` and its `least_share`.
 
-        An `accumulate` of 0 keeps the schedule's own. Smaller steps are taken to come in earlier stages of the run, and
-        with `by_chance` also at any time.
+        With no `accumulate` it keeps the schedule's own. Smaller steps are taken to come in earlier stages of the
+        run, and with `by_chance` also at any time.
         """
         training = self.training
         if least_share < _SAME_SIZE_SHARE:

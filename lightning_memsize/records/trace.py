@@ -222,6 +222,9 @@ class Section(NamedTuple):
     """
 
 
+SMALLER_SECTIONS = ("smaller inference", "smaller training")
+"""The names of the sections that only show how tensors shrink, and are no part of the run."""
+
 Event = (
     Alloc
     | Free

@@ -87,7 +87,7 @@ def fake_cuda(gpu: GpuSpec, index: int, ledger: Ledger, autocast: CudaAutocast) 
             stack.enter_context(Patch(Effect.HOST_FLAGS, owner, name, False))
         for prefix in _TENSOR_CLASSES:
             name = f"{prefix}Tensor"
-            stack.enter_context(Patch(Effect.FAKE_STREAMS, torch.cuda, name, _on_the_gpu(getattr(torch, name))))
+            stack.enter_context(Patch(Effect.TENSOR_CLASSES, torch.cuda, name, _on_the_gpu(getattr(torch, name))))
         stack.callback(autocast.clear_cache)
         yield
 

@@ -15,6 +15,7 @@ def asks():
 def test_what_compile_wraps():
     module = nn.Linear(2, 2)
     assert torch_compile.compiled_from(torch.compile(module)) is module
+    assert type(torch.compile(module)).__name__ == torch_compile.COMPILED_WRAPPER
     source, compile_again = torch_compile.uncompiled(torch.compile(asks))
     assert source is asks
     assert torch_compile.is_compiler(compile_again)

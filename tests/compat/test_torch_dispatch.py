@@ -49,6 +49,13 @@ def test_a_mode_sees_the_parts_of_a_composite_and_can_be_passed():
     assert spy.seen == [(aten.mm.default, None)]
 
 
+def test_the_op_behind_item():
+    number = torch.ones(())
+    with Spy() as spy:
+        number.item()
+    assert [op for op, _ in spy.seen] == [torch_dispatch.aten_op(torch_dispatch.ITEM_OP)]
+
+
 def test_interception_is_above_autograd_for_this_thread_only():
     weight = torch.ones(2, requires_grad=True)
     seen = []

@@ -7,11 +7,12 @@ import sys
 import time
 from pathlib import Path
 
+import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_memsize import MemSizeCallback, is_rehearsing
 from lightning_memsize.micro_batches import ranks
@@ -128,6 +129,42 @@ class Sharded(Cramped):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+class Prompted(pl.LightningModule):
+    """Its step communicates, and its loss is a mean over the tokens that have labels."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(7, 7)
+
+    def training_step(self, batch):
+        tokens, labels = batch
+        self.all_gather(torch.ones(()))
+        return nn.functional.cross_entropy(self.embedding(tokens).flatten(0, 1), labels.flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5)
+
+
+def a_micro_batch_has_no_tokens():
+    """On rank 1, the middle third of the second batch has no labels."""
+    tokens = torch.randint(7, (24, 5), generator=torch.Generator().manual_seed(RANK))
+    labels = tokens.roll(1, 1)
+    labels[:, 0] = -100
+    if RANK == 1:
+        labels[16:20] = -100
+
+    def fit(*callbacks):
+        trainer = trainer_with(*callbacks, strategy="ddp", devices=2, max_epochs=1, use_distributed_sampler=False)
+        with memsize_warnings() as warned:
+            trainer.fit(module := Prompted(), DataLoader(TensorDataset(tokens, labels), 12))
+        return list(module.parameters()), warned
+
+    plain, _ = fit()
+    weights, warned = fit(MemSizeCallback(action="scale", max_batch_size=4, verbose=False))
+    return {"difference": difference(weights, plain), "warned": warned}
+
+
 def in_step(kind, cramped, *callbacks):
     strategy = ModelParallelStrategy(2, 1, process_group_backend="gloo") if kind is Sharded else "ddp"
     trainer = trainer_with(*callbacks, strategy=strategy, devices=2, accumulate_grad_batches=2, max_epochs=2)
@@ -156,6 +193,8 @@ if __name__ == "__main__":
     kind = {"gathering": Gathering, "fsdp2": Sharded}.get(sys.argv[1])
     if sys.argv[1] == "spare":
         results = a_spare_fails()
+    elif sys.argv[1] == "no tokens":
+        results = a_micro_batch_has_no_tokens()
     elif kind is None:
         results = {name: fails_alone(name) for name in sys.argv[2:] or ALONE}
     else:

@@ -24,6 +24,13 @@ def test_a_spare_micro_batch_that_fails_adds_nothing_to_the_gradient(tmp_path):
     assert first["difference"] is None and second["difference"] is None
 
 
+@pytest.mark.slow
+def test_ranks_that_keep_step_leave_out_a_micro_batch_with_no_tokens_and_say_so(tmp_path):
+    ranks = launch(tmp_path, [SCRIPT, "no tokens"])
+    assert [rank["difference"] for rank in ranks] == [None, None]
+    assert [any("no token to learn from" in text for text in rank["warned"]) for rank in ranks] == [False, True]
+
+
 @pytest.mark.parametrize("kind", ["gathering", "fsdp2"])
 @pytest.mark.slow
 def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_path, kind):

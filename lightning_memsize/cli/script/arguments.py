@@ -49,4 +49,4 @@ def _collecting_options(names: set[str]) -> Patch:
         original(action, *args, **kwargs)
         names.update(action.option_strings or ())
 
-    return patch(Effect.SCRIPT_TRAINER, argparse.Action, "__init__", init_action)
+    return patch(Effect.SCRIPT_OPTIONS, argparse.Action, "__init__", init_action)

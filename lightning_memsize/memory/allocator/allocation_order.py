@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lightning_memsize.records.trace import (
     SETUP,
+    SMALLER_SECTIONS,
     Alloc,
     Block,
     EmptyCache,
@@ -16,9 +17,6 @@ from lightning_memsize.records.trace import (
     Step,
     Trace,
 )
-
-# These sections come last in a trace. They only show how tensors shrink, and are no part of the run.
-_SMALLER_SECTIONS = ("smaller inference", "smaller training")
 
 
 class PhaseSpan(NamedTuple):
@@ -69,7 +67,7 @@ class AllocationOrder:
                 self._phase_starts.append((len(self.changes), event.name))
             elif type(event) is EmptyCache:
                 self.changes.append(None)
-            elif type(event) is Section and event.name in _SMALLER_SECTIONS:
+            elif type(event) is Section and event.name in SMALLER_SECTIONS:
                 break
             elif type(event) is Step and event.steady and self.steady_start is None:
                 self.steady_start = len(self.changes)

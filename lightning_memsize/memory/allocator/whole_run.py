@@ -232,7 +232,7 @@ def _plan_epochs(schedule: RunSchedule, affordable_steps: int, *, validates: boo
     # Both rehearsed steps are always played, however short the run is.
     if epoch_count == 1 and len(whole_epoch) == 1:
         whole_epoch *= 2
-    real_steps_left = max(schedule.steps, 2) if schedule.steps else math.inf
+    real_steps_left = math.inf if schedule.steps is None else max(schedule.steps, 2)
     for _ in range(epoch_count):
         if real_steps_left >= real_steps:
             yield whole_epoch
@@ -251,7 +251,7 @@ def _count_epochs(schedule: RunSchedule, affordable_steps: int, *, validates: bo
         # Neither interrupts the pattern of the steps, so one epoch stands for all.
         return 1
     affordable_epochs = _MOST_EPOCHS if affordable_steps >= _MOST_EPOCHS * 2 else 2
-    if schedule.epochs:
+    if schedule.epochs is not None:
         return min(schedule.epochs, affordable_epochs)
     return affordable_epochs
 

@@ -14,6 +14,7 @@ import torch
 
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patches
+from lightning_memsize._compat.torch_dispatch import ITEM_OP
 from lightning_memsize._compat.torch_tensors import has_storage, no_torch_function
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.inputs.cutting.forms import form_of, holds_graphs
@@ -25,8 +26,6 @@ from lightning_memsize.records.trace import STEPS
 from lightning_memsize.rehearsal.rehearse import inspect_first_steps
 from lightning_memsize.rehearsal.tracing.dependence import CONSTANT, Dependence, Flow, Term
 
-# This is the op behind `item()` and `int(tensor)`.
-_ITEM_OP = "_local_scalar_dense"
 _PERCENT = 100
 
 MEAN_TERMS = frozenset({Term(power=0)})
@@ -219,7 +218,7 @@ class _StepInspector:
             return  # Micro-batches add the same to it as the whole batch would.
         # A tensor that is only read as a Python number, as a queue's pointer is, may get a new value that was worked
         # out from the batch where no op shows it.
-        is_batch_independent = flow.kind == "constant" and set(reading_ops) != {_ITEM_OP}
+        is_batch_independent = flow.kind == "constant" and set(reading_ops) != {ITEM_OP}
         if reading_ops or (is_saved and not is_batch_independent):
             earlier = self._result.state_changes.get(name)
             calls = 1 if earlier is None else earlier.calls + 1

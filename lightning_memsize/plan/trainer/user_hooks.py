@@ -6,7 +6,7 @@ from lightning_memsize._compat.callbacks import has_hook, taking_memory
 from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.records.choice import BatchChoice
-from lightning_memsize.records.trace import STEPS
+from lightning_memsize.records.roles import batch_hooks_of
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
@@ -32,7 +32,7 @@ def per_batch_caveats(trainer: Any, role: str, choice: BatchChoice) -> list[Cave
     module = trainer.lightning_module
     accumulates_more = role == "fit" and choice.factor > 1
 
-    hooks = _batch_hooks(role)
+    hooks = list(batch_hooks_of(role))
     if accumulates_more:
         hooks.extend(_BACKWARD_HOOKS)
     subjects = [f"`{hook}`" for hook in hooks if overrides(module, hook)]
@@ -46,12 +46,3 @@ def per_batch_caveats(trainer: Any, role: str, choice: BatchChoice) -> list[Cave
                 subjects.append(f"`{hook}`")
         subjects.extend(_ALWAYS_PER_BATCH)
     return [Caveat("per_batch", subject=subject) for subject in subjects]
-
-
-def _batch_hooks(role: str) -> list[str]:
-    """Return the names of the hooks that Lightning calls before and after each batch of a role."""
-    if role == "fit":
-        loop_name = "train"
-    else:
-        loop_name = STEPS.get(role, "validation_step").removesuffix("_step")
-    return [f"on_{loop_name}_batch_start", f"on_{loop_name}_batch_end"]

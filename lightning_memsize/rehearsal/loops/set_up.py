@@ -230,8 +230,8 @@ def _tensors_on_the_device(callback: Any, on_the_cpu: bool) -> list[torch.Tensor
 def _run_position_of(job: Job) -> RunPosition:
     """Return the position at the start of the job's run, with defaults for the lengths that are not known."""
     schedule = job.schedule
-    max_steps = schedule.steps or None
-    if schedule.epochs:
+    max_steps = schedule.steps
+    if schedule.epochs is not None:
         max_epochs = schedule.epochs
     elif max_steps is not None:
         max_epochs = sys.maxsize

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from lightning_memsize._compat.torch_dispatch import DispatchMode, Op, parameters_of, schema_of, tree_leaves
+from lightning_memsize._compat.torch_dispatch import ITEM_OP, DispatchMode, Op, parameters_of, schema_of, tree_leaves
 from lightning_memsize._compat.torch_tensors import has_storage, intercepts_dispatch, no_torch_function
 from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
@@ -211,7 +211,7 @@ class Dependence(DispatchMode):
         written = _dense_tensors_in([arguments.get(parameter) for _, parameter in schema_of(op).written])
         outputs = written or _dense_tensors_in(result)
 
-        if name == "_local_scalar_dense" and inputs and not isinstance(result, bool):  # This is the op of `item()`.
+        if name == ITEM_OP and inputs and not isinstance(result, bool):
             flow = self.flow_of(inputs[0])
             if flow.kind != "constant":
                 self.reads.append((result, flow))

@@ -6,11 +6,12 @@ from torch import nn
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_script import FABRIC_WRAPPER
+from lightning_memsize._compat.torch_compile import COMPILED_WRAPPER
 from lightning_memsize.cli.script.ranks import Wrapper
 from lightning_memsize.rehearsal.tracing.hollow import blocks_of
 
 # The classes of what `Fabric.setup` and `torch.compile` return.
-_LIBRARY_WRAPPERS = (FABRIC_WRAPPER, "OptimizedModule")
+_LIBRARY_WRAPPERS = (FABRIC_WRAPPER, COMPILED_WRAPPER)
 
 
 def models_among(modules: list[nn.Module]) -> list[nn.Module]:
