@@ -1,5 +1,6 @@
 """The runs that the recorder measures. They have random weights and data. This file shares no code with the package."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +105,37 @@ def encoder(size):
     return model, labelled(torch.randn(size(32, 4), size(512, 32), width)), classify
 
 
+def normed_convolutions(convolution, inputs, outputs):
+    first, second = convolution(inputs, outputs, 3, padding=1), convolution(outputs, outputs, 3, padding=1)
+    return nn.Sequential(first, nn.GroupNorm(8, outputs), nn.SiLU(), second, nn.GroupNorm(8, outputs), nn.SiLU())
+
+
+class UNet(nn.Module):
+    def __init__(self, dims, widths):
+        super().__init__()
+        convolution, transposed = getattr(nn, f"Conv{dims}d"), getattr(nn, f"ConvTranspose{dims}d")
+        pairs = list(itertools.pairwise(widths))
+        self.stem, self.head = normed_convolutions(convolution, 1, widths[0]), convolution(widths[0], 10, 1)
+        self.shrink = nn.ModuleList(convolution(narrow, narrow, 2, stride=2) for narrow, _ in pairs)
+        self.down = nn.ModuleList(normed_convolutions(convolution, narrow, wide) for narrow, wide in pairs)
+        self.grow = nn.ModuleList(transposed(wide, narrow, 2, stride=2) for narrow, wide in pairs[::-1])
+        self.up = nn.ModuleList(normed_convolutions(convolution, 2 * narrow, narrow) for narrow, _ in pairs[::-1])
+
+    def forward(self, x):
+        x, skipped = self.stem(x), []
+        for shrink, down in zip(self.shrink, self.down, strict=True):
+            skipped.append(x)
+            x = down(shrink(x))
+        for grow, up in zip(self.grow, self.up, strict=True):
+            x = up(torch.cat([grow(x), skipped.pop()], 1))
+        return self.head(x).flatten(2).mean(2)
+
+
+def unet(dims, count, side, size):
+    model = UNet(dims, size((32, 64, 128, 256), (8, 16)))
+    return model, labelled(torch.randn(size(count, 2), 1, *[size(side, 8)] * dims)), classify
+
+
 class Recurrent(nn.Module):
     def __init__(self, layers, packed):
         super().__init__()
@@ -164,6 +196,13 @@ CASES = {
     "vgg11": Vision(partial(vision, "vgg11", 64), "32-true", optim.SGD),
     "mnasnet": Vision(partial(vision, "mnasnet1_0", 64), "32-true", optim.Adam),
     "convnext": Vision(partial(vision, "convnext_tiny", 64), "bf16-mixed"),
+    "vgg16-mixed": Vision(partial(vision, "vgg16", 96), "16-mixed", momentum),
+    "resnext": Vision(partial(vision, "resnext50_32x4d", 48), "bf16-mixed", momentum),
+    "efficientnet": Vision(partial(vision, "efficientnet_b0", 64), "16-mixed"),
+    "unet-1d": Case(partial(unet, 1, 32, 32768), "32-true"),
+    "unet-2d": Case(partial(unet, 2, 8, 512), "bf16-mixed"),
+    "unet-3d": Case(partial(unet, 3, 1, 128), "32-true"),
+    "unet-3d-mixed": Case(partial(unet, 3, 2, 96), "bf16-mixed"),
     "vit": Vision(vit, "32-true", optim.Adagrad),
     "vit-mixed": Vision(vit, "bf16-mixed", fused),
     "encoder": Case(encoder, "bf16-true"),
