@@ -124,13 +124,6 @@ Evidence: NVIDIA gives no formula. With the outputs between layers, these counts
 an LSTM and a GRU in pytorch/pytorch#2895. Check: none.
 """
 
-SMALLEST_CONVOLUTION_WORKSPACE_BYTES = 32 * MIB
-"""The size from which cuDNN is taken to give a convolution a workspace for its transposed input and output.
-
-Evidence: in a recorded allocator trace, convolutions of up to 12 MiB took only kilobytes. Where that ends is a
-judgement: this leaves a ResNet's allocated peak, which is right without any workspace, within 0.5%. Check: none.
-"""
-
 FEATURES_PER_INT8_OUTLIER = 1000
 """How many features an 8-bit layer of bitsandbytes has for each that it treats as an outlier.
 

@@ -73,3 +73,13 @@ def without_driver(properties: Any, count: int = 1) -> Iterator[None]:
 def release_blas_workspaces() -> None:
     """Free the workspaces that torch keeps for cuBLAS, which no public call does. It makes new ones on demand."""
     torch._C._cuda_clearCublasWorkspaces()
+
+
+def cudnn_version() -> int | None:
+    """Return the version of torch's cuDNN, such as 91900, or None for a build without it.
+
+    The public `torch.backends.cudnn.version` asks each GPU for its capability, which starts the driver.
+    """
+    if not torch.version.cuda or not torch.backends.cudnn.is_available():
+        return None
+    return int(torch._C._cudnn.getVersionInt())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_memsize._compat.torch_cuda import cudnn_version
 from lightning_memsize.gpus import GPU, find_gpu, named_gpu, spec_of
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
 from lightning_memsize.isolation.sealed import run_in_subprocess
@@ -159,6 +160,7 @@ def planned(gpu: GpuSpec, *notes: str) -> Target:
         live=False,
         allocator_config=config,
         torch_version=torch_version(),
+        cudnn_version=cudnn_version(),
         notes=(*notes, *config_notes),
     )
 
@@ -189,6 +191,7 @@ def _live_gpu_target(requested_index: int | None) -> Target:
         gpu=gpu,
         allocator_config=config,
         torch_version=torch_version(),
+        cudnn_version=cudnn_version(),
         notes=tuple(notes),
         segments=_segments_in_use(index),
         cache_bytes=getattr(torch.cuda.get_device_properties(index), "L2_cache_size", 0),

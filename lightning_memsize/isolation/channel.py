@@ -34,7 +34,7 @@ class Raised(NamedTuple):
 
 
 class CallRequest(NamedTuple):
-    """A child asks for a call that only the user's own process can make, such as one that reads the GPU's memory."""
+    """A child asks for a call in a process above it, such as one that reads the GPU's memory in the user's own."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -99,10 +99,12 @@ class _Parent:
     connection: Any = None
     lock = threading.Lock()
     """The lock that keeps the messages of two threads from being mixed."""
+    is_users_process = False
 
 
 def connect_to_parent(connection: Any) -> None:
     """In a new child, send all later messages through this connection."""
+    _Parent.is_users_process = _Parent.connection is None
     _Parent.connection = connection
     _Parent.lock = threading.Lock()  # A fork may have inherited the old lock while another thread held it.
 
@@ -129,6 +131,20 @@ def in_users_process(function: Callable[..., T], *args: Any) -> T:
     """
     if _Parent.connection is None:
         return function(*args)
+    return _in_parent(in_users_process, function, *args)
+
+
+def in_outermost_child(function: Callable[..., T], *args: Any) -> T:
+    """Call one of this package's functions in the child that the user's process has started, which outlives its forks.
+
+    In the user's process itself there is no such child, and the call is made there.
+    """
+    if _Parent.connection is None or _Parent.is_users_process:
+        return function(*args)
+    return _in_parent(in_outermost_child, function, *args)
+
+
+def _in_parent(function: Callable[..., Any], *args: Any) -> Any:
     with _Parent.lock:
         _Parent.connection.send(CallRequest(function, args))
         return return_or_raise(_Parent.connection.recv())

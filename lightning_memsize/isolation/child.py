@@ -15,7 +15,6 @@ from lightning_memsize.isolation.channel import (
     Raised,
     Returned,
     StillWorking,
-    in_users_process,
     load_plain_data,
     pickled_outcome_of,
     return_or_raise,
@@ -120,7 +119,7 @@ class Child:
             if isinstance(message, Returned | Raised):
                 return return_or_raise(message)
             if isinstance(message, CallRequest):
-                self.send(pickled_outcome_of(in_users_process, message.function, *message.args))
+                self.send(pickled_outcome_of(message.function, *message.args))
             elif self._failure is None and self._is_out_of_time(kill_deadline):
                 self._failure = Failure("out_of_time")
             # This process may be a child too, whose parent would take all this waiting for a stall.

@@ -81,6 +81,7 @@ Uncounted = Literal[
     "ddp_hook_copies",
     "unknown_op",
     "library_workspace",
+    "convolution_workspace",
 ]
 """The kinds of omission that get a note, and leave the verdict as it is."""
 

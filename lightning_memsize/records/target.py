@@ -71,6 +71,8 @@ class Target:
     """The CUDA caching allocator's settings, in the syntax of ``PYTORCH_CUDA_ALLOC_CONF``."""
     torch_version: tuple[int, int] = (2, 13)
     """The release of torch that kernel and allocator rules follow. It is the installed one, except in benchmarks."""
+    cudnn_version: int | None = None
+    """The version of the cuDNN that the run will use, such as 91900, or None if this build of torch has none."""
     notes: tuple[str, ...] = ()
     """What was assumed about the device, as sentences for the report."""
     segments: tuple[Segment, ...] = ()

@@ -75,13 +75,18 @@ class Block:
     """The ``file:line`` in the user's code that made the block, if that is known."""
     stream: int = 0
     """The CUDA stream that the block is allocated on, of which 0 is the default one, or else `GRAPH_POOL`."""
-    optional: bool = False
-    """Whether the block is a workspace that a library does without when the allocation fails."""
+    fallback_bytes: tuple[int, ...] = ()
+    """The ever smaller sizes that a library tries when the allocation fails. The last is 0 if it can do without."""
     unit_bytes: int = 0
     """The size of each of the many blocks that this one stands for, or 0 if it is just one.
 
     What the batches of an epoch leave behind is recorded in that way.
     """
+
+    @property
+    def least_bytes(self) -> int:
+        """The size with which the run can still go on."""
+        return self.fallback_bytes[-1] if self.fallback_bytes else self.size_bytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -97,6 +97,10 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "reloaded": "The loaders are built again for later epochs, and only the first was read.",
     "unknown_op": "Only the outputs of the op {} are counted: what else its kernel allocates is not known.",
     "library_workspace": "The workspaces of {} are not counted: only that library knows their size.",
+    "convolution_workspace": (
+        "Convolutions' workspaces follow a rule of thumb, since this torch has no cuDNN that can be asked about the "
+        "GPU. A CUDA build of torch 2.8 or later has one."
+    ),
     "ddp_hook_copies": "Short-lived copies of buckets in DDP's {} are not counted.",
 }
 _LEAVE_ROOM = "Leave room for it, and watch the measured peaks"

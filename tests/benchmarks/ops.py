@@ -19,10 +19,7 @@ from tests.null_gpu.server import Emulator
 LOWEST, HIGHEST = -2, 10
 # What the emulator cannot tell, as (pattern of "card case precision", reason). It gives less than a card would, so
 # these rows may be too high, and still may not be too low.
-MAY_BE_HIGH = (
-    (r"H100 sdpa.gqa bf16-mixed", "cuDNN's engine takes no workspace here, and so none for grouped queries"),
-    (r"\w+ optim.SparseAdam .*", "the number of distinct rows depends on values, and is zero here"),
-)
+MAY_BE_HIGH = ((r"\w+ optim.SparseAdam .*", "the number of distinct rows depends on values, and is zero here"),)
 
 
 class Row(NamedTuple):

@@ -42,6 +42,7 @@ def record(kind, seed):
                 entry["passes"][name] = allocations_in(run)
     except RuntimeError as error:
         entry["error"] = str(error)[:120]
+        start_the_libraries()  # Autograd's thread keeps the tensors of a failed pass until its next one.
     gc.collect()
     torch.cuda.empty_cache()
     return entry
@@ -52,6 +53,21 @@ def start_the_libraries():
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
     torch.addmm(weight[0], weight, weight).sum().backward()
     torch.cuda.synchronize()
+
+
+def recording_of(kind, calls):
+    card = torch.cuda.get_device_properties(0)
+    return {
+        "name": card.name,
+        "total_bytes": card.total_memory,
+        "capability": [card.major, card.minor],
+        "multiprocessors": card.multi_processor_count,
+        "emulated": is_emulated(),
+        "torch": str(torch.__version__),
+        "cudnn": torch.backends.cudnn.version(),
+        "kind": kind,
+        "calls": calls,
+    }
 
 
 def main():
@@ -70,19 +86,9 @@ def main():
         if time.monotonic() - started < options.seconds:
             calls.append(record(options.kind, seed))
 
-    card = torch.cuda.get_device_properties(0)
-    recording = {
-        "name": card.name,
-        "total_bytes": card.total_memory,
-        "capability": [card.major, card.minor],
-        "multiprocessors": card.multi_processor_count,
-        "emulated": is_emulated(),
-        "torch": str(torch.__version__),
-        "cudnn": torch.backends.cudnn.version(),
-        "kind": options.kind,
-        "calls": calls,
-    }
-    stem = re.sub(r"[^\w.]+", "-", f"{card.name} torch {torch.__version__} {options.kind} {options.seeds[0]}").lower()
+    recording = recording_of(options.kind, calls)
+    stem = f"{recording['name']} torch {torch.__version__} {options.kind} {options.seeds[0]}"
+    stem = re.sub(r"[^\w.]+", "-", stem).lower()
     options.folder.mkdir(parents=True, exist_ok=True)
     path = options.folder / f"{stem}.json.gz"
     path.write_bytes(gzip.compress(json.dumps(recording, separators=(",", ":")).encode(), mtime=0))

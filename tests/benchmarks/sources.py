@@ -25,7 +25,7 @@ from tests.benchmarks.loops import Passes, Training
 
 
 def job(module, batch, gpu, version, *, strategy="auto", devices=1, **options):
-    target = dataclasses.replace(resolve_target(gpu), torch_version=version, allocator_config="")
+    target = dataclasses.replace(resolve_target(gpu), torch_version=version, cudnn_version=None, allocator_config="")
     # None of the published loops validates before it trains.
     options |= {"sanity_batches": 0}
     return Job(module, (batch,), target, parallelism=parallelism_of(strategy, devices), **options)

@@ -12,12 +12,10 @@ from tests.benchmarks.ops_steps import PRECISIONS, Table
 CARDS = {"attention": ("T4", "A100", "H100"), "sorting": ("T4", "H100"), "reductions": ("T4", "A100")}
 
 
-def outside(cases, card=""):
+def outside(cases):
     gc.freeze()  # Every case collects garbage, and this process ends with the test.
     rows = [row_of(name, case, precision) for name, case in cases.items() for precision in PRECISIONS]
-    # As in the table: cuDNN's engine takes no workspace here, and so none for grouped queries.
-    unbounded = [row for row in rows if (card, row.name, row.precision) == ("H100", "one_key_head", "bf16-mixed")]
-    return [str(row) for row in rows if not row.is_within(float("inf") if row in unbounded else 10)]
+    return [str(row) for row in rows if not row.is_within()]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +27,7 @@ def outside(cases, card=""):
     ],
 )
 def test_no_op_is_too_low_or_too_high(group, card):
-    assert outside(GROUPS[group], card) == []
+    assert outside(GROUPS[group]) == []
 
 
 @pytest.mark.cuda(card="A100")

@@ -31,7 +31,11 @@ def replay(recording, name, *, tiny=False):
     case, device = CASES[name], "cpu"
     if recording["accelerator"] == "cuda":
         device = GPU(*(recording[key] for key in ("name", "total_bytes", "capability", "multiprocessors")))
-    target = dataclasses.replace(resolve_target(device), torch_version=release(recording["versions"]["torch"]))
+    target = dataclasses.replace(
+        resolve_target(device),
+        torch_version=release(recording["versions"]["torch"]),
+        cudnn_version=recording.get("cudnn"),
+    )
     with torch.device("meta"):
         module, batch = case.build(tiny)
     options = {"precision": case.precision, "accumulate_grad_batches": case.accumulate}

@@ -11,6 +11,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_memsize.cudnn.device import describe
+from lightning_memsize.records.target import GpuSpec
+
 HERE = Path(__file__).resolve().parent
 PACKAGES = Path(importlib.util.find_spec("torch").origin).parents[1]
 CARDS = {  # The name as torch reports it, MiB, compute capability, multiprocessors, MiB of L2 cache.
@@ -23,7 +26,10 @@ CARDS = {  # The name as torch reports it, MiB, compute capability, multiprocess
 }
 LIBRARIES = "cudart", "cublas", "cublasLt", "cudnn", "cufft", "cusparse", "cusolver", "curand", "nccl"
 # These need no device, so the real libraries answer them.
-LEFT_ALONE = re.compile(r"Get(Version|Property|CudartVersion|LastError)|ErrorString|StatusString|CallConfiguration")
+LEFT_ALONE = re.compile(
+    r"Get(Version|Property|CudartVersion|LastError)|ErrorString|StatusString|CallConfiguration"
+    r"|cudnnBackendCreateDescriptor"
+)
 NVML = (
     *("Init", "Init_v2", "Shutdown", "DeviceGetHandleByPciBusId_v2", "DeviceGetGpuFabricInfoV"),
     *("DeviceGetNvLinkRemoteDeviceType", "DeviceGetNvLinkRemotePciInfo_v2"),
@@ -48,7 +54,7 @@ def _stubs():
     for path in (path for library in LIBRARIES for path in PACKAGES.glob(f"nvidia/*/lib/lib{library}.so.*")):
         names |= set(re.findall(r" [TW] (_*(?:cu|nccl)\w+)", subprocess.check_output(["nm", "-D", path], text=True)))
     header = next(PACKAGES.glob("nvidia/*/include/cuda.h")).read_text()
-    names |= set(re.findall(r"CUDAAPI (cu\w+)", header)) | set(re.findall(r"\b(cu[A-Z]\w+_v\d)\b", header))
+    names |= set(re.findall(r"CUDAAPI\s+(cu\w+)", header)) | set(re.findall(r"\b(cu[A-Z]\w+_v\d)\b", header))
     wanted = sorted(name for name in names if not LEFT_ALONE.search(name))
     return "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in wanted)
 
@@ -77,6 +83,7 @@ def settings(card="A100", mib=None, context_mib=500, count=1, lag=False):
     name, card_mib, capability, multiprocessors, cache_mib = CARDS[card]
     values = {"NAME": name, "MIB": mib or card_mib, "CAPABILITY": capability, "MULTIPROCESSORS": multiprocessors}
     values |= {"COUNT": count, "CONTEXT_MIB": context_mib, "LAG": int(lag), "CACHE_MIB": cache_mib}
+    values["CUDNN_DEVICE"] = describe(GpuSpec(name, card_mib * 2**20, divmod(capability, 10), multiprocessors))
     return {f"NULL_GPU_{key}": str(value) for key, value in values.items()}
 
 

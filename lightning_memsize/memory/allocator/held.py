@@ -36,7 +36,7 @@ def held_blocks(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock
 def _workspace_sizes(trace: Trace) -> list[int]:
     """Return the size of each workspace that the trace cannot do without."""
     blocks = (event.block for event in trace.events if type(event) is Alloc)
-    return [block.size_bytes for block in blocks if block.category == "workspace" and not block.optional]
+    return [block.size_bytes for block in blocks if block.category == "workspace" and not block.fallback_bytes]
 
 
 def events_that_rebuild(segments: Collection[Segment], held: Collection[SegmentBlock]) -> list[Event]:

@@ -9,6 +9,7 @@ from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.caching import CachingAllocator, Chunk, simulated_driver
 from lightning_memsize.memory.allocator.expandable import ExpandableAllocator
 from lightning_memsize.memory.allocator.settings import AllocatorSettings
+from lightning_memsize.records.trace import Block
 
 # The search for the least capacity ends once its bounds are within this share of each other.
 _RESOLUTION = 0.005
@@ -22,7 +23,7 @@ class Replay:
     """The outcome of a replay that did not run out of memory."""
 
     granted_bytes: list[int]
-    """What each of the order's blocks counts for in `memory_allocated`: 0 for an optional one that was refused."""
+    """What each of the order's blocks counts for in `memory_allocated`, at the size that it was granted."""
     reserved_bytes: int
     """The most that the allocator had reserved at once."""
 
@@ -95,7 +96,7 @@ class Replayer:
         return CachingAllocator(self._settings, driver, capacity_bytes)
 
     def _replay(self, capacity_bytes: float, *, grows: bool = False) -> Replay | None:
-        """Replay the order, or return None if a block that is not optional is refused.
+        """Replay the order, or return None if a block is refused even at its least size.
 
         If the capacity `grows`, such a block is served anyway, and what is then reserved becomes the new capacity.
         """
@@ -126,14 +127,12 @@ class Replayer:
             elif change >= 0:
                 block = blocks[change]
                 chunk = allocate(block.size_bytes, block.stream)
-                if chunk is None and grows and not block.optional:
-                    allocator.capacity_bytes = math.inf
-                    chunk = allocate(block.size_bytes, block.stream)
-                    allocator.capacity_bytes = allocator.reserved_bytes
+                if chunk is None:
+                    chunk = _allocate_again(allocator, block, grows=grows)
                 if chunk is not None:
                     live_chunks[change] = chunk
                     granted_bytes[change] = chunk.size_bytes
-                elif not block.optional:
+                elif block.least_bytes > 0:
                     return None
             else:
                 # A block has no chunk if it was refused, or taken back early.
@@ -142,3 +141,18 @@ class Replayer:
                     live_chunks[~change] = None
                     free(chunk)
         return Replay(granted_bytes, allocator.peak_reserved_bytes)
+
+
+def _allocate_again(allocator: CachingAllocator, block: Block, *, grows: bool) -> Chunk | None:
+    """Serve a block that was refused at one of its smaller sizes or, if the capacity `grows`, beyond the capacity."""
+    for size_bytes in block.fallback_bytes:
+        if size_bytes == 0:
+            return None
+        if (chunk := allocator.allocate(size_bytes, block.stream)) is not None:
+            return chunk
+    if not grows:
+        return None
+    allocator.capacity_bytes = math.inf
+    chunk = allocator.allocate(block.least_bytes, block.stream)
+    allocator.capacity_bytes = allocator.reserved_bytes
+    return chunk

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from lightning_memsize.records.trace import Alloc, Block, Event
 
-# Where no smaller batch shows otherwise, blocks of these categories shrink with the batch, and all others do not.
+# Where no smaller batch shows otherwise, only blocks of these categories and cuDNN's workspaces shrink with the batch.
 _PROPORTIONAL_CATEGORIES = ("activations", "inputs")
 
 _Origin = tuple[str, str, str]
@@ -43,11 +43,14 @@ class Shrinking:
         """Return the block as a batch of this share allocates it. A shrunk block has only what the allocator reads."""
         exponent = self._exponents.get((block.name, block.module, block.source, block.size_bytes))
         if exponent is None:
-            exponent = 1 if block.category in _PROPORTIONAL_CATEGORIES else 0
+            is_proportional = block.category in _PROPORTIONAL_CATEGORIES or bool(block.fallback_bytes)
+            exponent = 1 if is_proportional else 0
         if exponent == 0:
             return block
-        size_bytes = max(round(block.size_bytes * share**exponent), 1)
-        return Block(size_bytes, block.category, stream=block.stream, optional=block.optional)
+        factor = share**exponent
+        size_bytes = max(round(block.size_bytes * factor), 1)
+        fallback_bytes = tuple(math.ceil(fallback * factor) for fallback in block.fallback_bytes)
+        return Block(size_bytes, block.category, stream=block.stream, fallback_bytes=fallback_bytes)
 
 
 def _sizes_by_origin(parts: Iterable[list[Event]]) -> defaultdict[_Origin, list[int]]:

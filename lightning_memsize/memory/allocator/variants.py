@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_memsize.records.trace import Alloc, Event, Free, Retire, Section, Trace
+from lightning_memsize.records.trace import Alloc, Block, Event, Free, Retire, Section, Trace
 
 
 class Variant(NamedTuple):
@@ -17,13 +17,13 @@ class Variant(NamedTuple):
 def variants_of(trace: Trace) -> list[Variant]:
     """Return the trace as it is, and then each other way that it may go. Any of them can fragment memory the most.
 
-    A library may do without its workspace, and another stream or thread may let go of a block at once, or late.
+    A library may settle for a smaller workspace, and another stream or thread may let go of a block at once, or late.
     """
     variants = [Variant(trace)]
-    without_workspaces = [event for event in trace.events if not _is_optional(event)]
-    # Optional blocks at the very end of the trace do not make a variant, since no event there changes its place.
-    if any(kept is not original for kept, original in zip(without_workspaces, trace.events, strict=False)):
-        variants.append(Variant(replace(trace, events=without_workspaces)))
+    # Blocks at the very end of the trace do not make a variant, since no event there changes its place.
+    last_fixed = max((at for at, event in enumerate(trace.events) if not _has_fallback(event)), default=0)
+    if any(map(_has_fallback, trace.events[:last_fixed])):
+        variants.append(Variant(replace(trace, events=_with_least_workspaces(trace.events))))
 
     if any(type(event) is Retire for event in trace.events):
         # Each of these blocks is then freed twice, and `sections_of` drops the second Free.
@@ -35,5 +35,20 @@ def variants_of(trace: Trace) -> list[Variant]:
     return variants
 
 
-def _is_optional(event: Event) -> bool:
-    return isinstance(event, (Alloc, Free)) and event.block.optional
+def _has_fallback(event: Event) -> bool:
+    return isinstance(event, (Alloc, Free)) and bool(event.block.fallback_bytes)
+
+
+def _with_least_workspaces(events: list[Event]) -> list[Event]:
+    """Return the events as they are once each block has fallen back to its least size, or to nothing."""
+    least_blocks: dict[Block, Block] = {}
+    new_events = []
+    for event in events:
+        if not isinstance(event, (Alloc, Free)) or not event.block.fallback_bytes:
+            new_events.append(event)
+        elif event.block.least_bytes > 0:
+            block = event.block
+            if block not in least_blocks:
+                least_blocks[block] = replace(block, size_bytes=block.least_bytes, fallback_bytes=(block.least_bytes,))
+            new_events.append(type(event)(least_blocks[block]))
+    return new_events

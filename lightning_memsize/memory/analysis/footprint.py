@@ -85,7 +85,7 @@ def _measure_on_gpu(trace: Trace, target: Target, gpu: GpuSpec, ranks: int, sche
     usage = Usage(order, replay.granted_bytes)
 
     # What must be free comes from a whole run in the room that there really is.
-    essential_sizes = [0 if block.optional else block.size_bytes for block in order.blocks]
+    essential_sizes = [block.least_bytes for block in order.blocks]
     needs = CapacitySearch(
         trace,
         schedule,
@@ -137,8 +137,8 @@ def _footprint(
     terms = {**outside_terms, "margin": math.ceil(MARGIN * capacity_bytes)}
     required_bytes = max(capacity_bytes + sum(terms.values()), usage.peak_bytes)
 
-    # The overhead adds up to what is required above the peak. An optional workspace can lift the peak above the
-    # capacity that is needed. The terms then overlap the peak, and the last of them are cut short.
+    # The overhead adds up to what is required above the peak. A workspace that has a fallback can lift the peak above
+    # the capacity that is needed. The terms then overlap the peak, and the last of them are cut short.
     overhead = {"fragmentation": max(capacity_bytes - usage.peak_bytes, 0)}
     for name, size_bytes in terms.items():
         unexplained_bytes = required_bytes - usage.peak_bytes - sum(overhead.values())

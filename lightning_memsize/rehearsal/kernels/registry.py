@@ -74,8 +74,8 @@ class Temporary:
     """Memory that a kernel takes for itself. Yield it once to allocate it, and again to free it before the op ends."""
 
     size_bytes: int
-    optional: bool = False
-    """Whether the library does without this memory when the allocation fails."""
+    fallback_bytes: tuple[int, ...] = ()
+    """The ever smaller sizes that a library tries when the allocation fails. The last is 0 if it can do without."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Follows a kernel that is written in other ops, as it runs on meta tensors, to learn what it allocates and when."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class KernelFollower(DispatchMode):
     def _add_steps(self, steps: Sequence[ScratchStep], new_tensors: list[torch.Tensor]) -> None:
         """Add the steps of an inner op to those of the kernel."""
         # A plan is shared by every call with these shapes, while a Temporary stands for one allocation.
-        copies = {step: Temporary(step.size_bytes, step.optional) for step in steps if isinstance(step, Temporary)}
+        copies = {step: dataclasses.replace(step) for step in steps if isinstance(step, Temporary)}
         for step in steps:
             if isinstance(step, Output):
                 self._track(new_tensors[step.position].untyped_storage())

@@ -230,9 +230,10 @@ class Recorder(DispatchMode):
             else:
                 block = Block(step.size_bytes, "temporaries", ledger.module, info.base_name, source=source)
                 block.stream = ledger.stream
-                if step.optional:
+                if step.fallback_bytes:
                     block.category = "workspace"
-                    block.optional = True
+                    block.name = f"{info.base_name} workspace"
+                    block.fallback_bytes = step.fallback_bytes
                 live_temporaries[step] = block
                 ledger.events.append(Alloc(block))
         ledger.category = outer_category

@@ -40,7 +40,7 @@ def training(seed, layers=40):
         saved = [Block(size, "activations") for _, size in sizes]
         events += [Step(steady=step == 1), Phase("forward")]
         for item in saved:
-            scratch = Block(item.size_bytes * 2, "workspace", optional=rng.random() < 0.3)
+            scratch = Block(item.size_bytes * 2, "workspace", fallback_bytes=(0,) * (rng.random() < 0.3))
             events += [Alloc(scratch), Alloc(item), Free(scratch)]
         events += [*map(Free, gradients), Phase("backward")]
         gradients = [Block(weight, "gradients") for weight, _ in sizes]
@@ -91,7 +91,7 @@ def test_empty_cache_streams_and_settings_are_honoured():
 
 
 def test_an_optional_workspace_is_taken_only_where_there_is_room():
-    trace = Trace([Alloc(block(100)), *in_turn(block(400, "workspace", optional=True))])
+    trace = Trace([Alloc(block(100)), *in_turn(block(400, "workspace", fallback_bytes=(0,)))])
     tight, roomy = measure(trace, card(200)), measure(trace, card(1000))
     assert (tight.peak_bytes, roomy.peak_bytes) == (100 * MIB, 500 * MIB)
     assert tight.required_bytes == roomy.required_bytes < 200 * MIB + CONTEXT

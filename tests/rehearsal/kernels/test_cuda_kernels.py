@@ -165,37 +165,6 @@ def test_no_rule_makes_a_temporary_larger_than_its_tensors(function):
     assert max(block.size_bytes for block in allocated(last_step(trace))) <= 64 * 64 * 8
 
 
-FEATURES = (32, 64, 64, 64)
-FEATURE_BYTES = 32 * MIB
-
-
-@pytest.mark.parametrize(
-    ("layer", "gpu", "workspaces"),
-    [
-        (partial(nn.Conv2d, 64, 64, 3, padding=1), "L4", [2 * FEATURE_BYTES] * 2),
-        (partial(nn.ConvTranspose2d, 64, 64, 2, stride=2), "L4", [5 * FEATURE_BYTES] * 2),
-        (partial(nn.Conv2d, 64, 64, 3, padding=1), "T4", []),
-        (partial(nn.Conv2d, 64, 64, 1), "L4", []),
-        (partial(nn.Conv2d, 64, 64, 3, groups=64), "L4", []),
-        (lambda: nn.Conv2d(64, 64, 3).to(memory_format=torch.channels_last), "L4", []),
-    ],
-)
-def test_convolutions_transpose_for_tensor_cores(layer, gpu, workspaces):
-    trace = trace_of(layer(), forward, (meta(*FEATURES),), gpu=gpu)
-    assert [block.size_bytes for block in allocated(last_step(trace)) if block.optional] == workspaces
-
-
-def test_a_convolutions_workspace_can_be_capped_and_is_never_required(monkeypatch):
-    def planned():
-        return estimate(nn.Conv2d(64, 64, 3, padding=1), meta(*FEATURES), device="L4")
-
-    uncapped = planned()
-    monkeypatch.setenv("CUDNN_CONV_WSCAP_DBG", "16")
-    capped = planned()
-    assert uncapped.reserved_bytes == capped.reserved_bytes + 2 * FEATURE_BYTES
-    assert uncapped.required_bytes == pytest.approx(capped.required_bytes, rel=0.005)
-
-
 def test_channels_last_weights_make_channels_last_outputs_which_group_norm_copies_before_2_14():
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)).to(memory_format=torch.channels_last)
     assert "clone" in [block.name for block in saved(trace_of(model, forward, (meta(2, 8, 16, 16),)))]

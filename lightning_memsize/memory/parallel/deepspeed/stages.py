@@ -72,7 +72,7 @@ class Stages1And2(Engine):
     def _flatten_weights(self) -> None:
         flat_bytes = self._shard_numel * self.world_size * self.itemsize
         # Where there is no room for both the weights and their flat copy, they are flattened on the host.
-        flat_copy = Block(flat_bytes, "parameters", name="ZeRO flat weights", optional=True)
+        flat_copy = Block(flat_bytes, "parameters", name="ZeRO flat weights", fallback_bytes=(0,))
         self.hold_block("weights to flatten", flat_copy)
         self.release("weights to flatten")
         self.events.append(EmptyCache())

@@ -16,6 +16,7 @@ from lightning_memsize.units import FP32_BYTES, round_up
 _INPUT_GRADIENTS = (Output(0), Output(1), Output(2))
 _FLASH_QUERY_BLOCK = 64
 _MOST_FLASH_SPLITS = 128
+_CUDNN_TILE = 128
 # The size of the lock on each tile of the efficient kernel's workspace.
 _LOCK_BYTES = 16
 # In half precision, the efficient kernels keep their sums in registers for head sizes up to this.
@@ -96,16 +97,25 @@ def flash_backward(call: OpCall) -> Iterator[ScratchStep]:
 
 @scratch("cuda", "_scaled_dot_product_cudnn_attention_backward")
 def cudnn_backward(call: OpCall) -> Iterator[ScratchStep]:
-    """cuDNN's front end asks for an fp32 gradient of the queries and a sum for each row.
+    """cuDNN's workspace holds a sum for each row, and adds the gradient of the queries up in fp32.
 
-    What its engine adds is not documented. It runs flash attention's algorithm, so grouped queries are taken to cost
-    what they do there.
+    cuDNN plans attention only where there is a driver, so it cannot be asked. The terms are read from its answers on
+    the emulated GPU (tests/benchmarks/calls.py).
     """
     query = call["query"]
     rows = query.shape[:-1].numel()
+    query_copies = 2 if _takes_ampere_engine(call) else 1
+    ungrouped_bytes = sum(gradient.size_bytes for gradient in _ungrouped_gradients(call))
     yield from _INPUT_GRADIENTS
-    yield Temporary((query.numel() + rows) * FP32_BYTES)
-    yield from _ungrouped_gradients(call)
+    yield Temporary((query_copies * query.numel() + rows) * FP32_BYTES + ungrouped_bytes)
+
+
+def _takes_ampere_engine(call: OpCall) -> bool:
+    """Hopper has a backward engine of its own. So has the B200, but not for a single tile of queries or keys."""
+    major, _ = call.gpu.capability
+    if major == 10:
+        return bool(min(call["query"].size(2), call["key"].size(2)) <= _CUDNN_TILE)
+    return major != 9
 
 
 @scratch("cuda", "_scaled_dot_product_efficient_attention")

@@ -1,16 +1,15 @@
-"""Convolution on a GPU: the layout that it chooses, the copies that it makes, and cuDNN's workspace.
+"""Convolution on a GPU: the layout that it chooses, the copies that it makes, and whether it uses cuDNN.
 
 Follows Convolution.cpp, ConvUtils.h and cudnn/ConvShared.cpp under aten/src/ATen/native/.
 """
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten
-from lightning_memsize.calibration import SMALLEST_CONVOLUTION_WORKSPACE_BYTES
+from lightning_memsize.rehearsal.kernels.cuda.convolution_workspace import cudnn_workspace
 from lightning_memsize.rehearsal.kernels.cuda.matmul import blas_workspaces
 from lightning_memsize.rehearsal.kernels.layouts import contiguous, suggested_format
 from lightning_memsize.rehearsal.kernels.registry import (
@@ -23,12 +22,10 @@ from lightning_memsize.rehearsal.kernels.registry import (
     outputs,
     scratch,
 )
-from lightning_memsize.units import MIB
 
-# For each dtype, the first compute capability whose tensor cores multiply it.
-_FIRST_TENSOR_CORES = {torch.float16: (7, 0), torch.bfloat16: (8, 0), torch.float32: (8, 0)}
-# Tensor cores read eight 16-bit channels at a time.
-_FEWEST_TENSOR_CORE_CHANNELS = 8
+_CUDNN_WITH_BROKEN_CONV3D = range(90800, 91500)
+# The releases of torch whose wheels on PyPI come with such a cuDNN.
+_RELEASES_WITH_BROKEN_CONV3D = ((2, 9), (2, 10))
 
 
 @outputs("cuda", "convolution")
@@ -45,7 +42,7 @@ def convolution(call: OpCall) -> Iterator[ScratchStep]:
     yield contiguous(call["input"], memory_format)
     yield contiguous(call["weight"], memory_format)
     yield Output()
-    yield from _kernel_scratch(call, call.result)
+    yield from _kernel_scratch(call, call.result, "output")
 
 
 @outputs("cuda", "convolution_backward")
@@ -77,7 +74,7 @@ def convolution_backward(call: OpCall) -> Iterator[ScratchStep]:
     for position, name in enumerate(wanted_gradients):
         yield Output(position)
         if name != "bias":
-            yield from _kernel_scratch(call, call["grad_output"])
+            yield from _kernel_scratch(call, call["grad_output"], name)
 
 
 @decomposition("cuda", "convolution_backward")
@@ -93,32 +90,101 @@ def sum_bias_gradient(call: OpCall, proceed: Proceed) -> Any:
 
 
 def _uses_cudnn(call: OpCall) -> bool:
-    """Return whether cuDNN is on and can run the call. It convolves bf16 only from capability 8.0."""
+    """Return whether cuDNN is on and can run the call, as in `ConvParams::use_cudnn`."""
     lacks_bfloat16 = call["input"].dtype is torch.bfloat16 and call.gpu.capability < (8, 0)
-    return torch.backends.cudnn.enabled and not lacks_bfloat16
+    return torch.backends.cudnn.enabled and not lacks_bfloat16 and not _avoids_broken_conv3d(call)
 
 
-def _memory_format(call: OpCall) -> torch.memory_format:
-    """Return channels last if the input or the weight is in that format, and cuDNN will keep to it."""
-    if call["input"].dtype is torch.float64 or not _uses_cudnn(call):
-        return torch.contiguous_format
+def _avoids_broken_conv3d(call: OpCall) -> bool:
+    """From 2.9, torch keeps a 16-bit Conv3d from the versions of cuDNN that get it wrong, unless in channels last."""
+    weight = call["weight"]
+    if weight.dim() != 5 or weight.element_size() != 2 or weight.shape[2:].numel() == 1:
+        return False
+    if call.target.torch_version < (2, 9) or _format_of_operands(call) is not torch.contiguous_format:
+        return False
+    if call.target.cudnn_version is None:
+        return call.target.torch_version in _RELEASES_WITH_BROKEN_CONV3D
+    return call.target.cudnn_version in _CUDNN_WITH_BROKEN_CONV3D
+
+
+def _format_of_operands(call: OpCall) -> torch.memory_format:
+    """Return channels last if the input or the weight is in that format."""
     weight_format = suggested_format(call["weight"])
     if weight_format is not torch.contiguous_format:
         return weight_format
     return suggested_format(call["input"])
 
 
-def _kernel_scratch(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep]:
-    """Yield what one pass takes and gives back. `output` is the forward op's result, or the gradient of that."""
-    if _uses_cudnn(call):
-        return _cudnn_workspace(call, output)
-    return _unfolded_sample(call, output)
+def _memory_format(call: OpCall) -> torch.memory_format:
+    """Return the format in which the kernel works. Only cuDNN keeps to channels last, and not in float64."""
+    if call["input"].dtype is torch.float64 or not _uses_cudnn(call):
+        return torch.contiguous_format
+    return _format_of_operands(call)
+
+
+def _kernel_scratch(call: OpCall, output: torch.Tensor, result: str) -> Iterator[ScratchStep]:
+    """Yield what one pass takes and gives back.
+
+    `output` is the forward op's result, or the gradient of that. `result` is what the pass computes: the "output", or
+    the gradient of the "input" or of the "weight".
+    """
+    channels_last = _memory_format(call) is not torch.contiguous_format
+    if output.numel() == 0:
+        return
+    if _is_depthwise(call) and not channels_last and not _prefers_cudnn_for_depthwise(call):
+        return  # torch has a direct kernel.
+    if not _uses_cudnn(call):
+        yield from _group_by_group(call, output, result)
+        return
+    workspace = cudnn_workspace(call, output, result, channels_last=channels_last)
+    yield workspace
+    yield workspace
+
+
+def _is_depthwise(call: OpCall) -> bool:
+    return not call["transposed"] and call["groups"] > 1 and call["groups"] == call["input"].size(1)
+
+
+def _prefers_cudnn_for_depthwise(call: OpCall) -> bool:
+    """Return whether a contiguous depthwise convolution goes to cuDNN, as in `ConvParams::use_cudnn_depthwise`."""
+    tensor = call["input"]
+    if tensor.dtype is not torch.float16 or tensor.dim() == 5 or not _uses_cudnn(call):
+        return False
+    batch, channels = tensor.shape[:2]
+    width = tensor.size(-1)
+    stride = call["stride"][-1]
+    if channels < 32 or set(call["dilation"]) != {1}:
+        return False
+    if tensor.dim() == 3 or tensor.size(2) == 1:
+        return bool(stride == 1)
+
+    kernel_height, kernel = call["weight"].shape[2:]
+    is_square = kernel_height == kernel and call["stride"][0] == stride
+    if not is_square or kernel not in (1, 3, 5) or width < 7 or stride > 2:
+        return False
+    if stride == 1:
+        return True
+    if kernel == 1:
+        return bool(width <= 28 if batch == 1 else batch <= 16 and channels >= 128 and width == 7)
+    return bool(batch == 1 or channels >= 512 or (channels >= 256 and width >= 28))
+
+
+def _group_by_group(call: OpCall, output: torch.Tensor, result: str) -> Iterator[ScratchStep]:
+    """Without cuDNN, each group is copied out and convolved by itself, and the groups' results are joined."""
+    groups = call["groups"]
+    if groups == 1:
+        yield from _unfolded_sample(call, output)
+        return
+    result_bytes = {"output": output.nbytes, "input": call["input"].nbytes, "weight": call["weight"].nbytes}[result]
+    copied_bytes = call["input"].nbytes if result == "output" else call["input"].nbytes + output.nbytes
+    parts = Temporary(result_bytes + copied_bytes // groups)
+    yield parts
+    yield from _unfolded_sample(call, output)
+    yield parts
 
 
 def _unfolded_sample(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep]:
     """Without cuDNN, one sample and group at a time is unfolded and given to cuBLAS (cuda/ConvolutionMM2d.cu)."""
-    if call["groups"] == call["input"].size(1):
-        return  # A depthwise convolution has a direct kernel.
     weight = call["weight"]
     one_pixel_per_window = call["input"] if call["transposed"] else output
     windows = one_pixel_per_window.shape[2:].numel()
@@ -126,33 +192,3 @@ def _unfolded_sample(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep
     yield columns
     yield from blas_workspaces(call, uses_lt=False)
     yield columns
-
-
-def _cudnn_workspace(call: OpCall, output: torch.Tensor) -> Iterator[ScratchStep]:
-    """Yield the one large part of cuDNN's workspace that can be foreseen. Only cuDNN knows the whole size.
-
-    Tensor cores need channels last, and the workspace holds transposed copies of the input and the output. Without
-    room for it, torch moves on to a plan that needs none (cudnn/Conv_v8.cpp).
-    """
-    size_bytes = call["input"].nbytes + output.nbytes
-    if size_bytes < SMALLEST_CONVOLUTION_WORKSPACE_BYTES or not _transposes_for_tensor_cores(call):
-        return
-    cap_mib = os.environ.get("CUDNN_CONV_WSCAP_DBG", "").strip()
-    if cap_mib.isdecimal() and size_bytes > int(cap_mib) * MIB:
-        return
-    workspace = Temporary(size_bytes, optional=True)
-    yield workspace
-    yield workspace
-
-
-def _transposes_for_tensor_cores(call: OpCall) -> bool:
-    tensor = call["input"]
-    first_capability = _FIRST_TENSOR_CORES.get(tensor.dtype)
-    if first_capability is None or call.gpu.capability < first_capability:
-        return False
-    if _memory_format(call) is not torch.contiguous_format:
-        return False
-    if call["weight"].shape[2:].numel() <= 1:
-        return False  # A 1x1 convolution is a matrix product as it stands.
-    # Grouped convolutions, and those of an image's few channels, have direct kernels.
-    return call["groups"] == 1 and tensor.size(1) >= _FEWEST_TENSOR_CORE_CHANNELS
