@@ -138,11 +138,12 @@ class BatchRun:
     def first_queue(self) -> deque[MicroBatch]:
         """Return the micro-batches that the batch starts with."""
         chooser = self.loop.chooser
+        trains = self.loop.role == "fit"
         if self.loop.ranks.can_recover_alone:
             # Fewer micro-batches change no result of an evaluation, and so are not worth a failure there.
-            ranges, self._empties_cache = chooser.cuts(self.loads, may_fail=self.loop.role == "fit")
+            ranges, self._empties_cache = chooser.cuts(self.loads, may_fail=trains)
         else:
-            ranges, self._empties_cache = chooser.cuts_within_the_plan(self.loads)
+            ranges, self._empties_cache = chooser.cuts_within_the_plan(self.loads, trains=trains)
         if len(ranges) > 1 and not self.can_cut:
             ranges = [self.whole]
         return self._queue_agreed_with_ranks(ranges)

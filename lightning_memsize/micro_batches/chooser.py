@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from lightning_memsize.calibration import CLEARLY_BELOW_SHARE, WORTH_EMPTYING_RATIO
+from lightning_memsize.calibration import CLEARLY_BELOW_SHARE, NOTABLE_FRAGMENTED_SHARE, WORTH_EMPTYING_RATIO
 from lightning_memsize.inputs.batches import tensor_bytes
 from lightning_memsize.inputs.cutting.forms import can_be_cut, form_of, plain_shapes, sample_count_in, sample_sizes
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory
@@ -259,16 +259,21 @@ class Chooser:
         is_fragmented = len(ranges_if_emptied) > len(ranges)
         return Cuts(ranges, needs_empty_cache=is_fragmented)
 
-    def cuts_within_the_plan(self, loads: Loads) -> Cuts:
+    def cuts_within_the_plan(self, loads: Loads, *, trains: bool) -> Cuts:
         """Return a batch's micro-batches on a rank that might not survive running out of memory.
 
         Where the plan had to cut, only its own load has been replayed through the allocator. A load between that and
         the one that was ruled out, as of an epoch's short last batch, may fail on fragmentation.
+
+        Training may also leave the optimizer's state in other segments than it did in the replay. Its own steps reuse
+        the gaps there, but an evaluation's tensors have other sizes. So an evaluation does not count on notable gaps.
         """
         plan_had_to_cut = self.plan.choice is not None and self.plan.choice.cuts and self.planned_load > 0
         if not plan_had_to_cut:
             return self.cuts(loads, may_fail=False)
         limit = min(self.limit.value, self.planned_load + 1)
+        if not trains and self.is_notably_fragmented:
+            limit = min(limit, self.limit.with_empty_cache)
         return Cuts(self._split_new_batch(loads, limit, self._failure_limit))
 
     def cut_again(self, loads: Loads, samples: SampleRange, *, is_emptied: bool) -> list[SampleRange]:
@@ -314,6 +319,11 @@ class Chooser:
     def fragmented_bytes(self) -> int:
         """The size of the free blocks beside live tensors, as it was last given to `set_available_memory`."""
         return self._available.fragmented_bytes if self._available else 0
+
+    @property
+    def is_notably_fragmented(self) -> bool:
+        """Whether much of the GPU is lost in the gaps beside long-lived tensors."""
+        return self.fragmented_bytes > NOTABLE_FRAGMENTED_SHARE * self.plan.most_bytes
 
     def set_available_memory(self, available: AvailableMemory) -> None:
         """Take note of what the GPU can give. Failures that happened with clearly less memory no longer count."""

@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.classes import package_of
 from lightning_memsize._compat.lightning_steps import module_internals
-from lightning_memsize.calibration import NOTABLE_FRAGMENTED_SHARE
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.defragmenting import defragment, movable_state_of
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory, available_memory
@@ -140,11 +139,7 @@ class LoopState:
 
         That takes a while, and the gaps may be beside tensors that cannot move, so it is tried ever more rarely.
         """
-        chooser = self.chooser
-        lost_bytes = chooser.fragmented_bytes
-        is_worthwhile = (
-            chooser.plan.may_use_whole_gpu and lost_bytes > NOTABLE_FRAGMENTED_SHARE * chooser.plan.most_bytes
-        )
+        is_worthwhile = self.chooser.plan.may_use_whole_gpu and self.chooser.is_notably_fragmented
         if not is_worthwhile or self.batches_started < self._next_defragmenting:
             return
         self._next_defragmenting = _DEFRAGMENTING_WAIT_GROWTH * self.batches_started

@@ -11,13 +11,12 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
-import torch
-
 from lightning_memsize import MemSizeCallback
 from lightning_memsize.monitor import window
 from tests.benchmarks import surprised_runs
 from tests.benchmarks.accuracy import table
 from tests.benchmarks.surprised_runs import BATCHES, KINDS, Surprise, draw, fewest_passes
+from tests.benchmarks.verdicts import failures_from_now_on
 from tests.null_gpu.server import Emulator
 
 # The tests, and the work on the choice of micro-batches, use the seeds below these.
@@ -33,14 +32,15 @@ class Result:
     fewest: float
     """Infinite if there is a batch of which not even one sample fits."""
     errors: int
-    """How often the allocator ran out of memory."""
+    """How often a micro-batch ran out of memory."""
 
 
 def scaled(surprise):
     # The other ranks do not exist, so there are no peaks of theirs to wait for.
     window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 0
+    failures = failures_from_now_on()
     found = surprised_runs.fit(surprise, MemSizeCallback(action=surprise.run.action, verbose=False))
-    return *found, torch.cuda.memory_stats().get("num_ooms", 0)
+    return *found, len(failures)
 
 
 def judge(emulator, seed):

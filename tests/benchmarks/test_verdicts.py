@@ -12,14 +12,15 @@ def on_its_device(*seeds):
     return [pytest.param(seed, marks=pytest.mark.cuda(**draw(seed).device)) for seed in seeds]
 
 
-@pytest.mark.parametrize("seed", on_its_device(49, 67, 84, 154, 166, 100_054, 200_046, 200_174, 300_011))
+@pytest.mark.parametrize("seed", on_its_device(49, 67, 84, 154, 166, 100_054, 200_046, 200_174, 300_011, 300_092))
 @pytest.mark.slow
 def test_the_chosen_batch_survives(seed):
     result = verdicts.planned(draw(seed))
-    assert (result.fits, result.survived) == (True, True), result.note
+    assert (result.fits, result.survived, result.recovered) == (True, True, False), result.note
 
 
 def test_the_summary_counts_each_out_of_memory_error():
     run = draw(0)
     results = [verdicts.Result(run, True, True, 9, 0, "", 10), verdicts.Result(run, True, False, 9, 0, "")]
-    assert "| all | 2 | 2 | 1 | 90% | 90% |" in verdicts.summary(results)
+    results.append(verdicts.Result(run, True, True, 9, 0, "", recovered=True))
+    assert "| all | 3 | 3 | 1 | 1 | 90% | 90% |" in verdicts.summary(results)

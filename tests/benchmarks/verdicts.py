@@ -11,9 +11,8 @@ import statistics
 import sys
 from dataclasses import dataclass, replace
 
-import torch
-
 from lightning_memsize import MemoryBudgetError, MemSizeCallback
+from lightning_memsize.micro_batches.chooser import Chooser
 from lightning_memsize.monitor import window
 from tests.benchmarks import random_runs
 from tests.benchmarks.accuracy import table
@@ -34,19 +33,36 @@ class Result:
     validation_size: int
     note: str
     largest: int | None = None
+    recovered: bool = False
+    """Whether it ran out of memory on the way, and went on."""
+
+
+def failures_from_now_on():
+    """Return a list that gets an entry for each micro-batch that runs out of memory in this process.
+
+    The allocator's own count also has the errors after which torch has settled for a smaller workspace of cuDNN's.
+    """
+    failures, record_failure = [], Chooser.record_failure
+
+    def counting(chooser, load, *args, **kwargs):
+        failures.append(load)
+        record_failure(chooser, load, *args, **kwargs)
+
+    Chooser.record_failure = counting
+    return failures
 
 
 def planned(run):
     # The other ranks do not exist, so there are no peaks of theirs to wait for.
     window._WAIT_SECONDS = window._LAST_WAIT_SECONDS = 0
-    callback = MemSizeCallback(action=run.action, verbose=False)
+    callback, recoveries = MemSizeCallback(action=run.action, verbose=False), failures_from_now_on()
     try:
         survived, module = random_runs.fit(run, callback)
     except MemoryBudgetError as error:
         return Result(run, False, False, None, run.validation_size, str(error))
-    # A run that has recovered counts as out of memory, since the verdict was wrong.
-    estimate, survived = callback.estimate, survived and not torch.cuda.memory_stats()["num_ooms"]
-    return Result(run, estimate.fits, survived, estimate.batch_size, module.validation_size, " ".join(estimate.notes))
+    estimate = callback.estimate
+    result = Result(run, estimate.fits, survived, estimate.batch_size, module.validation_size, " ".join(estimate.notes))
+    return replace(result, recovered=survived and bool(recoveries))
 
 
 def largest_that_survives(emulator, result):
@@ -93,9 +109,16 @@ def summary(results):
         fitting = [each for each in group if each.fits]
         shares = [each.chosen / each.largest for each in fitting if each.largest]
         figures = [f"{statistics.median(shares):.0%}", f"{min(shares):.0%}"] if shares else ["", ""]
-        counts = len(group), len(fitting), sum(not each.survived for each in fitting)
+        counts = (
+            len(group),
+            len(fitting),
+            sum(each.recovered for each in fitting),
+            sum(not each.survived for each in fitting),
+        )
         rows.append([name, *map(str, counts), *figures])
-    return table(["runs", "count", '"Fits"', "then out of memory", "median share of the largest", "lowest"], rows)
+    return table(
+        ["runs", "count", '"Fits"', "then recovered", "then died", "median share of the largest", "lowest"], rows
+    )
 
 
 def main():
