@@ -11,6 +11,9 @@ import torch
 # c10/core/impl/alloc_cpu.cpp
 _HOST_MESSAGES = re.compile(r"DefaultCPUAllocator: (can't allocate memory|not enough memory)")
 
+# torch/csrc/DataLoader.cpp and torch/utils/data/dataloader.py
+_KILLED_WORKER_MESSAGES = re.compile(r"DataLoader worker \(.*\) (is killed by signal|exited unexpectedly)")
+
 # The CUDA runtime and its libraries, and aten/src/ATen/mps/MPSAllocator.mm.
 _DEVICE_MESSAGES = re.compile(
     r"(CUDA|HIP|MPS backend)( error:)? out of memory"
@@ -50,6 +53,11 @@ def may_be_out_of_memory(error: BaseException) -> bool:
 def is_on_the_host(error: BaseException) -> bool:
     """Return whether an out-of-memory error is about the host's memory, and not a device's."""
     return isinstance(error, MemoryError) or bool(_HOST_MESSAGES.search(str(error)))
+
+
+def is_killed_worker(error: BaseException) -> bool:
+    """Return whether an error says that a loader's worker has died, as when the kernel ends it for lack of memory."""
+    return isinstance(error, RuntimeError) and bool(_KILLED_WORKER_MESSAGES.search(str(error)))
 
 
 def add_note(error: BaseException, text: str) -> None:

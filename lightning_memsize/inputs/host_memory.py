@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lightning_memsize.units import KIB
+from lightning_memsize.units import KIB, MIB
 
 _SHARED_MEMORY_FOLDER = "/dev/shm"
 # The limits of `ulimit -v` and `ulimit -d` in /proc/self/limits, each with the line of /proc/self/status that counts
@@ -22,6 +22,7 @@ _PROCESS_LIMITS = {"Max address space": "VmSize", "Max data size": "VmData"}
 # The file system types of the two versions of control groups.
 _CGROUP_V1 = "cgroup"
 _CGROUP_V2 = "cgroup2"
+_SLURM_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
 
 
 class HostMemory(NamedTuple):
@@ -48,6 +49,21 @@ def shared_memory_bytes() -> int | None:
     return shutil.disk_usage(_SHARED_MEMORY_FOLDER).free
 
 
+def slurm_limit_bytes() -> int | None:
+    """Return the memory that this Slurm job has on this machine, if it has a limit.
+
+    Some clusters enforce that by watching the job's processes, and not by a control group.
+    """
+    per_node, per_cpu, cpus = (os.environ.get(f"SLURM_{name}", "") for name in _SLURM_VARIABLES)
+    limit_mib = 0
+    if per_node.isdecimal():
+        limit_mib = int(per_node)
+    elif per_cpu.isdecimal() and cpus.isdecimal():
+        limit_mib = int(per_cpu) * int(cpus)
+    # Slurm's own zero stands for all of the machine.
+    return limit_mib * MIB or None
+
+
 def linux_memory(machine: HostMemory, root: Path) -> HostMemory:
     """Return the tightest of the machine, the process's own limits and its control groups, by the files in `root`."""
     limits = [machine, *_process_limits(root)]
@@ -66,7 +82,7 @@ def _process_limits(root: Path) -> Iterator[HostMemory]:
     for limit_name, counter_name in _PROCESS_LIMITS.items():
         if match := re.search(rf"^{limit_name}\s+(\d+)", table, re.MULTILINE):
             limit_bytes = int(match[1])
-            used_bytes = _read_counters(root / "proc/self/status")[counter_name] * KIB
+            used_bytes = read_counters(root / "proc/self/status")[counter_name] * KIB
             yield HostMemory(limit_bytes, max(limit_bytes - used_bytes, 0))
 
 
@@ -106,14 +122,16 @@ def _own_cgroups(root: Path) -> dict[str, PurePosixPath]:
 
 def _cgroup_limit(folder: Path) -> HostMemory | None:
     """Return a control group's limit, if it has one. Names are from Linux's cgroup-v2.rst and cgroup-v1/memory.rst."""
-    limit_text = _read_text(folder / "memory.max") or _read_text(folder / "memory.limit_in_bytes")
-    if not limit_text.isdigit():
+    # Above "memory.high" the kernel does not kill, but stalls the group for as long as it stays there.
+    limit_texts = [_read_text(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+    limits = [int(text) for text in limit_texts if text.isdigit()]
+    if not limits:
         return None
     used_text = _read_text(folder / "memory.current") or _read_text(folder / "memory.usage_in_bytes")
     used_bytes = int(used_text) if used_text else 0
-    counters = _read_counters(folder / "memory.stat")
+    counters = read_counters(folder / "memory.stat")
 
-    limit_bytes = int(limit_text)
+    limit_bytes = min(limits)
     # In v1 this is the only sign of a limit on an ancestor that is not mounted.
     if "hierarchical_memory_limit" in counters:
         limit_bytes = min(limit_bytes, counters["hierarchical_memory_limit"])
@@ -131,7 +149,7 @@ def _droppable_cache_bytes(counters: dict[str, int]) -> int:
     return inactive_bytes + max(active_bytes - mapped_bytes, 0)
 
 
-def _read_counters(path: Path) -> dict[str, int]:
+def read_counters(path: Path) -> dict[str, int]:
     """Return the numbers of a file whose lines read "name 123" or "name: 123 kB"."""
     pairs = re.findall(r"^(\w+):?\s+(\d+)", _read_text(path), re.MULTILINE)
     return {name: int(value) for name, value in pairs}

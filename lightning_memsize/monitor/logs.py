@@ -22,6 +22,7 @@ _REPORT_KEY = "memsize/report"
 _PICTURE_KEY = "memsize/timeline"
 _BUDGET_KEY = "memsize/budget_mib"
 _HEADROOM_KEY = "memsize/headroom_mib"
+_HOST_HEADROOM_KEY = "memsize/host_headroom_mib"
 _MICRO_BATCHES_KEY = "memsize/micro_batches"
 _RECOVERIES_KEY = "memsize/recoveries"
 
@@ -67,7 +68,7 @@ class LogWriter:
         logged = self._logged_at_latest_step[key]
         if key in (_MICRO_BATCHES_KEY, _RECOVERIES_KEY):
             return value > logged
-        if key == _HEADROOM_KEY:
+        if key in (_HEADROOM_KEY, _HOST_HEADROOM_KEY):
             return value < logged - _NOTABLE_CHANGE
         return value > logged + _NOTABLE_CHANGE
 
@@ -123,6 +124,10 @@ def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | Non
         metrics[_HEADROOM_KEY] = window.headroom_bytes / MIB
     if window.host_rss_bytes:
         metrics["memsize/host_rss_mib"] = window.host_rss_bytes / MIB
+    if window.host_headroom_bytes is not None:
+        metrics["memsize/host_mib"] = window.host_bytes / MIB
+        metrics["memsize/host_workers_mib"] = window.host_worker_bytes / MIB
+        metrics[_HOST_HEADROOM_KEY] = window.host_headroom_bytes / MIB
     if window.micro_batches:
         metrics[_MICRO_BATCHES_KEY] = window.micro_batches
         metrics[_RECOVERIES_KEY] = window.recoveries

@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
-from lightning_memsize._compat.out_of_memory import add_note, is_out_of_memory
+from lightning_memsize._compat.out_of_memory import add_note, is_killed_worker, is_on_the_host, is_out_of_memory
 from lightning_memsize.monitor.diagnosis.budget import BudgetWatch
+from lightning_memsize.monitor.diagnosis.host_growth import HostWatch
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftover_warnings
 from lightning_memsize.monitor.diagnosis.misprediction import Comparison, compare_peaks, misprediction_warning
@@ -39,6 +40,7 @@ MONITORING = "Monitoring memory"
 """The name under which a `Guard` runs the monitor as a whole."""
 _LOOKING_FOR_LEFTOVERS = "Looking for unexplained memory"
 _WATCHING_FOR_LEAKS = "Watching for memory leaks"
+_WATCHING_THE_HOST = "Watching the host's memory"
 
 # Memory is steady from the second optimizer step on. The monitor waits for a third, by which DDP has rebuilt its
 # buckets, unless the run ends first.
@@ -131,6 +133,7 @@ class Monitor:
         self._phases = PhaseTracker(trainer, self._meter)
         self._usage = UsageReader(self._meter, self._process)
         self._leaks = LeakWatch(trainer, self._meter.retained_bytes, self._room_now_bytes)
+        self._host = HostWatch(trainer, self._host_tensor_rate, self._spare_host_budget_bytes)
         self._measure_within_step: Callable[[Callable[[], None]], None] = self._measure
         """`_measure` for the hooks inside a step. Under manual optimization, it is hidden from torch.compile."""
 
@@ -233,6 +236,9 @@ class Monitor:
                 self._exchange = None
             self._write(is_last=True)
 
+        may_lack_host_memory = is_on_the_host(error) or is_killed_worker(error)
+        if may_lack_host_memory and self._host.warning is not None:
+            add_note(error, f"MemSize warned of this earlier: {self._host.warning}")
         if is_out_of_memory(error):
             context = OomContext(
                 phase=failed_phase,
@@ -288,6 +294,8 @@ class Monitor:
         if phases.latest_batch is not None and MEASURING not in self._guard.failed:
             self._warn(self._guard.run(_WATCHING_FOR_LEAKS, self._leaks.after_batch, phases.latest_batch.size_bytes))
 
+        self._warn(self._guard.run(_WATCHING_THE_HOST, self._host.after_batch))
+
         # These are the steps at which Lightning logs the user's metrics. An interval of 0 switches that off.
         log_interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
         is_on_interval = log_interval and (self._logger_step + 1) % log_interval == 0
@@ -301,6 +309,8 @@ class Monitor:
     def end_evaluation_batch(self, outputs: Any, batch: Any) -> None:
         """End a batch of validation, testing or prediction."""
         self._measure(self._phases.end_batch, batch, outputs)
+        if self._trainer.state.fn != "fit" and MONITORING not in self._guard.failed:
+            self._warn(self._guard.run(_WATCHING_THE_HOST, self._host.after_batch))
 
     # The hooks between batches.
 
@@ -383,6 +393,7 @@ class Monitor:
         """Log the values since the last write. With `only_phase`, the other phases wait for their own log step."""
         window = self._peaks.take_window(only_phase)
         self._guard.run("Reading the device's free memory", self._usage.fill, window, self._live_estimate())
+        self._guard.run(_WATCHING_THE_HOST, self._host.fill, window)
         if window.headroom_bytes is not None:
             # The allocator gives its cache back before it runs out, so the cache counts as room.
             cached_bytes = window.reserved_bytes - max(window.peaks.values(), default=0)
@@ -418,6 +429,15 @@ class Monitor:
 
     def _room_now_bytes(self) -> int:
         return self._usage.room_now_bytes(self._peaks.unlogged, self._live_estimate())
+
+    def _host_tensor_rate(self) -> float:
+        return self._leaks.current_rate() if self._trainer.strategy.root_device.type == "cpu" else 0.0
+
+    def _spare_host_budget_bytes(self) -> int | None:
+        estimate = self._live_estimate()
+        if estimate is None or not estimate.budget_bytes or self._trainer.strategy.root_device.type != "cpu":
+            return None
+        return estimate.budget_bytes - estimate.required_bytes
 
     def _check_budget(self, room_bytes: int | None = None) -> None:
         estimate = self._live_estimate()

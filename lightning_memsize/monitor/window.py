@@ -31,6 +31,12 @@ class Window:
     """The most that the allocator held."""
     host_rss_bytes: int = 0
     """The highest resident memory of the process."""
+    host_bytes: int = 0
+    """The host memory of the process and its loader workers, at the latest reading."""
+    host_worker_bytes: int = 0
+    """The workers' part of that."""
+    host_headroom_bytes: int | None = None
+    """The room that was left on the host, or None if it was not read."""
     headroom_bytes: int | None = None
     """The room that was left on the device or under the budget, or None if it was not read."""
     micro_batches: int = 0
@@ -46,10 +52,14 @@ class Window:
         self.host_rss_bytes = max(self.host_rss_bytes, other.host_rss_bytes)
         self.micro_batches = max(self.micro_batches, other.micro_batches)
         self.recoveries = max(self.recoveries, other.recoveries)
-        if self.headroom_bytes is None:
-            self.headroom_bytes = other.headroom_bytes
-        elif other.headroom_bytes is not None:
-            self.headroom_bytes = min(self.headroom_bytes, other.headroom_bytes)
+        self.host_bytes = max(self.host_bytes, other.host_bytes)
+        self.host_worker_bytes = max(self.host_worker_bytes, other.host_worker_bytes)
+        self.headroom_bytes = _least(self.headroom_bytes, other.headroom_bytes)
+        self.host_headroom_bytes = _least(self.host_headroom_bytes, other.host_headroom_bytes)
+
+
+def _least(*readings: int | None) -> int | None:
+    return min((reading for reading in readings if reading is not None), default=None)
 
 
 def keep_highest(peaks: dict[str, int], phase: str, peak_bytes: int) -> None:

@@ -178,6 +178,10 @@ class LeakWatch:
             return self._report()
         return None
 
+    def current_rate(self) -> float:
+        """Return the bytes per step by which the level has been rising lately, or zero if it has not."""
+        return self._growth_per_step_bytes() if len(self._streak) > 1 else 0.0
+
     def _take_reading(self, batch_bytes: int) -> None:
         """Extend the streak or start a new one, and start confirming if the streak is long enough."""
         reading = _Reading(self._step, self._level_bytes(), batch_bytes)
