@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.lightning_loaders import LIMITS, combined_loader, loop_of
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.records.job import Job, LoopSettings, RunProgress
+from lightning_memsize.records.job import Job, LoopSettings, Ranks, RunProgress
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS, EpochProfile, PrefetchQueue
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import Budget
@@ -65,6 +65,7 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
         keeps_predictions=_keeps_predictions(trainer),
         saves=_checkpoint_contents(trainer),
         may_stop_early=_may_stop_early(trainer),
+        ranks=Ranks(trainer.global_rank, trainer.local_rank, trainer.node_rank),
     )
 
 

@@ -37,6 +37,14 @@ class LazyBatch:
     """The batch size of the batch's loader, or of the first if it combines several. It is None if not known."""
 
 
+class Ranks(NamedTuple):
+    """The numbers of one process of a run, under the names that the Trainer has for them."""
+
+    global_rank: int = 0
+    local_rank: int = 0
+    node_rank: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class LoopSettings:
     """What a rehearsal takes over from the user's Trainer."""
@@ -67,6 +75,8 @@ class LoopSettings:
     """What goes into checkpoints."""
     may_stop_early: bool = False
     """Whether the run may well end before its last epoch, because a callback can stop it or it has no set limit."""
+    ranks: Ranks = field(default_factory=Ranks)
+    """Which of the run's processes this is."""
 
 
 class RunProgress(NamedTuple):

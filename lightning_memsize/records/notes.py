@@ -145,12 +145,14 @@ class LatePeak:
         "random_choice",  # The step makes a random choice.
         "values",  # Sizes depend on the values in a batch.
         "end",  # The peak is at the end of an epoch.
+        "hook",  # The peak is in the hook that saves a checkpoint or ends the run.
+        "growing_model",  # The model gets more weights again and again.
     ]
     """The reason why the peak comes later."""
     number: int = 0
-    """The step for the cause "step", and otherwise the epoch. It is unused for "random_choice", "values" and "end"."""
+    """The step for the causes "step" and "growing_model", or else the epoch for those that have one."""
     subject: str = ""
-    """The module that is unfrozen, the ``file:line`` of the random choice, or the loop whose epoch ends."""
+    """The module that is unfrozen, the ``file:line`` of the random choice, the loop that ends, or the hook."""
 
 
 @dataclass(frozen=True)

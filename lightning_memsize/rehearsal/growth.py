@@ -10,7 +10,7 @@ Lightning's loop and a script's own use it alike, and it reads nothing but event
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -146,15 +146,19 @@ class StandIns:
         return completed
 
 
-def enlarge_by_prime(events: Iterable[Event], scale: float) -> None:
-    """Enlarge what these events make of lists that have PRIME_LENGTH batches, and would have `scale` times as many."""
+def enlarge_by_prime(events: Iterable[Event], scale: float, batch_dimensions: Container[int]) -> None:
+    """Enlarge what these events make of lists that have PRIME_LENGTH batches, and would have `scale` times as many.
+
+    A length among the `batch_dimensions`, such as that of 250 classes, is near the prime only by chance.
+    """
     if scale == 1:
         return
     for event in events:
         if type(event) is not Alloc:
             continue
         block = event.block
-        long_dimensions = sum(_is_near_a_multiple_of_the_prime(size) for size in block.shape)
+        new_lengths = [size for size in block.shape if size not in batch_dimensions]
+        long_dimensions = sum(map(_is_near_a_multiple_of_the_prime, new_lengths))
         # A kernel's scratch memory has no shape, and is taken to follow its input.
         is_scratch = not block.shape and not block.dtype and block.category == "temporaries"
         block.size_bytes = int(block.size_bytes * scale ** (1 if is_scratch else long_dimensions))

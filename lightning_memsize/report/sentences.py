@@ -134,6 +134,8 @@ _LATE_PEAKS = {
     "loader": "The peak comes by epoch {number:,}, when the loader has been built again.",
     "random_choice": "The step makes a random choice{at}, and this plan is for the worst.",
     "values": "Sizes depend on the values in a batch, and this plan is for the worst that the samples seen make.",
+    "hook": "The peak comes in {subject}, whatever the batch size. Move what it builds to the CPU first.",
+    "growing_model": "The peak comes after step {number:,}, as the model keeps getting more weights until then.",
     "end": "The peak comes at the end of each {subject} epoch.",
 }
 _FIXES: dict[FixKind, _FixWording] = {

@@ -1,6 +1,7 @@
 """Runs whose peak comes after the first steps. Each case builds one, with nothing from the package."""
 
 import copy
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
@@ -505,6 +506,178 @@ def preview_every_few_epochs():
                 self.draw(module)
 
     return Run(Base(), samples(2), options={"callbacks": [Epochs()], "max_epochs": 5})
+
+
+@case("at step 29")
+def counter_that_the_step_sets_up():
+    class Counts(Base):
+        def training_step(self, x, index):
+            self.calls = getattr(self, "calls", 0) + 1
+            return self(x.repeat(4 if self.calls > 25 else 1, 1)).square().mean()
+
+    return Run(Counts(), samples(10))
+
+
+@case("at step 19")
+def counter_in_a_submodule():
+    class Warms(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x.repeat(4 if self.calls > 15 else 1, 1)
+
+    module = Base()
+    module.backbone.insert(0, Warms())
+    return Run(module, samples(20), options={"max_epochs": 1})
+
+
+@case("at step 7")
+def threshold_from_numpy():
+    class Window(Base):
+        def training_step(self, x, index):
+            is_inside = self.global_step >= np.ceil(6.5) and self.global_step < np.int64(12)
+            return self(x.repeat(4 if is_inside else 1, 1)).square().mean()
+
+    return Run(Window(), samples(8))
+
+
+@case("later")
+def step_that_numpy_compares():
+    class Hidden(Base):
+        def training_step(self, x, index):
+            return self(x.repeat(4 if np.greater(self.global_step, 20) else 1, 1)).square().mean()
+
+    return Run(Hidden(), samples(8))
+
+
+@case("at step 29")
+def batch_index_that_goes_into_a_function():
+    class Ramp(Base):
+        def training_step(self, x, index):
+            return self(x.repeat(1 + math.isqrt(index), 1)).square().mean()
+
+    return Run(Ramp(), samples(30))
+
+
+@case("from epoch 1, when backbone is unfrozen")
+def unfreezing_at_the_end_of_an_epoch():
+    class Thaws(Deep):
+        def on_train_epoch_end(self):
+            if self.current_epoch + 1 >= 1:
+                self.backbone.requires_grad_(True)
+
+        def configure_optimizers(self):
+            self.backbone.requires_grad_(False)
+            return torch.optim.AdamW(self.parameters())
+
+    return Run(Thaws(), samples(3))
+
+
+@case("by epoch 5")
+def fraction_that_each_epoch_raises():
+    class Curriculum(Base):
+        def __init__(self):
+            super().__init__()
+            self.share = 0.2
+
+        def training_step(self, x, index):
+            return self(x[: int(self.share * len(x))]).square().mean()
+
+        def on_train_epoch_end(self):
+            self.share += 0.15
+
+    return Run(Curriculum(), samples(3, 512), options={"max_epochs": 6})
+
+
+_GLOBAL_GENERATOR = np.random.default_rng(0)
+
+
+def _sometimes_larger(draw):
+    class Draws(Base):
+        def __init__(self):
+            super().__init__()
+            self.new, self.legacy, self.own = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+
+        def training_step(self, x, index):
+            return self(x.repeat(4 if draw(self) else 1, 1)).square().mean()
+
+    return Run(Draws(), samples(40))
+
+
+@case("random choice")
+def draw_from_a_numpy_generator():
+    return _sometimes_larger(lambda module: module.new.random() < 0.1)
+
+
+@case("random choice")
+def draw_from_a_random_state():
+    return _sometimes_larger(lambda module: module.legacy.randint(12) == 11)
+
+
+@case("random choice")
+def draw_from_a_python_generator():
+    return _sometimes_larger(lambda module: module.own.random() < 0.1)
+
+
+@case("random choice")
+def draw_from_a_global_generator():
+    _GLOBAL_GENERATOR.bit_generator.state = np.random.PCG64(0).state
+    return _sometimes_larger(lambda module: _GLOBAL_GENERATOR.integers(10) == 0)
+
+
+@case("")
+def draw_from_bernoulli():
+    return _sometimes_larger(lambda module: torch.bernoulli(torch.tensor(0.08)))
+
+
+@case("the model keeps getting more weights")
+def weights_that_grow_every_few_steps():
+    class Points(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.points = nn.Parameter(torch.zeros(10_000, 16))
+
+        def training_step(self, x, index):
+            return (self.points.exp() * x.mean()).mean()
+
+        def on_train_batch_end(self, *args):
+            if self.global_step % 5 == 0:
+                self.points = nn.Parameter(torch.cat([self.points.data, self.points.data[: len(self.points) // 2]]))
+                self.trainer.strategy.optimizers = [self.configure_optimizers()]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    return Run(Points(), samples(11))
+
+
+class Merges(Deep):
+    def merged(self):
+        return [weight.repeat(8, 1) for weight in self.parameters() if weight.dim() == 2]
+
+
+@case("in on_save_checkpoint")
+def copy_for_the_checkpoint():
+    class AtSave(Merges):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["sizes"] = [len(weight) for weight in self.merged()]
+
+    return Run(AtSave(), samples(3), options={"enable_checkpointing": True})
+
+
+@case("in on_train_end")
+def copy_at_the_end_of_training():
+    class AtEnd(Merges):
+        def on_train_end(self):
+            self.merged()
+
+    return Run(AtEnd(), samples(3))
+
+
+@case("at the end of each validation epoch")
+def outputs_with_a_width_near_the_prime():
+    return Run(Collects(250), samples(3), samples(900, 16), {"max_epochs": 1})
 
 
 def _graphs(sizes, batch_size, **options):

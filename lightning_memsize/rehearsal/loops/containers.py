@@ -1,5 +1,6 @@
 """Finding the containers and counters in which a module keeps state, and filling a container as many batches would."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -120,6 +121,16 @@ def counters_in(owners: Iterable[Any]) -> dict[CounterRef, int]:
             if type(value) is int:
                 counters[CounterRef(owner_index, attribute)] = value
     return counters
+
+
+def settings_in(owners: Iterable[Any]) -> dict[CounterRef, float]:
+    """Return each attribute of these owners that is a plain number, which a schedule may move a little each epoch."""
+    settings = {}
+    for owner_index, owner in enumerate(owners):
+        for attribute, value in vars(owner).items():
+            if type(value) is int or (type(value) is float and math.isfinite(value)):
+                settings[CounterRef(owner_index, attribute)] = value
+    return settings
 
 
 class GrowingContainer:

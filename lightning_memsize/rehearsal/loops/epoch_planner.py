@@ -1,17 +1,18 @@
 """A whole run in few steps: choosing the epochs to rehearse, and writing the worst of them into the trace."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 
 import torch
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
-from lightning_memsize.isolation.state import CutOff, Untraceable
+from lightning_memsize.isolation.state import CutOff, Untraceable, flags
 from lightning_memsize.memory.trace_reading import TRAINING
-from lightning_memsize.records.notes import Growth, LatePeak, Note
+from lightning_memsize.records.notes import Growth, LatePeak, Note, Omission
 from lightning_memsize.records.trace import HOOKS, Section
-from lightning_memsize.rehearsal.loops.containers import counters_in
+from lightning_memsize.rehearsal.loops.containers import settings_in
 from lightning_memsize.rehearsal.loops.epoch_runner import EpochRunner
 from lightning_memsize.rehearsal.loops.position import Point
 from lightning_memsize.rehearsal.loops.rehearsed_epochs import CandidateRun, RehearsedEpoch, smallest_steps, worst_run
@@ -25,13 +26,20 @@ LBFGS = (
 """Why a run with this optimizer cannot be traced. The field is for the line that builds the optimizer."""
 
 _MOST_REHEARSED_EPOCHS = 8
-# The time for the hooks of all epochs that lie between two rehearsed ones.
-_SKIPPED_EPOCHS_SECONDS = 2.0
+# The share of the time left for planning that the hooks of the epochs between two rehearsed ones may take.
+_SKIPPED_EPOCHS_TIME_SHARE = 0.1
 # A note says that the peak comes at the end of a loop only if it is this many times that of the steps.
 _NOTABLE_END_PEAK_RATIO = 1.01
 
 _EPOCH_START_HOOKS = ("on_train_epoch_start",)
 _EPOCH_END_HOOKS = ("on_validation_epoch_end", "on_train_epoch_end")
+_HOOKS_BETWEEN_EPOCHS = (
+    *_EPOCH_START_HOOKS,
+    *_EPOCH_END_HOOKS,
+    "on_validation_start",
+    "on_validation_epoch_start",
+    "on_validation_end",
+)
 # The hooks that are still to run before the first batch, by how far the real run has come.
 _START_HOOKS_LEFT = {
     "nothing": ("on_fit_start", "on_train_start", "on_train_epoch_start"),
@@ -46,8 +54,8 @@ class EpochPlanner:
 
     The first epoch is always rehearsed. What its code does decides which comes next: the earliest epoch in which a
     comparison of the epoch or the step has another result, or in which a loader is built again and differs. The last
-    epoch is rehearsed too if there is a sign of change that has no single point, such as a leak or a size that is
-    computed from the epoch. The epochs in between run no batch, and at most their hooks.
+    epoch is rehearsed too, unless nothing could tell it from the first: no hook between epochs, no look at the epoch or
+    the step, and no leak. The run's last batch always is. The epochs in between run no batch, and at most their hooks.
 
     For example, take a run of ten epochs, with a callback that unfreezes the backbone `if trainer.current_epoch == 3`:
 
@@ -80,12 +88,12 @@ class EpochPlanner:
         self._latest_hook_change: LatePeak | None = None
         """The latest change that hooks have made after the first epoch's start: unfreezing, or accumulation."""
         self._hooks_keep_a_count = False
-        """Whether the hooks at an epoch's start or end change an integer attribute, which may be a count of epochs."""
+        """Whether the hooks at an epoch's start or end change a number among the attributes, as a count of epochs."""
 
     def run(self) -> None:
         """Rehearse the run, and write its events and notes into the trace."""
         steps = self._steps
-        with steps.random_choices.installed():
+        with steps.random_choices.installed(steps.hook_owners):
             self._rehearse_first_epoch()
             while (epoch := self._next_epoch()) is not None:
                 with steps.noting_failure(f"Epoch {epoch:,}"):
@@ -93,6 +101,8 @@ class EpochPlanner:
                 has_failed = self._rehearsed_epochs[-1].epoch != epoch
                 if has_failed:
                     break
+            if self._looks_ahead_in_training and self._has_a_last_epoch:
+                self._runner.end_run(self._rehearsed_epochs[-1])
             # The ledger is copied, since a tensor that dies meanwhile would add to it.
             worst = worst_run(list(self._events), self._rehearsed_epochs, self._runner.stand_ins)
             self._write_trace(worst)
@@ -148,19 +158,12 @@ class EpochPlanner:
     def _complete_epoch(self, rehearsed: RehearsedEpoch) -> None:
         """Run all that follows an epoch's first steps, and add the epoch to those that were rehearsed."""
         steps = self._steps
-        run_position = self._run_position
         if self._looks_ahead_in_training:
-            ends_the_run = self._has_a_last_epoch and rehearsed.epoch == run_position.last.epoch
-            self._runner.run_later_steps(rehearsed, needs_last_batch=ends_the_run and run_position.may_change_gradually)
+            self._runner.run_later_steps(rehearsed, needs_last_batch=partial(self._stands_for_last_epoch, rehearsed))
 
-        counters_before = counters_in(steps.hook_owners)
-        self._runner.run_inference(rehearsed)
-        self._runner.end(rehearsed)
-        counters = counters_in(steps.hook_owners)
-        # A counter that is now 0 was only reset.
-        has_counted = any(value not in (0, counters_before.get(counter)) for counter, value in counters.items())
-        if has_counted and steps.hooks.exist(*_EPOCH_END_HOOKS):
-            self._hooks_keep_a_count = True
+        with self._noticing_changes(rehearsed.epoch + 1) if steps.hooks.exist(*_EPOCH_END_HOOKS) else nullcontext():
+            self._runner.run_inference(rehearsed)
+            self._runner.end(rehearsed)
 
         rehearsed.accumulate_grad_batches = steps.trainer.accumulate_grad_batches
         rehearsed.parameters = list(self._trace.parameters)
@@ -174,21 +177,23 @@ class EpochPlanner:
         # A hook may read or set the accumulation, and means whole batches by it. The steps count micro-batches.
         trainer.accumulate_grad_batches = max(trainer.accumulate_grad_batches // self._micro_batches, 1)
         if steps.hooks.exist(*hook_names):
-            self._run_hooks_and_notice_changes(epoch, hook_names)
+            with self._noticing_changes(epoch):
+                steps.run_hooks(HOOKS, *hook_names)
         if steps.module.automatic_optimization:
             self._run_position.steps_per_batch = 1 / trainer.accumulate_grad_batches
         trainer.accumulate_grad_batches *= self._micro_batches
 
-    def _run_hooks_and_notice_changes(self, epoch: int, hook_names: Sequence[str]) -> None:
-        """Run hooks, and notice if they keep a count, unfreeze weights or start gradient accumulation."""
+    @contextmanager
+    def _noticing_changes(self, epoch: int) -> Iterator[None]:
+        """Notice if the hooks inside keep a count, unfreeze weights or start gradient accumulation for this epoch."""
         steps = self._steps
         frozen = {name: weight for name, weight in steps.module.named_parameters() if not weight.requires_grad}
-        counters_before = counters_in(steps.hook_owners)
+        counters_before = settings_in(steps.hook_owners)
         accumulation_before = steps.trainer.accumulate_grad_batches
 
-        steps.run_hooks(HOOKS, *hook_names)
+        yield
 
-        for counter, value in counters_in(steps.hook_owners).items():
+        for counter, value in settings_in(steps.hook_owners).items():
             # A counter that is new was only set up, and one that is now 0 was only reset.
             if counter in counters_before and value not in (0, counters_before[counter]):
                 self._hooks_keep_a_count = True
@@ -206,11 +211,18 @@ class EpochPlanner:
         if not (self._may_change_every_epoch and self._steps.hooks.exist(*hook_names)):
             return
         notes_before = list(self._trace.notes)
-        deadline = time.monotonic() + _SKIPPED_EPOCHS_SECONDS
+        now = time.monotonic()
+        deadline = now + _SKIPPED_EPOCHS_TIME_SHARE * (flags.deadline - now)
         for epoch in range(self._rehearsed_epochs[-1].epoch + 1, next_epoch):
-            self._enter_epoch(epoch, hook_names)
             if time.monotonic() > deadline:
+                subject = f"What the hooks change from epoch {epoch:,} on"
+                notes_before.append(Omission("later_untraced", subject, "that would take too much of time_limit"))
                 break
+            settings_before = settings_in(self._steps.hook_owners)
+            self._enter_epoch(epoch, hook_names)
+            may_go_by_the_epoch = self._run_position.may_change_every_epoch or self._latest_hook_change is not None
+            if not may_go_by_the_epoch and settings_in(self._steps.hook_owners) == settings_before:
+                break  # The numbers that the hooks had changed have come to rest.
         # These hooks ran with no batch before them, so their failures say nothing about a real run.
         self._trace.notes[:] = notes_before
 
@@ -223,7 +235,7 @@ class EpochPlanner:
         run_position = self._run_position
         current = self._rehearsed_epochs[-1].epoch
         last = run_position.last.epoch
-        if current >= last:
+        if current >= last or self._runner.has_followed_the_model:
             return None
 
         candidates = self._reload_epochs()
@@ -242,12 +254,20 @@ class EpochPlanner:
         return min(candidates)
 
     def _last_epoch_may_differ(self, epochs_left: int) -> bool:
-        """Return whether there is a sign of change that no comparison gives a point for."""
+        """Return whether anything could tell the last epoch from the latest that was rehearsed."""
         if not self._has_a_last_epoch:
             return False
-        if self._may_change_every_epoch or self._runner.batch_counters:
+        has_hooks = self._steps.hooks.exist(*_HOOKS_BETWEEN_EPOCHS)
+        if has_hooks or self._run_position.was_read or self._runner.batch_counters:
             return True
         return self._runner.may_leak(epochs_left)
+
+    def _stands_for_last_epoch(self, rehearsed: RehearsedEpoch) -> bool:
+        """Return whether an epoch is the run's last, or the last that is likely to be rehearsed."""
+        if not self._has_a_last_epoch:
+            return False
+        epochs_left = self._run_position.last.epoch - rehearsed.epoch
+        return epochs_left <= 0 or not self._last_epoch_may_differ(epochs_left)
 
     @property
     def _has_a_last_epoch(self) -> bool:
@@ -289,7 +309,7 @@ class EpochPlanner:
         epoch_reason = run.rehearsed.reason
         step_reason = None if run.step_range is None else run.step_range.reason
         # The number of a step says more than that of its epoch.
-        names_a_step = step_reason is not None and step_reason.cause == "step"
+        names_a_step = step_reason is not None and step_reason.cause in ("step", "growing_model")
         if epoch_reason is not None and not names_a_step:
             notes.append(epoch_reason)
         if reason := step_reason or self._runner.variation:
@@ -300,6 +320,10 @@ class EpochPlanner:
         loop_by_end_section = {"inference end": self._runner.inference.phase, "epoch end": "training"}
         steps_peak_bytes = max(peaks[TRAINING], peaks.get("inference", 0))
         if peak_section in loop_by_end_section and run.peak_bytes > _NOTABLE_END_PEAK_RATIO * steps_peak_bytes:
+            hook = run.rehearsed.heaviest_end_hook
+            if peak_section == "epoch end" and hook is not None:
+                # The epoch in which the hook happened to be rehearsed is beside the point.
+                return [LatePeak("hook", subject=hook)]
             notes.append(LatePeak("end", subject=loop_by_end_section[peak_section]))
         return notes
 

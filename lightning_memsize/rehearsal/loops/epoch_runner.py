@@ -1,13 +1,15 @@
 """One epoch of a rehearsal: its first steps, the later ones that differ, validation, and its end on the grown state."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from torch.nn.parameter import is_lazy
 
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.notes import LatePeak
-from lightning_memsize.records.trace import HOOKS, Alloc, Event, Section, Step
+from lightning_memsize.records.trace import HOOKS, Alloc, Event, Free, Section, Step
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, StandIns
 from lightning_memsize.rehearsal.loops.containers import CounterRef, counters_in
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
@@ -19,6 +21,7 @@ from lightning_memsize.rehearsal.loops.step_runner import Around, StepRunner
 
 # The most points of change that are rehearsed in one epoch. After that many, the epoch's last batch is too.
 _MOST_POINTS_OF_CHANGE = 6
+_MOST_GROWTHS_OF_THE_MODEL = 200
 
 
 class EpochRunner:
@@ -46,6 +49,8 @@ class EpochRunner:
         self.inference = InferenceRunner(steps, self.stand_ins, covers_whole_run=covers_whole_run)
         self.batch_counters: set[CounterRef] = set()
         """The attributes of the module and the callbacks that go up by one with each training batch."""
+        self.has_followed_the_model = False
+        """Whether the model grows at some period, and has been taken to its size at the end of the run."""
         self._steps = steps
         self._job = steps.job
         self._schedule = steps.job.schedule
@@ -99,35 +104,49 @@ class EpochRunner:
             self._run_position.steps_per_batch = optimizer_steps / next_index
         batches_run = steps.training_batches_run - batches_before
         for counter, value in counters_in(steps.hook_owners).items():
-            if value - counters_before.get(counter, value) == batches_run:
+            # A counter that the step has set up for itself starts from nothing.
+            if value - counters_before.get(counter, 0) == batches_run:
                 self.batch_counters.add(counter)
 
     # The later steps.
 
-    def run_later_steps(self, rehearsed: RehearsedEpoch, *, needs_last_batch: bool) -> None:
-        """Try the batches of this epoch that may differ from its first, and move to the epoch's end."""
+    def run_later_steps(self, rehearsed: RehearsedEpoch, *, needs_last_batch: Callable[[], bool]) -> None:
+        """Try the batches of this epoch that may differ from its first, and move to the epoch's end.
+
+        The answer of `needs_last_batch` may change with what those batches do.
+        """
         steps = self._steps
         run_position = self._run_position
         done = run_position.point
         with steps.noting_failure("Another batch"):
             self._try_lowest_random_choices(rehearsed, done)
             self._try_extreme_values(rehearsed, done)
+        last = run_position.last_in(rehearsed.epoch)
+        has_only_the_last_to_try = not self.batch_counters and run_position.next_change_after(done) is None
+        tries_last_first = has_only_the_last_to_try and last > done and needs_last_batch()
+        if tries_last_first:
+            # The growth that is added next allows for the batches that have run by then.
+            self._try_later_point(rehearsed, last)
         with steps.noting_failure("The end of the epoch"):
             self._add_growth(rehearsed, done, reason=None)
         self._try_early_batches(rehearsed)
 
-        last = run_position.last_in(rehearsed.epoch)
+        has_more_points = False
         for _ in range(_MOST_POINTS_OF_CHANGE):
             point = run_position.next_change_after(done)
             if point is None or point.epoch != rehearsed.epoch:
                 break
             self._try_later_point(rehearsed, point)
             done = point
+            if self.has_followed_the_model:
+                # The run has been followed to its end. Any further step might grow the model once too often.
+                return
         else:
             # There may be more points of change, and the last batch comes after all of them.
-            needs_last_batch = True
+            has_more_points = True
 
-        if last > done and (needs_last_batch or self.batch_counters):
+        is_last_untried = last > done and not tries_last_first
+        if is_last_untried and (has_more_points or self.batch_counters or needs_last_batch()):
             self._advance_batch_counters(run_position.batches_before(last))
             self._try_later_point(rehearsed, last)
         run_position.move(Point(last.epoch, last.batch + 1), steps.trainer.steps_done)
@@ -180,8 +199,42 @@ class EpochRunner:
         step = self._run_position.step_at(point)
         reason = LatePeak("step", step)
         with self._steps.noting_failure(f"Step {step:,}"):
+            weights_before = self._weight_count()
             if self._try_step(rehearsed, point, reason, self._template):
                 self._add_growth(rehearsed, point, reason)
+            if self._weight_count() > weights_before:
+                self._follow_growing_model(rehearsed, step)
+
+    def _follow_growing_model(self, rehearsed: RehearsedEpoch, step: int) -> None:
+        """The model has grown at this step. If it does so at some period, let it grow as often as the run would."""
+        steps = self._steps
+        run_position = self._run_position
+        last_step = run_position.step_at(run_position.last)
+        for period in sorted(run_position.periods):
+            grown_at = None
+            # The two steps that are kept below must not be among these.
+            for count, later_step in enumerate(range(step + period, last_step - 1, period)):
+                if count == _MOST_GROWTHS_OF_THE_MODEL:
+                    raise Untraceable(f"the model grows every {period:,} steps, and was followed only {count} times")
+                steps.labels.label_module()
+                weights_before = self._weight_count()
+                point = run_position.point_of_step(later_step)
+                run_position.move(point, steps.trainer.steps_done)
+                steps.run_optimizer_step(self._template, point.batch, steady=False)
+                if self._weight_count() <= weights_before:
+                    break
+                grown_at = later_step
+            if grown_at is not None:
+                reason = LatePeak("growing_model", grown_at)
+                steps.labels.label_module()
+                point = run_position.point_of_step(grown_at + 1)
+                self._try_step(rehearsed, point, reason, self._template, always_keep=True)
+                self.has_followed_the_model = True
+                return
+
+    def _weight_count(self) -> int:
+        weights = self._steps.module.parameters()
+        return sum(weight.numel() for weight in weights if not is_lazy(weight))
 
     def _try_step(
         self,
@@ -260,12 +313,52 @@ class EpochRunner:
         steps = self._steps
         if self._job.stage == "fit" and self._covers_whole_run:
             steps.labels.emit(Section("epoch end"))
+            rehearsed.end_hooks_start = steps.mark_boundary()
             end_loop(steps, HOOKS, ["on_train_epoch_end"], self._tracker, inner_tracker=self.inference.tracker)
+            self._save_checkpoint(rehearsed)
         rehearsed.end = steps.mark_boundary()
         for tracker in (self._tracker, self.inference.tracker):
             rehearsed.left_by_skipped_epochs += tracker.left_by_skipped_epochs
             if growth := tracker.note_for(rehearsed.epoch):
                 rehearsed.growths.append(growth)
+
+    def _save_checkpoint(self, rehearsed: RehearsedEpoch) -> None:
+        """Run the hooks that add to a checkpoint, if the run saves any. What they add is held until all have run."""
+        steps = self._steps
+        loop = self._job.loop
+        if loop is None or loop.saves == "nothing" or not steps.hooks.exist("on_save_checkpoint"):
+            return
+        with self._as_last_hook(rehearsed, "on_save_checkpoint"):
+            steps.hooks.call_save_hooks(loop.saves)
+
+    def end_run(self, rehearsed: RehearsedEpoch) -> None:
+        """Run `on_train_end`, as a part of the end of the last epoch that was rehearsed."""
+        if self._steps.hooks.exist("on_train_end"):
+            with self._as_last_hook(rehearsed, "on_train_end"):
+                self._steps.hooks.call_all("on_train_end")
+            rehearsed.end = self._steps.mark_boundary()
+
+    @contextmanager
+    def _as_last_hook(self, rehearsed: RehearsedEpoch, name: str) -> Iterator[None]:
+        """Run a hook after the others that end the epoch, and note its name if it takes more than they did."""
+        peak_before = _highest_rise(self._events[rehearsed.end_hooks_start :])
+        self._steps.labels.start(HOOKS)
+        yield
+        if _highest_rise(self._events[rehearsed.end_hooks_start :]) > peak_before:
+            rehearsed.heaviest_end_hook = name
+
+
+def _highest_rise(events: Sequence[Event]) -> int:
+    """Return the most by which these events raise the memory in use."""
+    level_bytes = 0
+    highest_bytes = 0
+    for event in events:
+        if type(event) is Alloc:
+            level_bytes += event.block.size_bytes
+            highest_bytes = max(highest_bytes, level_bytes)
+        elif type(event) is Free:
+            level_bytes -= event.block.size_bytes
+    return highest_bytes
 
 
 def _sizes_by_batch(events: Sequence[Event]) -> list[tuple[int, ...]]:

@@ -13,7 +13,7 @@ from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.lightning_steps import entry_point_loader
 from lightning_memsize._compat.patching import answer, ignore, patch
-from lightning_memsize.records.job import Job
+from lightning_memsize.records.job import Job, Ranks
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 from lightning_memsize.rehearsal.loops.position import RunPosition
 
@@ -74,13 +74,17 @@ def _trainer_class(package: ModuleType, job: Job, run_position: RunPosition, max
     """Return a subclass of the package's Trainer that answers for this job. `max_steps` is as Lightning takes it."""
     training_loader = None
     validation_loaders = None
+    ranks = Ranks()
     if job.loop is not None:
         training_loader, validation_loaders = job.loop.loaders
+        ranks = job.loop.ranks
 
     class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
         estimated_stepping_batches = max_steps if max_steps > 0 else BATCHES_PER_EPOCH
         world_size = job.parallelism.world_size
         num_devices = job.parallelism.world_size
+        global_rank, local_rank, node_rank = ranks
+        is_global_zero = ranks.global_rank == 0
         save_checkpoint = ignore
         # This hides Lightning's read-only property, so that the instance can have a plain dict.
         callback_metrics: Any = None

@@ -128,6 +128,24 @@ class HookRunner:
                 hook = getattr(callback, name)
                 self._call_guarded(f"{type(callback).__name__}.{name}", hook, self.trainer, self._module, *args)
 
+    def call_save_hooks(self, saves: str) -> None:
+        """Call `on_save_checkpoint` with a checkpoint that `saves` "all" or only the "weights"."""
+        trainer = self.trainer
+        checkpoint: dict[str, Any] = {"epoch": int(trainer.current_epoch), "global_step": int(trainer.global_step)}
+
+        def gather() -> None:
+            checkpoint["state_dict"] = self._module.state_dict()
+            if saves == "all":
+                checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
+                checkpoint["lr_schedulers"] = [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs]
+                checkpoint["callbacks"] = {}
+
+        self._call_guarded("state_dict", gather)
+        if saves == "all":
+            self.call_callbacks("on_save_checkpoint", checkpoint)
+        if overrides(self._module, "on_save_checkpoint"):
+            self._call_guarded("on_save_checkpoint", self._module.on_save_checkpoint, checkpoint)
+
     def call_all(self, *names: str) -> None:
         """Call each of the named hooks, first on the callbacks and then on the module."""
         for name in names:

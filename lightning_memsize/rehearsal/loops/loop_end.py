@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lightning_memsize.records.trace import Alloc
 from lightning_memsize.rehearsal.growth import enlarge_by_prime
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
 from lightning_memsize.rehearsal.loops.step_runner import StepRunner
@@ -22,6 +23,9 @@ def end_loop(
     hooks = steps.hooks
     events = steps.context.ledger.events
     trackers = [tracker] if inner_tracker is None else [tracker, inner_tracker]
+    for event in events[steps.last_loop_end :]:
+        if type(event) is Alloc:
+            steps.batch_dimensions.update(event.block.shape)
     tracker.finish()
     since = len(events)
 
@@ -34,7 +38,8 @@ def end_loop(
     steps.run_hooks(phase, *hook_names[1:])
     hooks.grown_bytes = 0
 
-    enlarge_by_prime(events[since:], max(grown.list_scale for grown in trackers))
+    enlarge_by_prime(events[since:], max(grown.list_scale for grown in trackers), steps.batch_dimensions)
+    steps.last_loop_end = len(events)
     if hooks.has_stopped:
         tracker.assume_cleared()
 

@@ -5,11 +5,14 @@ which a run changes are found without going through it.
 """
 
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from lightning_memsize._compat.origins import Origin, origin_of
 from lightning_memsize.rehearsal.loops.frames import caller_frame
@@ -77,8 +80,8 @@ class RunPosition:
     A comparison is *recurring* if its result changes again and again. That is so for one of the batch index, which
     starts again in each epoch, and for one of a remainder of the step, as in `global_step % 100 == 0`.
 
-    Code that multiplies or divides the epoch or the step has no single point of change. It sets `may_change_gradually`,
-    and the loops then rehearse the end of the run.
+    Code that multiplies or divides the epoch or the step has no single point of change. It sets `may_change_gradually`.
+    Some uses cannot be seen at all, such as a comparison that NumPy makes, so the loops always rehearse the run's end.
     """
 
     def __init__(
@@ -95,6 +98,8 @@ class RunPosition:
         """The numbers that the code has divided a step or a batch index by, to get the remainder."""
         self.may_change_gradually = False
         """Whether the code has computed something from the epoch or the step, which may be different at each."""
+        self.was_read = False
+        """Whether the code has asked for the epoch or the step, and so may have used them unseen."""
         self.is_steady = False
         """Whether the gradients and the optimizer's state exist. What runs on top of them need not be run again."""
         self.early_batches: set[int] = set()
@@ -125,7 +130,7 @@ class RunPosition:
         by_epochs = Point(last_epoch, self.batches_per_epoch - 1)
         if self._max_steps is None or self.steps_per_batch == 0:
             return by_epochs
-        start_of_last_step = self._point_of_step(self._max_steps - 1)
+        start_of_last_step = self.point_of_step(self._max_steps - 1)
         batches_per_step = max(round(1 / self.steps_per_batch), 1)
         batches_done = min(start_of_last_step.batch + batches_per_step, self.batches_per_epoch)
         by_steps = Point(start_of_last_step.epoch, batches_done - 1)
@@ -148,7 +153,8 @@ class RunPosition:
     def _steps_per_epoch(self) -> int:
         return max(math.ceil(self.batches_per_epoch * self.steps_per_batch), 1)
 
-    def _point_of_step(self, step: int) -> Point:
+    def point_of_step(self, step: int) -> Point:
+        """Return the batch with which a real run starts this step."""
         steps_since_start = max(step - self._first_step, 0)
         epochs, steps_in_epoch = divmod(steps_since_start, self._steps_per_epoch)
         batch = int(steps_in_epoch / (self.steps_per_batch or 1))
@@ -188,6 +194,7 @@ class RunPosition:
 
     def global_step(self, steps_done: int) -> int:
         """Return the `global_step` to show."""
+        self.was_read |= _shapes_the_run(_reader_of("global_step"))
         return TrackedCounter(self._step_offset + steps_done, self, "step")
 
     def is_last_batch(self) -> bool:
@@ -201,11 +208,8 @@ class RunPosition:
     def current_epoch(self) -> int:
         """Return the `current_epoch` to show."""
         counter = TrackedCounter(self.point.epoch, self, "epoch")
-        # The reader is above the fake Trainer's property, and above the LightningModule's if it came through that.
-        reader = caller_frame(1)
-        while reader is not None and reader.f_code.co_name == "current_epoch":
-            reader = reader.f_back
-        if _shapes_the_run(reader):
+        if _shapes_the_run(_reader_of("current_epoch")):
+            self.was_read = True
             self._untracked_epoch_reads.add(counter.read_id)
         return counter
 
@@ -233,7 +237,7 @@ class RunPosition:
 
     def _point_of_change(self, change: _Change) -> Point:
         if change.kind == "step":
-            return self._point_of_step(change.value)
+            return self.point_of_step(change.value)
         if change.kind == "epoch":
             return Point(change.value)
         return Point(change.epoch, change.value)
@@ -302,6 +306,14 @@ def _differs_from_the_next(operator: str, distance: int) -> bool:
     return distance == 1
 
 
+def _reader_of(name: str) -> FrameType | None:
+    """Return the frame above the RunPosition's method of this name, and above the properties that lead to that."""
+    reader = caller_frame(1)
+    while reader is not None and reader.f_code.co_name == name:
+        reader = reader.f_back
+    return reader
+
+
 def _shapes_the_run(frame: FrameType | None) -> bool:
     """Return whether a frame's use of a counter says something about the run.
 
@@ -355,6 +367,8 @@ class TrackedCounter(int):
         return self._derived(int.__sub__(self, other), self.period)
 
     def __mod__(self, other: Any) -> Any:
+        if isinstance(other, np.integer):
+            other = int(other)
         if type(other) is not int or other < 2:
             return int.__mod__(self, other)
         if self.kind != "epoch" and _shapes_the_run(caller_frame(1)):
@@ -382,8 +396,8 @@ def _comparison_method(operator: str) -> Callable[[TrackedCounter, Any], Any]:
     """Return int's method for this comparison, made to report a comparison with a plain number."""
 
     def compare(self: TrackedCounter, other: Any) -> Any:
-        if type(other) in (int, float):
-            self.run_position.note_comparison(self, operator, other, caller_frame(1))
+        if isinstance(other, numbers.Real) and not isinstance(other, TrackedCounter):
+            self.run_position.note_comparison(self, operator, float(other), caller_frame(1))
         return getattr(int, operator)(self, other)
 
     return compare

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
@@ -17,15 +18,17 @@ from lightning_memsize.rehearsal.tracing.values import Evaluator
 
 # An extreme is the largest or the smallest result of so many calls.
 _DRAWS = 500
-_RANDOM_FUNCTIONS = {
-    random: ("choice", "randint", "randrange", "uniform", "random"),
-    np.random: ("choice", "randint", "uniform", "random", "rand"),
-}
+_PYTHON_DRAWS = ("choice", "randint", "randrange", "uniform", "random", "gauss", "betavariate", "expovariate")
+_NUMPY_DRAWS = ("choice", "uniform", "random", "normal", "binomial", "poisson", "beta", "exponential")
+_LEGACY_DRAWS = (*_NUMPY_DRAWS, "randint", "rand", "randn", "random_sample")
+_RANDOM_FUNCTIONS = {random: _PYTHON_DRAWS, random.Random: _PYTHON_DRAWS, np.random: _LEGACY_DRAWS}
+# The methods of NumPy's generators cannot be replaced, so each generator gives way to one of a subclass.
+_NUMPY_GENERATORS = {np.random.Generator: (*_NUMPY_DRAWS, "integers"), np.random.RandomState: _LEGACY_DRAWS}
 _NUMBERS = (int, float, np.number)
 
 
 class RandomChoices:
-    """Steers the numbers that the user's code draws from `random` and `numpy.random` to their highest or lowest.
+    """Steers the numbers that the user's code draws from Python's or NumPy's generators to their highest or lowest.
 
     Draws are high, except inside `lowest`. The evaluator steers torch's draws in the same direction.
     """
@@ -55,13 +58,41 @@ class RandomChoices:
         finally:
             self._evaluator.draws_high = True
 
-    def installed(self) -> AbstractContextManager[None]:
-        """Return a context inside which the random functions are replaced."""
+    def installed(self, owners: Iterable[Any]) -> AbstractContextManager[None]:
+        """Return a context inside which the random functions are replaced.
+
+        The NumPy generators among the attributes of the `owners`, and among the globals of the user's files that define
+        those, are replaced for good.
+        """
+        for namespace in _namespaces_of(owners):
+            for name, value in list(namespace.items()):
+                if type(value) in _NUMPY_GENERATORS:
+                    namespace[name] = self._steered(value)
+
         replacements: dict[tuple[Any, str], Callable[..., Any]] = {}
+        replacements[np.random, "default_rng"] = lambda original, *args, **kwargs: self._steered(
+            original(*args, **kwargs)
+        )
         for module, names in _RANDOM_FUNCTIONS.items():
             for name in names:
                 replacements[module, name] = self._draw
         return patches(Effect.RANDOM_CHOICES, replacements)
+
+    def _steered(self, generator: Any) -> Any:
+        """Return a generator of NumPy's that goes on from the state of this one, and whose draws are steered."""
+        base = type(generator)
+        if base not in _NUMPY_GENERATORS:
+            return generator
+
+        def method_for(name: str) -> Callable[..., Any]:
+            return lambda steered, *args, **kwargs: self._draw(getattr(generator, name), *args, **kwargs)
+
+        subclass = type(base.__name__, (base,), {name: method_for(name) for name in _NUMPY_GENERATORS[base]})
+        if base is np.random.Generator:
+            return subclass(generator.bit_generator)
+        steered = subclass()
+        steered.set_state(generator.get_state())
+        return steered
 
     def _draw(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
@@ -84,6 +115,20 @@ class RandomChoices:
         except (TypeError, ValueError):
             # The choice is also among things that cannot be compared with a number.
             return value
+
+
+def _namespaces_of(owners: Iterable[Any]) -> list[dict[str, Any]]:
+    """Return the attributes of each owner, and the globals of each file of the user's that defines one's class."""
+    namespaces = []
+    module_names = set()
+    for owner in owners:
+        namespaces.append(vars(owner))
+        module_names.update(cls.__module__ for cls in type(owner).__mro__)
+    for name in module_names:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if name == "__main__" or (file is not None and origin_of(file) is Origin.USER):
+            namespaces.append(vars(sys.modules[name]))
+    return namespaces
 
 
 def _is_numeric(value: Any) -> bool:

@@ -49,6 +49,9 @@ class RehearsedEpoch:
     """The epoch's first steps, and then alternatives that may each follow those. It is empty outside `fit`."""
     inference_start: int = 0
     """The position of validation, or of the steps of another stage. From there up to `end`, all events count."""
+    end_hooks_start: int = 0
+    heaviest_end_hook: str | None = None
+    """The hook that saves a checkpoint or ends the run, if that takes more than the hooks that end the epoch."""
     end: int = 0
     left_by_skipped_epochs: list[Block] = field(default_factory=list)
     """Stand-ins for what the epochs that were not rehearsed have left. The ledger has only their Free events."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat import lightning_steps
-from lightning_memsize._compat.classes import overrides
+from lightning_memsize._compat.classes import is_a, overrides
 from lightning_memsize._compat.lightning_steps import real_optimizers
 from lightning_memsize._compat.torch_tensors import has_storage
 from lightning_memsize.inputs.batches import batch_size_of, map_arrays, on_host, rows_of, stretched, tensors_in
@@ -84,6 +84,10 @@ class StepRunner:
         self.trainer = hooks.trainer
         self.module = hooks.trainer.lightning_module
         self.training_batches_run = 0
+        self.batch_dimensions: set[int] = set()
+        """The lengths that tensors have had outside the hooks that end a loop, as far as `end_loop` has looked."""
+        self.last_loop_end = 0
+        """The position in the ledger up to which it has looked."""
         self._watchdog = watchdog
         self._steps_after_assuming: dict[int, int] = {}
         """By the id of each optimizer whose steps were made up, the number of steps that it had taken after those."""
@@ -96,8 +100,9 @@ class StepRunner:
 
     @property
     def hook_owners(self) -> list[Any]:
-        """The module, and then the callbacks that are rehearsed."""
-        return [self.module, *self.hooks.callbacks]
+        """The callbacks that are rehearsed, and then the module with its submodules, apart from metrics."""
+        modules = [module for module in self.module.modules() if not is_a(module, "Metric")]
+        return [*self.hooks.callbacks, *modules]
 
     def containers(self) -> dict[str, ContainerRef]:
         """Return every container in which batches may leave something, by name."""

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -264,6 +264,7 @@ class Labels:
         """
         with no_torch_function():
             owners_by_weight = self._register_modules()
+            self._forget_weights_other_than(owners_by_weight)
             for name, buffer in self._root.named_buffers():
                 _label(buffer, "buffers", name)
             for name, weight in self._root.named_parameters():
@@ -282,6 +283,12 @@ class Labels:
             for weight in module.parameters(recurse=False):
                 owners_by_weight.setdefault(id(weight), []).append(name)
         return owners_by_weight
+
+    def _forget_weights_other_than(self, weight_ids: Container[int]) -> None:
+        """Let go of the weights that the module has replaced, so that they die when they would in a real run."""
+        if any(weight_id not in weight_ids for weight_id in self._parameters):
+            self._parameters = {key: entry for key, entry in self._parameters.items() if key in weight_ids}
+            self._trace.parameters = [record for _, record in self._parameters.values()]
 
     def _register_weight(self, name: str, weight: torch.Tensor, owners: tuple[str, ...]) -> None:
         """Record a weight that is new or has been unfrozen, and have its gradient labelled if it gets one."""
@@ -309,6 +316,8 @@ class Labels:
     def gradient_ready(self, weight: torch.Tensor) -> None:
         """Label the weight's gradient, which has just been written, and mark that moment in the ledger."""
         self._ledger.settle()  # Settling may give the gradient another block.
+        if id(weight) not in self._parameters:
+            return  # The module has replaced this weight, and something else still trains it.
         _, parameter = self._parameters[id(weight)]
         with no_torch_function():
             gradient = weight.grad

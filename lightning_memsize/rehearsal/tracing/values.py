@@ -40,6 +40,9 @@ _FLOAT_FILL = 0.5
 # `torch.rand` gives one of these two values when it is asked for a single number.
 _LOW_DRAW = 0.01
 _HIGH_DRAW = 0.99
+# A single number from one of these ops is the highest or the lowest of so many draws.
+_OTHER_DRAWS = {"bernoulli", "bernoulli_", "uniform_", "random_", "multinomial", "randn", "normal_"}
+_DRAWS = 200
 
 
 class Evaluator:
@@ -137,6 +140,10 @@ class Evaluator:
             outputs[0].fill_(self._extreme_draw(name, args))
             self.has_drawn = True
             guessed = name == "rand"
+        elif name in _OTHER_DRAWS and outputs[0].numel() == 1:
+            draws = [call.op(*args, **kwargs).item() for _ in range(_DRAWS)]
+            outputs[0].fill_(max(draws) if self.draws_high else min(draws))
+            self.has_drawn = True
         elif compares_guess and self.thresholds_pass and outputs[0].numel() > 1:
             if not outputs[0].all():
                 self.has_overruled = True
