@@ -1,9 +1,11 @@
 """`estimate()` gives the callback's estimate for a module and one batch, without a Trainer."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.access import NO_ACCESS, Access, download_caches
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
+from lightning_memsize.memory.analysis.snapshot import as_file
 from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.plan.resident import bytes_on_host
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
@@ -58,6 +61,7 @@ def estimate(
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
     loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
     advice: bool = False,
+    snapshot: str | os.PathLike[str] | None = None,
 ) -> Estimate:
     """Estimate the memory that one device needs to run `module` on `batch`. The module is left as it was.
 
@@ -72,6 +76,7 @@ def estimate(
         optimizer: For a plain module, a function from its parameters to an optimizer. By default AdamW.
         loss_fn: For a plain module, a function from the module and the batch to a scalar loss.
         advice: Also rank the changes that would save memory. Each costs one more estimate.
+        snapshot: A file to write the predicted allocations to, which pytorch.org/memory_viz opens.
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a LightningModule or an nn.Module, not {type(module).__name__}.")
@@ -80,6 +85,7 @@ def estimate(
     module, edits = _without_compile_wrapper(module)
     is_lightning = is_a(module, "LightningModule")
     _check_optimizer_and_loss(optimizer, loss_fn, is_lightning=is_lightning)
+    snapshot_path = None if snapshot is None else _snapshot_path(snapshot)
     stage = parse_choice(stage, "stage", STAGES)
     world_size = count_devices(devices)
     if is_lightning:
@@ -111,13 +117,26 @@ def estimate(
         # Validation only borrows the training batch. It may need one of another form, and is then left out.
         job = replace(job, validation_batches=job.batches, validation_fallback=Omission("validation_untraced"))
 
-    result = _estimate_in_sealed_process(job, "always" if advice else "never")
+    options = RehearsalOptions(follows_compile="always", wants_snapshot=snapshot_path is not None)
+    result = _estimate_in_sealed_process(job, options, "always" if advice else "never")
+    if snapshot_path is not None and result.snapshot is not None:
+        snapshot_path.write_bytes(as_file(result.snapshot))
     if result.cause is not None:
         warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
     return result.estimate
 
 
 # Reading the arguments.
+
+
+def _snapshot_path(snapshot: object) -> Path:
+    """Return the file for a snapshot, or raise now what writing it would raise after the whole estimate."""
+    if not isinstance(snapshot, str | os.PathLike):
+        raise TypeError(f'snapshot={snapshot!r} must be the name of a file, such as "step.pickle".')
+    path = Path(snapshot).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"snapshot={str(snapshot)!r} must name a file in a folder that exists.")
+    return path
 
 
 def _without_compile_wrapper(module: torch.nn.Module) -> tuple[torch.nn.Module, tuple[CompileLike, ...]]:
@@ -204,19 +223,19 @@ def _has_weights(module: torch.nn.Module) -> bool:
 # Running the estimate.
 
 
-def _estimate_in_sealed_process(job: Job, advice: AdviceMode) -> ExplainedEstimate:
+def _estimate_in_sealed_process(job: Job, options: RehearsalOptions, advice: AdviceMode) -> ExplainedEstimate:
     """Estimate the job in a sealed process. If that process fails, the estimate is a partial one of the weights."""
     preload()
     with while_planning():
         try:
-            return run_sealed(partial(_evaluate_and_assess, job, advice), _access_for(job.module))
+            return run_sealed(partial(_evaluate_and_assess, job, options, advice), _access_for(job.module))
         except ChildFailed as error:
             trace = replace(weights_only(job), failure=error.failure)
-            return summarise(job, trace).with_final_verdict()
+            return summarise(job, trace, options).with_final_verdict()
 
 
-def _evaluate_and_assess(job: Job, advice: AdviceMode) -> ExplainedEstimate:
-    evaluation = evaluate(job, RehearsalOptions(follows_compile="always"))
+def _evaluate_and_assess(job: Job, options: RehearsalOptions, advice: AdviceMode) -> ExplainedEstimate:
+    evaluation = evaluate(job, options)
     return assess(evaluation, None, advice).without_job()
 
 

@@ -41,6 +41,7 @@ from lightning_memsize.plan.trainer.request import PlanOptions, PlanRequest
 from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.report import printing
+from lightning_memsize.report.wording import has_plenty_of_room
 from lightning_memsize.result import Estimate, no_estimate
 from lightning_memsize.units import parse_budget
 
@@ -65,7 +66,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         budget: Bytes, or a size such as "20GiB", or a share of the device such as "90%". By default, what is free.
         device: Plan for this device, such as "A100-80GB", whatever the Trainer runs on.
         example_batch: Plan for this batch, as the loader would yield it, in place of one from the loader.
-        verbose: Print the report and the closing summary. Warnings are issued either way.
+        verbose: Print the report and the closing table, or a line for each if the run has plenty of room. Warnings
+            are issued either way.
         advice: Work out what would save memory even when the run fits.
         layers: Add a per-layer table of this depth to the report.
         formulas: Add the rules of thumb to the report.
@@ -225,11 +227,21 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         may_print = self.verbose and trainer.is_global_zero
         if may_print and outcome.prints_report and outcome.estimate is not None:
             layers = int(self._arguments["layers"])
-            guard.run("Printing the report", printing.show, outcome.estimate, layers, self._arguments["formulas"])
+            if self._wants_one_line(outcome.estimate):
+                guard.run("Printing the report", printing.show_verdict, outcome.estimate)
+            else:
+                guard.run("Printing the report", printing.show, outcome.estimate, layers, self._arguments["formulas"])
         if outcome.error is not None:
             raise MemoryBudgetError(outcome.error)
         for message in outcome.warnings:
             warn(message)
+
+    def _wants_one_line(self, estimate: Estimate | None) -> bool:
+        """Return whether the run fits as it is with plenty of room, and no detail was asked for."""
+        if estimate is None or any(self._arguments[name] for name in ("advice", "layers", "formulas")):
+            return False
+        is_changed = any(choice.changes for choice in self._preflight.choices.values())
+        return bool(estimate.fits) and has_plenty_of_room(estimate.required_bytes, estimate) and not is_changed
 
     def _plan_for_monitor(self, trainer: Trainer, training_choice: BatchChoice | None) -> MonitoredPlan:
         preflight = self._preflight
@@ -247,17 +259,18 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         monitor = self._monitor
         monitor.end_run()
+        is_brief = self._preflight is not _IDLE and self._wants_one_line(self.estimate)
         self._forget_module()
         self._close_run()
         if self.verbose:
-            monitor.summarise()
+            monitor.summarise(is_brief=is_brief)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._forget_module()
         # Even where warnings are errors, the user's exception is the one that must come out.
         with suppress(MemSizeWarning):
-            self._monitor.fail(exception)
+            self._monitor.fail(exception, self._preflight.oversized_batch_bytes())
         self._preflight.explain(exception)
         with suppress(MemSizeWarning):
             self._close_run()

@@ -83,3 +83,11 @@ def cudnn_version() -> int | None:
     if not torch.version.cuda or not torch.backends.cudnn.is_available():
         return None
     return int(torch._C._cudnn.getVersionInt())
+
+
+def allocator_snapshot() -> dict[str, Any]:
+    """Return the native allocator's segments and history in the form that torch's viewer reads.
+
+    torch documents this function for that use, but has given it no public name.
+    """
+    return dict(torch.cuda.memory._snapshot())

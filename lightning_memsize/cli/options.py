@@ -55,6 +55,7 @@ class Options:
     advice: bool
     table: bool
     plot: Path | None
+    snapshot: Path | None
     json: bool
     keep_writes: bool
 
@@ -125,6 +126,7 @@ def _add_what_to_show(command: argparse.ArgumentParser) -> None:
     add("--advice", action="store_true", help="what would save memory, even if the run fits")
     add("--table", action="store_true", help="the largest batch and sample, and the fewest devices, also for one GPU")
     add("--plot", metavar="FILE", type=_absolute_path, help="save a picture of one step (.png, .svg, .pdf)")
+    add("--snapshot", metavar="FILE", type=_absolute_path, help="save the allocations for pytorch.org/memory_viz")
     add("--json", action="store_true", help="print Estimate.to_dict() alone on stdout; a list for several GPUs")
 
 

@@ -5,7 +5,8 @@
 
 import importlib.util
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from lightning_memsize.cli.options import CommandError, Options
@@ -13,6 +14,7 @@ from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.memory.analysis.snapshot import Snapshot, as_file
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.limits import limits_of
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     estimate: Estimate
     limits: Limits | None
     """The largest batch and the other limits. They are searched for only if the table is to be shown."""
+    snapshot: Snapshot | None = None
 
 
 def check_options(options: Options) -> None:
@@ -54,14 +57,14 @@ def row_of(workload: Workload, options: Options) -> Row:
         job = workload.job
         if options.batch_size is not None:
             job = workload.at(options.batch_size)
-        result = evaluate(job, workload.options)
+        result = evaluate(job, replace(workload.options, wants_snapshot=options.snapshot is not None))
         estimate = assess(result, workload, _when_to_advise(options)).estimate
     if not options.table:
-        return Row(estimate, limits=None)
+        return Row(estimate, None, result.snapshot)
     if estimate.fits is None:
-        return Row(estimate, Limits())
+        return Row(estimate, Limits(), result.snapshot)
     with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
-        return Row(estimate, limits_of(workload, result))
+        return Row(estimate, limits_of(workload, result), result.snapshot)
 
 
 def _when_to_advise(options: Options) -> AdviceMode:
@@ -73,7 +76,7 @@ def _when_to_advise(options: Options) -> AdviceMode:
 
 
 def show_plan(rows: list[Row], options: Options) -> int:
-    """Print the plan, save its pictures, and return the exit status."""
+    """Print the plan, save its files, and return the exit status."""
     estimates = [row.estimate for row in rows]
     # Either every row has limits, or there is one row and it has none.
     limits = [row.limits for row in rows if row.limits is not None]
@@ -81,7 +84,7 @@ def show_plan(rows: list[Row], options: Options) -> int:
         _print_table(estimates, limits, options)
     else:
         _print_report(estimates[0], options)
-    _save_pictures(estimates, options)
+    _save_files(rows, options)
     return _exit_status(estimates)
 
 
@@ -100,19 +103,29 @@ def _print_report(estimate: Estimate, options: Options) -> None:
         show(estimate, options.layers, options.formulas)
 
 
-def _save_pictures(estimates: list[Estimate], options: Options) -> None:
-    """Save a picture of each estimate, if `--plot` was given. With several, each file's name ends in its device's."""
-    if options.plot is None:
-        return
-    for estimate in estimates:
-        path = options.plot
-        if len(estimates) > 1:
-            device_name = "".join(char if char.isalnum() else "-" for char in estimate.device)
-            path = path.with_stem(f"{path.stem}-{device_name}")
-        try:
-            estimate.plot(path)
-        except (OSError, ValueError) as error:
-            raise CommandError(f"The picture could not be saved as {path}: {error}") from None
+def _save_files(rows: list[Row], options: Options) -> None:
+    """Save the picture and the snapshot of each row, where the options ask for them."""
+    for row in rows:
+        if options.plot is not None:
+            path = _path_for(row, options.plot, len(rows))
+            try:
+                row.estimate.plot(path)
+            except (OSError, ValueError) as error:
+                raise CommandError(f"The picture could not be saved as {path}: {error}") from None
+        if options.snapshot is not None and row.snapshot is not None:
+            path = _path_for(row, options.snapshot, len(rows))
+            try:
+                path.write_bytes(as_file(row.snapshot))
+            except OSError as error:
+                raise CommandError(f"The snapshot could not be saved as {path}: {error}") from None
+
+
+def _path_for(row: Row, path: Path, row_count: int) -> Path:
+    """Return the file for one row. With several rows, each file's name ends in its device's."""
+    if row_count == 1:
+        return path
+    device_name = "".join(char if char.isalnum() else "-" for char in row.estimate.device)
+    return path.with_stem(f"{path.stem}-{device_name}")
 
 
 def _exit_status(estimates: list[Estimate]) -> int:

@@ -4,6 +4,7 @@ A device is either one of this machine, such as "cpu" or "cuda:1", whose target 
 now, or a GPU that is named or described, which is taken to be empty.
 """
 
+import gc
 import os
 import re
 import sys
@@ -24,6 +25,8 @@ from lightning_memsize.units import Budget, Share, format_bytes
 Device = str | torch.device | GPU
 
 _LOCAL_DEVICE = re.compile(r"(?P<kind>cpu|cuda|mps)(?:\s*:\s*(?P<number>[0-9]+))?")
+# A collection takes a tenth of a second or more, and less memory than this is well within the safety margin.
+_NOTABLE_GARBAGE_SHARE = 0.005
 
 
 class _LocalDevice(NamedTuple):
@@ -176,9 +179,14 @@ def _live_gpu_target(requested_index: int | None) -> Target:
     if torch.version.hip:
         notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
 
+    # An earlier run's model, as of the last trial of a search, may only be waiting for the garbage collector.
+    if torch.cuda.memory_allocated(index) > _NOTABLE_GARBAGE_SHARE * gpu.total_bytes:
+        gc.collect()
+
     # What this process has reserved is the run's to use. The estimate counts the tensors in it, from `segments`.
-    driver_free_bytes, _ = torch.cuda.mem_get_info(index)
+    driver_free_bytes, driver_total_bytes = torch.cuda.mem_get_info(index)
     free_bytes = driver_free_bytes + torch.cuda.memory_reserved(index)
+    outside_bytes = driver_total_bytes - free_bytes
     allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * gpu.total_bytes)
     if allowed_bytes < free_bytes:
         free_bytes = allowed_bytes
@@ -195,6 +203,7 @@ def _live_gpu_target(requested_index: int | None) -> Target:
         notes=tuple(notes),
         segments=_segments_in_use(index),
         cache_bytes=getattr(torch.cuda.get_device_properties(index), "L2_cache_size", 0),
+        outside_bytes=outside_bytes,
         has_nccl=_has_nccl_communicator(),
     )
 

@@ -1,9 +1,10 @@
 """The census: a count of the tensor memory that can be reached from Python, by the attribute that holds it."""
 
+import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize._compat.classes import is_a
-from lightning_memsize._compat.objects import PLAIN, Walker, contents_of
+from lightning_memsize._compat.objects import PLAIN, Walker, attributes_of, contents_of
 from lightning_memsize._compat.torch_tensors import MODULE_INTERNALS, inner_tensors
 from lightning_memsize.records.notes import PREDICTIONS
 
@@ -35,6 +36,8 @@ class TensorHolder:
     """The number of the holder's tensors that keep an autograd graph."""
     is_in_metric: bool
     """Whether the holder is an attribute of a metric, which is any object with `compute` and `reset` methods."""
+    full_bytes: int | None = None
+    """The size that the holder will stop at, if it is a deque with a `maxlen`, or holds its tensors in one."""
 
 
 class Census:
@@ -69,6 +72,22 @@ class Census:
                 self._add_tensor(item, weight, whole_storages)
         return self.total_bytes - total_before
 
+    def new_storages_in(self, value: Any) -> list[torch.UntypedStorage]:
+        """Count the tensors that `value` leads to, and return their storages that had not been counted before."""
+        count_before = len(self.storages)
+        self.add(value)
+        newest_first = itertools.islice(reversed(self.storages.values()), len(self.storages) - count_before)
+        return [storage for storage, _ in newest_first]
+
+    def leave_out_parts_of(self, trainer: Trainer) -> None:
+        """Do not follow a value to the Trainer, to its parts, or to the modules and callbacks."""
+        self._leave_out(trainer, _attribute_owners(trainer))
+
+    def _leave_out(self, trainer: Trainer, owners: list[tuple[str, Any]]) -> None:
+        trainer_parts = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
+        self._walker.entered.update(id(part) for part in trainer_parts)
+        self._walker.entered.update(id(owner) for _, owner in owners)
+
     def add_training_state(self, trainer: Trainer) -> None:
         """Count the parameters, the gradients, the optimizers' state and DDP's buckets."""
         ddp = ddp_of(trainer)
@@ -87,10 +106,7 @@ class Census:
     def add_attributes(self, trainer: Trainer) -> list[TensorHolder]:
         """Count the buffers and attributes of the modules and callbacks, and return those that add to the total."""
         owners = _attribute_owners(trainer)
-        # An attribute that refers to another owner, or to the Trainer and its parts, is not followed there.
-        trainer_parts = [trainer, trainer.datamodule, *trainer.optimizers, *trainer.loggers]  # type: ignore[attr-defined]
-        self._walker.entered.update(id(part) for part in trainer_parts)
-        self._walker.entered.update(id(owner) for _, owner in owners)
+        self._leave_out(trainer, owners)
 
         holders = []
         for owner_name, owner in owners:
@@ -121,7 +137,9 @@ class Census:
         size_bytes = self.add(value)
         if not size_bytes:
             return None
-        return TensorHolder(name, size_bytes, self.graph_count - graphs_before, is_in_metric)
+        return TensorHolder(
+            name, size_bytes, self.graph_count - graphs_before, is_in_metric, _full_bytes(value, size_bytes)
+        )
 
     def _add_tensor(self, tensor: torch.Tensor, weight: float = 1.0, whole_storages: bool = True) -> None:
         """Count a tensor that stands for `weight` tensors like it."""
@@ -145,6 +163,18 @@ class Census:
                 size_bytes = min(size_bytes, inner.numel() * inner.element_size())
             self.storages[id(storage)] = (storage, size_bytes)
             self.total_bytes += round(size_bytes * weight)
+
+
+def _full_bytes(value: Any, size_bytes: int) -> int | None:
+    """Return the size of a value once it is full, if its longest container is a deque with a `maxlen`."""
+    candidates = [value]
+    if not issubclass(type(value), deque):
+        candidates += attributes_of(value).values()
+    containers = [each for each in candidates if issubclass(type(each), list | dict | deque) and each]
+    longest = max(containers, key=len, default=None)
+    if isinstance(longest, deque) and longest.maxlen is not None:
+        return size_bytes * longest.maxlen // len(longest)
+    return None
 
 
 def take_census(trainer: Trainer, device: torch.device, *live_values: Any) -> Census:
@@ -180,6 +210,13 @@ def bucket_bytes(trainer: Trainer) -> int:
         if has_dense_gradient and name not in ddp.parameters_to_ignore:
             size_bytes += parameter.numel() * parameter.element_size()
     return size_bytes
+
+
+def named_attributes(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+    """Yield each buffer and attribute of the modules and callbacks that could lead to a tensor, after its name."""
+    for owner_name, owner in _attribute_owners(trainer):
+        for name, value in _buffers_and_attributes(owner):
+            yield f"{owner_name}.{name}", value
 
 
 def _attribute_owners(trainer: Trainer) -> list[tuple[str, Any]]:

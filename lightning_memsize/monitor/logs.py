@@ -1,7 +1,9 @@
 """Writing windows, the report and the picture to the Trainer's loggers. docs/monitoring.md lists the keys."""
 
 import importlib.util
+import json
 import os
+import posixpath
 import textwrap
 from contextlib import closing
 from typing import Any
@@ -18,6 +20,7 @@ from lightning_memsize.report.picture import pixels_of
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB
 
+_FOLDER = "memsize"
 _REPORT_KEY = "memsize/report"
 _PICTURE_KEY = "memsize/timeline"
 _BUDGET_KEY = "memsize/budget_mib"
@@ -108,6 +111,26 @@ class LogWriter:
                 self._guard.run(f"Logging the charts' layout to {name}", _write_chart_layout, logger)
             self._guard.run(f"Logging the memory report to {name}", _write_text, logger, estimate, step)
             self._guard.run(f"Logging the memory picture to {name}", _write_picture, logger, estimate, step)
+        self._guard.run("Saving the memory plan", _write_plan, self._trainer, estimate)
+
+
+def folder_beside_logs(trainer: Trainer) -> str | None:
+    """Return the folder for our files in the first logger's that has one. Only rank zero knows a logger's version.
+
+    `Trainer.log_dir` would broadcast.
+    """
+    for logger in trainer.loggers:
+        if isinstance(log_dir := logger.log_dir, str | os.PathLike):
+            return posixpath.join(os.fspath(log_dir), _FOLDER)
+    return None
+
+
+def _write_plan(trainer: Trainer, estimate: Estimate) -> None:
+    if (folder := folder_beside_logs(trainer)) is not None:
+        filesystem = get_filesystem(folder)
+        filesystem.makedirs(folder, exist_ok=True)
+        text = json.dumps(estimate.to_dict())
+        filesystem.pipe_file(posixpath.join(folder, f"plan-{estimate.stage}.json"), text.encode())
 
 
 def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | None) -> dict[str, float]:
@@ -159,7 +182,7 @@ def _write_chart_layout(logger: Any) -> None:
 
     TensorBoard keeps one layout for each run. So this layout goes into a run of its own, and leaves the user's alone.
     """
-    folder = os.path.join(logger.log_dir, "memsize")
+    folder = os.path.join(logger.log_dir, _FOLDER)
     if get_filesystem(folder).exists(folder):
         return
     charts = {"All phases, with the budget": ["Multiline", ["memsize/(peak|predicted)_mib/", _BUDGET_KEY]]}

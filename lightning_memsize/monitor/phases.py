@@ -24,8 +24,8 @@ That is enough to reach the steady state after the steps that a GradScaler skips
 
 _BEFORE_THE_FIRST_LOOP = (SETUP, CHECKPOINT_RESTORE)
 _TRAINING_PHASES = ("forward", "backward", "optimizer")
-# The number of a batch's tensors whose shapes are kept for the note on an out-of-memory error.
-_SHAPES_KEPT = 4
+# A batch that is a list of samples may have thousands of tensors, and this is paid for in every step.
+_SHAPES_KEPT = 64
 
 
 class _UserCode(NamedTuple):
@@ -67,7 +67,7 @@ class PhaseTracker:
         self.latest_batch: BatchInfo | None = None
         """The latest batch, whether or not it is still running."""
         self.batch_shapes: list[tuple[int, ...]] = []
-        """The shapes of the first few tensors in the latest batch of the running loop."""
+        """The shapes of the tensors in the latest batch of the running loop."""
         self.optimizer_steps = 0
         """The optimizer steps since the number of trainable parameters last changed, up to `MOST_COUNTED_STEPS`."""
         self._trainer = trainer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -13,13 +14,14 @@ from lightning.pytorch import Trainer
 from lightning_memsize._compat.lightning_run import is_accumulating, logger_step
 from lightning_memsize._compat.out_of_memory import add_note, is_killed_worker, is_on_the_host, is_out_of_memory
 from lightning_memsize.monitor.diagnosis.budget import BudgetWatch
+from lightning_memsize.monitor.diagnosis.evidence import write_evidence
 from lightning_memsize.monitor.diagnosis.host_growth import HostWatch
 from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftover_warnings
 from lightning_memsize.monitor.diagnosis.misprediction import Comparison, compare_peaks, misprediction_warning
 from lightning_memsize.monitor.diagnosis.oom import OomContext, explain_oom
 from lightning_memsize.monitor.guard import MEASURING, Guard, warn
-from lightning_memsize.monitor.logs import LogWriter
+from lightning_memsize.monitor.logs import LogWriter, folder_beside_logs
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.cpu import CpuMeter
 from lightning_memsize.monitor.meters.protocol import Meter
@@ -29,9 +31,11 @@ from lightning_memsize.monitor.phases import MOST_COUNTED_STEPS, SANITY_CHECK, P
 from lightning_memsize.monitor.usage import UsageReader
 from lightning_memsize.monitor.window import RankExchange, Window
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.notes import describe
 from lightning_memsize.records.trace import PHASES
 from lightning_memsize.report.lines import print_lines
-from lightning_memsize.report.measured import closing_table, error_pct
+from lightning_memsize.report.measured import closing_line, closing_table, error_pct
+from lightning_memsize.report.wording import has_plenty_of_room
 from lightning_memsize.result import Estimate
 
 P = ParamSpec("P")
@@ -41,6 +45,7 @@ MONITORING = "Monitoring memory"
 _LOOKING_FOR_LEFTOVERS = "Looking for unexplained memory"
 _WATCHING_FOR_LEAKS = "Watching for memory leaks"
 _WATCHING_THE_HOST = "Watching the host's memory"
+_SHARING_THE_FOLDER = "Telling the other ranks the log folder"
 
 # Memory is steady from the second optimizer step on. The monitor waits for a third, by which DDP has rebuilt its
 # buckets, unless the run ends first.
@@ -206,10 +211,14 @@ class Monitor:
         self._guard.run("Ending the memory measurements", self._resources.close)
 
     @_guarded
-    def summarise(self) -> None:
-        """Print the closing table. Call this once the progress bar is gone."""
+    def summarise(self, *, is_brief: bool) -> None:
+        """Print the closing table, after the progress bar. With `is_brief`, a run that went as planned gets a line."""
         has_measured_a_step = any(phase in self._peaks.of_run for phase in PHASES)
         if not self._trainer.is_global_zero or not has_measured_a_step:
+            return
+        estimate = self._live_estimate()
+        if is_brief and estimate is not None and has_plenty_of_room(max(self._peaks.of_run.values()), estimate):
+            print_lines([closing_line(self._peaks.of_run, estimate.peak_bytes)])
             return
         lines = closing_table(
             self._peaks.of_run,
@@ -221,8 +230,8 @@ class Monitor:
         print_lines(lines)
 
     @_guarded
-    def fail(self, error: BaseException) -> None:
-        """Handle `on_exception`: log what was measured, and add a note to an out-of-memory error."""
+    def fail(self, error: BaseException, oversized_batch_bytes: float | None) -> None:
+        """Handle `on_exception`: log what was measured, and explain an out-of-memory error in a note and a folder."""
         trainer = self._trainer
         # Closing the phases changes which one is running.
         failed_phase = self._phases.running_phase
@@ -249,8 +258,31 @@ class Monitor:
                 estimate=self._live_estimate(),
                 leak=self.leak_so_far(),
                 world_size=trainer.world_size,
+                oversized_batch_bytes=oversized_batch_bytes,
             )
-            add_note(error, explain_oom(error, context, trainer.strategy.root_device))
+            account = explain_oom(error, context, trainer.strategy.root_device)
+            add_note(error, f"{account}\n  {self._leave_evidence(error, account)}")
+
+    def _share_folder(self) -> None:
+        if self._exchange is not None and (folder := folder_beside_logs(self._trainer)) is not None:
+            self._exchange.share_folder(folder)
+
+    def _leave_evidence(self, error: BaseException, account: str) -> str:
+        """Write the folder of an out-of-memory error, and return the line that names it or says why there is none."""
+        trainer = self._trainer
+        try:
+            parent = None
+            if trainer.is_global_zero:
+                parent = folder_beside_logs(trainer)
+            elif self._exchange is not None:
+                parent = self._exchange.shared_folder()
+            if parent is None:
+                parent = posixpath.join(trainer.default_root_dir, "memsize")
+            folder = posixpath.join(parent, f"oom-step{trainer.global_step}-rank{trainer.global_rank}")
+            write_evidence(folder, account, error, trainer, self._phases.batch_shapes)
+        except Exception as failure:
+            return f"The largest tensors could not be saved, after {describe(failure)}."
+        return f"The largest tensors and their owners are in {folder}"
 
     # The hooks of a batch.
 
@@ -265,6 +297,7 @@ class Monitor:
         is_first_batch = self._phases.latest_batch is None
         if is_first_batch and self._trainer.is_global_zero:
             self._log_writer.write_report(self.plan.estimate, logger_step(self._trainer))
+            self._guard.run(_SHARING_THE_FOLDER, self._share_folder)
         self._measure(self._phases.begin_batch, kind, batch, loader)
         self._peaks.step_peak_bytes = 0
         if self._budget.needs_check:

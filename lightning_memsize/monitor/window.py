@@ -95,6 +95,16 @@ class RankExchange:
         for rank in list(self._received_counts):
             self._receive(store, rank, window, deadline, is_last)
 
+    def share_folder(self, folder: str) -> None:
+        """On rank zero, leave the name of the run's folder where the other ranks can look it up."""
+        default_store().set(f"{self._key_prefix}/folder", folder)
+
+    def shared_folder(self) -> str | None:
+        """Return what rank zero has given to `share_folder`, if it has. This never waits for rank zero."""
+        store = default_store()
+        key = f"{self._key_prefix}/folder"
+        return store.get(key).decode() if store.check([key]) else None
+
     def _receive(self, store: Any, rank: int, window: Window, deadline: float, is_last: bool) -> None:
         """Merge a rank's windows into `window`: up to the present write, or all of them if this write is the last."""
         is_up_to_date = self._received_counts[rank] == self._write_count - 1

@@ -14,7 +14,9 @@ from lightning_memsize.memory.analysis.footprint import Footprint, measure
 from lightning_memsize.memory.analysis.formulas import formulas_of
 from lightning_memsize.memory.analysis.host import HostNeeds, host_needs, shortages
 from lightning_memsize.memory.analysis.layers import layers_of
+from lightning_memsize.memory.analysis.snapshot import Snapshot, predicted_snapshot
 from lightning_memsize.memory.parallel import distribute
+from lightning_memsize.plan.main_cause import main_cause_of
 from lightning_memsize.records.edits import CompileModules
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
@@ -54,6 +56,8 @@ class ExplainedEstimate:
     """The largest batch that each step was given, by the phase that the step starts in."""
     room_to_grow: dict[Ceiling, float] = field(default_factory=dict)
     """How many times as large the batch may be under each ceiling. Only a batch that is adjustable has entries."""
+    snapshot: Snapshot | None = None
+    """The predicted allocations for torch's viewer, if they were asked for."""
 
     @property
     def failed(self) -> bool:
@@ -106,7 +110,7 @@ def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluatio
 
     eager = summarise(job, trace, options)
     if trace.is_compiled and not eager.failed:
-        return _with_compiling_followed(eager, trace)
+        return _with_compiling_followed(eager, trace, options)
     return eager
 
 
@@ -120,10 +124,9 @@ def _with_precision_as_run(job: Job) -> Job:
     return job
 
 
-def _with_compiling_followed(eager: Evaluation, eager_trace: Trace) -> Evaluation:
+def _with_compiling_followed(eager: Evaluation, eager_trace: Trace, options: RehearsalOptions) -> Evaluation:
     """Return the evaluation of the compiled step if that is wanted and can be had, and otherwise the eager one."""
     job = eager.job
-    options = eager.options
     if any(isinstance(edit, CompileModules) for edit in job.edits):
         # What compiling would save is the very question.
         options = replace(options, follows_compile="always")
@@ -163,6 +166,7 @@ def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT
     causes = _causes_of_partial_estimate(trace)
     notes = [*causes, *_notes_on_the_run(job, trace, footprint, host, estimate.budget_bytes)]
     estimate = _with_verdict(_with_what_is_left_out(estimate, causes, notes), is_final=False)
+    estimate = replace(estimate, main_cause=main_cause_of(estimate, notes, job))
     notes = _with_notes_on_the_budget(notes, job, estimate)
 
     return Evaluation(
@@ -173,8 +177,9 @@ def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT
         records=tuple(notes),
         inputs=single_trace.inputs,
         room_to_grow=room_to_grow(single_trace, host, job) if options.batch_is_adjustable else {},
+        snapshot=predicted_snapshot(trace) if options.wants_snapshot else None,
         job=job,
-        options=options,
+        options=replace(options, wants_snapshot=False),
     )
 
 

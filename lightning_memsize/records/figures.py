@@ -153,5 +153,7 @@ class Figures:
     """The bytes that one process needs of the host besides the step's tensors, by term, such as "loaders"."""
     missing: tuple[str, ...] = ()
     """What is known not to be counted, each with what the user can do about it."""
+    main_cause: str = ""
+    """What keeps the run from fitting, with its remedy, if that is no matter of batch size or precision."""
     unmodelled: bool = False
     """Whether part of the strategy is left out, so that the figures may be too high as well as too low."""

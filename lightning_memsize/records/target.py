@@ -79,6 +79,8 @@ class Target:
     """The segments of a live GPU in which this process has tensors already."""
     cache_bytes: int = 0
     """The size of a live GPU's L2 cache, or 0 if that was not read from the GPU."""
+    outside_bytes: int = 0
+    """What is in use on a live GPU outside this process's allocator: its context, NCCL, and other processes."""
     has_nccl: bool = False
     """Whether the ranks have connected through NCCL, so that its memory is already missing from `free_bytes`."""
     host: Host | None = None

@@ -186,10 +186,26 @@ def attempt_result_of(
         failed_op = context.failed_ops.get(str(error), "")
         trace.failure = _failure_of(error, failed_op, in_validation)
         misled = context.has_read_placeholder and not isinstance(error, CutOff)
-    # Shapes that were guessed have a note of their own.
-    if context.has_read_placeholder and not context.guessed_shapes:
-        trace.note("The step reads values that depend on the weights, and was given placeholders for them.")
+    if note := _note_on_placeholders(context):
+        trace.note(note)
     return AttemptResult(trace, misled, context.branched)
+
+
+def _note_on_placeholders(context: TraceContext) -> str | None:
+    """Return the note on what placeholder values have decided, unless that cannot bear on the peak."""
+    line = context.guessed_shape_line
+    if line is not None:
+        experts = " and every expert to get tokens" if context.has_experts else ""
+        return (
+            f"Shapes at {line or 'some place'} depend on the weights. Every score is assumed to pass its "
+            f"threshold{experts}, with 5% added, so the measured peak may be lower."
+        )
+    if context.deciding_line is not None:
+        return (
+            f"The step goes by values at {context.deciding_line or 'some place'} that depend on the weights, and was "
+            "given placeholders. If real ones lead to more work, leave room for it."
+        )
+    return None
 
 
 def _failure_of(error: BaseException, op: str, in_validation: bool) -> Failure:

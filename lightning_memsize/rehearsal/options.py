@@ -66,6 +66,8 @@ class RehearsalOptions:
 
     A step that fails halfway then does not count against the run, and the estimate says how far the batch may grow.
     """
+    wants_snapshot: bool = False
+    """Whether the estimate is to come with a snapshot for torch's viewer. Estimates that derive from it have none."""
     script: PausedScript | None = None
     """The script that runs the steps in place of Lightning's loop, for a job that has a `script_loop`."""
 

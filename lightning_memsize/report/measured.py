@@ -15,6 +15,13 @@ def error_pct(predicted_bytes: int, measured_bytes: int) -> float:
     return 100 * (predicted_bytes - measured_bytes) / measured_bytes
 
 
+def closing_line(measured: Mapping[str, int], predicted_bytes: int) -> Text:
+    """Return the one line that stands for the table, after a run that went as planned."""
+    phase = max(measured, key=lambda name: measured[name])
+    peak = format_bytes(measured[phase])
+    return literal(f"MemSize: The peak was {peak} in {phase}, and {format_bytes(predicted_bytes)} was predicted.")
+
+
 def closing_table(
     measured: Mapping[str, int], estimate: Figures | None, *, same_device: bool, exact: bool, same_steps: bool
 ) -> list[Text]:

@@ -158,6 +158,8 @@ def fp16_assumed(gpu: str) -> str:
 
 def no_batch_size_fits(smallest: Figures) -> str:
     """Return the error for a run that fits at no batch size. `smallest` is the estimate at the smallest one."""
+    if smallest.main_cause:
+        return f"{shortfall(smallest)} No batch size helps."
     if smallest.method == "partial":
         return f"No batch size helps: the weights and their training state do not fit. {shortfall(smallest)}"
     return f"No batch size helps: not even the smallest fits. {shortfall(smallest)}"
@@ -208,6 +210,14 @@ def best_fix(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
             return f'Use {as_advice(fix).setting}, or pass action="scale".'
         return f"Use {as_advice(fix).setting}."
     return f"It would fit with {as_advice(fitting[0]).setting}."
+
+
+def held_by_others(size_bytes: int, *, has_ranks: bool) -> str:
+    """Return the main cause of a run that would fit if other processes were not using its GPU."""
+    cause = f"Other processes hold up to {format_bytes(size_bytes)} of this GPU, which nvidia-smi lists."
+    if has_ranks:
+        cause += ' A rank that loads a checkpoint without map_location="cpu" takes memory on the GPU that saved it.'
+    return cause
 
 
 def partial_estimate(cause: Note) -> str:

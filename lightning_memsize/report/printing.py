@@ -17,6 +17,11 @@ def show(estimate: Figures, layers: int = 0, formulas: bool = False) -> None:
     print_lines(_report_lines(estimate, layers, formulas))
 
 
+def show_verdict(estimate: Figures) -> None:
+    """Print one line for a run that fits."""
+    print_lines([summary.verdict_line(estimate)])
+
+
 def _report_lines(estimate: Figures, layers: int, formulas: bool) -> list[Text]:
     if not isinstance(layers, int):
         raise TypeError(f"layers={layers!r} must be a depth, such as layers=2.")

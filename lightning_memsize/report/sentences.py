@@ -267,6 +267,14 @@ def _growth_sentence(growth: Growth) -> str:
     return text
 
 
+def as_main_cause(note: Growth | LatePeak) -> str:
+    """Return a note as the reason why a run does not fit, with a remedy if the note has none of its own."""
+    has_remedy = isinstance(note, Growth) and (note.is_leak or note.holder == PREDICTIONS)
+    if isinstance(note, Growth) and not has_remedy:
+        return f"{sentence(note)} Keep less of it, or move it to the CPU."
+    return sentence(note)
+
+
 def missing(cause: Failure | Omission) -> str:
     """Return what the first line of a report says is missing from the figures, without a final full stop."""
     if isinstance(cause, Failure):

@@ -31,8 +31,17 @@ def heading(estimate: Figures) -> list[Text]:
     subject = heading_subject(is_partial=estimate.method == "partial")
     return [
         *paragraph(f"{VERDICTS[verdict].capitalize()}: {grounds}.", style=f"bold {VERDICT_STYLES[verdict]}"),
+        *(paragraph(estimate.main_cause, style="bold") if estimate.main_cause else []),
         *paragraph(f"{subject} per device for {run_settings(estimate)}."),
     ]
+
+
+def verdict_line(estimate: Figures) -> Text:
+    """Return the one line that stands for the report of a run with plenty of room."""
+    text = f"MemSize: Fits: {needs_and_has(estimate)}."
+    if count := len(estimate.notes):
+        text += f" print(callback.estimate) has {count} note{'s' if count > 1 else ''}."
+    return literal(text, VERDICT_STYLES[True])
 
 
 def figures(estimate: Figures) -> list[Text]:
@@ -100,5 +109,7 @@ def notes(estimate: Figures) -> list[Text]:
     """Return the estimate's notes as a list with bullets."""
     lines = []
     for note in estimate.notes:
-        lines += bullet(note)
+        # The heading has the main cause already.
+        if not estimate.main_cause.startswith(note):
+            lines += bullet(note)
     return lines

@@ -5,6 +5,7 @@ from lightning_memsize.units import format_bytes
 
 VERDICTS = {True: "fits", False: "does not fit", None: "cannot tell"}
 VERDICT_STYLES = {True: "green", False: "red", None: "yellow"}
+_COMFORTABLE_SHARE = 0.75
 
 
 def justified_verdict(fits: bool | None, *, is_incomplete: bool) -> bool | None:
@@ -22,8 +23,15 @@ def verdict_of(estimate: Figures) -> bool | None:
     return justified_verdict(estimate.fits, is_incomplete=estimate.method == "partial")
 
 
+def has_plenty_of_room(size_bytes: int, estimate: Figures) -> bool:
+    """Return whether so much memory leaves enough of the budget that nobody needs the details."""
+    return size_bytes <= _COMFORTABLE_SHARE * estimate.budget_bytes
+
+
 def shortfall(estimate: Figures) -> str:
-    """Return one sentence with what the run needs, what the device has, and the difference."""
+    """Return what the run needs, what the device has, and the difference, after the main cause if there is one."""
+    if estimate.main_cause:
+        return f"{estimate.main_cause} The run {needs_and_has(estimate)}."
     if estimate.batch_size is None:
         return f"The run {needs_and_has(estimate)}."
     return f"Batch size {estimate.batch_size} {needs_and_has(estimate)}."

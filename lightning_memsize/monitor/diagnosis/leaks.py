@@ -168,7 +168,7 @@ class LeakWatch:
 
     def warning_at_end(self) -> str | None:
         """Return the warning for a run that is ending, for which a shorter streak has to do."""
-        if self._has_reported or not self._is_growing(_RISES_AT_END) or self._has_fallen():
+        if self._has_reported or not self._is_growing(_RISES_AT_END) or self._has_fallen() or self._is_bounded():
             return None
         return self._report()
 
@@ -209,6 +209,9 @@ class LeakWatch:
         self._confirmations_left -= 1
         if self._confirmations_left:
             return None
+        if self._is_bounded():
+            self._end_streak()
+            return None
         if self._may_be_cleared_in_time():
             self._waits_for_next_epoch = True
             return None
@@ -247,6 +250,13 @@ class LeakWatch:
 
     def _is_about_to_run_out(self) -> bool:
         return self._is_growing(_RISES_WHEN_SHORT_OF_MEMORY) and self._steps_left() < _FEW_STEPS_LEFT
+
+    def _is_bounded(self) -> bool:
+        """Return whether what grows is a buffer with a largest length, for which there is room."""
+        holder = self._growing_holder()
+        if holder is None or holder.full_bytes is None:
+            return False
+        return holder.full_bytes - holder.size_bytes <= self._room_bytes()
 
     def _may_be_cleared_in_time(self) -> bool:
         """Return whether the growth may be outputs that are kept for the epoch's end, and memory lasts an epoch."""

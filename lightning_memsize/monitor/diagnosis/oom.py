@@ -21,6 +21,7 @@ from lightning_memsize.units import format_bytes
 _NOTABLE_SHARE = 0.05
 _GENERAL_SHORTAGE_FIX = "a smaller batch with more accumulation, lower precision, or activation checkpointing"
 _MOST_FIXES = 3
+_MOST_SHAPES = 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class OomContext:
     rank: int
     step: int
     shapes: Sequence[tuple[int, ...]]
-    """The shapes of the first few tensors of the batch."""
+    """The shapes of the tensors of the batch."""
     measured: Mapping[str, int]
     """The highest peak of each phase so far."""
     estimate: Estimate | None
@@ -39,6 +40,8 @@ class OomContext:
     leak: str | None
     """The description of a leak, if memory had been growing."""
     world_size: int = 1
+    oversized_batch_bytes: float | None = None
+    """What the batch was predicted to need, if it is larger than planned and that is above the budget."""
 
 
 class _Diagnosis(NamedTuple):
@@ -52,15 +55,31 @@ def explain_oom(error: BaseException, context: OomContext, device: torch.device)
     """Return the note to add to an out-of-memory error."""
     where = f"Out of memory in {context.phase}, on rank {context.rank} at step {context.step}"
     if context.shapes:
-        shapes = ", ".join(str(list(shape)) for shape in context.shapes)
+        shapes = ", ".join(str(list(shape)) for shape in context.shapes[:_MOST_SHAPES])
         where += f", with a batch of shape {shapes}"
-    diagnosis = _diagnose(error, context, device)
+    return "\n  ".join(
+        [f"MemSize: {where}.", *_cause_and_fix(error, context, device), _predicted_and_measured(context)]
+    )
 
-    lines = [f"MemSize: {where}.", _predicted_and_measured(context), f"Cause: {diagnosis.cause}."]
+
+def _cause_and_fix(error: BaseException, context: OomContext, device: torch.device) -> list[str]:
+    """Return the lines on the cause and on what to try.
+
+    What the allocator says of the last request comes only after what is known of the run: that request would look
+    alike whatever has filled the device.
+    """
+    estimate = context.estimate
+    if estimate is not None and estimate.main_cause and not is_on_the_host(error):
+        return [f"Cause: {estimate.main_cause}"]
+    if context.oversized_batch_bytes is not None:
+        cause = f"this batch is larger than planned, and needs about {format_bytes(context.oversized_batch_bytes)}"
+        lines = [f"Cause: {cause}.", 'Try: action="scale", which cuts such a batch, or a limit on the size of samples.']
+    else:
+        diagnosis = _diagnose(error, context, device)
+        lines = [f"Cause: {diagnosis.cause}.", f"Try: {diagnosis.fix}."]
     if context.leak is not None:
-        lines.append(context.leak)
-    lines.append(f"Try: {diagnosis.fix}.")
-    return "\n  ".join(lines)
+        return [context.leak, *lines]
+    return lines
 
 
 def _predicted_and_measured(context: OomContext) -> str:

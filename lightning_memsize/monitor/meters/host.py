@@ -35,7 +35,7 @@ def read_host_use() -> HostUse:
     if not worker_pids:
         return HostUse(main_bytes, worker_bytes=0)
 
-    shares = [_proportional_bytes(process) for process in ("self", *worker_pids)]
+    shares = [_proportional_bytes("self"), *map(_proportional_bytes, worker_pids)]
     if shares[0] is None:
         worker_bytes = sum(map(_unique_bytes, worker_pids))
     else:

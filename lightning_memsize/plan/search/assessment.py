@@ -52,7 +52,7 @@ def _compared_with_first_batch(evaluation: Evaluation, batch_source: BatchSource
 
     worst = evaluation
     if first.estimate.peak_bytes > evaluation.estimate.peak_bytes:
-        worst = first
+        worst = replace(first, snapshot=evaluation.snapshot)
     seen, total = _samples_seen(batch_source)
     spreads = [profile.spread for profile in batch_source.profiles if profile.spread is not None]
     is_summed = any(spread.kind == "summed" for spread in spreads)

@@ -1,5 +1,6 @@
 """This module lists the changes that might save memory in a run. `fixes.py` finds out which of them do."""
 
+import keyword
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -74,7 +75,7 @@ def changes_for(evaluation: Evaluation, structure: Structure) -> list[Change]:
     return [
         *_allocator_changes(job),
         *_optimizer_changes(evaluation),
-        *_checkpointing_changes(structure),
+        *_checkpointing_changes(job, structure),
         *_chunked_loss_changes(evaluation, structure),
         *_strategy_changes(job, structure),
         *_precision_changes(job),
@@ -162,12 +163,12 @@ def _optimizer_changes(evaluation: Evaluation) -> Iterator[Change]:
 # Edits of the module.
 
 
-def _checkpointing_changes(structure: Structure) -> Iterator[Change]:
+def _checkpointing_changes(job: Job, structure: Structure) -> Iterator[Change]:
     """Yield activation checkpointing: by the models' own methods if they have any, and else of each repeated block."""
     methods = structure.checkpointing_methods
     if methods:
         if not structure.is_checkpointing_on:
-            calls = " and ".join(f"{name or 'model'}.{method}()" for name, method in methods.items())
+            calls = "; ".join(f"{_expression_for(name, job)}.{method}()" for name, method in methods.items())
             yield Change(Setting("checkpointing_switch", calls), edit=SwitchOnCheckpointing(tuple(methods.items())))
     elif structure.blocks:
         classes = " and ".join(structure.block_classes)
@@ -189,11 +190,40 @@ def _chunked_loss_changes(evaluation: Evaluation, structure: Structure) -> Itera
     if job.script_loop is not None and parallelism.kind != "single":
         return
 
-    if is_a(job.module, "LightningModule") or type(job.module) is torch.nn.ModuleDict:
-        shown_name = head
-    else:
-        shown_name = f"model.{head}"
-    yield Change(Setting("chunked_loss", shown_name), edit=ChunkLoss(head))
+    yield Change(Setting("chunked_loss", _expression_for(head, job)), edit=ChunkLoss(head))
+
+
+def _expression_for(name: str, job: Job) -> str:
+    """Return the Python for a submodule's qualified name, such as ``self.net[1]`` for "net.1".
+
+    A LightningModule is `self`, as in its own `__init__`, and a plain module `model`. A script's several models are in
+    a ModuleDict of ours, under their own names.
+    """
+    module: Any = job.module
+    parts = name.split(".") if name else []
+    expression = "self" if is_a(module, "LightningModule") else "model"
+    if job.script_loop is not None and type(module) is torch.nn.ModuleDict and parts:
+        expression = parts.pop(0)
+        module = module[expression]
+    for part in parts:
+        is_sequence = isinstance(module, torch.nn.Sequential | torch.nn.ModuleList)
+        # A module that is built only in the rehearsal is not here to be looked at.
+        is_index = part.isdecimal() and (module is None or (is_sequence and _is_at_index(module, part)))
+        if is_index:
+            expression += f"[{part}]"
+        elif isinstance(module, torch.nn.ModuleDict):
+            expression += f'["{part}"]'
+        elif part.isidentifier() and not keyword.iskeyword(part):
+            expression += f".{part}"
+        else:
+            expression += f'.get_submodule("{part}")'
+        module = getattr(module, part, None)
+    return expression
+
+
+def _is_at_index(container: Any, name: str) -> bool:
+    """A slice of a Sequential keeps the names of its layers, which are then not their indices."""
+    return int(name) < len(container) and container[int(name)] is getattr(container, name, None)
 
 
 def compiling(evaluation: Evaluation, structure: Structure) -> Change | None:
@@ -214,7 +244,7 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Change | None:
         description = "each " + " and ".join(structure.block_classes)
     elif structure.called_modules:
         names = tuple(structure.called_modules)
-        description = " and ".join(name or "the model" for name in names)
+        description = " and ".join(_expression_for(name, job) for name in names)
     else:
         return None
     return Change(Setting("compile", description), edit=CompileModules(names))

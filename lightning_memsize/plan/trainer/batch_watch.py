@@ -28,6 +28,13 @@ def warning_for(role: str, batch: Any, chooser: Chooser, estimate: Estimate) -> 
     return messages.larger_batch(shape, required_bytes, estimate.budget_bytes, in_validation=role == VALIDATION)
 
 
+def required_if_oversized(chooser: Chooser, load: float, estimate: Estimate) -> float | None:
+    """Return what a run needs for a step of this load, if that is above both the plan's load and the budget."""
+    required_bytes = required_at(estimate, chooser.plan.resident_bytes + load)
+    is_oversized = chooser.plan.fits and load > chooser.planned_load and required_bytes > estimate.budget_bytes
+    return required_bytes if is_oversized else None
+
+
 def _shape_to_name(batch: Any, loads: Loads, planned: StepInputs) -> tuple[int, ...]:
     """Return the shape of the batch's tensor that is furthest beyond the plan, or else that of its largest tensor.
 

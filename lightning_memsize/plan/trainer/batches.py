@@ -9,7 +9,7 @@ from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.loop import CompletedBatch, LoopState, Observer
 from lightning_memsize.micro_batches.runner import Runner
-from lightning_memsize.plan.trainer.batch_watch import is_too_large, warning_for
+from lightning_memsize.plan.trainer.batch_watch import is_too_large, required_if_oversized, warning_for
 from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.workload import VALIDATION
@@ -41,6 +41,7 @@ class LiveBatches:
         self._choosers: dict[str, Chooser] = {}
         self._estimate: Estimate | None = None
         self._has_warned_of_batch = False
+        self._latest_role: str | None = None
         self._uncut_batch: CompletedBatch | None = None
         """The load of the running batch, if its role has no `LoopState` to report that."""
 
@@ -90,10 +91,8 @@ class LiveBatches:
         chooser = self._choosers.get(role)
         loop = self._loops.get(role)
         self._uncut_batch = None
-        if chooser is None:
-            return
-        may_warn = chooser.plan.fits and not self._has_warned_of_batch
-        if loop is None and not may_warn:
+        self._latest_role = role
+        if chooser is None or (loop is None and not chooser.plan.fits):
             return
 
         try:
@@ -152,6 +151,7 @@ class LiveBatches:
         loop = self._loops.get(role)
         if loop is None:
             passed = self._uncut_batch
+            self._uncut_batch = None
         else:
             passed = loop.end_batch()
 
@@ -167,6 +167,12 @@ class LiveBatches:
         """Tell the role's `LoopState`, if it has one, that its epoch has ended."""
         if role in self._loops:
             self._loops[role].end_epoch()
+
+    def oversized_batch_bytes(self) -> float | None:
+        """Return what the run needs for the running batch, if that runs whole and is larger than the budget allows."""
+        if self._uncut_batch is None or self._estimate is None or self._latest_role not in self._choosers:
+            return None
+        return required_if_oversized(self._choosers[self._latest_role], self._uncut_batch.load, self._estimate)
 
     def explain(self, error: BaseException) -> None:
         """Add a note to an error that ends the run, if micro-batches might have been expected to prevent it."""

@@ -217,11 +217,14 @@ class Announcer:
             sentences.append(self._way_out(result, circumstances))
         if result.cause is not None:
             sentences.append(messages.partial_estimate(result.cause))
-        sentences.extend(sentence(note) for note in result.records if _deserves_warning(note))
+        others = [sentence(note) for note in result.records if _deserves_warning(note)]
+        sentences.extend(text for text in others if not result.estimate.main_cause.startswith(text))
         return _joined(sentences)
 
     def _way_out(self, result: ExplainedEstimate, circumstances: Circumstances) -> str:
         """Return a sentence with a change that would make the run fit, which is empty if no such change is known."""
+        if result.estimate.main_cause:
+            return ""  # It has its own remedy, and any other would only put the failure off.
         request = self._request
         is_too_late_to_suggest = request.options.scales or circumstances.run_has_started
         optimizes_manually = request.stage == "fit" and not request.trainer.lightning_module.automatic_optimization

@@ -150,6 +150,10 @@ class Preflight:
         """Take note that a role's epoch has ended."""
         self._live_batches.end_epoch(role)
 
+    def oversized_batch_bytes(self) -> float | None:
+        """Return what the run needs for the running batch, if that is larger than planned and will not fit."""
+        return self._live_batches.oversized_batch_bytes()
+
     def explain(self, error: BaseException) -> None:
         """Add a note to an error that ends the run, if micro-batches might have been expected to prevent it."""
         self._live_batches.explain(error)

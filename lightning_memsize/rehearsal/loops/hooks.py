@@ -178,6 +178,7 @@ class HookRunner:
         trace = self._trace
         had_guessed = context.has_read_placeholder
         had_branched = context.branched
+        deciding_line = context.deciding_line
         notes_before = list(trace.notes)
         training_modes = [(module, module.training) for module in self._module.modules()]
         since = len(context.ledger.events)
@@ -203,6 +204,7 @@ class HookRunner:
             omissions.append(failure)
         context.has_read_placeholder = had_guessed
         context.branched = had_branched
+        context.deciding_line = deciding_line
         trace.notes[:] = notes_before
         for omission in omissions:
             trace.note(omission)

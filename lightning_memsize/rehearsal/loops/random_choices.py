@@ -120,7 +120,7 @@ class RandomChoices:
 def _namespaces_of(owners: Iterable[Any]) -> list[dict[str, Any]]:
     """Return the attributes of each owner, and the globals of each file of the user's that defines one's class."""
     namespaces = []
-    module_names = set()
+    module_names: set[str] = set()
     for owner in owners:
         namespaces.append(vars(owner))
         module_names.update(cls.__module__ for cls in type(owner).__mro__)

@@ -20,12 +20,15 @@ from lightning_memsize.rehearsal.tracing.deferred import (
     RealData,
     TensorRef,
     Value,
+    calls_needed_for,
     value_ids_behind,
 )
 from lightning_memsize.rehearsal.tracing.hollow import Ledger, Slot, slot_of
 from lightning_memsize.rehearsal.tracing.real_tensors import RealTensors
 from lightning_memsize.rehearsal.tracing.source_lines import current_line
 from lightning_memsize.rehearsal.tracing.values import Evaluator
+
+_CHECKING_OPS = ("_is_all_true", "isnan", "isinf")
 
 
 class LeavesTheDevice(Exception):
@@ -102,8 +105,10 @@ class TraceContext:
         # What the step has read.
         self.has_read_placeholder = False
         """The step has read a placeholder value."""
-        self.guessed_shapes = False
-        """A shape was worked out from placeholder values."""
+        self.guessed_shape_line: str | None = None
+        """The first line at which a shape was worked out from placeholder values, if any was."""
+        self.deciding_line: str | None = None
+        """The first line at which the step has read a truth value or an integer that follows from placeholders."""
         self.branched = False
         """The step was given a single answer, as a branch asks for, that depends on `thresholds_pass`."""
         self.has_experts = False
@@ -160,9 +165,12 @@ class TraceContext:
             ref = TensorRef(tensor, self.slot(tensor).value)
             # This comes first, since computing the contents caches calls, which hides what lies behind them.
             input_positions = self._inputs_behind(ref)
+            may_decide = self.deciding_line is None and _may_decide_something(ref)
             contents = self.evaluator.contents(ref)
             if contents.guessed:
                 self.has_read_placeholder = True
+                if may_decide:
+                    self.deciding_line = current_line()
                 seal.end_real_writes()
             elif input_positions and not _is_called_by_torchmetrics():
                 # torchmetrics is left out, since it reads its targets only to check them.
@@ -177,12 +185,10 @@ class TraceContext:
         return [self.inputs[value_id][0] for value_id in value_ids]
 
     def note_guessed_shapes(self) -> None:
-        """Record, and say in the report, that a shape was worked out from placeholder values."""
-        self.guessed_shapes = True
-        experts = " and every expert to get tokens" if self.has_experts else ""
-        self.note(
-            f"Some shapes depend on the weights: every score is assumed to pass its threshold{experts}, with 5% added."
-        )
+        """Record that a shape was worked out from placeholder values."""
+        # torchmetrics counts the distinct values of its inputs, only to check them.
+        if self.guessed_shape_line is None and not self.in_hook and not _is_called_by_torchmetrics():
+            self.guessed_shape_line = current_line()
 
     def drop_workspaces(self) -> None:
         """Free every library's workspace. The next op that needs one allocates it anew."""
@@ -236,6 +242,16 @@ def _value_of_copy(tensor: torch.Tensor, layout: Layout) -> Value | None:
     ref = TensorRef(tensor, slot.value)
     clone = DeferredCall(torch.ops.aten.clone.default, (ref,), {}, inputs=[ref], layouts=(layout,), written=[])
     return CallResult(clone, 0)
+
+
+def _may_decide_something(ref: TensorRef) -> bool:
+    """Return whether a value that is read may choose a branch or a size.
+
+    A float is mostly read to be logged, and a metric's or a check's values decide only whether to raise an error.
+    """
+    if ref.dtype.is_floating_point or _is_called_by_torchmetrics():
+        return False
+    return not any(call.op.overloadpacket.__name__ in _CHECKING_OPS for call in calls_needed_for(ref))
 
 
 def _is_called_by_torchmetrics() -> bool:
