@@ -20,7 +20,7 @@ from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.access import NO_ACCESS, Access, download_caches
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
-from lightning_memsize.memory.analysis.snapshot import as_file
+from lightning_memsize.memory.analysis.snapshot import save_snapshot
 from lightning_memsize.plan.estimator import ExplainedEstimate, evaluate, summarise
 from lightning_memsize.plan.resident import bytes_on_host
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
@@ -120,7 +120,7 @@ def estimate(
     options = RehearsalOptions(follows_compile="always", wants_snapshot=snapshot_path is not None)
     result = _estimate_in_sealed_process(job, options, "always" if advice else "never")
     if snapshot_path is not None and result.snapshot is not None:
-        snapshot_path.write_bytes(as_file(result.snapshot))
+        save_snapshot(result.snapshot, snapshot_path)
     if result.cause is not None:
         warnings.warn(partial_estimate(result.cause), MemSizeWarning, stacklevel=2)
     return result.estimate
@@ -134,8 +134,8 @@ def _snapshot_path(snapshot: object) -> Path:
     if not isinstance(snapshot, str | os.PathLike):
         raise TypeError(f'snapshot={snapshot!r} must be the name of a file, such as "step.pickle".')
     path = Path(snapshot).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"snapshot={str(snapshot)!r} must name a file in a folder that exists.")
+    if path.is_dir():
+        raise ValueError(f"snapshot={str(snapshot)!r} is a folder, and must name a file.")
     return path
 
 

@@ -268,9 +268,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._forget_module()
+        oversized_batch_bytes = None if self._preflight is _IDLE else self._preflight.oversized_batch_bytes()
         # Even where warnings are errors, the user's exception is the one that must come out.
         with suppress(MemSizeWarning):
-            self._monitor.fail(exception, self._preflight.oversized_batch_bytes())
+            self._monitor.fail(exception, oversized_batch_bytes)
         self._preflight.explain(exception)
         with suppress(MemSizeWarning):
             self._close_run()

@@ -14,7 +14,7 @@ from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
-from lightning_memsize.memory.analysis.snapshot import Snapshot, as_file
+from lightning_memsize.memory.analysis.snapshot import Snapshot, save_snapshot
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.limits import limits_of
@@ -115,7 +115,7 @@ def _save_files(rows: list[Row], options: Options) -> None:
         if options.snapshot is not None and row.snapshot is not None:
             path = _path_for(row, options.snapshot, len(rows))
             try:
-                path.write_bytes(as_file(row.snapshot))
+                save_snapshot(row.snapshot, path)
             except OSError as error:
                 raise CommandError(f"The snapshot could not be saved as {path}: {error}") from None
 

@@ -42,9 +42,9 @@ def _other_processes(lacking_bytes: int, estimate: Figures, job: Job) -> str:
     is_limited_by_free_memory = target.live and estimate.budget_bytes + target.outside_bytes >= target.total_bytes
     if target.gpu is None or not is_limited_by_free_memory:
         return ""
-    # The driver gives only the sum, of which NCCL's part is not known.
-    at_most_bytes = target.outside_bytes - context_bytes(target.gpu)
-    at_least_bytes = at_most_bytes - (NCCL_BYTES if target.has_nccl else 0)
-    if at_most_bytes < lacking_bytes or at_least_bytes < _NOTABLE_SHARE * target.total_bytes:
+    # The driver gives only the sum, in which this process's context and NCCL's buffers have to be assumed.
+    beyond_context_bytes = target.outside_bytes - context_bytes(target.gpu)
+    others_bytes = beyond_context_bytes - (NCCL_BYTES if target.has_nccl else 0)
+    if beyond_context_bytes < lacking_bytes or others_bytes < _NOTABLE_SHARE * target.total_bytes:
         return ""
-    return held_by_others(at_most_bytes, has_ranks=job.parallelism.world_size > 1)
+    return held_by_others(target.outside_bytes, has_ranks=job.parallelism.world_size > 1)

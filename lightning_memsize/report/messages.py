@@ -213,8 +213,11 @@ def best_fix(fixes: Sequence[TriedFix], *, can_scale: bool) -> str:
 
 
 def held_by_others(size_bytes: int, *, has_ranks: bool) -> str:
-    """Return the main cause of a run that would fit if other processes were not using its GPU."""
-    cause = f"Other processes hold up to {format_bytes(size_bytes)} of this GPU, which nvidia-smi lists."
+    """Return the main cause of a run that would fit alone on its GPU. The size includes the run's own context."""
+    cause = (
+        f"Other processes are using this GPU. Together with this one's CUDA context they hold "
+        f"{format_bytes(size_bytes)}, which nvidia-smi lists."
+    )
     if has_ranks:
         cause += ' A rank that loads a checkpoint without map_location="cpu" takes memory on the GPU that saved it.'
     return cause

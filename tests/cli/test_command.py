@@ -1,6 +1,7 @@
 """The command in this process. test_process.py has what only a real process shows."""
 
 import json
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -275,6 +276,13 @@ def test_comparison_with_details_and_pictures(command):
     assert status == 0
     assert all(part in out for part in ("Largest batch", "net.0", "Rule of thumb"))
     assert files_written() == {"out", "out/step-T4.png", "out/step-RTX-4090.png"}
+
+
+@pytest.mark.slow
+def test_a_snapshot_of_the_predicted_step_names_the_scripts_lines(command):
+    status, _, _ = command(FIT, "--gpu", "L4", "--snapshot", "out/step.pickle")
+    [history] = pickle.loads(Path("out/step.pickle").read_bytes())["device_traces"]
+    assert status == 0 and any(frame["filename"].endswith(".py") for event in history for frame in event["frames"])
 
 
 @pytest.mark.slow

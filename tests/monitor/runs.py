@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from lightning_memsize import MemSizeCallback
-from lightning_memsize._compat.patching import Silent
+from lightning_memsize.callback import _IDLE
 from lightning_memsize.monitor.run import MonitoredPlan
 from lightning_memsize.result import Estimate
 from tests.truth import QUIET, loader_of
@@ -81,7 +81,7 @@ class Unplanned(MemSizeCallback):
         given = self.estimate
         super().setup(trainer, pl_module, stage)
         self._preflight.close()
-        self._preflight, self.estimate, self._monitor.plan = Silent(), given, MonitoredPlan(given, **self.plan_fields)
+        self._preflight, self.estimate, self._monitor.plan = _IDLE, given, MonitoredPlan(given, **self.plan_fields)
 
 
 def monitor(estimate=None, **options):

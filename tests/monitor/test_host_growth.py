@@ -1,5 +1,6 @@
 """The growth of the host's memory, in the main process and in real loader workers."""
 
+import gc
 import mmap
 import os
 import random
@@ -98,6 +99,7 @@ def test_a_little_in_each_epoch_adds_up():
 
 
 def test_a_slurm_jobs_limit_counts(monkeypatch):
+    gc.collect()  # Planning would, and so make room out of an earlier test's cache.
     monkeypatch.setenv("SLURM_MEM_PER_NODE", str(read_host_use().total_bytes // MIB + 300))
     (warning,) = warnings_of(Cached(250), None)
     assert steps_left(warning) < 150

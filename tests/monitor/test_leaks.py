@@ -1,5 +1,6 @@
 import random
 import re
+from collections import deque
 from unittest import mock
 
 import pytest
@@ -78,6 +79,12 @@ def test_a_list_that_each_epoch_clears_is_no_leak():
     assert_no_leak(
         Clearing(lambda self, output: self.outputs.append(output.detach())), batches(24, rows=2048), max_epochs=9
     )
+
+
+def test_a_deque_that_is_still_filling_is_no_leak():
+    module = Keeping(lambda self, output: self.outputs.append(output.detach()))
+    module.outputs = deque(maxlen=300)
+    assert_no_leak(module, batches(200, rows=512))
 
 
 def test_a_bounded_buffer_is_no_leak():

@@ -109,6 +109,28 @@ def limited_validation():
     return Run(Collects(), samples(3), samples(100), {"limit_val_batches": 0.3})
 
 
+class ClearsAtTheStart(Base):
+    def training_step(self, x, index):
+        return self(x.repeat(4, 1)).square().mean()
+
+    def validation_step(self, x, index):
+        self.kept.append(self.backbone(x))
+
+    def on_validation_epoch_start(self):
+        self.kept.clear()
+
+
+@case("self.kept")
+def outputs_of_the_sanity_check_under_training():
+    options = {"max_epochs": 1, "num_sanity_val_steps": -1}
+    return Run(ClearsAtTheStart(), samples(4), samples(20), options)
+
+
+@case("self.kept")
+def outputs_of_a_validation_within_the_only_epoch():
+    return Run(ClearsAtTheStart(), samples(4), samples(20), {"max_epochs": 1, "val_check_interval": 0.5})
+
+
 @case("self.kept keeps 512 KiB from each training batch")
 def feature_bank():
     class Bank(Base):

@@ -1,16 +1,19 @@
 """With evidence of memory that is not counted there is no "Fits", and a mere possibility is only a note."""
 
+import gc
 import socket
 import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import Accuracy
 
 from lightning_memsize import Estimate, MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
 from lightning_memsize.rehearsal.loops import hooks
-from tests.whole_run.cases import CASES, Base, Collects, Run, samples
+from tests.whole_run.cases import CASES, Base, ClearsAtTheStart, Collects, Run, samples
 
 
 def planned(run, **options):
@@ -36,7 +39,7 @@ def untraceable():
         torch.ones(2, 2).to_sparse_csr()
 
 
-def test_an_ordinary_run_gets_a_plain_verdict_from_three_batches():
+def test_an_ordinary_run_gets_a_plain_verdict():
     class Counts(Base):
         def training_step(self, x, index):
             self.log("loss", loss := super().training_step(x, index))
@@ -101,6 +104,102 @@ def test_scaling_goes_by_what_is_counted():
     with pytest.warns(MemSizeWarning, match="could not be traced"):
         result = planned(Run(Module(), samples(2, 1024)), action="scale", budget="20MiB")
     assert result.fits is None and result.batch_size < 1024 and result.required_bytes < result.budget_bytes
+
+
+@pytest.mark.filterwarnings("ignore::lightning_memsize.errors.MemSizeWarning")
+@pytest.mark.parametrize(("time_limit", "seconds", "fits"), [(None, 0.02, True), (30, 1, None)])
+def test_the_hooks_of_every_epoch_run_or_are_missing(time_limit, seconds, fits):
+    class Curriculum(Base):
+        def __init__(self):
+            super().__init__()
+            self.rows = 1
+
+        def training_step(self, x, index):
+            return self(x[: self.rows]).square().mean()
+
+        def on_train_epoch_start(self):
+            self.rows = self.rows + 1
+            end = time.monotonic() + seconds
+            while is_rehearsing() and time.monotonic() < end:
+                pass
+
+    module = Curriculum()
+    callback = MemSizeCallback(verbose=False, time_limit=time_limit)
+    Run(module, samples(1), options={"max_epochs": 50}).start(callback)
+    assert callback.estimate.fits is fits
+    assert fits or "too much of time_limit" in callback.estimate.report().replace("\n", " ")
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+@pytest.mark.cuda(mib=1200)
+def test_outputs_that_the_next_validation_clears_are_not_fragmentation(epochs):
+    run = Run(ClearsAtTheStart(8192), samples(4, 512), samples(20, 256), {"max_epochs": epochs})
+    callback = MemSizeCallback(verbose=False)
+    run.start(callback, accelerator="cuda", devices=1)
+    assert callback.estimate.fits and callback.estimate.required_bytes < 1.25 * torch.cuda.max_memory_reserved()
+
+
+class Uneven(Base):
+    """Rank 1's step does eight times as much as rank 0's."""
+
+    def training_step(self, x, index):
+        return self(x.repeat(8 if self.global_rank == 1 else 1, 1)).square().mean()
+
+    def on_train_end(self):
+        if not is_rehearsing():
+            Path(f"rank{self.global_rank}").write_text(str(self.trainer.callbacks[0].estimate.peak_bytes))
+
+
+@pytest.mark.slow
+def test_each_rank_is_rehearsed_as_itself():
+    Run(Uneven(), samples(4, 512)).start(MemSizeCallback(verbose=False), strategy="ddp_spawn", devices=2)
+    assert int(Path("rank1").read_text()) > 6 * int(Path("rank0").read_text())
+
+
+@pytest.mark.cuda(mib=1200)
+def test_an_earlier_trials_garbage_is_not_counted():
+    class Trial(Base):
+        def __init__(self):
+            super().__init__()
+            self.cycle = self.forward, torch.empty(300 * 2**20, dtype=torch.uint8, device="cuda")
+
+    peaks = []
+    gc.disable()
+    try:
+        for _ in range(2):
+            callback = MemSizeCallback(verbose=False)
+            Run(Trial(), samples(2)).start(callback, accelerator="cuda", devices=1)
+            peaks.append(callback.estimate.peak_bytes)
+    finally:
+        gc.enable()
+    assert peaks[1] == pytest.approx(peaks[0], 0.01)
+
+
+def test_a_metric_and_a_logged_loss_get_no_note():
+    class Scores(Base):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = Accuracy("multiclass", num_classes=16)
+
+        def training_step(self, x, index):
+            self.accuracy(logits := self(x), x.argmax(1))
+            loss = logits.square().mean()
+            assert not loss.isnan()
+            self.log("loss", loss.item())
+            return loss
+
+    assert planned(Run(Scores(), samples(2))).notes == ()
+
+
+def test_a_branch_on_a_value_gets_a_note_with_its_line():
+    class Branches(Base):
+        def training_step(self, x, index):
+            loss = self(x).square().mean()
+            return 2 * loss if loss > 1 else loss
+
+    line = Branches.training_step.__code__.co_firstlineno + 2
+    [note] = planned(Run(Branches(), samples(2))).notes
+    assert f"test_grounds.py:{line} " in note
 
 
 def test_a_slow_hook_is_given_up(monkeypatch):

@@ -69,12 +69,12 @@ def keys_of_replaced_blocks(
     Gradients are such blocks. The trace shows a batch freeing those of the batch that was rehearsed before it. When the
     batch is played after any other, it has to free that one's gradients instead, and finds them by their keys.
     """
-    freed_keys = set()
+    keys = {}
     for part in repeated_parts:
         for event in net_effect(part):
             if type(event) is Free:
-                freed_keys.add(_key_of(event.block))
-    keys = {}
+                keys[event.block] = _key_of(event.block)
+    freed_keys = set(keys.values())
     for part in all_parts:
         for block in lasting_blocks(part):
             key = _key_of(block)

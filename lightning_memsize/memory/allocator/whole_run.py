@@ -19,7 +19,7 @@ from lightning_memsize.memory.allocator.shrinking import Shrinking
 from lightning_memsize.memory.allocator.variants import Variant
 from lightning_memsize.memory.trace_reading import TRAINING
 from lightning_memsize.records.schedule import EpochProfile, RunSchedule
-from lightning_memsize.records.trace import EmptyCache, Event, Phase
+from lightning_memsize.records.trace import Alloc, EmptyCache, Event, Free, Phase
 
 # Batches that are alike soon repeat one pattern in the allocator, so this many of them stand for any more.
 _MOST_EPOCHS = 3
@@ -148,7 +148,8 @@ class _RunAssembler:
                 self._play_optimizer_step(step, rehearsed)
                 rehearsed = self._steady_batches
             self._play_inference()
-            self._play_section("epoch end")
+            for part in self._sections["epoch end"].parts():
+                self._builder.play(part)
 
     def _play_optimizer_step(self, step: _OptimizerStep, rehearsed: list[BatchEvents]) -> None:
         """Play a step from its rehearsed batches.
@@ -182,11 +183,17 @@ class _RunAssembler:
 
     def _play_inference(self, batch_limit: float = math.inf) -> None:
         """Play one pass over the inference loaders, with at most `batch_limit` batches of each."""
-        self._builder.play(self._sections["inference"].opening)
+        is_sanity_check = batch_limit < math.inf
+
+        def play(part: list[Event]) -> None:
+            self._builder.play(_without_stand_ins(part) if is_sanity_check else part)
+
+        play(self._sections["inference"].opening)
         postponed_frees = self._builder.postpone_frees() if self._device_lags else []
         for loader in self._loaders:
             self._play_loader(loader, batch_limit)
-        self._play_section("inference end")
+        for part in self._sections["inference end"].parts():
+            play(part)
         self._builder.order.changes += postponed_frees
 
     def _play_loader(self, loader: _InferenceLoader, batch_limit: float) -> None:
@@ -208,9 +215,10 @@ class _RunAssembler:
                 share *= profile.last_share
             self._builder.play(loader.events, share)
 
-    def _play_section(self, name: str) -> None:
-        for part in self._sections[name].parts():
-            self._builder.play(part)
+
+def _without_stand_ins(events: list[Event]) -> list[Event]:
+    """Return the events without the blocks that stand for what the batches that were not rehearsed leave behind."""
+    return [event for event in events if not (isinstance(event, Alloc | Free) and event.block.unit_bytes)]
 
 
 def _plan_epochs(schedule: RunSchedule, affordable_steps: int, *, validates: bool) -> Iterator[list[_OptimizerStep]]:

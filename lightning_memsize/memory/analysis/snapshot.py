@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
@@ -122,3 +123,9 @@ def _frames_of(block: Block, phase: str) -> list[dict[str, Any]]:
 def as_file(snapshot: Snapshot) -> bytes:
     """Return a snapshot's pickle, in the protocol that the viewer's own unpickler knows."""
     return pickle.dumps(snapshot, protocol=4)
+
+
+def save_snapshot(snapshot: Snapshot, path: Path) -> None:
+    """Write a snapshot to a file, and make its folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(as_file(snapshot))

@@ -102,6 +102,7 @@ class EpochPlanner:
                 if has_failed:
                     break
             if self._looks_ahead_in_training and self._has_a_last_epoch:
+                self._train_after_validation()
                 self._runner.end_run(self._rehearsed_epochs[-1])
             # The ledger is copied, since a tensor that dies meanwhile would add to it.
             worst = worst_run(list(self._events), self._rehearsed_epochs, self._runner.stand_ins)
@@ -144,6 +145,18 @@ class EpochPlanner:
         rehearsed.reason = self._reason_for(epoch)
         self._runner.run_first_steps(rehearsed)
         self._complete_epoch(rehearsed)
+
+    def _train_after_validation(self) -> None:
+        """Rehearse a run's only epoch again, if its later batches train on top of what a validation has left."""
+        if len(self._rehearsed_epochs) > 1 or not self._runner.inference.leaves_growth_for_training():
+            return
+        steps = self._steps
+        with steps.noting_failure("Training after a validation"):
+            steps.module.zero_grad()
+            rehearsed = RehearsedEpoch(self._rehearsed_epochs[0].epoch, start=steps.mark_boundary())
+            self._enter_epoch(rehearsed.epoch, hook_names=())
+            self._runner.run_first_steps(rehearsed)
+            self._complete_epoch(rehearsed)
 
     def _reason_for(self, epoch: int) -> LatePeak:
         """Return the note on why a later epoch may hold the peak, which names the latest change up to that epoch."""

@@ -79,7 +79,7 @@ class GrowthTracker:
         self.growth: Growth | None = None
         """The note on this pass's growth, if that is large enough to count."""
         self.left_by_skipped_epochs: list[Block] = []
-        """Stand-ins for what epochs that were not rehearsed have left, and so is there from this epoch's start."""
+        """Stand-ins for what passes that were not rehearsed have left, and so is there from this epoch's start."""
         self.list_scale = 1.0
         """How many times longer the lists would really be than `finish` has left them."""
         self.started_uncleared = False
@@ -134,6 +134,12 @@ class GrowthTracker:
         counted_epochs = self.epochs_counted(epoch)
         all_epochs = self._steps.run_position.last.epoch - self._first_epoch + 1
         return replace(growth, uncounted=growth.batches * (all_epochs - counted_epochs) // counted_epochs)
+
+    def stand_ins_for(self, batches: int) -> list[Block]:
+        """Return stand-ins, not yet allocated, for what so many batches leave on the device."""
+        if self.growth is None or not self._real_blocks:
+            return []
+        return [stand_in_for(self._real_blocks[0], self.growth.device_bytes, batches)]
 
     def _container_lengths(self) -> dict[str, int]:
         """Return only the lengths by name. A ContainerRef could keep alive a container that the step replaces."""

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_memsize.records.job import LoopSettings
-from lightning_memsize.records.trace import MAIN_PHASES, Section
+from lightning_memsize.records.trace import MAIN_PHASES, Block, Free, Section
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns
 from lightning_memsize.rehearsal.loops.containers import keep_net_effect
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
@@ -30,6 +30,7 @@ class InferenceRunner:
         self._batches = job.validation_batches if self._is_in_fit else job.batches
         self._loaders = job.schedule.inference
         self._events = steps.context.ledger.events
+        self._has_run = False
         self.phase = "validation" if self._is_in_fit else MAIN_PHASES[job.stage][0]
         self.tracker = GrowthTracker(self.phase, steps, stand_ins)
         self.tried_other_values = False
@@ -41,14 +42,21 @@ class InferenceRunner:
         start = steps.mark_boundary()
         if not self._batches:
             return start
+        is_first_validation = not self._has_run
+        self._has_run = True
         templates = self._templates_at(epoch)
         self._run_pass(epoch, templates)
         if self._needs_second_pass():
+            left_by_sanity_check = self._stand_ins_for_sanity_check() if is_first_validation else []
+            self._events[start:start] = map(Free, left_by_sanity_check)
             with steps.noting_failure("A second validation"):
                 second_start = steps.mark_boundary()
                 self.tracker.prepare_second_pass()
                 self._run_pass(epoch, templates)
-                start = second_start
+                # If the start hooks have cleared what the first pass left, both passes are as a real run has them.
+                if self.tracker.started_uncleared:
+                    start = second_start
+            self.tracker.left_by_skipped_epochs += left_by_sanity_check
         steps.mark_boundary()
         return start
 
@@ -68,6 +76,22 @@ class InferenceRunner:
         if not self._is_in_fit or tracker.growth is None:
             return False
         return tracker.is_uncleared() and not tracker.started_uncleared
+
+    def _stand_ins_for_sanity_check(self) -> list[Block]:
+        """Return stand-ins for what the sanity check leaves, on top of which the first epoch trains."""
+        if self._job.progress.reached == "main loop":
+            return []
+        return self.tracker.stand_ins_for(min(self._job.sanity_batches, max(self._loader_lengths())))
+
+    def leaves_growth_for_training(self) -> bool:
+        """Return whether validation comes in the middle of an epoch, and what it leaves is still there afterwards."""
+        loop = self._job.loop
+        if loop is None or self.tracker.growth is None or not self.tracker.is_uncleared():
+            return False
+        if loop.batches_between_validations is None:
+            return loop.validations_per_epoch > 1
+        run_position = self._steps.run_position
+        return loop.batches_between_validations <= run_position.last.batch
 
     def _run_pass(self, epoch: int, templates: list[Any]) -> None:
         steps = self._steps

@@ -29,7 +29,7 @@ class Language(pl.LightningModule):
         super().__init__()
         self.embedding, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY)
         self.blocks, self.advice = nn.ModuleList(Block(width) for _ in range(6)), advice
-        if "chunk_loss(head)" in advice:
+        if "chunk_loss(self.head)" in advice:
             chunk_loss(self.head)
 
     def on_train_batch_start(self, batch, batch_idx):

@@ -33,7 +33,7 @@ def evaluated(mib, width, batch_size, length):
 @pytest.mark.parametrize(
     ("mib", "run", "parts"),
     [
-        (1500, (256, 8, 1024), ["batch_size=", "chunk_loss(head)"]),
+        (1500, (256, 8, 1024), ["batch_size=", "chunk_loss(self.head)"]),
         (1500, (1024, 4, 256), ["AdamW8bit", "bf16-true"]),
     ],
 )

@@ -158,7 +158,7 @@ def test_a_transformers_model_is_told_its_own_switch():
 
     module, ids = Language(), torch.ones(8, 32, dtype=torch.long)
     plan, fixes = advice_for(module, ids, advice=True)
-    assert fixes["Checkpointing"].setting == "model.gradient_checkpointing_enable()"
+    assert fixes["Checkpointing"].setting == "self.model.gradient_checkpointing_enable()"
     saving = fit_peak(Language, ids) - fit_peak(lambda: Language(True), ids)
     assert plan.peak_bytes - fixes["Checkpointing"].peak_bytes == pytest.approx(saving, rel=0.02)
     assert not module.model.is_gradient_checkpointing
