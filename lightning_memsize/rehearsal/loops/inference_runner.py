@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_memsize.records.job import LoopSettings
-from lightning_memsize.records.trace import MAIN_PHASES, Block, Free, Section
+from lightning_memsize.records.trace import MAIN_PHASES, Free, Section
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns
 from lightning_memsize.rehearsal.loops.containers import keep_net_effect
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
@@ -47,8 +47,6 @@ class InferenceRunner:
         templates = self._templates_at(epoch)
         self._run_pass(epoch, templates)
         if self._needs_second_pass():
-            left_by_sanity_check = self._stand_ins_for_sanity_check() if is_first_validation else []
-            self._events[start:start] = map(Free, left_by_sanity_check)
             with steps.noting_failure("A second validation"):
                 second_start = steps.mark_boundary()
                 self.tracker.prepare_second_pass()
@@ -56,7 +54,8 @@ class InferenceRunner:
                 # If the start hooks have cleared what the first pass left, both passes are as a real run has them.
                 if self.tracker.started_uncleared:
                     start = second_start
-            self.tracker.left_by_skipped_epochs += left_by_sanity_check
+                elif is_first_validation:
+                    self._add_what_the_sanity_check_leaves(freed_at=start)
         steps.mark_boundary()
         return start
 
@@ -77,14 +76,21 @@ class InferenceRunner:
             return False
         return tracker.is_uncleared() and not tracker.started_uncleared
 
-    def _stand_ins_for_sanity_check(self) -> list[Block]:
-        """Return stand-ins for what the sanity check leaves, on top of which the first epoch trains."""
+    def _add_what_the_sanity_check_leaves(self, freed_at: int) -> None:
+        """Have the first epoch train on top of the sanity check's outputs, until the validation at this position."""
         if self._job.progress.reached == "main loop":
-            return []
-        return self.tracker.stand_ins_for(min(self._job.sanity_batches, max(self._loader_lengths())))
+            return
+        blocks = self.tracker.stand_ins_for(min(self._job.sanity_batches, max(self._loader_lengths())))
+        self.tracker.left_by_skipped_epochs += blocks
+        self._events[freed_at:freed_at] = map(Free, blocks)
 
     def leaves_growth_for_training(self) -> bool:
-        """Return whether validation comes in the middle of an epoch, and what it leaves is still there afterwards."""
+        """Return whether validation comes in the middle of an epoch, and keeps its outputs until the next one starts.
+
+        A leak is left out, since the tracker has put its earlier passes under the epoch's training already.
+        """
+        if self.tracker.started_uncleared:
+            return False
         loop = self._job.loop
         if loop is None or self.tracker.growth is None or not self.tracker.is_uncleared():
             return False
