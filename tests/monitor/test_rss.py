@@ -47,6 +47,13 @@ def spike(mib):
     torch.ones(mib * MIB, dtype=torch.uint8)
 
 
+def slow_spike(mib):
+    """A spike that lasts the 10 ms which the sampler needs, however fast the machine. It drops right from its top."""
+    for part in torch.empty(mib * MIB, dtype=torch.uint8).split(8 * MIB):
+        time.sleep(0.005)
+        part.fill_(1)
+
+
 def samplers():
     return [thread for thread in threading.enumerate() if thread.name == "lightning-memsize-rss"]
 
@@ -83,9 +90,9 @@ def test_the_kernels_mark_stays_what_it_was_before_anything_was_measured():
 
 
 @linux
-@pytest.mark.parametrize("mib", [40, 128])
-def test_a_phase_below_an_earlier_record_has_its_own_peak(earlier_record, mib):
-    assert rise_mib(PeakLogger(device="cpu"), lambda: spike(mib)) == pytest.approx(mib, abs=3)
+@pytest.mark.parametrize(("make_spike", "mib"), [(slow_spike, 40), (spike, 128)])
+def test_a_phase_below_an_earlier_record_has_its_own_peak(earlier_record, make_spike, mib):
+    assert rise_mib(PeakLogger(device="cpu"), lambda: make_spike(mib)) == pytest.approx(mib, abs=3)
 
 
 @linux
