@@ -18,6 +18,7 @@ def test_under_ddp_each_rank_recovers_alone(tmp_path):
             assert result["raised"] >= 5 and not any("differ" in text for text in result["warned"]), name
 
 
+@pytest.mark.slow
 def test_a_spare_micro_batch_that_fails_adds_nothing_to_the_gradient(tmp_path):
     first, second = launch(tmp_path, [SCRIPT, "spare"])
     assert first["sizes"][:3] == [4, 4, 4]

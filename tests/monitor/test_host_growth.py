@@ -87,6 +87,7 @@ def test_a_cache_that_fills_once_or_in_each_epoch_and_has_room_is_no_alarm(worke
     assert warnings_of(Cached(100), "320MiB", workers=workers, max_epochs=5) == []
 
 
+@pytest.mark.slow
 def test_a_little_in_each_epoch_adds_up():
     figures = []
 
@@ -98,6 +99,7 @@ def test_a_little_in_each_epoch_adds_up():
     assert "the main process" in warning and 100 < steps_left(warning) < 400
 
 
+@pytest.mark.slow
 def test_a_slurm_jobs_limit_counts(monkeypatch):
     gc.collect()  # Planning would, and so make room out of an earlier test's cache.
     monkeypatch.setenv("SLURM_MEM_PER_NODE", str(read_host_use().total_bytes // MIB + 300))
@@ -116,6 +118,7 @@ def test_slurms_ways_to_give_a_limit(monkeypatch, variables, limit_mib):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_error_of_a_killed_worker_names_the_growth():
     with pytest.raises(RuntimeError, match="DataLoader worker") as raised:
         warnings_of(Cached(250, dies_at=8 * 120), "300MiB", workers=2)

@@ -32,6 +32,7 @@ def test_a_leak_comes_first_in_the_error_and_the_report(action):
 
 
 @pytest.mark.cuda(mib=700)
+@pytest.mark.slow
 def test_a_leak_comes_first_in_the_account_of_the_failure(caplog):
     run = Run(Leaks(), samples(100, 1024), options={"max_epochs": 10})
     with pytest.warns(MemSizeWarning, match="^Memory leak"), pytest.raises(torch.OutOfMemoryError) as caught:
@@ -39,12 +40,14 @@ def test_a_leak_comes_first_in_the_account_of_the_failure(caplog):
     assert account_of(caught.value, caplog).splitlines()[1].startswith("  Cause: Memory leak: self.kept")
 
 
+@pytest.mark.slow
 def test_a_hook_that_holds_the_peak_is_named():
     message, _ = refusal(CASES["copy_at_the_end_of_training"][0](), budget="100MiB")
     assert "on_train_end" in message.partition(". ")[0]
 
 
 @pytest.mark.cuda(mib=2000)
+@pytest.mark.slow
 def test_other_processes_are_named_with_their_size():
     torch.cuda.init()
     occupy(1000 << 20)
