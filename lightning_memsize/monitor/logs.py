@@ -12,6 +12,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize.monitor.files import FOLDER, write_files
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.wandb_rows import joining_next_row
 from lightning_memsize.monitor.window import Window
@@ -20,7 +21,6 @@ from lightning_memsize.report.picture import pixels_of
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import MIB
 
-_FOLDER = "memsize"
 _REPORT_KEY = "memsize/report"
 _PICTURE_KEY = "memsize/timeline"
 _BUDGET_KEY = "memsize/budget_mib"
@@ -121,16 +121,13 @@ def folder_beside_logs(trainer: Trainer) -> str | None:
     """
     for logger in trainer.loggers:
         if isinstance(log_dir := logger.log_dir, str | os.PathLike):
-            return posixpath.join(os.fspath(log_dir), _FOLDER)
+            return posixpath.join(os.fspath(log_dir), FOLDER)
     return None
 
 
 def _write_plan(trainer: Trainer, estimate: Estimate) -> None:
     if (folder := folder_beside_logs(trainer)) is not None:
-        filesystem = get_filesystem(folder)
-        filesystem.makedirs(folder, exist_ok=True)
-        text = json.dumps(estimate.to_dict())
-        filesystem.pipe_file(posixpath.join(folder, f"plan-{estimate.stage}.json"), text.encode())
+        write_files(folder, {f"plan-{estimate.stage}.json": json.dumps(estimate.to_dict()).encode()})
 
 
 def metrics_of(window: Window, estimate: Estimate | None, error_pct: float | None) -> dict[str, float]:
@@ -182,7 +179,7 @@ def _write_chart_layout(logger: Any) -> None:
 
     TensorBoard keeps one layout for each run. So this layout goes into a run of its own, and leaves the user's alone.
     """
-    folder = os.path.join(logger.log_dir, _FOLDER)
+    folder = os.path.join(logger.log_dir, FOLDER)
     if get_filesystem(folder).exists(folder):
         return
     charts = {"All phases, with the budget": ["Multiline", ["memsize/(peak|predicted)_mib/", _BUDGET_KEY]]}

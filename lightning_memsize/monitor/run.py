@@ -20,6 +20,7 @@ from lightning_memsize.monitor.diagnosis.leaks import LeakWatch
 from lightning_memsize.monitor.diagnosis.leftovers import leftover_warnings
 from lightning_memsize.monitor.diagnosis.misprediction import Comparison, compare_peaks, misprediction_warning
 from lightning_memsize.monitor.diagnosis.oom import OomContext, explain_oom
+from lightning_memsize.monitor.files import FOLDER
 from lightning_memsize.monitor.guard import MEASURING, Guard, warn
 from lightning_memsize.monitor.logs import LogWriter, folder_beside_logs
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
@@ -277,7 +278,7 @@ class Monitor:
             elif self._exchange is not None:
                 parent = self._exchange.shared_folder()
             if parent is None:
-                parent = posixpath.join(trainer.default_root_dir, "memsize")
+                parent = posixpath.join(trainer.default_root_dir, FOLDER)
             folder = posixpath.join(parent, f"oom-step{trainer.global_step}-rank{trainer.global_rank}")
             write_evidence(folder, account, error, trainer, self._phases.batch_shapes)
         except Exception as failure:

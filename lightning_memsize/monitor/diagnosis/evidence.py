@@ -1,18 +1,17 @@
 """The folder that an out-of-memory error leaves: the account, the largest tensors, the batch, and a snapshot."""
 
-import posixpath
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.origins import Origin, origin_of
 from lightning_memsize._compat.torch_cuda import allocator_snapshot
 from lightning_memsize.memory.analysis.snapshot import Snapshot, as_file, event, frame
 from lightning_memsize.monitor.census import Census, named_attributes
+from lightning_memsize.monitor.files import write_files
 from lightning_memsize.units import format_bytes
 
 _MOST_LISTED = 40
@@ -44,11 +43,7 @@ def write_evidence(
         files["snapshot.pickle"] = as_file(snapshot)
     files["tensors.txt"] = _table_of(list(owned.values())).encode()
     files["batch.txt"] = "".join(f"{list(shape)}\n" for shape in shapes).encode()
-
-    filesystem = get_filesystem(folder)
-    filesystem.makedirs(folder, exist_ok=True)
-    for name, contents in files.items():
-        filesystem.pipe_file(posixpath.join(folder, name), contents)
+    write_files(folder, files)
 
 
 def _owned_storages(error: BaseException, trainer: Trainer) -> dict[int, _Owned]:

@@ -20,8 +20,8 @@ def is_too_large(chooser: Chooser, loads: Loads) -> bool:
 def warning_for(role: str, batch: Any, chooser: Chooser, estimate: Estimate) -> str | None:
     """Return the warning for a batch that `is_too_large`, or None if a rehearsal of it shows that it fits after all."""
     loads = chooser.loads_of(batch, exactly=True)
-    required_bytes = required_at(estimate, chooser.plan.resident_bytes + loads.total)
-    if not is_too_large(chooser, loads) or required_bytes <= estimate.budget_bytes:
+    required_bytes = required_if_oversized(chooser, loads.total, estimate)
+    if required_bytes is None or not is_too_large(chooser, loads):
         return None
     assert chooser.plan.planned is not None
     shape = _shape_to_name(batch, loads, chooser.plan.planned)

@@ -115,12 +115,7 @@ class CounterRef(NamedTuple):
 
 def counters_in(owners: Iterable[Any]) -> dict[CounterRef, int]:
     """Return the value of each attribute of these owners that is a plain int."""
-    counters = {}
-    for owner_index, owner in enumerate(owners):
-        for attribute, value in vars(owner).items():
-            if type(value) is int:
-                counters[CounterRef(owner_index, attribute)] = value
-    return counters
+    return {counter: value for counter, value in settings_in(owners).items() if type(value) is int}
 
 
 def settings_in(owners: Iterable[Any]) -> dict[CounterRef, float]:
