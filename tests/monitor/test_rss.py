@@ -2,6 +2,7 @@
 
 import gc
 import json
+import mmap
 import multiprocessing
 import subprocess
 import sys
@@ -43,13 +44,18 @@ print(json.dumps(readings))
 """
 
 
+def fresh_pages(mib):
+    """A tensor in pages of its own. malloc may serve any size from a hole in the heap that is resident already."""
+    return torch.frombuffer(mmap.mmap(-1, mib * MIB, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+
 def spike(mib):
-    torch.ones(mib * MIB, dtype=torch.uint8)
+    fresh_pages(mib).fill_(1)
 
 
 def slow_spike(mib):
     """A spike that lasts the 10 ms which the sampler needs, however fast the machine. It drops right from its top."""
-    for part in torch.empty(mib * MIB, dtype=torch.uint8).split(8 * MIB):
+    for part in fresh_pages(mib).split(8 * MIB):
         time.sleep(0.005)
         part.fill_(1)
 
@@ -126,7 +132,7 @@ def test_spikes_in_an_unrecorded_batch_and_in_a_hook_are_found_below_an_earlier_
 
 def test_without_proc_the_size_comes_from_psutil(earlier_record, monkeypatch):
     def hold():
-        held = torch.ones(200 * MIB, dtype=torch.uint8)
+        held = fresh_pages(200).fill_(1)
         time.sleep(0.1)
         del held
 
