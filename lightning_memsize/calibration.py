@@ -52,6 +52,18 @@ USABLE_HOST_SHARE = 0.8
 Evidence: a judgement. The rest is for what no estimate sees, such as each worker's copy of Python objects. Check: none.
 """
 
+DOMINANT_GROWTH_SHARE = 0.5
+"""Growth that is this share of the peak is named as the cause, even if the run would not fit without it either.
+
+Evidence: a judgement. Check: none.
+"""
+
+NOTABLE_CAUSE_SHARE = 0.05
+"""Less than this share of the peak or the GPU is never named as the cause, though it may tip a close verdict.
+
+Evidence: a judgement. Check: none.
+"""
+
 # Fragmentation. All of these are checked by the 200 seeds of `verdicts`.
 
 CLOSE_VERDICT_RATIO = 1.25
@@ -91,6 +103,18 @@ CHANCE_OF_A_LARGER_BATCH = 0.1
 """The chance, by Chernoff's bound, that any batch of concatenated samples in a whole run is larger than planned.
 
 Evidence: a judgement. The bound is loose, so the true chance is several times lower. Check: none.
+"""
+
+CHANCE_OF_A_LARGER_SAMPLE = 0.01
+"""The chance, by a log-normal tail fitted to the samples that were read, that any other is larger than planned.
+
+Evidence: a judgement. The fit has errors of its own, so the true chance is higher. Check: `tails`.
+"""
+
+FEWEST_SAMPLES_AT_A_CAP = 3
+"""Sizes are taken to be truncated if at least so many samples have the largest, and fewer have the next.
+
+Evidence: a judgement. Check: none.
 """
 
 SORTED_DATA_CORRELATION = 0.3

@@ -20,7 +20,7 @@ from lightning_memsize._compat.patching import Silent
 from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
 from lightning_memsize.gpus import GPU
 from lightning_memsize.inputs.arguments import check_counts, check_flags, check_seconds, parse_choice, positive_integer
-from lightning_memsize.inputs.data.scan import ScanLimits
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.monitor.guard import Guard, warn
 from lightning_memsize.monitor.phases import SANITY_CHECK
@@ -71,8 +71,9 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         advice: Work out what would save memory even when the run fits.
         layers: Add a per-layer table of this depth to the report.
         formulas: Add the rules of thumb to the report.
-        scan_items: The most samples to read from each dataset in search of the largest. With 0, no loader is
-            touched and the estimate waits for the first real batch.
+        scan_items: The most samples to read from each dataset in search of the largest. By default, all are read if
+            their shapes could differ and the time will do. With 0, no loader is touched and the estimate waits for the
+            first real batch.
         scan_seconds: The most time to spend on that, for each dataset.
         time_limit: The most seconds to spend on all planning of a run, or None. The run then starts with what is known.
         max_batch_size: With "scale" or "maximize", the most samples that a step of the main loop gets at once.
@@ -90,14 +91,16 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         advice: bool = False,
         layers: int = 0,
         formulas: bool = False,
-        scan_items: int = ScanLimits.items,
+        scan_items: int | None = ScanLimits.items,
         scan_seconds: float = ScanLimits.seconds,
         time_limit: float | None = 300.0,
         max_batch_size: int | None = None,
         reset_peaks: bool = True,
     ) -> None:
         check_flags(verbose=verbose, advice=advice, formulas=formulas, reset_peaks=reset_peaks)
-        check_counts(layers=layers, scan_items=scan_items)
+        check_counts(layers=layers)
+        if scan_items is not None:
+            check_counts(scan_items=scan_items)
         check_seconds(scan_seconds=scan_seconds)
         if time_limit is not None:
             check_seconds(time_limit=time_limit)
@@ -135,7 +138,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             device=device,
             example_batch=example_batch,
             advice=advice,
-            scan=ScanLimits(int(scan_items), float(scan_seconds)),
+            scan=ScanLimits(None if scan_items is None else int(scan_items), float(scan_seconds)),
             time_limit=time_limit,
             max_batch_size=_parse_max_batch_size(max_batch_size),
         )
@@ -268,7 +271,10 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._forget_module()
-        oversized_batch_bytes = None if self._preflight is _IDLE else self._preflight.oversized_batch_bytes()
+        oversized_batch_bytes = None
+        if self._preflight is not _IDLE:
+            with suppress(Exception):
+                oversized_batch_bytes = self._preflight.oversized_batch_bytes()
         # Even where warnings are errors, the user's exception is the one that must come out.
         with suppress(MemSizeWarning):
             self._monitor.fail(exception, oversized_batch_bytes)

@@ -12,12 +12,15 @@ from typing import NamedTuple
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.memory.analysis.snapshot import Snapshot, save_snapshot
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.limits import limits_of
+from lightning_memsize.plan.search.worst_batch import with_rivals_ranked, with_tails
+from lightning_memsize.plan.trainer.later_test import with_later_test
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
 from lightning_memsize.report.gpu_table import show_comparison
@@ -54,17 +57,19 @@ def row_of(workload: Workload, options: Options) -> Row:
     """Make the estimate for the workload's device, with the advice and the limits that the options ask for."""
     device_name = workload.job.target.name
     with progress(f"Tracing a step for {device_name}"):
+        workload = with_tails(with_rivals_ranked(workload))
         job = workload.job
         if options.batch_size is not None:
             job = workload.at(options.batch_size)
         result = evaluate(job, replace(workload.options, wants_snapshot=options.snapshot is not None))
-        estimate = assess(result, workload, _when_to_advise(options)).estimate
+        assessed = with_later_test(assess(result, workload, _when_to_advise(options)), ScanLimits())
+        estimate = assessed.estimate
     if not options.table:
-        return Row(estimate, None, result.snapshot)
+        return Row(estimate, None, assessed.snapshot)
     if estimate.fits is None:
-        return Row(estimate, Limits(), result.snapshot)
+        return Row(estimate, Limits(), assessed.snapshot)
     with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
-        return Row(estimate, limits_of(workload, result), result.snapshot)
+        return Row(estimate, limits_of(workload, result), assessed.snapshot)
 
 
 def _when_to_advise(options: Options) -> AdviceMode:

@@ -37,6 +37,7 @@ def job_of(trainer: Any, target: Target, budget: Budget | None) -> Job:
         precision=str(trainer.precision),
         precision_plugin=trainer.precision_plugin,
         parallelism=parallelism_of(trainer.strategy, trainer.world_size),
+        ranks=Ranks(trainer.global_rank, trainer.local_rank, trainer.node_rank),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         loop=loop_settings_of(trainer),
         progress=RunProgress("set-up"),
@@ -65,7 +66,6 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
         keeps_predictions=_keeps_predictions(trainer),
         saves=_checkpoint_contents(trainer),
         may_stop_early=_may_stop_early(trainer),
-        ranks=Ranks(trainer.global_rank, trainer.local_rank, trainer.node_rank),
     )
 
 

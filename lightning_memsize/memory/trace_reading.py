@@ -16,6 +16,9 @@ from lightning_memsize.records.trace import (
     Trace,
 )
 
+HIGHER_PEAK_RATIO = 1.002
+"""One run counts as needing more than another only above this many times its peak, so not for a few more scalars."""
+
 TRAINING = "training"
 """The name of the section that a trace starts in, for which it has no Section event."""
 

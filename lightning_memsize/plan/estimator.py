@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from typing_extensions import Self
 
-from lightning_memsize.calibration import COMPILED_EXCESS
+from lightning_memsize.calibration import COMPILED_EXCESS, NOTABLE_CAUSE_SHARE
 from lightning_memsize.inputs.devices import resolve_budget
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.memory.analysis.ceilings import Ceiling, room_to_grow
@@ -16,11 +16,12 @@ from lightning_memsize.memory.analysis.host import HostNeeds, host_needs, shorta
 from lightning_memsize.memory.analysis.layers import layers_of
 from lightning_memsize.memory.analysis.snapshot import Snapshot, predicted_snapshot
 from lightning_memsize.memory.parallel import distribute
+from lightning_memsize.memory.trace_reading import HIGHER_PEAK_RATIO, peak_bytes_of
 from lightning_memsize.plan.main_cause import main_cause_of
 from lightning_memsize.records.edits import CompileModules
 from lightning_memsize.records.figures import COMPILE
-from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Growth, LatePeak, Note, Omission, TriedFix
+from lightning_memsize.records.job import Job, Ranks
+from lightning_memsize.records.notes import Failure, Growth, LatePeak, Missing, Note, Omission, TriedFix
 from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Trace
@@ -33,8 +34,8 @@ from lightning_memsize.units import GIB, format_bytes
 
 # A run on a named GPU, whose host is not known, gets a note on its host memory if that is more than this.
 _NOTABLE_HOST_BYTES = 8 * GIB
-# Compiling changes none of these categories of `Estimate.breakdown`.
-_UNCHANGED_BY_COMPILING = ("parameters", "buffers", "optimizer_state")
+# The kind that an omission takes when what it leaves out might not fit.
+_KINDS_IF_RISKY: dict[str, Missing] = {"hook_stopped": "hook_untraced", "tail": "tail_uncounted"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluatio
     The verdict is provisional, so that a search can go by it. `with_final_verdict` gives the one to show to a user.
     """
     job = _with_precision_as_run(job)
-    trace = rehearse(job, options)
+    trace = _trace_of_worst_rank(job, options)
 
     failure = trace.failure
     may_leave_out_validation = job.validation_fallback is not None
@@ -112,6 +113,22 @@ def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluatio
     if trace.is_compiled and not eager.failed:
         return _with_compiling_followed(eager, trace, options)
     return eager
+
+
+def _trace_of_worst_rank(job: Job, options: RehearsalOptions) -> Trace:
+    """Rehearse the job. If it stands for all ranks and its code asks for the rank, the highest peak of any counts."""
+    worst = rehearse(job, options)
+    if job.ranks is not None or worst.failure is not None:
+        return worst
+    for rank in sorted(worst.other_ranks):
+        trace = rehearse(replace(job, ranks=Ranks(rank, rank)), options)
+        if trace.failure is not None:
+            worst.note(Omission("later_untraced", f"Rank {rank}", trace.failure.detail or "there was no time for it"))
+            break
+        if peak_bytes_of(trace) > peak_bytes_of(worst) * HIGHER_PEAK_RATIO:
+            trace.notes.insert(0, LatePeak("rank", rank))
+            worst = trace
+    return worst
 
 
 def _with_precision_as_run(job: Job) -> Job:
@@ -146,8 +163,12 @@ def _with_compiling_followed(eager: Evaluation, eager_trace: Trace, options: Reh
 
 def _could_compiling_make_it_fit(eager: Estimate) -> bool:
     """Return whether an eager estimate is no "fits", although the memory that compiling cannot lower does fit."""
-    unchanged_bytes = sum(eager.breakdown.get(category, 0) for category in _UNCHANGED_BY_COMPILING)
-    return not eager.fits and unchanged_bytes <= eager.budget_bytes
+    return not eager.fits and state_bytes_in(eager.breakdown) <= eager.budget_bytes
+
+
+def state_bytes_in(breakdown: dict[str, int]) -> int:
+    """Return the part of a peak that neither compiling nor another batch changes."""
+    return sum(breakdown.get(category, 0) for category in ("parameters", "buffers", "optimizer_state"))
 
 
 # From a trace to its estimate.
@@ -186,7 +207,7 @@ def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT
 def _footprint_of(job: Job, single_trace: Trace, trace: Trace, host: HostNeeds) -> Footprint:
     """Return the memory of the whole run. `trace` is `single_trace` with the strategy applied."""
     late_peaks = [note for note in single_trace.notes if isinstance(note, LatePeak)]
-    peaks_by_chance = any(late_peak.cause in ("random_choice", "values") for late_peak in late_peaks)
+    peaks_by_chance = any(late_peak.cause in ("random_choice", "branch", "values") for late_peak in late_peaks)
     schedule = job.schedule.as_traced(single_trace.accumulation, single_trace.least_share, by_chance=peaks_by_chance)
     return measure(trace, job.target, job.parallelism.world_size, schedule, host.terms)
 
@@ -278,8 +299,11 @@ def _notes_on_the_run(job: Job, trace: Trace, footprint: Footprint, host: HostNe
     notes: list[Note] = [*shortages(host, job), *_endless_growth(trace, spare_bytes)]
     if job.validation_fallback is not None and not job.validation_batches:
         notes.append(job.validation_fallback)
-    notes += job.notes
-    notes += [_escalated_if_risky(note, spare_bytes) for note in trace.notes]
+    notes += [
+        _escalated_if_risky(note, footprint, spare_bytes)
+        for note in (*job.notes, *trace.notes)
+        if not _is_slight_growth(note, footprint)
+    ]
     if trace.paged_bytes:
         notes.append(paged(trace.paged_bytes))
     notes += footprint.notes
@@ -287,6 +311,13 @@ def _notes_on_the_run(job: Job, trace: Trace, footprint: Footprint, host: HostNe
     if _is_host_memory_notable(host, job.target):
         notes.append(on_the_host(host.terms))
     return notes
+
+
+def _is_slight_growth(note: Note, footprint: Footprint) -> bool:
+    """Return whether a note is on outputs that are counted in full, and are too small to be worth removing."""
+    if not isinstance(note, Growth) or note.is_leak or note.uncounted or not note.batches:
+        return False
+    return (note.device_bytes + note.host_bytes) * note.batches < NOTABLE_CAUSE_SHARE * footprint.peak_bytes
 
 
 def _endless_growth(trace: Trace, spare_bytes: int) -> list[Omission]:
@@ -299,13 +330,22 @@ def _endless_growth(trace: Trace, spare_bytes: int) -> list[Omission]:
     return omissions
 
 
-def _escalated_if_risky(note: Note, spare_bytes: int) -> Note:
-    """Return the note, or one on missing memory if it is about a hook whose untraced rest might not fit.
+def _escalated_if_risky(note: Note, footprint: Footprint, spare_bytes: int) -> Note:
+    """Return the note, or one on missing memory if what it leaves out might not fit.
 
-    A hook that stopped on collected outputs is a mere possibility only while there is room for the rest of the hook.
+    The rest of a hook that stopped, or a sample that was not read, is a mere possibility only while there is room.
     """
-    if isinstance(note, Omission) and note.kind == "hook_stopped" and _could_use_up(note.risk_bytes, spare_bytes):
-        return replace(note, kind="hook_untraced")
+    if not isinstance(note, Omission) or note.kind not in _KINDS_IF_RISKY:
+        return note
+    risk_bytes = note.risk_bytes
+    if note.risk_share:
+        loop_bytes = footprint.phases.get("validation", 0) if note.in_validation else footprint.peak_bytes
+        more_bytes = note.risk_share * (loop_bytes - state_bytes_in(footprint.breakdown))
+        # The allocator's gaps grow with the tensors.
+        gaps_ratio = max(footprint.reserved_bytes / footprint.peak_bytes, 1)
+        risk_bytes += int(gaps_ratio * (loop_bytes + more_bytes - footprint.peak_bytes))
+    if _could_use_up(risk_bytes, spare_bytes):
+        return replace(note, kind=_KINDS_IF_RISKY[note.kind])
     return note
 
 

@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 
-from lightning_memsize.calibration import NCCL_BYTES
+from lightning_memsize.calibration import DOMINANT_GROWTH_SHARE, NCCL_BYTES, NOTABLE_CAUSE_SHARE
 from lightning_memsize.memory.analysis.footprint import context_bytes
 from lightning_memsize.records.figures import Figures
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Growth, LatePeak, Note
 from lightning_memsize.report.messages import held_by_others
 from lightning_memsize.report.sentences import as_main_cause
-
-# Growth that is this share of the peak is to blame even if the run would not fit without it either.
-_DOMINANT_SHARE = 0.5
-# Less than this share of the peak or the GPU is never named, though it may tip a close verdict.
-_NOTABLE_SHARE = 0.05
 
 
 def main_cause_of(estimate: Figures, notes: Sequence[Note], job: Job) -> str:
@@ -25,7 +20,7 @@ def main_cause_of(estimate: Figures, notes: Sequence[Note], job: Job) -> str:
     growths = [note for note in notes if isinstance(note, Growth)]
     if largest := max(growths, key=_grown_bytes, default=None):
         share = _grown_bytes(largest) / estimate.peak_bytes
-        if share >= _DOMINANT_SHARE or (share >= _NOTABLE_SHARE and _grown_bytes(largest) >= lacking_bytes):
+        if share >= DOMINANT_GROWTH_SHARE or (share >= NOTABLE_CAUSE_SHARE and _grown_bytes(largest) >= lacking_bytes):
             return as_main_cause(largest)
     for note in notes:
         if isinstance(note, LatePeak) and note.cause in ("hook", "growing_model"):
@@ -45,6 +40,6 @@ def _other_processes(lacking_bytes: int, estimate: Figures, job: Job) -> str:
     # The driver gives only the sum, in which this process's context and NCCL's buffers have to be assumed.
     beyond_context_bytes = target.outside_bytes - context_bytes(target.gpu)
     others_bytes = beyond_context_bytes - (NCCL_BYTES if target.has_nccl else 0)
-    if beyond_context_bytes < lacking_bytes or others_bytes < _NOTABLE_SHARE * target.total_bytes:
+    if beyond_context_bytes < lacking_bytes or others_bytes < NOTABLE_CAUSE_SHARE * target.total_bytes:
         return ""
     return held_by_others(target.outside_bytes, has_ranks=job.parallelism.world_size > 1)

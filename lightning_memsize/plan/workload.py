@@ -15,7 +15,7 @@ from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_
 from lightning_memsize.inputs.data.loaders import BatchSource, Loaders, StreamError, batch_source_of, loaders_of
 from lightning_memsize.inputs.data.reading import Unreadable, reading_data
 from lightning_memsize.inputs.data.reloading import is_reloaded, with_later_epochs
-from lightning_memsize.inputs.data.scan import ScanLimits
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.trainer_settings import job_of
 from lightning_memsize.isolation import seal
 from lightning_memsize.records.batch_recipes import Resized
@@ -43,7 +43,7 @@ class Workload:
     validation: BatchSource | None = None
     """The source of the batches for the validation inside `fit`, or None if there is none or they were not read."""
     loaders: dict[str, Loaders] = dataclasses.field(default_factory=dict)
-    """The loaders that were read, by role."""
+    """The loaders that were read and can still be resized, by role."""
     options: RehearsalOptions = DEFAULT_OPTIONS
     """How each job of this workload is to be rehearsed."""
 
@@ -51,6 +51,26 @@ class Workload:
     def batch_size(self) -> int | None:
         """The main loop's batch size as it was requested, if that is known."""
         return None if self.main is None else self.main.size
+
+    @property
+    def batch_sources(self) -> dict[str, BatchSource]:
+        """The source of batches of each role that has one."""
+        sources = {self.job.stage: self.main, VALIDATION: self.validation}
+        return {role: source for role, source in sources.items() if source is not None}
+
+    def with_source(self, role: str, source: BatchSource) -> Workload:
+        """Return the same run with one role's batches from this source."""
+        if role == VALIDATION:
+            return dataclasses.replace(self, validation=source).replace(validation_batches=source.batches())
+        return dataclasses.replace(self, main=source).replace(batches=source.batches(), batch_size=source.size)
+
+    def loop_alone(self, role: str) -> Workload:
+        """Return a workload that has only this role's loop. The validation of a fit becomes a run of `validate`."""
+        alone = dataclasses.replace(self, validation=None).replace(validation_batches=(), validation_fallback=None)
+        if role != VALIDATION:
+            return alone
+        progress = self.job.progress._replace(batch_is_transferred=False)
+        return alone.replace(stage="validate", progress=progress).with_source("validate", self.batch_sources[role])
 
     def replace(self, **fields: Any) -> Workload:
         """Return the same data with other values in these fields of the job."""
@@ -114,7 +134,7 @@ def workload_of(
         main = reader.read(job.stage, scan)
     elif resizing:
         # The example gives the shapes, so the loader is read only for its batch size and its length.
-        main = _source_like(example_batch, reader.read(job.stage, ScanLimits(min(scan.items, 1))))
+        main = _source_like(example_batch, reader.read(job.stage, ScanLimits(0 if scan.items == 0 else 1)))
     else:
         main = _source_like(example_batch, None)
 
@@ -122,7 +142,11 @@ def workload_of(
     if job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped:
         validation = reader.read(VALIDATION, scan)
 
-    job = dataclasses.replace(job, notes=tuple(reader.notes))
+    # An example stands for the main loop's batches, whatever becomes of its loader.
+    followed_loaders = dict(reader.loaders)
+    if example_batch is not None:
+        followed_loaders.pop(job.stage, None)
+    job = dataclasses.replace(job, notes=tuple(reader.notes), loaders=followed_loaders)
     workload = Workload(job, loaders=reader.loaders, options=RehearsalOptions(batch_is_adjustable=resizing))
     return _with_main(_with_validation(workload, validation), main)
 
@@ -182,14 +206,14 @@ def _with_validation(workload: Workload, source: BatchSource | Failure | None) -
         return workload
     if isinstance(source, Failure):
         return workload.replace(validation_fallback=Omission("validation_unread"))
-    return dataclasses.replace(workload, validation=source).replace(validation_batches=source.batches())
+    return workload.with_source(VALIDATION, source)
 
 
 def _with_main(workload: Workload, source: BatchSource | Failure | None) -> Workload:
     """Give the workload its main loop's batches, or the reason why it has none."""
     if not isinstance(source, BatchSource):
         return workload.replace(unread=source)
-    return dataclasses.replace(workload, main=source).replace(batches=source.batches(), batch_size=source.size)
+    return workload.with_source(workload.job.stage, source)
 
 
 def workload_of_job(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS, batch_size: int | None = None) -> Workload:

@@ -6,6 +6,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+LARGER_BATCH = "larger batch"
+"""The key in `overhead` of the room for a batch of concatenated samples that is larger than is likely."""
 COMPILE = "compile"
 """The term of `overhead` by which an eager figure allows for a compiled run."""
 

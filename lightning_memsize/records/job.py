@@ -35,6 +35,8 @@ class LazyBatch:
     """What a pass over the batch's loader is like."""
     size: int | None = None
     """The batch size of the batch's loader, or of the first if it combines several. It is None if not known."""
+    input_bytes: int = 0
+    """About the size of the batch's tensors, or 0 if that is not known."""
 
 
 class Ranks(NamedTuple):
@@ -75,8 +77,6 @@ class LoopSettings:
     """What goes into checkpoints."""
     may_stop_early: bool = False
     """Whether the run may well end before its last epoch, because a callback can stop it or it has no set limit."""
-    ranks: Ranks = field(default_factory=Ranks)
-    """Which of the run's processes this is."""
 
 
 class RunProgress(NamedTuple):
@@ -121,6 +121,8 @@ class Job:
     """The call of the Trainer that is estimated."""
     validation_batches: tuple[Any, ...] = ()
     """One batch for each loader of the validation inside `fit`."""
+    loaders: dict[str, Any] = field(default_factory=dict)
+    """The `Loaders` that the batches are from, by role. The rehearsal shows them to hooks, which may change them."""
     sanity_batches: int = 2
     """The number of validation batches that the sanity check runs before training."""
     validation_fallback: Omission | None = None
@@ -144,6 +146,8 @@ class Job:
     """The user's precision plugin, if any. It applies if it has the job's `precision` and belongs to no strategy."""
     parallelism: Parallelism = field(default_factory=Parallelism)
     """How the run is spread over devices."""
+    ranks: Ranks | None = None
+    """Which of the run's processes this is, or None if the estimate is for all of them."""
     accumulate_grad_batches: int = 1
     """The number of batches whose gradients go into one optimizer step."""
     loop: LoopSettings | None = None

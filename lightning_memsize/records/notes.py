@@ -65,6 +65,7 @@ Missing = Literal[
     "loader_unreached",
     "optimizer_idle",
     "hook_skipped",
+    "tail_uncounted",
 ]
 """The kinds of omission with which memory is known to be missing from the figures, so that they cannot say "fits"."""
 Uncounted = Literal[
@@ -78,6 +79,8 @@ Uncounted = Literal[
     "hook_on_host",
     "later_stopped",
     "reloaded",
+    "tail",
+    "placeholder_decides",
     "ddp_hook_copies",
     "unknown_op",
     "library_workspace",
@@ -98,6 +101,10 @@ class Omission:
     """The second value in the kind's sentence, such as an error. For "host_short" it is the host's largest term."""
     risk_bytes: int = 0
     """What a hook that stopped in the rehearsal may well take, or 0 if nothing is known of that."""
+    risk_share: float = 0.0
+    """What else may well be missing, as a share of the memory that depends on the batch."""
+    in_validation: bool = False
+    """Whether that share is of the validation inside `fit`."""
 
     @property
     def is_unmodelled(self) -> bool:
@@ -141,18 +148,20 @@ class LatePeak:
         "step",  # The code does something else at a later step.
         "unfreezing",  # More weights are trained from some epoch on.
         "accumulation",  # Gradient accumulation starts at some epoch.
-        "loader",  # The loader is built again, with larger batches.
+        "loader",  # The loader has larger batches, as it is built again or changed by a hook.
         "random_choice",  # The step makes a random choice.
+        "branch",  # The step branches on a value that depends on the weights.
         "values",  # Sizes depend on the values in a batch.
+        "rank",  # Another rank than the first needs the most.
         "end",  # The peak is at the end of an epoch.
         "hook",  # The peak is in the hook that saves a checkpoint or ends the run.
         "growing_model",  # The model gets more weights again and again.
     ]
     """The reason why the peak comes later."""
     number: int = 0
-    """The step for the causes "step" and "growing_model", or else the epoch for those that have one."""
+    """The step for the causes "step" and "growing_model", the rank for "rank", or else the epoch, if any."""
     subject: str = ""
-    """The module that is unfrozen, the ``file:line`` of the random choice, the loop that ends, or the hook."""
+    """The module that is unfrozen, the ``file:line`` of the choice or branch, the loop that ends, or the hook."""
 
 
 @dataclass(frozen=True)
@@ -160,10 +169,18 @@ class Compiled:
     """A note that the figures are those of what `torch.compile` makes of the step."""
 
 
+@dataclass(frozen=True)
+class LaterTest:
+    """A note that the test which may follow a fit will not fit, or could not be estimated."""
+
+    shortfall: str = ""
+    """What the test needs and has, as the end of a sentence. It is empty if there is no estimate."""
+
+
 PREDICTIONS = "predict()"
 """The `Growth.holder` of what `Trainer.predict` returns."""
 
-Note = str | Failure | Omission | Growth | LatePeak | Compiled
+Note = str | Failure | Omission | Growth | LatePeak | Compiled | LaterTest
 """Anything that becomes one of an estimate's notes. Plain text is for an assumption, which only the report reads."""
 
 FixKind = Literal[

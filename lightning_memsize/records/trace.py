@@ -297,6 +297,8 @@ class Trace:
     """The addresses of the real tensors on the GPU that the step uses but the module does not own, such as a global."""
     early_weights: frozenset[str] = frozenset()
     """The names of the weights that exist whole before the strategy is set up. They are listed only for DeepSpeed."""
+    other_ranks: set[int] = field(default_factory=set)
+    """The ranks on which the step may differ from this trace, since its code has asked for the rank."""
     meta_weights: bool = False
     """Whether any weight of the user's module is on the meta device."""
 

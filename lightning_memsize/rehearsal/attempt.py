@@ -20,7 +20,7 @@ from lightning_memsize.isolation.state import CutOff, Escape, Untraceable, flags
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.isolation.watchdog import Watchdog
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Failure, Omission
+from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following_compile, fresh_compiler, noting_compile
 from lightning_memsize.rehearsal.fake_gpu import Properties, fake_cuda, idle_accelerator
@@ -33,6 +33,7 @@ from lightning_memsize.rehearsal.loops.step_runner import StepRunner
 from lightning_memsize.rehearsal.options import AttemptOptions, AttemptResult
 from lightning_memsize.rehearsal.ranks.rank import Rank, single_rank
 from lightning_memsize.rehearsal.threads import threads_inline
+from lightning_memsize.rehearsal.tracing.branches import Branches
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.device_mode import DeviceMode
 from lightning_memsize.rehearsal.tracing.dynamic import pointer_reading_kernels
@@ -58,6 +59,7 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     watchdog = Watchdog()
     device = torch.device("cuda", job.gpu_index) if job.target.gpu else torch.device("cpu")
     context = TraceContext(job.target, device, trace.note, thresholds_pass=attempt_options.thresholds_pass)
+    context.branches = Branches(takes_the_other=attempt_options.takes_other_branches)
     inspector = attempt_options.inspector
     planner = None
     with _prepared_process(job, compiles=attempt_options.compiles):
@@ -75,6 +77,7 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
         except BaseException as error:
             in_validation = planner is not None and planner.has_trained
             result = attempt_result_of(trace, context, error, in_validation=in_validation)
+    result = result._replace(branch_lines=tuple(context.branches.lines))
     if inspector is not None:
         return result._replace(inspected=inspector.result())
     return result
@@ -191,7 +194,7 @@ def attempt_result_of(
     return AttemptResult(trace, misled, context.branched)
 
 
-def _note_on_placeholders(context: TraceContext) -> str | None:
+def _note_on_placeholders(context: TraceContext) -> Note | None:
     """Return the note on what placeholder values have decided, unless that cannot bear on the peak."""
     line = context.guessed_shape_line
     if line is not None:
@@ -201,10 +204,7 @@ def _note_on_placeholders(context: TraceContext) -> str | None:
             f"threshold{experts}, with 5% added, so the measured peak may be lower."
         )
     if context.deciding_line is not None:
-        return (
-            f"The step goes by values at {context.deciding_line or 'some place'} that depend on the weights, and was "
-            "given placeholders. If real ones lead to more work, leave room for it."
-        )
+        return Omission("placeholder_decides", context.deciding_line or "some place")
     return None
 
 

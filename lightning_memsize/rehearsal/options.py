@@ -26,6 +26,8 @@ class AttemptOptions(NamedTuple):
     """How much of the run is traced. The static terms are the weights, the gradients and the optimizer's state."""
     thresholds_pass: bool = True
     """Every element passes a threshold on placeholder values. Otherwise they are compared as they are."""
+    takes_other_branches: bool = False
+    """A single truth value that follows from placeholder values is turned into its opposite."""
     compiles: bool = False
     """`torch.compile` is followed."""
     inspector: Inspector | None = None
@@ -45,6 +47,8 @@ class AttemptResult(NamedTuple):
     """The step took a branch that other placeholders would not, and the other branch might need more memory."""
     inspected: Any = None
     """The result of the attempt's inspector."""
+    branch_lines: tuple[str, ...] = ()
+    """The lines at which `takes_other_branches` changes what the step is told."""
 
 
 class PausedScript(Protocol):

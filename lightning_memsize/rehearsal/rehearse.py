@@ -15,9 +15,9 @@ from lightning_memsize.isolation.device_memory import location_of
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.state import Untraceable, flags
 from lightning_memsize.isolation.time_limit import deadline_at, is_out_of_time
-from lightning_memsize.memory.trace_reading import peak_bytes_of
+from lightning_memsize.memory.trace_reading import HIGHER_PEAK_RATIO, peak_bytes_of
 from lightning_memsize.records.job import Job
-from lightning_memsize.records.notes import Compiled, Failure, Omission, describe
+from lightning_memsize.records.notes import Compiled, Failure, LatePeak, Omission, describe
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.options import (
     DEFAULT_OPTIONS,
@@ -52,7 +52,8 @@ def rehearse_compiled(job: Job, options: RehearsalOptions) -> Trace:
     job = _as_one_rank(job)
     try:
         preload_compiler()
-        trace = _attempt(job, options, _first_attempt(options)._replace(compiles=True)).trace
+        attempt_options = _first_attempt(options)._replace(compiles=True)
+        trace = _heavier_way(job, options, attempt_options, _attempt(job, options, attempt_options))
     except Exception as error:
         return Trace(failure=Failure("machinery", f"{describe(error)}, with torch {torch.__version__}"))
     _describe_module(trace, job)
@@ -72,7 +73,7 @@ def inspect_first_steps(job: Job, options: RehearsalOptions, inspector: Inspecto
     if is_out_of_time():
         return None
     with suppress(Exception):
-        result = _best_attempt(_as_one_rank(job), options, AttemptOptions("first steps", inspector=inspector))
+        result, _ = _best_attempt(_as_one_rank(job), options, AttemptOptions("first steps", inspector=inspector))
         if result.trace.failure is None:
             return result.inspected
     return None
@@ -103,7 +104,8 @@ def _first_attempt(options: RehearsalOptions) -> AttemptOptions:
 
 def _trace_or_static_terms(job: Job, options: RehearsalOptions) -> Trace:
     try:
-        trace = _best_attempt(job, options, _first_attempt(options)).trace
+        best, attempt_options = _best_attempt(job, options, _first_attempt(options))
+        trace = _heavier_way(job, options, attempt_options, best)
     except Exception as error:
         failure = Failure("machinery", describe(error), versions=f"torch {torch.__version__}")
         return _static_trace(job, options, failure)
@@ -112,18 +114,51 @@ def _trace_or_static_terms(job: Job, options: RehearsalOptions) -> Trace:
     return replace(_static_trace(job, options, trace.failure), batch_size=trace.batch_size)
 
 
-def _best_attempt(job: Job, options: RehearsalOptions, attempt_options: AttemptOptions) -> AttemptResult:
-    """Make one attempt, and a second with the other placeholder values if those could change what happens."""
+def _best_attempt(
+    job: Job, options: RehearsalOptions, attempt_options: AttemptOptions
+) -> tuple[AttemptResult, AttemptOptions]:
+    """Make one attempt, and a second with the other placeholder values if those could change what happens.
+
+    Return the better of the two, with its options.
+    """
     first = _attempt(job, options, attempt_options)
     took_a_branch = first.branched and first.trace.failure is None
     if not (first.misled or took_a_branch):
-        return first
-    second = _attempt(job, options, attempt_options._replace(thresholds_pass=False))
+        return first, attempt_options
+    second_options = attempt_options._replace(thresholds_pass=False)
+    second = _attempt(job, options, second_options)
     if second.trace.failure is not None:
-        return first
+        return first, attempt_options
     if first.misled or peak_bytes_of(second.trace) > peak_bytes_of(first.trace):
-        return second
-    return first
+        return second, second_options
+    return first, attempt_options
+
+
+def _heavier_way(job: Job, options: RehearsalOptions, attempt_options: AttemptOptions, first: AttemptResult) -> Trace:
+    """Return an attempt's trace or, if its step branched on placeholders, that of the other way if it needs more.
+
+    A branch gets a note only if it changes the peak, or if the other way could not be followed to its end.
+    """
+    if not first.branch_lines or first.trace.failure is not None:
+        return first.trace
+    line = first.branch_lines[0] or "some place"
+    other = _attempt(job, options, attempt_options._replace(takes_other_branches=True))
+    if (failure := other.trace.failure) is not None:
+        # Where the step itself raises, the branch is a check, and a real run does not go on that way either.
+        is_a_check = failure.kind == "untraceable" and failure.line and not (failure.op or failure.library)
+        if not is_a_check:
+            first.trace.note(Omission("placeholder_decides", line))
+        return first.trace
+
+    lighter, heavier = sorted((first.trace, other.trace), key=peak_bytes_of)
+    if peak_bytes_of(heavier) > peak_bytes_of(lighter) * HIGHER_PEAK_RATIO:
+        heavier.notes.insert(0, LatePeak("branch", subject=line))
+    else:
+        heavier = first.trace
+    # A branch inside another has been taken only one way.
+    if inner_lines := set(first.branch_lines) ^ set(other.branch_lines):
+        heavier.note(Omission("placeholder_decides", min(inner_lines)))
+    return heavier
 
 
 def _static_trace(job: Job, options: RehearsalOptions, failure: Failure) -> Trace:

@@ -113,24 +113,37 @@ def _shortage_clause(required_bytes: float, budget_bytes: int) -> str:
     return f"needs {needs} and has {has}, short by {format_bytes(required_bytes - budget_bytes)}"
 
 
-def worst_batch(seen: int, total: int, worst: Figures, first: Figures, *, summed: bool) -> str:
-    """Return the note that samples vary in shape, with the peaks of the first batch and of the worst.
-
-    `seen` of the `total` samples were read. `summed` says that a batch is as large as its samples together, and is not
-    padded to the largest of them.
-    """
-    worst_case = "the largest batch that the run can expect" if summed else "a batch of the largest"
+def worst_batch(seen: int, total: int, worst: Figures, first: Figures) -> str:
+    """Return the note that samples vary in shape, with the peaks of the first batch and of the worst."""
     return (
         f"Sample shapes vary ({_share_seen(seen, total)} samples seen). The first batch peaks at "
-        f"{format_bytes(first.peak_bytes)}, and this plan is for the worst case, {worst_case}: "
+        f"{format_bytes(first.peak_bytes)}, and this plan is for a batch of the largest: "
         f"{format_bytes(worst.peak_bytes)}."
+    )
+
+
+def summed_from_some(seen: int, total: int) -> str:
+    """Return the note that the largest batch of concatenated samples was extrapolated from some of them."""
+    return (
+        f"Sample shapes vary, and the run's largest batch is extrapolated from {_share_seen(seen, total)} samples. "
+        "Raise scan_seconds to read them all."
     )
 
 
 def partly_seen(seen: int, total: int) -> str:
     """Return the note that the samples which were not read may be larger than those which were."""
     share = _share_seen(seen, total)
-    return f"{share} samples were seen. If others are larger, raise scan_items or pass example_batch."
+    return f"{share} samples were seen. If others are larger, raise scan_seconds or pass example_batch."
+
+
+def unread_samples(role: str, seen: int, total: int | None, growth: float) -> str:
+    """Return the start of a note that the plan is for a sample of `growth` times the largest that was read."""
+    share = f"{seen:,}" if total is None else _share_seen(seen, total)
+    loop = "training" if role == "fit" else _batch_noun(role).removesuffix(" batch")
+    planned = "the largest of them"
+    if round(growth, 2) > 1:
+        planned = f"an extrapolated one of {growth:.2f} times their largest"
+    return f"Only {share} {loop} samples were read, and this plan is for {planned}"
 
 
 def _share_seen(seen: int, total: int) -> str:

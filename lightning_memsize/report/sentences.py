@@ -15,6 +15,7 @@ from lightning_memsize.records.notes import (
     Framework,
     Growth,
     LatePeak,
+    LaterTest,
     Missing,
     Note,
     NothingFits,
@@ -95,6 +96,12 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "hook_on_host": "What {} does with NumPy, Python values or plots is not counted.",
     "later_stopped": "{} stopped in the rehearsal, and is not counted: {}.",
     "reloaded": "The loaders are built again for later epochs, and only the first was read.",
+    "placeholder_decides": (
+        "The step goes by values at {} that depend on the weights, and was given placeholders. If real ones lead to "
+        "more work, leave room for it."
+    ),
+    "tail": "{}. Raise scan_seconds to read them all.",
+    "tail_uncounted": "{}. Another may be {} times their largest, and not fit. Raise scan_seconds to read them all.",
     "unknown_op": "Only the outputs of the op {} are counted: what else its kernel allocates is not known.",
     "library_workspace": "The workspaces of {} are not counted: only that library knows their size.",
     "convolution_workspace": (
@@ -114,6 +121,7 @@ _MISSING = {
     "hook_untraced": f"{{}} is not counted. {_LEAVE_ROOM}",
     "hook_skipped": f"{{}} is not counted. {_LEAVE_ROOM}",
     "later_untraced": f"a later part of the run is not counted. {_LEAVE_ROOM}",
+    "tail_uncounted": "samples that were not read may be larger. Raise scan_seconds",
     "endless_growth": "{} grows for as long as the run lasts. Clear it, or keep less in it",
     "host_short": "the host lacks memory, mostly for {1}",
     "shared_short": "/dev/shm is too small. Lower num_workers or prefetch_factor, or enlarge it",
@@ -131,8 +139,10 @@ _LATE_PEAKS = {
     "step": "The peak comes later, at step {number:,}.",
     "unfreezing": "The peak comes from epoch {number:,}, when {subject} is unfrozen.",
     "accumulation": "The peak comes from epoch {number:,}, when gradients start to accumulate.",
-    "loader": "The peak comes by epoch {number:,}, when the loader has been built again.",
+    "loader": "The peak comes by epoch {number:,}, when the loader has larger batches.",
+    "rank": "The step depends on the rank, and these figures are for rank {number:,}, which needs the most.",
     "random_choice": "The step makes a random choice{at}, and this plan is for the worst.",
+    "branch": "The step branches{at} on a value that depends on the weights. This plan is for the heavier way.",
     "values": "Sizes depend on the values in a batch, and this plan is for the worst that the samples seen make.",
     "hook": "The peak comes in {subject}, whatever the batch size. Move what it builds to the CPU first.",
     "growing_model": "The peak comes after step {number:,}, as the model keeps getting more weights until then.",
@@ -196,6 +206,8 @@ def sentence(note: Note) -> str:
         return _growth_sentence(note)
     if isinstance(note, LatePeak):
         return _late_peak_sentence(note)
+    if isinstance(note, LaterTest):
+        return _later_test_sentence(note)
     if isinstance(note, Compiled):
         return "These figures are for the compiled step. Those for each layer are from the eager one."
     return note
@@ -236,6 +248,15 @@ def _late_peak_sentence(late_peak: LatePeak) -> str:
         number=late_peak.number,
         subject=late_peak.subject or "more of the model",
         at=f" at {late_peak.subject}" if late_peak.subject else "",
+    )
+
+
+def _later_test_sentence(test: LaterTest) -> str:
+    if not test.shortfall:
+        return "The test loader could not be planned ahead. It will be when trainer.test() starts."
+    return (
+        f"trainer.test() will not fit after this run: it {test.shortfall}. Lower the batch size of test_dataloader(), "
+        'or pass action="scale".'
     )
 
 

@@ -39,6 +39,8 @@ class Surprise:
     strength: float
     """From 0 to 1."""
     in_backward: bool
+    is_hidden: bool = True
+    """Whether the code keeps it from a rehearsal. Otherwise it goes by the batch's index, as a user's code would."""
 
 
 class Batch(NamedTuple):
@@ -125,8 +127,9 @@ class Module(pl.LightningModule):
         self.batches, self.passes = lambda: batches, lambda: passes
 
     def on_train_batch_start(self, tokens, index):
-        if not is_rehearsing():
+        if not (self.surprise.is_hidden and is_rehearsing()):
             self.switch(self.surprise.start <= index < self.surprise.end)
+        if not is_rehearsing():
             updates = (index + 1) % self.surprise.run.accumulate == 0
             self.batches().append(Batch(tuple(tokens.shape), True, self.network.is_on, self.taken_bytes, updates))
 

@@ -147,6 +147,26 @@ def test_a_spike_between_two_log_steps_is_logged_once(step):
     assert max(*forward.values(), *logger.series("memsize/peak_mib/backward").values()) < 1
 
 
+@linux
+@pytest.mark.parametrize("first_step", [24, 29])
+def test_a_loss_that_starts_later_is_logged_as_it_is_and_not_as_the_heap_grows(first_step):
+    class SecondLoss(Net):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            if self.global_step >= first_step:
+                # The process grows by far more than the tensors ever hold at once.
+                pinned = []
+                for mib in range(8, 24, 2):
+                    pinned.append(bytearray(b"x") * 2 * MIB)
+                    torch.ones(mib * MIB, dtype=torch.uint8)
+            return loss
+
+    logger = Rows()
+    callback = fit(SecondLoss(), batches(12), max_epochs=3, logger=logger, log_every_n_steps=1)
+    assert max(logger.series("memsize/peak_mib/forward").values()) == pytest.approx(22, rel=0.02)
+    assert max(callback.measured.values()) == pytest.approx(22 * MIB, rel=0.02)
+
+
 def test_unfreezing_is_followed():
     class Thawing(Net):
         def on_train_epoch_start(self):

@@ -554,6 +554,20 @@ def counter_in_a_submodule():
     return Run(module, samples(20), options={"max_epochs": 1})
 
 
+@case("at step 19")
+def counter_in_a_buffer():
+    class Counts(Base):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+        def training_step(self, x, index):
+            self.calls += 1
+            return self(x.repeat(4 if self.calls > 15 else 1, 1)).square().mean()
+
+    return Run(Counts(), samples(20), options={"max_epochs": 1})
+
+
 @case("at step 7")
 def threshold_from_numpy():
     class Window(Base):

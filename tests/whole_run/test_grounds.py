@@ -156,6 +156,39 @@ def test_each_rank_is_rehearsed_as_itself():
     assert int(Path("rank1").read_text()) > 6 * int(Path("rank0").read_text())
 
 
+RANKS = {
+    "global_rank": lambda module: module.global_rank == 1,
+    "is_global_zero": lambda module: not module.trainer.is_global_zero,
+    "get_rank": lambda module: torch.distributed.get_rank() == 2,
+}
+
+
+@pytest.mark.parametrize("name", RANKS)
+def test_an_estimate_for_all_ranks_is_for_the_one_that_needs_most(name):
+    class ByRank(Base):
+        def training_step(self, x, index):
+            return self(x.repeat(8 if RANKS[name](self) else 1, 1)).square().mean()
+
+    [batch] = list(samples(1, 512))
+    result = estimate(ByRank(), batch, strategy="ddp", devices=4)
+    heavy = estimate(Base(), batch.repeat(8, 1), strategy="ddp", devices=4)
+    assert result.peak_bytes == pytest.approx(heavy.peak_bytes, rel=0.01)
+    assert "depends on the rank" in result.notes[0]
+
+
+@pytest.mark.slow
+def test_a_hook_that_saves_can_read_the_hyperparameters():
+    class Saves(Base):
+        def __init__(self, width=16):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["hyper_parameters"].pop("width")
+
+    assert planned(Run(Saves(), samples(2), options={"enable_checkpointing": True})).notes == ()
+
+
 @pytest.mark.cuda(mib=1200)
 def test_an_earlier_trials_garbage_is_not_counted():
     class Trial(Base):
@@ -191,15 +224,54 @@ def test_a_metric_and_a_logged_loss_get_no_note():
     assert planned(Run(Scores(), samples(2))).notes == ()
 
 
-def test_a_branch_on_a_value_gets_a_note_with_its_line():
+@pytest.mark.parametrize("threshold", [-1, 100])
+def test_a_branch_on_a_value_is_planned_for_its_heavier_way(threshold):
     class Branches(Base):
         def training_step(self, x, index):
             loss = self(x).square().mean()
-            return 2 * loss if loss > 1 else loss
+            return loss + self(x.repeat(8, 1)).mean() if loss > threshold else loss
+
+    class Heavy(Base):
+        def training_step(self, x, index):
+            return self(x).square().mean() + self(x.repeat(8, 1)).mean()
 
     line = Branches.training_step.__code__.co_firstlineno + 2
-    [note] = planned(Run(Branches(), samples(2))).notes
+    result = planned(Run(Branches(), samples(2, 512)))
+    [note] = result.notes
     assert f"test_grounds.py:{line} " in note
+    assert result.peak_bytes == pytest.approx(planned(Run(Heavy(), samples(2, 512))).peak_bytes, rel=0.01)
+
+
+def test_a_branch_that_changes_nothing_or_only_checks_gets_no_note():
+    class Branches(Base):
+        best = 0.0
+
+        def training_step(self, x, index):
+            loss = self(x).square().mean()
+            self.best = max(self.best, loss.detach())
+            if loss < 0:
+                raise ValueError("a square is never negative")
+            return loss
+
+    assert planned(Run(Branches(), samples(2))).notes == ()
+
+
+@pytest.mark.slow
+def test_a_branch_inside_another_and_a_number_from_the_weights_get_a_note():
+    class Nested(Base):
+        def training_step(self, x, index):
+            loss = self(x).square().mean()
+            if loss > 100:
+                return 2 * loss if loss > 200 else loss
+            return loss
+
+    class Indexed(Base):
+        def training_step(self, x, index):
+            return self(x)[:, int(self(x)[0].argmax())].mean()
+
+    for module in (Nested(), Indexed()):
+        [note] = planned(Run(module, samples(2))).notes
+        assert "was given placeholders" in note
 
 
 def test_a_slow_hook_is_given_up(monkeypatch):
@@ -279,7 +351,8 @@ def test_only_a_model_with_experts_gets_the_note_on_them(name, expected):
 
 def test_a_dataset_that_may_hide_a_long_sample_says_how_much_was_seen():
     loader = DataLoader([torch.randn(2, 16)] * 1000, 500, collate_fn=torch.cat)
-    assert "of 1,000 samples were seen" in planned(Run(Base(16), loader)).notes[0]
+    assert not planned(Run(Base(16), loader)).notes
+    assert "of 1,000 samples were seen" in planned(Run(Base(16), loader), scan_items=50).notes[0]
 
 
 def test_a_loader_for_a_later_epoch_leaves_no_file(tmp_path):

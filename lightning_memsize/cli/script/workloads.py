@@ -14,7 +14,7 @@ from lightning_memsize.cli.script.run import ScriptRun
 from lightning_memsize.cli.targets import ASSUMED_GPU, ASSUMED_GPU_NOTE, Targets, target_for
 from lightning_memsize.cli.terminal import complain
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.inputs.data.scan import ScanLimits
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.plan.resident import bytes_on_host
@@ -58,6 +58,7 @@ def workloads_of_trainer(
     workload = _read_data(trainer, callback, run, options)
     workload = workload.replace(
         parallelism=hardware.parallelism,
+        ranks=None,
         notes=(*all_notes, *workload.job.notes),
         # The script was stopped before `configure_model`.
         progress=RunProgress("nothing"),
@@ -86,7 +87,7 @@ def _read_data(trainer: Any, callback: MemSizeCallback, run: ScriptRun, options:
     """Return the Trainer's workload for the GPU that the script is shown."""
     callback_options = options_of(callback)
     scan = callback_options.scan
-    if not scan.items:
+    if scan.items == 0:
         # Nothing will train, so a loader that the callback must leave alone may be read.
         scan = ScanLimits()
     with progress("Reading the data"), warnings.catch_warnings(), run.mode.context.uncounted():

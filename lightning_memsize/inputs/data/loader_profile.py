@@ -58,6 +58,22 @@ class SizeSpread(NamedTuple):
         return max(self.sizes)
 
 
+class Extrapolation(NamedTuple):
+    """The worst batch of a loader if its largest sample is so many times the largest that was read."""
+
+    growth: float
+    worst: RecipeAtSize | None
+    """The batch, or None if none could be made up."""
+
+
+class Tail(NamedTuple):
+    """What the samples that were not read may hold."""
+
+    likely: Extrapolation
+    """The true largest sample is as likely to be above this as below."""
+    at_most: Extrapolation
+
+
 @dataclass(frozen=True)
 class LoaderProfile:
     """What is known of one loader: its worst batch, how its batches vary, and how many of them an epoch has.
@@ -72,6 +88,12 @@ class LoaderProfile:
     """The batch that the run is planned for."""
     first: RecipeAtSize | None = None
     """The run's first batch. It is set only when shapes vary."""
+    likely: RecipeAtSize | None = None
+    """The largest batch that the run is likely to meet, if `worst` also allows for a rare coincidence of samples."""
+    rivals: tuple[RecipeAtSize, ...] = ()
+    """Batches that are smaller than `worst` but longer in some dimension. Only a rehearsal tells which needs most."""
+    tail: Tail | None = None
+    """What the unread samples may hold, if that is more than `worst` allows for."""
     samples: int | None = None
     """The number of samples in an epoch, on all `ranks` together, if that is known."""
     seen: int = 0
@@ -96,6 +118,16 @@ class LoaderProfile:
     """Whether the loader could hold samples of other shapes, although all that were seen have one."""
     whole_batch: Any = None
     """The batch that is cut or repeated for other sizes, if no batch sampler tells how many samples it has."""
+
+    def extrapolated(self, extrapolation: Extrapolation) -> LoaderProfile:
+        """Return the profile with the worst batch of an extrapolation, which must have one."""
+        growth, worst = extrapolation
+        assert worst is not None
+        spread = self.spread
+        if spread is not None and spread.kind != "summed":
+            spread = spread._replace(sizes=(*spread.sizes, round(max(spread.sizes) * growth)))
+        input_bytes = round(self.input_bytes * growth)
+        return replace(self, worst=worst, input_bytes=input_bytes, spread=spread, likely=None, tail=None)
 
     def size_at(self, ratio: Fraction) -> int | None:
         """Return the batch size multiplied by a ratio and rounded up, or None if it is not known."""

@@ -28,7 +28,8 @@ from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of
 from lightning_memsize.inputs.data.building import with_parts
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile, profile_of_batch
-from lightning_memsize.inputs.data.scan import ScanLimits, is_map_style, profile_of
+from lightning_memsize.inputs.data.scan import is_map_style, profile_of
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.trainer_settings import queue_of
 from lightning_memsize.records.batch_recipes import BatchRecipe, Combined
 from lightning_memsize.records.job import LazyBatch
@@ -51,6 +52,12 @@ class Loaders:
     """The number of ranks that share each loader's samples."""
     limit: int | float
     """The Trainer's `limit_train_batches` or its like, which applies to each loader."""
+
+    def arranged(self, parts: list[Any]) -> Any:
+        """Return one thing for each loader, in the structure in which the Trainer shows its loaders."""
+        if self.structure is not None:
+            return with_parts(self.structure, parts).iterables
+        return parts[0] if len(parts) == 1 else parts
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,11 @@ class BatchSource:
                 return False
         return True
 
+    def likely(self) -> "BatchSource":
+        """Return the source whose worst batches are those that the run is likely to meet."""
+        profiles = tuple(replace(profile, worst=profile.likely or profile.worst) for profile in self.profiles)
+        return replace(self, profiles=profiles)
+
     def batches(self, size: int | None = None, *, first: bool = False) -> tuple[LazyBatch, ...]:
         """Return what `Job.batches` holds: the worst batches or the `first`, at this batch size or the loop's own."""
         ratio = Fraction(1)
@@ -106,7 +118,8 @@ def _largest_size(profiles: Sequence[LoaderProfile]) -> int | None:
 def _lazy_batch(profile: LoaderProfile, size: int | None, *, first: bool) -> LazyBatch:
     epoch = profile.epoch(size)
     if not first:
-        return LazyBatch(profile.worst(size), epoch, size)
+        input_bytes = profile.input_bytes * (size or 1) // (profile.size or 1)
+        return LazyBatch(profile.worst(size), epoch, size, input_bytes)
     # An estimate for the first batch is for that batch alone, and leaves out how the others differ from it.
     uniform_epoch = EpochProfile(length=epoch.length, queues=epoch.queues)
     recipe_at = profile.first or profile.worst
@@ -124,7 +137,8 @@ class _BatchCombiner:
     def combined(self) -> LazyBatch:
         """Return the step's batch, with an epoch that has the variations of all the loaders."""
         recipe = Combined(tuple(batch.recipe for batch in self._batches), self._structure)
-        return LazyBatch(recipe, self._combined_epoch(), self._batches[0].size)
+        input_bytes = sum(batch.input_bytes for batch in self._batches)
+        return LazyBatch(recipe, self._combined_epoch(), self._batches[0].size, input_bytes)
 
     def _combined_epoch(self) -> EpochProfile:
         epochs = self._epochs

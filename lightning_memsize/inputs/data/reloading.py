@@ -13,7 +13,7 @@ from lightning_memsize._compat.patching import Patch
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.data.loaders import BatchSource, batch_source_of, loaders_of
 from lightning_memsize.inputs.data.reading import reading_data
-from lightning_memsize.inputs.data.scan import ScanLimits
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
 
 # The most later epochs whose loaders are read. They share the limits of one scan.
@@ -31,7 +31,8 @@ def with_later_epochs(batch_source: BatchSource, trainer: Any, role: str, scan: 
 
     They cannot be told if the data code never asks for the epoch, if it fails, or if the number of loaders changes.
     """
-    scan_per_epoch = replace(scan, items=max(scan.items // _MOST_EPOCHS, 1), seconds=scan.seconds / _MOST_EPOCHS)
+    items = None if scan.items is None else max(scan.items // _MOST_EPOCHS, 1)
+    scan_per_epoch = replace(scan, items=items, seconds=scan.seconds / _MOST_EPOCHS)
     later_sources: dict[int, BatchSource] = {}
     for epoch in _epochs_to_read(trainer):
         try:

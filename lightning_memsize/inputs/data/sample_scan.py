@@ -25,6 +25,7 @@ is B already. Copies of A fill the rest: (A, B, A, A), whose sources are padded 
 other batch size, only the number of copies changes.
 """
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,25 +38,28 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from lightning_memsize._compat.objects import shallow_copy
 from lightning_memsize.inputs.batches import has_dimension, tensor_bytes
 from lightning_memsize.inputs.data.building import build_batch, filled_up
+from lightning_memsize.inputs.data.drawn_sizes import draws_sizes, with_largest_draw
 from lightning_memsize.inputs.data.lengths_and_masks import COUNTING_DTYPES, LengthsAndMasks
-from lightning_memsize.inputs.data.loader_profile import LoaderProfile, RecipeAtSize, SizeSpread
+from lightning_memsize.inputs.data.loader_profile import LoaderProfile, RecipeAtSize, SizeSpread, Tail
 from lightning_memsize.inputs.data.samplers import EpochOrder, first_batch_of, iterates_itself
-from lightning_memsize.inputs.data.samples import Sample, SeenSamples, read_sample
-from lightning_memsize.inputs.data.scan_order import stratified_sample, until
+from lightning_memsize.inputs.data.samples import Sample, SeenSamples, fetch_sample, measure_sample
+from lightning_memsize.inputs.data.scan_order import ScanOrder, Variation, until
 from lightning_memsize.inputs.data.summed_sizes import Sampling, worst_total
+from lightning_memsize.inputs.data.tails import enlarged, largest_to_expect, tail_of
 from lightning_memsize.records.batch_recipes import Collated, Resized
 
 _SampleChooser = Callable[[int], list[Sample]]
 """A function that returns the samples of a batch, given how many there are to be."""
 
 
-def profile_from_samples(
-    loader: DataLoader, order: EpochOrder, size: int, most_items: int, deadline: float
-) -> LoaderProfile:
-    """Read some of the samples of a loader whose batches hold `size` of them, and return its profile."""
+def profile_from_samples(loader: DataLoader, order: EpochOrder, size: int, scan_order: ScanOrder) -> LoaderProfile:
+    """Read some or all of the samples of a loader whose batches hold `size` of them, and return its profile."""
     scan = _SampleScan(loader, order, size)
-    scan.read(most_items, deadline)
-    return scan.profile()
+    scan.read(scan_order)
+    profile = scan.profile()
+    if scan.collate_draws_sizes:
+        return with_largest_draw(profile, size, time.monotonic() + scan_order.seconds)
+    return profile
 
 
 class _SampleScan:
@@ -68,6 +72,8 @@ class _SampleScan:
         # Batches are built later, when the loader of another epoch may have changed this one's settings.
         self._collate_fn = shallow_copy(loader.collate_fn)
         self._has_default_collate = loader.collate_fn is default_collate
+        self.collate_draws_sizes = False
+        """Whether `collate_fn` makes batches of different shapes from the same samples."""
         self._first_samples: list[Sample] = []
         """The samples of the first batch, as far as they were read."""
         self._seen = SeenSamples()
@@ -75,36 +81,46 @@ class _SampleScan:
 
     # Reading samples.
 
-    def read(self, most_items: int, deadline: float) -> None:
-        """Read the first batch and then other samples, for as long as both limits allow."""
+    def read(self, scan_order: ScanOrder) -> None:
+        """Read the first batch and then other samples, for as long as the limits allow."""
         # The first batch gets at most half of the allowance, since a large sample may come anywhere.
-        halfway = (time.monotonic() + deadline) / 2
-        first_positions = self._order.first_batch[: max(most_items // 2, 1)]
-        self._first_samples = [self._read_at(position) for position in until(halfway, first_positions)]
+        halfway = (time.monotonic() + scan_order.deadline) / 2
+        first_positions = self._order.first_batch[: max(scan_order.first_items // 2, 1)]
+        first_values = [self._fetch(position) for position in until(halfway, first_positions)]
+        if not (self._has_default_collate or iterates_itself(self._loader)):
+            check_ends = time.monotonic() + scan_order.seconds / 4
+            self.collate_draws_sizes = draws_sizes(self._loader.collate_fn, first_values[:2], check_ends)
+        self._first_samples = list(map(self._take_in, first_positions, first_values))
 
-        positions = self._other_positions(most_items)
+        already_read = first_positions[: len(first_values)]
+        positions = scan_order.positions(len(self._order.indices), already_read, self._variation)
         dataset = self._loader.dataset
         if type(dataset) is TensorDataset and self._has_default_collate:
-            self._read_rows(dataset, positions)
+            self._read_rows(dataset, list(positions))
         else:
-            for position in until(deadline, positions):
-                self._read_at(position)
+            for position in positions:
+                self._take_in(position, self._fetch(position))
 
-    def _other_positions(self, most_items: int) -> list[int]:
-        """Return the positions to read after those of the first batch."""
-        items_left = most_items - len(self._first_samples)
-        if items_left <= 0:
-            return []
-        epoch_length = len(self._order.indices)
-        count = epoch_length if epoch_length <= most_items else items_left
-        already_read = set(self._order.first_batch[: len(self._first_samples)])
-        return [position for position in stratified_sample(range(epoch_length), count) if position not in already_read]
+    def _variation(self) -> Variation:
+        if self._seen.shapes_vary:
+            return "seen"
+        # `default_collate` would refuse a sample of another shape, unless it is alone in its batch.
+        stacks_samples = self._has_default_collate and self._size > 1
+        has_one_shape = self._has_default_collate and type(self._loader.dataset) is TensorDataset
+        return "none" if stacks_samples or has_one_shape else "possible"
 
-    def _read_at(self, position: int) -> Sample:
-        sample, tensors = read_sample(self._loader, self._order.indices[position])
+    def _fetch(self, position: int) -> Any:
+        return fetch_sample(self._loader, self._order.indices[position])
+
+    def _take_in(self, position: int, value: Any) -> Sample:
+        sample, tensors = self._measure(self._order.indices[position], value)
         self._seen.add(position, sample)
         self._lengths_and_masks.add([position], tensors, [sample])
         return sample
+
+    def _measure(self, index: Any, value: Any) -> tuple[Sample, list[torch.Tensor]]:
+        # A size that was drawn says nothing about the sample.
+        return measure_sample(index, value, None if self.collate_draws_sizes else self._loader.collate_fn)
 
     def _read_rows(self, dataset: TensorDataset, positions: list[int]) -> None:
         """Read many samples of a TensorDataset at once. They all have one shape, so only their values matter."""
@@ -136,18 +152,48 @@ class _SampleScan:
             input_bytes=seen.largest.size_bytes * self._size,
         )
         if not seen.shapes_vary:
-            # `default_collate` would refuse a sample of another shape, unless it is alone in its batch.
-            may_vary = not self._has_default_collate or self._size == 1
+            may_vary = self._variation() == "possible"
             return replace(profile, others=self._batches_of_extreme_values(), may_vary=may_vary)
 
         profile = replace(profile, first=first_batch)
         # Samples of different shapes may still have equally many elements.
         if min(sizes) < max(sizes):
             smallest_batch = self._batch_of([seen.smallest])
-            if self._concatenates_samples():
+            if not self.collate_draws_sizes and self._concatenates_samples():
                 return self._with_summed_batch(profile, sizes, smallest_batch)
             profile = replace(profile, spread=SizeSpread(sizes, "padded", smallest_batch))
-        return replace(profile, worst=self._batch_of(seen.start_of_padded_batch(), filler=seen.largest))
+        # A batch may be too small to hold the longest sample of every field.
+        left_out = seen.largest_and_longest()[self._size :]
+        return replace(
+            profile,
+            worst=self._batch_of(seen.start_of_padded_batch(), filler=seen.largest),
+            rivals=tuple(self._batch_of([sample]) for sample in left_out),
+            tail=self._tail(),
+        )
+
+    def _tail(self) -> Tail | None:
+        """Return what the unread samples may hold, or None if that is no more than the largest that was read."""
+        tail = tail_of(self._seen.bands.sizes.values(), self._order.sampling.samples, self._batch_with_larger_sample)
+        if tail is None:
+            return None
+        sample = self._larger_sample(tail.at_most.growth)
+        is_truncated_by_collate = sample is not None and sample.size_bytes == self._seen.largest.size_bytes > 0
+        return None if is_truncated_by_collate else tail
+
+    def _larger_sample(self, growth: float) -> Sample | None:
+        largest = self._seen.largest
+        value = enlarged(largest.value, [sample.value for _, sample in self._seen.bands.kept()], growth)
+        if value is None:
+            return None
+        sample, _ = self._measure(largest.index, value)
+        return sample
+
+    def _batch_with_larger_sample(self, growth: float) -> RecipeAtSize | None:
+        sample = self._larger_sample(growth)
+        # A loader that makes its own batches takes only samples of its dataset.
+        if sample is None or iterates_itself(self._loader):
+            return None
+        return self._batch_of([sample, *self._seen.start_of_padded_batch()], filler=sample)
 
     def _batches_of_extreme_values(self) -> tuple[tuple[RecipeAtSize, ...], ...]:
         """Return, for each tensor of a batch, the batches in which its lengths or masks are at their extremes."""
@@ -183,13 +229,17 @@ class _SampleScan:
     ) -> LoaderProfile:
         """Return the profile with the worst batch of samples that are concatenated."""
         first_mean = sum(sample.elements for sample in self._first_samples) / self._size
-        batch = _WorstSummedBatch(self._seen, self._order.sampling, first_mean)
+        largest_expected = largest_to_expect(sizes, self._order.sampling.samples)
+        batch = _WorstSummedBatch(self._seen, self._order.sampling, first_mean, largest_expected)
         largest = self._seen.largest
         return replace(
             profile,
             worst=self._batch_chosen_by(batch.samples),
+            likely=self._batch_chosen_by(replace(batch, is_likely=True, largest_expected=0).samples),
             input_bytes=int(largest.size_bytes * batch.elements(self._size) / largest.elements),
             spread=SizeSpread(sizes, "summed", smallest_batch, worst_total=batch.elements),
+            # Several samples can stand for a larger one, but not in a batch of one.
+            tail=self._tail() if self._size == 1 else None,
         )
 
     # Describing a batch at any batch size.
@@ -228,11 +278,21 @@ class _WorstSummedBatch:
     sampling: Sampling
     first_mean: float
     """The elements that were read of the first batch, over the batch size."""
+    largest_expected: float
+    """The elements of the dataset's largest sample, which are extrapolated if not all were read."""
+    is_likely: bool = False
+    """Whether this is the batch that the run's largest is as likely to exceed as not."""
 
     def elements(self, count: int) -> float:
         """Return the batch's total size, which is no less than that of the first batch or of the largest sample."""
-        expected = worst_total(self.seen.bands.sizes, count, self.sampling)
-        return max(expected, self.first_mean * count, self.seen.largest.elements)
+        sizes = self.seen.bands.sizes
+        largest = self.seen.largest.elements
+        totals = [worst_total(sizes, count, self.sampling, is_likely=self.is_likely), self.first_mean * count, largest]
+        if self.largest_expected > largest:
+            among_others = self.largest_expected + statistics.fmean(sizes.values()) * (count - 1)
+            # The batch is made up of samples that were read.
+            totals.append(min(among_others, largest * count))
+        return max(totals)
 
     def samples(self, count: int) -> list[Sample]:
         """Return the batch's samples. The longest of each field are among them, since some fields may be padded."""

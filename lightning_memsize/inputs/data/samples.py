@@ -32,8 +32,8 @@ class Sample:
         return max(elements_in(self.shapes), 1)
 
 
-def read_sample(loader: DataLoader, index: Any) -> tuple[Sample, list[torch.Tensor]]:
-    """Return a sample, and its tensors as a batch of one. There are none if `collate_fn` refuses such a batch."""
+def fetch_sample(loader: DataLoader, index: Any) -> Any:
+    """Return what a loader's dataset holds at an index."""
     dataset = loader.dataset
     # DataLoader prefers `__getitems__` too.
     if read_many := getattr(dataset, "__getitems__", None):
@@ -42,14 +42,19 @@ def read_sample(loader: DataLoader, index: Any) -> tuple[Sample, list[torch.Tens
         values = [dataset[index]]
     if not isinstance(values, list) or len(values) != 1:
         raise ValueError("the dataset's __getitems__ returns a whole batch")
-    value = values[0]
+    return values[0]
 
+
+def measure_sample(index: Any, value: Any, collate_fn: Any | None) -> tuple[Sample, list[torch.Tensor]]:
+    """Return a sample, and its tensors as a batch of one. There are none without a `collate_fn` that makes one."""
+    if collate_fn is None:
+        return Sample(index, value, shapes_in(value), size_bytes=0), []
     try:
         # Text has its size only once the collate function has tokenised it.
-        batch_of_one = loader.collate_fn([map_arrays(value)])
+        batch_of_one = collate_fn([map_arrays(value)])
     except Exception:
         # Mixup and its like need more than one sample.
-        return Sample(index, value, shapes_in(value), size_bytes=0), []
+        return measure_sample(index, value, collate_fn=None)
     tensors = tensors_in(batch_of_one)
     shapes = shapes_in(tensors) or shapes_in(value)
     return Sample(index, value, shapes, tensor_bytes(batch_of_one)), tensors

@@ -1,15 +1,17 @@
 """This module scans one DataLoader for its first and its worst batch. The scan runs in a sealed process.
 
-A scan reads a bounded part of the dataset, and returns a `LoaderProfile` that can describe those batches at any batch
-size. `samplers.py` tells which indices an epoch takes, and `scan_order.py` picks those that are read. Then:
+A scan reads as much of the dataset as its limits allow, and returns a `LoaderProfile` that can describe those batches
+at any batch size. `samplers.py` tells which indices an epoch takes, and `scan_order.py` picks those that are read.
+Then:
 
 - If every batch has the same number of samples, `sample_scan.py` reads single samples and makes up the worst batch.
 - If the numbers differ, or the dataset yields whole batches, `batch_scan.py` reads batches and keeps the largest.
+
+If sizes vary and not all were read, `tails.py` extrapolates the largest.
 """
 
 import math
-import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -18,18 +20,7 @@ from lightning_memsize.inputs.data.batch_scan import profile_from_batches
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.data.sample_scan import profile_from_samples
 from lightning_memsize.inputs.data.samplers import MOST_INDICES, epoch_order, index_batches
-
-
-@dataclass(frozen=True)
-class ScanLimits:
-    """How much of a dataset is read in search of its largest sample."""
-
-    items: int = 256
-    """The number of samples to read, or of batches if the dataset yields whole ones."""
-    seconds: float = 2.0
-    """The time after which the scan of one loader stops reading."""
-    epochs: int = 1
-    """The number of times that the run goes through the dataset, each of which gives a rare batch another chance."""
+from lightning_memsize.inputs.data.scan_order import ScanLimits, ScanOrder
 
 
 def is_map_style(loader: object) -> bool:
@@ -47,21 +38,20 @@ def declared_size(loader: DataLoader) -> int | None:
 
 def profile_of(loader: DataLoader, scan: ScanLimits, ranks: int = 1) -> LoaderProfile:
     """Scan a map-style loader whose samples `ranks` processes will share."""
-    deadline = time.monotonic() + scan.seconds
     if loader.batch_sampler is None:
         # With `batch_size=None`, each item of the dataset is a batch.
         indices = list(islice(loader.sampler, MOST_INDICES))
-        return profile_from_batches(loader, indices, scan.items, deadline)
+        return profile_from_batches(loader, indices, ScanOrder(scan))
 
     batches = index_batches(loader)
     size = max(len(batch) for batch in batches)
     # The last batch of any loader may be short.
     has_short_batches = any(len(batch) != size for batch in batches[:-1])
     if has_short_batches and declared_size(loader) != size:
-        return profile_from_batches(loader, batches, scan.items, deadline)
+        return profile_from_batches(loader, batches, ScanOrder(scan))
 
     order = epoch_order(loader, batches, size, scan.epochs, ranks)
-    profile = profile_from_samples(loader, order, size, scan.items, deadline)
+    profile = profile_from_samples(loader, order, size, ScanOrder(scan))
     drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
     profile = replace(profile, ranks=ranks, drops_last=drops_last)
 

@@ -44,8 +44,14 @@ class Sampling:
     """Whether a sample may come twice in a batch."""
 
 
-def worst_total(sizes_by_position: Mapping[int, int], count: int, sampling: Sampling) -> float:
-    """Return the total size to plan for in a batch of `count` samples, from the sizes of the samples that were seen."""
+def worst_total(
+    sizes_by_position: Mapping[int, int], count: int, sampling: Sampling, *, is_likely: bool = False
+) -> float:
+    """Return the total size to plan for in a batch of `count` samples, from the sizes of the samples that were seen.
+
+    If `is_likely`, it is the total that the run's largest batch is as likely to exceed as not.
+    """
+    by_chance = _likely_total if is_likely else _total_by_chance
     sizes = np.array([sizes_by_position[position] for position in sorted(sizes_by_position)], dtype=float)
     largest_possible = _total_of_the_largest(sizes, count, sampling)
     if sizes.min() == sizes.max():
@@ -55,12 +61,12 @@ def worst_total(sizes_by_position: Mapping[int, int], count: int, sampling: Samp
     if sampling.in_order and saw_every_sample:
         total = _largest_total_in_order(sizes, count)
         if sampling.shuffled:
-            total = max(total, _total_by_chance(sizes, count, sampling))
+            total = max(total, by_chance(sizes, count, sampling))
     elif sampling.in_order and _looks_sorted(sizes):
         # The largest samples are neighbours, and so come in one batch.
         total = largest_possible
     else:
-        total = _total_by_chance(sizes, count, sampling)
+        total = by_chance(sizes, count, sampling)
     return min(total, largest_possible)
 
 
@@ -99,17 +105,44 @@ def _total_by_chance(sizes: np.ndarray, count: int, sampling: Sampling) -> float
     By Chernoff's bound, a batch's total exceeds `(count * log(mean(exp(rate * size))) - log(chance)) / rate` with no
     more than that chance, whatever the rate. So the least value over many rates is taken.
     """
+    chance_per_batch = CHANCE_OF_A_LARGER_BATCH / _different_batches(count, sampling)
+    rates, _, weights = _tilted(sizes)
+    bounds = (count * np.log(weights.sum(axis=1)) - math.log(chance_per_batch)) / rates
+    return float(count * sizes.max() + bounds.min())
+
+
+def _likely_total(sizes: np.ndarray, count: int, sampling: Sampling) -> float:
+    """Return the median of the run's largest total, by the saddlepoint approximation to the tail of a sum.
+
+    Each rate stands for the total that is typical when a size is drawn `exp(rate * size)` times as often. The chance of
+    exceeding that total is Chernoff's bound, divided by the factor of Bahadur and Ranga Rao (1960).
+    """
+    chance_per_batch = 1 - 0.5 ** (1 / _different_batches(count, sampling))
+    rates, offsets, weights = _tilted(sizes)
+    sums = weights.sum(axis=1)
+    means = weights @ offsets / sums
+    variances = np.maximum(weights @ offsets**2 / sums - means**2, 0)
+    # The chance is a half at the mean, where that factor would vanish.
+    factors = np.sqrt(4 + 2 * math.pi * count * variances * rates**2)
+    log_chances = count * (np.log(sums) - rates * means) - np.log(factors)
+    rarities = np.maximum.accumulate(-log_chances)
+    return float(count * (sizes.max() + np.interp(-math.log(chance_per_batch), rarities, means)))
+
+
+def _different_batches(count: int, sampling: Sampling) -> int:
     # Without shuffling, every epoch has the same batches.
     orders = sampling.epochs if sampling.shuffled else 1
-    different_batches = math.ceil(sampling.samples / count) * orders
-    chance_per_batch = CHANCE_OF_A_LARGER_BATCH / different_batches
+    return math.ceil(sampling.samples / count) * orders
 
+
+def _tilted(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return many rates, each size's offset from the largest, and its share times `exp(rate * offset)`.
+
+    With offsets in place of sizes, `exp` cannot overflow.
+    """
     rates = np.geomspace(1e-3, 1e3, 200) / sizes.std()
-    # The largest size is taken out here and put back below, so that `exp` cannot overflow.
-    largest = sizes.max()
-    log_means = np.log(np.exp(np.outer(rates, sizes - largest)).mean(axis=1))
-    bounds = (count * log_means - math.log(chance_per_batch)) / rates
-    return float(count * largest + bounds.min())
+    offsets, counts = np.unique(sizes - sizes.max(), return_counts=True)
+    return rates, offsets, np.exp(np.outer(rates, offsets)) * counts / len(sizes)
 
 
 class SizeBands(Generic[T]):
@@ -142,13 +175,17 @@ class SizeBands(Generic[T]):
         """Whether the samples differ in size."""
         return len(set(self.sizes.values())) > 1
 
+    def kept(self) -> list[tuple[int, T]]:
+        """Return the samples that were kept, each after its size, from the smallest to the largest."""
+        assert self._smallest is not None, "no sample has been added"
+        return sorted([self._smallest, *self._largest_by_band.values()], key=lambda candidate: candidate[0])
+
     def samples_adding_up_to(self, total: float, count: int, required: Sequence[tuple[int, T]] = ()) -> list[T]:
         """Return `count` samples, with repeats, whose sizes add up to `total` or a little more, if any can.
 
         The `required` samples, each given after its size, come first. Without any, the largest sample does.
         """
-        assert self._smallest is not None, "no sample has been added"
-        candidates = sorted([self._smallest, *self._largest_by_band.values()], key=lambda candidate: candidate[0])
+        candidates = self.kept()
         chosen = list(required or candidates[-1:])[:count]
         missing = total - sum(size for size, _ in chosen)
         while len(chosen) < count:

@@ -16,7 +16,7 @@ from lightning_memsize.monitor.meters.cpu_hooks import HooksMeasurement
 from lightning_memsize.monitor.meters.cpu_recording import Recording, RecordingResult
 from lightning_memsize.monitor.meters.cpu_retained import RetainedMemory
 from lightning_memsize.monitor.meters.cpu_schedule import RecordingSchedule, ReferenceBatch
-from lightning_memsize.monitor.meters.cpu_spikes import SMALLEST_SPIKE_BYTES, SpikeDetector
+from lightning_memsize.monitor.meters.cpu_spikes import SMALLEST_SPIKE_BYTES, SpikeDetector, is_spike
 from lightning_memsize.monitor.meters.protocol import BatchInfo, PeakCallback
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.window import keep_highest
@@ -63,7 +63,10 @@ class CpuMeter:
       end and the rise in RSS take the recording's place, and the meter is no longer exact.
 
     For example, a run of equal batches has its first eight recorded, and the ninth repeats the peaks of the eighth. If
-    batch 34 makes a temporary tensor of 64 MiB, RSS shows that as a spike in its phase, and batch 35 is recorded.
+    batch 34 makes a temporary tensor of 64 MiB, RSS shows that as a spike in its phase, and batch 35 is recorded. If
+    that batch is as usual, the spike is reported with it. If it is far higher too, the run has changed for good, and
+    its exact figures stand for both. RSS is then no good measure, since a heap that grows takes more than its tensors
+    do.
 
     `RetainedMemory` follows what attributes hold and what grows out of a census's reach. Both are added to the peaks.
     """
@@ -87,6 +90,12 @@ class CpuMeter:
         self._last_reported: _RunningBatch | None = None
         """The last batch that was reported, if it went by reference and another like it need not be reported."""
         self._previous_batch_was_recorded = False
+        self._unconfirmed_spikes: dict[str, int] = {}
+        """The spikes that RSS showed in the last batch, by phase, to be reported unless the next has them too."""
+        self._spiking_kind = ""
+        """The kind of the batch that had those spikes."""
+        self._usual_peak_bytes = 0
+        """The peak that the last batch would have had without those spikes."""
 
         self._highest_bytes = 0
         """The highest peak since `take_reserved_bytes` was last called."""
@@ -126,9 +135,12 @@ class CpuMeter:
 
     def read_peak(self, phase: str | None, *live_values: Any) -> None:
         high_rss_bytes = self._process.new_high_bytes()
+        running = self._running
+        if running is None:
+            # A loop starts or ends, so no batch like the last one follows.
+            self._report_spikes()
         if phase is None:
             return
-        running = self._running
         if running is None:
             # Outside a batch, only a checkpoint is measured here. `end_hooks` measures the hooks.
             if live_values:
@@ -158,6 +170,9 @@ class CpuMeter:
         if running.reference is None:
             peaks = self._end_recorded_batch(running, live_values)
             self._last_reported = None
+            if is_spike(max(peaks.values()), self._usual_peak_bytes) and running.info.kind == self._spiking_kind:
+                self._unconfirmed_spikes.clear()
+            self._report_spikes()
         else:
             self._previous_batch_was_recorded = False
             # Most batches end here: they are like the last one reported, whose peaks are already in the window.
@@ -169,7 +184,7 @@ class CpuMeter:
             peaks = self._peaks_by_reference(running, running.reference)
             self._last_reported = running
 
-        non_tensor_bytes = running.highest_rss_bytes - max(peaks.values())
+        non_tensor_bytes = running.highest_rss_bytes - max({**peaks, **self._unconfirmed_spikes}.values())
         self._spikes.add_batch(running.info.kind, running.start_rss_bytes, non_tensor_bytes)
         for measured_phase, peak_bytes in peaks.items():
             self._report(measured_phase, peak_bytes)
@@ -222,7 +237,7 @@ class CpuMeter:
         return peaks
 
     def _peaks_by_reference(self, running: _RunningBatch, reference: ReferenceBatch) -> dict[str, int]:
-        """Return the reference's peaks for the phases that ran, except where RSS shows a spike."""
+        """Return the reference's peaks for the phases that ran, and hold back any spikes that RSS shows."""
         attribute_bytes = self._retained.attribute_bytes
         peaks = {}
         for phase in running.high_rss_by_phase:
@@ -240,9 +255,15 @@ class CpuMeter:
             usual_peak_bytes=max(peaks.values()),
         )
         if spikes:
-            peaks.update(spikes)
+            self._unconfirmed_spikes = spikes
+            self._spiking_kind = running.info.kind
+            self._usual_peak_bytes = max(peaks.values())
             self._schedule.record_next_batch()
         return peaks
+
+    def _report_spikes(self) -> None:
+        while self._unconfirmed_spikes:
+            self._report(*self._unconfirmed_spikes.popitem())
 
     def begin_hooks(self, *, record_allocations: bool) -> None:
         unfinished = self._hooks

@@ -12,6 +12,15 @@ _SMALLEST_SPIKE_SHARE = 0.25
 _RECENT_BATCHES = 16
 
 
+def is_spike(peak_bytes: int, usual_peak_bytes: int) -> bool:
+    """Return whether a peak of tensor memory is far enough above the usual one for RSS to show it."""
+    return peak_bytes > _spike_level_bytes(usual_peak_bytes)
+
+
+def _spike_level_bytes(usual_peak_bytes: int) -> float:
+    return usual_peak_bytes + max(SMALLEST_SPIKE_BYTES, _SMALLEST_SPIKE_SHARE * usual_peak_bytes)
+
+
 class _RecentBatch(NamedTuple):
     start_rss_bytes: int
     non_tensor_bytes: int
@@ -61,7 +70,7 @@ class SpikeDetector:
         # What is not tensors: libraries, the heap's unused memory, and whatever arrived between two batches.
         arrived_bytes = max(0, start_rss_bytes - max(starts_rss_bytes))
         non_tensor_bytes = max(non_tensor_sizes_bytes) + arrived_bytes
-        level_limit_bytes = usual_peak_bytes + max(SMALLEST_SPIKE_BYTES, _SMALLEST_SPIKE_SHARE * usual_peak_bytes)
+        level_limit_bytes = _spike_level_bytes(usual_peak_bytes)
         rise_limit_bytes = level_limit_bytes + 2 * usual_peak_bytes
 
         spikes = {}

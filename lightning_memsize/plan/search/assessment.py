@@ -4,14 +4,17 @@ from dataclasses import replace
 from typing import Literal
 
 from lightning_memsize.inputs.data.loaders import BatchSource
+from lightning_memsize.inputs.data.scan_order import FIRST_ITEMS
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.changes import with_expandable_segments
 from lightning_memsize.plan.search.fixes import fixes_for
 from lightning_memsize.plan.workload import Workload, workload_of_job
+from lightning_memsize.records.figures import LARGER_BATCH
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import as_advice, nothing_fits
+from lightning_memsize.report.wording import has_plenty_of_room
 from lightning_memsize.result import Estimate
 
 AdviceMode = Literal["always", "if_short", "never"]
@@ -19,6 +22,8 @@ AdviceMode = Literal["always", "if_short", "never"]
 
 # A run that fits is told about fragmentation if that takes more than this share of the budget, and less is to spare.
 _NOTABLE_FRAGMENTATION_SHARE = 0.1
+# The fields of an estimate that describe its tensors, and not what the device needs to hold them.
+_FIELDS_OF_THE_TENSORS = ("peak_bytes", "phases", "breakdown", "layers", "largest_tensors", "timeline", "formulas")
 
 
 def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode) -> Evaluation:
@@ -26,16 +31,20 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode
 
     The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch.
     """
-    if workload is not None and workload.main is not None and not evaluation.failed:
-        if workload.main.varies:
-            evaluation = _compared_with_first_batch(evaluation, workload.main)
-        else:
-            evaluation = _with_note_on_unseen_samples(evaluation, workload.main)
+    batch_source = None if workload is None or evaluation.failed else workload.main
+    is_summed = batch_source is not None and any(profile.likely for profile in batch_source.profiles)
+    if batch_source is not None and not batch_source.varies:
+        evaluation = _with_note_on_unseen_samples(evaluation, batch_source)
+    elif batch_source is not None and not is_summed:
+        evaluation = _compared_with_first_batch(evaluation, batch_source)
     evaluation = _with_note_on_fragmentation(evaluation)
 
     is_short = evaluation.estimate.fits is False
     if advice == "always" or (advice == "if_short" and is_short):
         evaluation = _with_advice(evaluation, workload, may_compile=advice == "always")
+
+    if batch_source is not None and is_summed:
+        evaluation = _with_likely_peak(evaluation, batch_source)
 
     if is_out_of_time() and evaluation.cause is None:
         evaluation = evaluation.with_notes(messages.CUT_SHORT)
@@ -46,17 +55,38 @@ def _compared_with_first_batch(evaluation: Evaluation, batch_source: BatchSource
     """Add a note on how the worst batch compares with the first. A first batch that needs more takes its place."""
     job = evaluation.job
     size = job.batch_size if job.cut is None else job.cut.batch_size
-    first = evaluate(replace(job, batches=batch_source.batches(size, first=True)), evaluation.options)
+    options = replace(evaluation.options, wants_snapshot=evaluation.snapshot is not None)
+    # Loaders that are followed would put their worst batches back.
+    first = evaluate(replace(job, batches=batch_source.batches(size, first=True), loaders={}), options)
     if first.failed:
         return evaluation
 
     worst = evaluation
     if first.estimate.peak_bytes > evaluation.estimate.peak_bytes:
-        worst = replace(first, snapshot=evaluation.snapshot)
+        worst = first
     seen, total = _samples_seen(batch_source)
-    spreads = [profile.spread for profile in batch_source.profiles if profile.spread is not None]
-    is_summed = any(spread.kind == "summed" for spread in spreads)
-    return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate, summed=is_summed))
+    return worst.with_notes(messages.worst_batch(seen, total, worst.estimate, first.estimate))
+
+
+def _with_likely_peak(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
+    """Give the peak of the largest batch that concatenated samples are likely to make.
+
+    What the run needs stays the same. The room for a batch that is larger by chance becomes a term of the overhead.
+    """
+    seen, total = _samples_seen(batch_source)
+    if seen < total:
+        evaluation = evaluation.with_notes(messages.summed_from_some(seen, total))
+    job = evaluation.job
+    size = job.batch_size if job.cut is None else job.cut.batch_size
+    options = replace(evaluation.options, wants_snapshot=evaluation.snapshot is not None)
+    likely = evaluate(replace(job, batches=batch_source.likely().batches(size)), options)
+    worst = evaluation.estimate
+    room_bytes = worst.peak_bytes - likely.estimate.peak_bytes
+    if likely.failed or room_bytes <= 0:
+        return evaluation
+    tensors = {name: getattr(likely.estimate, name) for name in _FIELDS_OF_THE_TENSORS}
+    estimate = replace(worst, **tensors, overhead={LARGER_BATCH: room_bytes, **worst.overhead})
+    return replace(evaluation, estimate=estimate, snapshot=likely.snapshot)
 
 
 def _with_note_on_unseen_samples(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
@@ -64,7 +94,11 @@ def _with_note_on_unseen_samples(evaluation: Evaluation, batch_source: BatchSour
     seen, total = _samples_seen(batch_source)
     depends_on_values = LatePeak("values") in evaluation.records
     shapes_may_vary = any(profile.may_vary for profile in batch_source.profiles)
-    if seen < total and (depends_on_values or shapes_may_vary):
+    # So many samples that are all alike make a larger one unlikely, and with plenty of room it would hardly matter.
+    may_matter = (
+        not has_plenty_of_room(evaluation.estimate.required_bytes, evaluation.estimate) or seen < FIRST_ITEMS // 2
+    )
+    if seen < total and may_matter and (depends_on_values or shapes_may_vary):
         return evaluation.with_notes(messages.partly_seen(seen, total))
     return evaluation
 

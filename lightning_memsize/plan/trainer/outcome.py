@@ -10,7 +10,7 @@ from lightning_memsize.plan.trainer.planner_results import Plan, Proposal
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.user_hooks import has_callback, per_batch_caveats
 from lightning_memsize.records.additivity import Caveat
-from lightning_memsize.records.notes import Growth, LatePeak, Note, Omission
+from lightning_memsize.records.notes import Growth, LatePeak, LaterTest, Note, Omission
 from lightning_memsize.records.step_plan import StepPlan
 from lightning_memsize.records.trace import HOOKS
 from lightning_memsize.report import messages
@@ -247,10 +247,12 @@ def _joined(sentences: Sequence[str]) -> str:
 
 
 def _deserves_warning(note: Note) -> bool:
-    """Return whether a note is about a notable leak, or about memory that the estimate is known to lack."""
+    """Return whether a note is about a notable leak, a test that will not fit, or memory that is not counted."""
     if isinstance(note, Growth):
         total_bytes = (note.device_bytes + note.host_bytes) * (note.batches + note.uncounted)
         return note.is_leak and total_bytes >= _NOTABLE_LEAK_BYTES
+    if isinstance(note, LaterTest):
+        return bool(note.shortfall)
     if isinstance(note, Omission):
         # Validation that has yet to start is planned when it does, which is soon enough for a warning.
         return note.is_missing_memory and note.kind != "validation_unread"

@@ -9,6 +9,8 @@ from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, ExplainedEstimate
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
 from lightning_memsize.plan.search.step_plans import peak_of, step_plan
+from lightning_memsize.plan.search.worst_batch import with_rivals_ranked, with_tails
+from lightning_memsize.plan.trainer.later_test import with_later_test
 from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Plan, Proposal
 from lightning_memsize.plan.trainer.proposal import cuts_for, propose, propose_single_samples
 from lightning_memsize.plan.trainer.request import PlanRequest
@@ -64,17 +66,35 @@ class Planner:
         """The proposal that `draft` has made."""
 
     @cached_property
+    def _workload(self) -> Workload:
+        return self._read_workload()
+
+    @cached_property
     def _sizer(self) -> Sizer:
-        return Sizer(self._request.trainer, self._read_workload(), self._resume, self._resized_loaders)
+        workload = with_rivals_ranked(self._workload)
+        # A run that scales cuts a larger batch when it comes. `draft` sees to one whose batches cannot be cut.
+        if not self._request.options.scales:
+            workload = with_tails(workload)
+        return self._sizer_of(workload)
+
+    def _sizer_of(self, workload: Workload) -> Sizer:
+        return Sizer(self._request.trainer, workload, self._resume, self._resized_loaders)
 
     def read(self) -> None:
         """Read the data and do nothing else, so that a crash in reading can be told from any other."""
-        _ = self._sizer
+        _ = self._workload
 
     def draft(self, *, may_grow: bool) -> Draft:
         """Return the estimate of the run as it is, and this rank's proposal. Only with `may_grow` can a batch grow."""
+        self._proposal = self._propose(self._sizer, may_grow=may_grow)
+        if self._needs_room_for_tails():
+            cautious_sizer = self._sizer_of(with_tails(self._sizer.workload, is_cautious=True))
+            cautious_proposal = self._propose(cautious_sizer, may_grow=may_grow)
+            # A sample that is only extrapolated is no reason to refuse the run.
+            if not cautious_proposal.is_hopeless:
+                self._sizer = cautious_sizer
+                self._proposal = cautious_proposal
         sizer = self._sizer
-        self._proposal = self._propose(may_grow=may_grow)
         loader_counts = {role: len(loaders.each) for role, loaders in sizer.workload.loaders.items()}
         return Draft(self.estimate(), self._proposal, sizer.loader_sizes, loader_counts)
 
@@ -85,7 +105,11 @@ class Planner:
         evaluation = sizer.evaluate_at(choices)
         steps = self._step_plans(choices)
         awaited_roles = self._awaited_roles(evaluation)
-        result = assess(evaluation, sizer.workload, advice).without_job()
+        assessed = assess(evaluation, sizer.workload, advice)
+        # A test that scales is cut like any other run, and a rank that gives no advice has nothing to add.
+        if not self._request.options.scales and advice != "never":
+            assessed = with_later_test(assessed, self._request.options.scan)
+        result = assessed.without_job()
         return Plan(result, choices, steps, awaited_roles, shapes_vary=sizer.shapes_vary and not evaluation.failed)
 
     def estimate(self) -> ExplainedEstimate:
@@ -96,8 +120,16 @@ class Planner:
         """Return what the main loop's step takes on the workload's batch, or None if the step cannot be traced."""
         return peak_of(self._sizer.evaluate_unchanged(), self._sizer.stage)
 
-    def _propose(self, *, may_grow: bool) -> Proposal:
+    def _needs_room_for_tails(self) -> bool:
+        """Return whether samples that were not read may make a larger batch than planned, which could not be cut."""
         sizer = self._sizer
+        for role, batch_source in sizer.batch_sources.items():
+            has_tail = any(profile.tail is not None for profile in batch_source.profiles)
+            if has_tail and not sizer.can_cut(role):
+                return True
+        return False
+
+    def _propose(self, sizer: Sizer, *, may_grow: bool) -> Proposal:
         options = self._request.options
         if not options.scales:
             return Proposal(sizer.loader_sizes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_memsize.inputs.data.scan import ScanLimits
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.isolation.time_limit import TimeLimit
 from lightning_memsize.report.progress import while_planning

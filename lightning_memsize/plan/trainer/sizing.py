@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
-from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.additivity import additivity_of
@@ -33,13 +32,7 @@ class Sizer:
         self.resume = resume
         self.stage = workload.job.stage
 
-        self.batch_sources: dict[str, BatchSource] = {}
-        """The source of batches of each role that has one."""
-        if workload.main is not None:
-            self.batch_sources[self.stage] = workload.main
-        if workload.validation is not None:
-            self.batch_sources[VALIDATION] = workload.validation
-
+        self.batch_sources = workload.batch_sources
         self.loader_sizes: Choices = {}
         """The sizes that a search starts from. `proposal.py` replaces them with a checkpoint's or the agreed ones."""
         for role, batch_source in self.batch_sources.items():
@@ -167,17 +160,7 @@ class Sizer:
         """Return a workload whose main loop is this role's. The validation of a fit becomes a run of `validate`."""
         if role == self.stage:
             return self.workload
-        batch_source = self.batch_sources[role]
-        job = replace(
-            self.workload.job,
-            stage="validate",
-            batches=batch_source.batches(),
-            batch_size=batch_source.size,
-            progress=self.workload.job.progress._replace(batch_is_transferred=False),
-            validation_batches=(),
-            validation_fallback=None,
-        )
-        return Workload(job, batch_source, options=self.workload.options)
+        return self.workload.loop_alone(role)
 
 
 def _smallest_batches(worst_batches: Sequence[object], first_batches: Sequence[LazyBatch]) -> tuple[LazyBatch, ...]:

@@ -105,6 +105,7 @@ class WorkloadReader:
             workload.job,
             batch_size=self._batch_size_of(role, batch),
             batches=self._once_for_each_loader(role, batch),
+            loaders={},
             progress=workload.job.progress._replace(batch_is_transferred=True),
         )
         return workload_of_job(job, workload.options)

@@ -1,6 +1,5 @@
-"""Finding the containers and counters in which a module keeps state, and filling a container as many batches would."""
+"""Finding the containers in which a module keeps state, and filling a container as many batches would."""
 
-import math
 from collections import deque
 from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -104,28 +103,6 @@ class _ContainerSearch:
             else:
                 entry_name = f"{name}[{key!r}]"
             self._search_entry(entry_name, entries, key, depth)
-
-
-class CounterRef(NamedTuple):
-    """An integer attribute of one of several owners."""
-
-    owner_index: int
-    attribute: str
-
-
-def counters_in(owners: Iterable[Any]) -> dict[CounterRef, int]:
-    """Return the value of each attribute of these owners that is a plain int."""
-    return {counter: value for counter, value in settings_in(owners).items() if type(value) is int}
-
-
-def settings_in(owners: Iterable[Any]) -> dict[CounterRef, float]:
-    """Return each attribute of these owners that is a plain number, which a schedule may move a little each epoch."""
-    settings = {}
-    for owner_index, owner in enumerate(owners):
-        for attribute, value in vars(owner).items():
-            if type(value) is int or (type(value) is float and math.isfinite(value)):
-                settings[CounterRef(owner_index, attribute)] = value
-    return settings
 
 
 class GrowingContainer:

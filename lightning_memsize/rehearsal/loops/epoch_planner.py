@@ -12,7 +12,6 @@ from lightning_memsize.isolation.state import CutOff, Untraceable, flags
 from lightning_memsize.memory.trace_reading import TRAINING
 from lightning_memsize.records.notes import Growth, LatePeak, Note, Omission
 from lightning_memsize.records.trace import HOOKS, Section
-from lightning_memsize.rehearsal.loops.containers import settings_in
 from lightning_memsize.rehearsal.loops.epoch_runner import EpochRunner
 from lightning_memsize.rehearsal.loops.position import Point
 from lightning_memsize.rehearsal.loops.rehearsed_epochs import CandidateRun, RehearsedEpoch, smallest_steps, worst_run
@@ -201,12 +200,12 @@ class EpochPlanner:
         """Notice if the hooks inside keep a count, unfreeze weights or start gradient accumulation for this epoch."""
         steps = self._steps
         frozen = {name: weight for name, weight in steps.module.named_parameters() if not weight.requires_grad}
-        counters_before = settings_in(steps.hook_owners)
+        counters_before = steps.numbers()
         accumulation_before = steps.trainer.accumulate_grad_batches
 
         yield
 
-        for counter, value in settings_in(steps.hook_owners).items():
+        for counter, value in steps.numbers().items():
             # A counter that is new was only set up, and one that is now 0 was only reset.
             if counter in counters_before and value not in (0, counters_before[counter]):
                 self._hooks_keep_a_count = True
@@ -231,10 +230,10 @@ class EpochPlanner:
                 subject = f"What the hooks change from epoch {epoch:,} on"
                 notes_before.append(Omission("later_untraced", subject, "that would take too much of time_limit"))
                 break
-            settings_before = settings_in(self._steps.hook_owners)
+            settings_before = self._steps.numbers()
             self._enter_epoch(epoch, hook_names)
             may_go_by_the_epoch = self._run_position.may_change_every_epoch or self._latest_hook_change is not None
-            if not may_go_by_the_epoch and settings_in(self._steps.hook_owners) == settings_before:
+            if not may_go_by_the_epoch and self._steps.numbers() == settings_before:
                 break  # The numbers that the hooks had changed have come to rest.
         # These hooks ran with no batch before them, so their failures say nothing about a real run.
         self._trace.notes[:] = notes_before

@@ -11,7 +11,8 @@ from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.records.notes import LatePeak
 from lightning_memsize.records.trace import HOOKS, Alloc, Event, Free, Section, Step
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, StandIns
-from lightning_memsize.rehearsal.loops.containers import CounterRef, counters_in
+from lightning_memsize.rehearsal.loops.changing_loaders import watch_loaders
+from lightning_memsize.rehearsal.loops.counters import CounterRef, advance
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
 from lightning_memsize.rehearsal.loops.inference_runner import InferenceRunner
 from lightning_memsize.rehearsal.loops.loop_end import end_loop
@@ -22,6 +23,18 @@ from lightning_memsize.rehearsal.loops.step_runner import Around, StepRunner
 # The most points of change that are rehearsed in one epoch. After that many, the epoch's last batch is too.
 _MOST_POINTS_OF_CHANGE = 6
 _MOST_GROWTHS_OF_THE_MODEL = 200
+_HOOKS_THAT_MAY_CHANGE_DATA = (
+    "on_fit_start",
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_validation_start",
+    "on_validation_epoch_start",
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+)
 
 
 class EpochRunner:
@@ -46,7 +59,10 @@ class EpochRunner:
     def __init__(self, steps: StepRunner, *, covers_whole_run: bool) -> None:
         """Unless it `covers_whole_run`, the runner leaves out the later batches of inference and the end hooks."""
         self.stand_ins = StandIns()
-        self.inference = InferenceRunner(steps, self.stand_ins, covers_whole_run=covers_whole_run)
+        has_hooks = covers_whole_run and steps.hooks.exist(*_HOOKS_THAT_MAY_CHANGE_DATA)
+        self.training_loaders = watch_loaders(steps.job, "fit", steps.context, has_hooks=has_hooks)
+        validation_loaders = watch_loaders(steps.job, "validation", steps.context, has_hooks=has_hooks)
+        self.inference = InferenceRunner(steps, self.stand_ins, validation_loaders, covers_whole_run=covers_whole_run)
         self.batch_counters: set[CounterRef] = set()
         """The attributes of the module and the callbacks that go up by one with each training batch."""
         self.has_followed_the_model = False
@@ -84,10 +100,13 @@ class EpochRunner:
     def run_first_steps(self, rehearsed: RehearsedEpoch) -> None:
         """Run the epoch's first two optimizer steps, and measure what the last batch leaves behind."""
         steps = self._steps
-        worst_batch = self._schedule.training.at(rehearsed.epoch) or self._job.batches[0]
-        self._template = steps.template(worst_batch)
+        worst_batch = self._schedule.training.at(rehearsed.epoch)
+        if worst_batch is None and (changed_batches := self.training_loaders.batches()):
+            worst_batch = changed_batches[0].recipe
+            rehearsed.reason = LatePeak("loader", rehearsed.epoch)
+        self._template = steps.template(worst_batch or self._job.batches[0])
         self._tracker.start(rehearsed.epoch)
-        counters_before = counters_in(steps.hook_owners)
+        counters_before = steps.numbers()
         batches_before = steps.training_batches_run
         optimizer_steps_before = steps.trainer.steps_done
 
@@ -103,7 +122,7 @@ class EpochRunner:
             optimizer_steps = steps.trainer.steps_done - optimizer_steps_before
             self._run_position.steps_per_batch = optimizer_steps / next_index
         batches_run = steps.training_batches_run - batches_before
-        for counter, value in counters_in(steps.hook_owners).items():
+        for counter, value in steps.numbers().items():
             # A counter that the step has set up for itself starts from nothing.
             if value - counters_before.get(counter, 0) == batches_run:
                 self.batch_counters.add(counter)
@@ -192,7 +211,7 @@ class EpochRunner:
         """Add so many batches to the user's own counts of batches, whose comparisons cannot be followed."""
         owners = self._steps.hook_owners
         for counter in self.batch_counters:
-            vars(owners[counter.owner_index])[counter.attribute] += batches
+            advance(owners, counter, batches)
 
     def _try_later_point(self, rehearsed: RehearsedEpoch, point: Point) -> None:
         """Try a step at this point. If it is of a new kind, it may also be the first to leave something behind."""

@@ -7,7 +7,7 @@ import copy
 import importlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
@@ -15,7 +15,9 @@ from lightning_memsize._compat.lightning_steps import entry_point_loader
 from lightning_memsize._compat.patching import answer, ignore, patch
 from lightning_memsize.records.job import Job, Ranks
 from lightning_memsize.records.schedule import DEFAULT_EPOCHS
+from lightning_memsize.rehearsal.frames import reader_of
 from lightning_memsize.rehearsal.loops.position import RunPosition
+from lightning_memsize.rehearsal.ranks.reads import RankReads
 
 BATCHES_PER_EPOCH = 100_000
 """The length that the fake Trainer gives for an epoch.
@@ -32,14 +34,39 @@ _STRATEGY_PRECISIONS = ("FSDPPrecision", "DeepSpeedPrecision", "XLAPrecision")
 _real_attributes: list[dict[str, Any]] = []
 
 
-class _UnbuiltLoader:
-    """A stand-in for a training loader that is not built yet, for a schedule that is worked out from its length."""
+class _LoaderStandIn:
+    """What a hook gets for a loader. It has the loader's attributes, if that was read, but cannot be gone through.
+
+    It has a length in any case, for a schedule that is worked out from that.
+    """
+
+    def __init__(self, loader: Any = None) -> None:
+        vars(self)["loader"] = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("loader"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.loader, name, value)
 
     def __len__(self) -> int:
         return BATCHES_PER_EPOCH
 
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a rehearsal does not go through a loader")
 
-def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_hook: Callable[..., None]) -> Any:
+
+def _stand_ins_for(job: Job, role: str) -> Any:
+    """Return stand-ins for a role's loaders in their structure, or None if those were not read."""
+    if role not in job.loaders:
+        return None
+    loaders = job.loaders[role]
+    return loaders.arranged([_LoaderStandIn(loader) for loader in loaders.each])
+
+
+def fake_trainer(
+    package: ModuleType, job: Job, run_position: RunPosition, rank_reads: RankReads, on_hook: Callable[..., None]
+) -> Any:
     """Return a Trainer with the job's settings, whose epoch and step are those of `run_position`.
 
     `on_hook` is called for each callback hook that Lightning calls inside a step, with the hook's name and the
@@ -49,7 +76,7 @@ def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_ho
         arguments = {"max_epochs": DEFAULT_EPOCHS, "max_steps": -1}
     else:
         arguments = job.loop.arguments
-    trainer_class = _trainer_class(package, job, run_position, arguments["max_steps"])
+    trainer_class = _trainer_class(package, job, run_position, rank_reads, arguments["max_steps"])
     with patch(Effect.NO_ENTRY_POINTS, *entry_point_loader(package), answer([])):
         trainer = trainer_class(
             accelerator="cpu",
@@ -70,28 +97,47 @@ def fake_trainer(package: ModuleType, job: Job, run_position: RunPosition, on_ho
     return trainer
 
 
-def _trainer_class(package: ModuleType, job: Job, run_position: RunPosition, max_steps: int) -> type:
+def _trainer_class(
+    package: ModuleType, job: Job, run_position: RunPosition, rank_reads: RankReads, max_steps: int
+) -> type:
     """Return a subclass of the package's Trainer that answers for this job. `max_steps` is as Lightning takes it."""
     training_loader = None
     validation_loaders = None
-    ranks = Ranks()
     if job.loop is not None:
         training_loader, validation_loaders = job.loop.loaders
-        ranks = job.loop.ranks
+    if training_loader is None:
+        training_loader = _stand_ins_for(job, "fit") or _LoaderStandIn()
+    if validation_loaders is None:
+        validation_loaders = _stand_ins_for(job, "validation")
+    ranks = job.ranks or Ranks()
 
     class FakeTrainer(package.Trainer):  # type: ignore[name-defined]
         estimated_stepping_batches = max_steps if max_steps > 0 else BATCHES_PER_EPOCH
         world_size = job.parallelism.world_size
         num_devices = job.parallelism.world_size
-        global_rank, local_rank, node_rank = ranks
-        is_global_zero = ranks.global_rank == 0
+        node_rank = ranks.node_rank
         save_checkpoint = ignore
         # This hides Lightning's read-only property, so that the instance can have a plain dict.
         callback_metrics: Any = None
 
         @property
+        def global_rank(self) -> int:
+            rank_reads.note_number(reader_of("global_rank"))
+            return ranks.global_rank
+
+        @property
+        def local_rank(self) -> int:
+            rank_reads.note_number(reader_of("local_rank"))
+            return ranks.local_rank
+
+        @property
+        def is_global_zero(self) -> bool:
+            rank_reads.note_whether_first(reader_of("is_global_zero"))
+            return ranks.global_rank == 0
+
+        @property
         def train_dataloader(self) -> Any:
-            return _UnbuiltLoader() if training_loader is None else training_loader
+            return training_loader
 
         @property
         def val_dataloaders(self) -> Any:

@@ -132,9 +132,13 @@ class HookRunner:
         """Call `on_save_checkpoint` with a checkpoint that `saves` "all" or only the "weights"."""
         trainer = self.trainer
         checkpoint: dict[str, Any] = {"epoch": int(trainer.current_epoch), "global_step": int(trainer.global_step)}
+        checkpoint["loops"] = {}
 
         def gather() -> None:
             checkpoint["state_dict"] = self._module.state_dict()
+            for owner in (self._module, trainer.datamodule):
+                if owner is not None and owner.hparams:
+                    checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(owner.hparams)
             if saves == "all":
                 checkpoint["optimizer_states"] = [optimizer.state_dict() for optimizer in trainer.optimizers]
                 checkpoint["lr_schedulers"] = [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs]

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_memsize.records.job import LoopSettings
 from lightning_memsize.records.trace import MAIN_PHASES, Free, Section
 from lightning_memsize.rehearsal.growth import MANY_BATCHES, BatchGain, StandIns
+from lightning_memsize.rehearsal.loops.changing_loaders import ChangingLoaders
 from lightning_memsize.rehearsal.loops.containers import keep_net_effect
 from lightning_memsize.rehearsal.loops.growth_tracker import GrowthTracker
 from lightning_memsize.rehearsal.loops.loop_end import end_loop
@@ -21,7 +22,9 @@ class InferenceRunner:
     what all others leave behind, and with the end hooks.
     """
 
-    def __init__(self, steps: StepRunner, stand_ins: StandIns, *, covers_whole_run: bool) -> None:
+    def __init__(
+        self, steps: StepRunner, stand_ins: StandIns, changing_loaders: ChangingLoaders, *, covers_whole_run: bool
+    ) -> None:
         job = steps.job
         self._steps = steps
         self._job = job
@@ -30,6 +33,7 @@ class InferenceRunner:
         self._batches = job.validation_batches if self._is_in_fit else job.batches
         self._loaders = job.schedule.inference
         self._events = steps.context.ledger.events
+        self._changing_loaders = changing_loaders
         self._has_run = False
         self.phase = "validation" if self._is_in_fit else MAIN_PHASES[job.stage][0]
         self.tracker = GrowthTracker(self.phase, steps, stand_ins)
@@ -62,7 +66,8 @@ class InferenceRunner:
     def _templates_at(self, epoch: int) -> list[Any]:
         """Return a template for each loader's worst batch in this epoch."""
         templates = []
-        for batch, loader in zip(self._batches, self._loaders, strict=True):
+        batches = self._changing_loaders.batches() or self._batches
+        for batch, loader in zip(batches, self._loaders, strict=True):
             templates.append(self._steps.template(loader.at(epoch) or batch))
         return templates
 

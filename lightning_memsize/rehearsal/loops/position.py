@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lightning_memsize._compat.origins import Origin, origin_of
-from lightning_memsize.rehearsal.loops.frames import caller_frame
+from lightning_memsize.rehearsal.frames import caller_frame, reader_of
 
 CounterKind = Literal["epoch", "step", "batch"]
 
@@ -194,7 +194,7 @@ class RunPosition:
 
     def global_step(self, steps_done: int) -> int:
         """Return the `global_step` to show."""
-        self.was_read |= _shapes_the_run(_reader_of("global_step"))
+        self.was_read |= _shapes_the_run(reader_of("global_step"))
         return TrackedCounter(self._step_offset + steps_done, self, "step")
 
     def is_last_batch(self) -> bool:
@@ -208,7 +208,7 @@ class RunPosition:
     def current_epoch(self) -> int:
         """Return the `current_epoch` to show."""
         counter = TrackedCounter(self.point.epoch, self, "epoch")
-        if _shapes_the_run(_reader_of("current_epoch")):
+        if _shapes_the_run(reader_of("current_epoch")):
             self.was_read = True
             self._untracked_epoch_reads.add(counter.read_id)
         return counter
@@ -304,14 +304,6 @@ def _differs_from_the_next(operator: str, distance: int) -> bool:
     if operator in _EQUALITY:
         return distance == 0
     return distance == 1
-
-
-def _reader_of(name: str) -> FrameType | None:
-    """Return the frame above the RunPosition's method of this name, and above the properties that lead to that."""
-    reader = caller_frame(1)
-    while reader is not None and reader.f_code.co_name == name:
-        reader = reader.f_back
-    return reader
 
 
 def _shapes_the_run(frame: FrameType | None) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.origins import Origin, origin_of
 from lightning_memsize._compat.patching import patches
-from lightning_memsize.rehearsal.loops.frames import caller_frame
+from lightning_memsize.rehearsal.frames import caller_frame
 from lightning_memsize.rehearsal.tracing.values import Evaluator
 
 # An extreme is the largest or the smallest result of so many calls.

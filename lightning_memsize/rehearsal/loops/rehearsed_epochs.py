@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_memsize.memory.trace_reading import TRAINING, net_effect, peaks_by_section
+from lightning_memsize.memory.trace_reading import HIGHER_PEAK_RATIO, TRAINING, net_effect, peaks_by_section
 from lightning_memsize.records.notes import Growth, LatePeak
 from lightning_memsize.records.trace import (
     SETUP,
@@ -22,9 +22,6 @@ from lightning_memsize.records.trace import (
     Step,
 )
 from lightning_memsize.rehearsal.growth import StandIns
-
-# A later candidate replaces an earlier one only above this many times its peak, so not for a few more scalars.
-_HIGHER_PEAK_RATIO = 1.002
 
 
 class StepRange(NamedTuple):
@@ -80,7 +77,7 @@ def worst_run(events: list[Event], epochs: list[RehearsedEpoch], stand_ins: Stan
     worst = _worst_run_in(epochs[0], events, set_up_end, stand_ins)
     for rehearsed in epochs[1:]:
         candidate = _worst_run_in(rehearsed, events, set_up_end, stand_ins)
-        if candidate.peak_bytes > worst.peak_bytes * _HIGHER_PEAK_RATIO:
+        if candidate.peak_bytes > worst.peak_bytes * HIGHER_PEAK_RATIO:
             worst = candidate
     return worst
 
@@ -97,7 +94,7 @@ def _worst_run_in(rehearsed: RehearsedEpoch, events: list[Event], set_up_end: in
     worst = run_through(rehearsed.training[0])
     for step_range in rehearsed.training[1:]:
         candidate = run_through(step_range)
-        if candidate.section_peaks[TRAINING] > worst.section_peaks[TRAINING] * _HIGHER_PEAK_RATIO:
+        if candidate.section_peaks[TRAINING] > worst.section_peaks[TRAINING] * HIGHER_PEAK_RATIO:
             worst = candidate
     return worst
 

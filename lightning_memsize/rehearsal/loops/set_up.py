@@ -82,7 +82,7 @@ class ModuleSetUp:
         context = self._context
         self._labels.start(SETUP)
         run_position = _run_position_of(job)
-        trainer = self._build_trainer(run_position)
+        trainer = self._build_trainer(run_position, rank)
 
         objects = self._hollow_objects(trainer, rank)
         module: Any = objects.root
@@ -106,10 +106,10 @@ class ModuleSetUp:
             self._build_optimizers(trainer)
         return StepRunner(job, self._trace, context, self._labels, self._watchdog, self._hooks, run_position)
 
-    def _build_trainer(self, run_position: RunPosition) -> Any:
+    def _build_trainer(self, run_position: RunPosition, rank: Rank) -> Any:
         job = self._job
         package = package_of(job.module)
-        trainer = fake_trainer(package, job, run_position, self._on_hook_in_a_step)
+        trainer = fake_trainer(package, job, run_position, rank.reads, self._on_hook_in_a_step)
         trainer.state.fn = package.trainer.states.TrainerFn(job.stage)
         if job.loop is not None:
             take_place_of(job.module.trainer, trainer)

@@ -26,6 +26,7 @@ from lightning_memsize.records.step_plan import StepInputs
 from lightning_memsize.records.trace import HOOKS, MAIN_PHASES, Block, Step, Trace
 from lightning_memsize.rehearsal.hollowing import hollow_copy
 from lightning_memsize.rehearsal.loops.containers import ContainerRef, find_containers
+from lightning_memsize.rehearsal.loops.counters import CounterRef, numbers_in
 from lightning_memsize.rehearsal.loops.hooks import HookRunner, cause_of, needs_tracing, with_failing_line
 from lightning_memsize.rehearsal.loops.micro_batches import MicroBatches, inputs_of
 from lightning_memsize.rehearsal.loops.position import RunPosition
@@ -104,6 +105,10 @@ class StepRunner:
         modules = [module for module in self.module.modules() if not is_a(module, "Metric")]
         return [*self.hooks.callbacks, *modules]
 
+    def numbers(self) -> dict[CounterRef, float]:
+        """Return the numbers that the `hook_owners` keep, any of which may count batches or epochs."""
+        return numbers_in(self.hook_owners, self.context)
+
     def containers(self) -> dict[str, ContainerRef]:
         """Return every container in which batches may leave something, by name."""
         owners = list(self.module.named_modules(prefix="self"))
@@ -164,6 +169,8 @@ class StepRunner:
         ledger = context.ledger
         self._watchdog.restart()
         self.random_choices.start_batch()
+        if context.branches is not None:
+            context.branches.start_batch()
         context.workspaces_of_step.clear()
         is_described = is_main_loader and not self.trace.input_bytes
         previous_category = ledger.category

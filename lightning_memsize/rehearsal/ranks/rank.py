@@ -1,7 +1,7 @@
 """Rehearsing one rank of a distributed run, without the other ranks and without ever communicating."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,10 +12,13 @@ from torch import nn
 
 from lightning_memsize._compat import deepspeed, torch_distributed
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import patch
 from lightning_memsize._compat.torch_distributed import unsharded_weights
-from lightning_memsize.records.job import Job
+from lightning_memsize.records.job import Job, Ranks
 from lightning_memsize.records.notes import Omission
 from lightning_memsize.records.trace import Trace
+from lightning_memsize.rehearsal.frames import caller_frame
 from lightning_memsize.rehearsal.ranks.fake_group import fake_ranks
 from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     REQUEST,
@@ -26,6 +29,7 @@ from lightning_memsize.rehearsal.ranks.fsdp_requests import (
     mark_fully_sharded,
 )
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
+from lightning_memsize.rehearsal.ranks.reads import RankReads, is_users
 
 
 class Rank:
@@ -39,6 +43,7 @@ class Rank:
     def __init__(self, job: Job, trace: Trace) -> None:
         self.unsharded_weights: dict[int, torch.Tensor] = {}
         """By the id of each weight that FSDP2 has sharded already, a meta tensor like the whole weight."""
+        self.reads = RankReads(trace, job.parallelism.world_size)
         self._job = job
         self._trace = trace
         self._hollow_root: nn.Module | None = None
@@ -54,6 +59,8 @@ class Rank:
         if parallelism.kind == "single" and not dist.is_initialized():
             return
         stack.enter_context(fake_ranks(parallelism.world_size, self._trace.note))
+        if dist.get_backend() == "fake":
+            stack.enter_context(patch(Effect.ONE_RANK, dist, "get_rank", self._get_rank))
         note_overlap = partial(self._trace.note, Omission("setting", "ZeroRedundancyOptimizer's overlap_with_ddp"))
         stack.enter_context(torch_distributed.fullest_zero_rank(parallelism.world_size, note_overlap))
         stack.callback(self._record_units)
@@ -64,6 +71,15 @@ class Rank:
 
             stack.enter_context(enable_wrap(wrapper_cls=self._mark_as_wrapped))
         self._note_real_wrappers(self._job.module)
+
+    def _get_rank(self, original: Callable[..., int], group: Any = None) -> int:
+        """Tell the user's code the job's rank. To torch itself, this process stays the first of its fake group."""
+        # One frame up is the patch, and the next is its caller.
+        reader = caller_frame(2)
+        if group is not None or not is_users(reader):
+            return original(group)
+        self.reads.note_number(reader)
+        return (self._job.ranks or Ranks()).global_rank
 
     def _enter_fsdp2(self, stack: ExitStack) -> None:
         module = self._job.module

@@ -12,6 +12,7 @@ from lightning_memsize.isolation import seal
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import Block, Free
+from lightning_memsize.rehearsal.tracing.branches import Branches
 from lightning_memsize.rehearsal.tracing.deferred import (
     CallResult,
     Contents,
@@ -108,7 +109,12 @@ class TraceContext:
         self.guessed_shape_line: str | None = None
         """The first line at which a shape was worked out from placeholder values, if any was."""
         self.deciding_line: str | None = None
-        """The first line at which the step has read a truth value or an integer that follows from placeholders."""
+        """The first line at which the step has read a truth value or an integer that follows from placeholders.
+
+        A single truth value does not count if the step is to be rehearsed with the opposite one too.
+        """
+        self.branches: Branches | None = None
+        """The step's branches on placeholders, if it is rehearsed both ways."""
         self.branched = False
         """The step was given a single answer, as a branch asks for, that depends on `thresholds_pass`."""
         self.has_experts = False
@@ -165,17 +171,23 @@ class TraceContext:
             ref = TensorRef(tensor, self.slot(tensor).value)
             # This comes first, since computing the contents caches calls, which hides what lies behind them.
             input_positions = self._inputs_behind(ref)
-            may_decide = self.deciding_line is None and _may_decide_something(ref)
+            branches = None
+            if ref.dtype is torch.bool and tensor.numel() == 1 and not self.in_hook:
+                branches = self.branches
+            may_decide = (branches is not None or self.deciding_line is None) and _may_decide_something(ref)
             contents = self.evaluator.contents(ref)
+            real = ref.view_of(contents)
             if contents.guessed:
                 self.has_read_placeholder = True
-                if may_decide:
+                if may_decide and branches is not None:
+                    real = branches.answer(real, current_line())
+                elif may_decide:
                     self.deciding_line = current_line()
                 seal.end_real_writes()
             elif input_positions and not _is_called_by_torchmetrics():
                 # torchmetrics is left out, since it reads its targets only to check them.
                 self.inputs_read.update(input_positions)
-            return ref.view_of(contents), contents
+            return real, contents
 
     def _inputs_behind(self, ref: TensorRef) -> list[int]:
         """Return the positions of the batch's tensors that computing the contents of `ref` would look at."""

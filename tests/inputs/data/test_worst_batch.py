@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_memsize import MemSizeCallback
 from lightning_memsize.inputs.data.building import build_batch
-from lightning_memsize.inputs.data.scan import ScanLimits, profile_of
+from lightning_memsize.inputs.data.scan import profile_of
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.units import format_bytes
 from tests.plan.trainer.runs import Net, Ragged, Validated, batch_of, budget_for, memsize_warnings, pad, trainer_with
 from tests.truth import fit_peak

@@ -8,7 +8,8 @@ import torch
 from lightning_memsize import GPU
 from lightning_memsize.gpus import find_gpu
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.data.scan import ScanLimits, profile_of
+from lightning_memsize.inputs.data.scan import profile_of
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.plan.estimator import evaluate
 from lightning_memsize.plan.search.assessment import assess

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.data.loaders import Loaders, batch_source_of
-from lightning_memsize.inputs.data.scan import ScanLimits, declared_size
+from lightning_memsize.inputs.data.scan import declared_size
+from lightning_memsize.inputs.data.scan_order import ScanLimits
 
 BATCHES_PER_EVALUATION = 4
 """How many batches a pass gets that runs the model and does not train.

@@ -7,7 +7,15 @@ import torch
 
 from lightning_memsize.rehearsal.kernels.dtypes import HALF_DTYPES
 from lightning_memsize.rehearsal.kernels.layouts import CHANNELS_LAST, contiguous, suggested_format
-from lightning_memsize.rehearsal.kernels.registry import POINTWISE, OpCall, Output, ScratchStep, Temporary, scratch
+from lightning_memsize.rehearsal.kernels.registry import (
+    POINTWISE,
+    OpCall,
+    Output,
+    ScratchStep,
+    Temporary,
+    outputs,
+    scratch,
+)
 
 # Arguments of pointwise ops that are not promoted: those that choose between elements, and the result.
 _UNPROMOTED_ARGUMENTS = ("condition", "mask", "out")
@@ -125,6 +133,15 @@ def pooling(call: OpCall) -> Iterator[ScratchStep]:
     """Forward copies a strided input, backward a strided gradient (cpu/MaxPoolKernel.cpp, cpu/AvgPoolKernel.cpp)."""
     operand = call.arguments.get("grad_output", call["self"])
     yield contiguous(operand, suggested_format(operand))
+
+
+@outputs("cpu", "native_batch_norm", "native_batch_norm_backward")
+def batch_norm_results(call: OpCall) -> tuple[torch.Tensor | None, ...]:
+    """A transposed input gives a dense result, where the meta kernel keeps its strides (Normalization.cpp)."""
+    result, *statistics = getattr(torch.ops.aten, call.name)(**call.arguments)
+    if result is not None:
+        result = result.contiguous(memory_format=suggested_format(call["input"]))
+    return result, *statistics
 
 
 @scratch("cpu", "native_batch_norm_backward")

@@ -15,3 +15,11 @@ def caller_frame(depth: int) -> FrameType | None:
             return None
         frame = frame.f_back
     return frame
+
+
+def reader_of(name: str) -> FrameType | None:
+    """Return the frame above the calling method of this name, and above the properties that lead to that."""
+    reader = caller_frame(1)
+    while reader is not None and reader.f_code.co_name == name:
+        reader = reader.f_back
+    return reader
