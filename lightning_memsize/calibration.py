@@ -111,6 +111,18 @@ CHANCE_OF_A_LARGER_SAMPLE = 0.01
 Evidence: a judgement. The fit has errors of its own, so the true chance is higher. Check: `tails`.
 """
 
+MOST_EXTRAPOLATED_GROWTH = 8
+"""No sample is extrapolated to more than this many times the largest that was read.
+
+Evidence: a judgement, which keeps a fit to a handful of samples within bounds. Check: none.
+"""
+
+FEWEST_SAMPLES_FOR_A_TAIL = 32
+"""With fewer samples read, the peak is that of the largest of them, and the tail only bears on the verdict.
+
+Evidence: a judgement. Check: none.
+"""
+
 FEWEST_SAMPLES_AT_A_CAP = 3
 """Sizes are taken to be truncated if at least so many samples have the largest, and fewer have the next.
 

@@ -69,6 +69,16 @@ def loop_settings_of(trainer: Any) -> LoopSettings:
     )
 
 
+def will_validate(trainer: Any) -> bool:
+    """Return whether a fit ever runs its validation step. Some libraries switch that off by a very long interval."""
+    if not trainer.enable_validation:
+        return False
+    interval = trainer.check_val_every_n_epoch or 1
+    max_epochs = trainer.max_epochs or -1
+    ends_before_validation = 0 < max_epochs < interval
+    return trainer.num_sanity_val_steps != 0 or not ends_before_validation
+
+
 def _validates_between_steps(trainer: Any, interval: float | None) -> bool:
     """Return whether validation always follows an optimizer step. An int `interval` counts batches, a float epochs."""
     if isinstance(interval, int):

@@ -16,7 +16,7 @@ from lightning_memsize.inputs.data.loaders import BatchSource, Loaders, StreamEr
 from lightning_memsize.inputs.data.reading import Unreadable, reading_data
 from lightning_memsize.inputs.data.reloading import is_reloaded, with_later_epochs
 from lightning_memsize.inputs.data.scan_order import ScanLimits
-from lightning_memsize.inputs.trainer_settings import job_of
+from lightning_memsize.inputs.trainer_settings import job_of, will_validate
 from lightning_memsize.isolation import seal
 from lightning_memsize.records.batch_recipes import Resized
 from lightning_memsize.records.edits import SetBatchSize
@@ -139,7 +139,7 @@ def workload_of(
         main = _source_like(example_batch, None)
 
     validation = None
-    if job.stage == "fit" and trainer.enable_validation and VALIDATION not in skipped:
+    if job.stage == "fit" and will_validate(trainer) and VALIDATION not in skipped:
         validation = reader.read(VALIDATION, scan)
 
     # An example stands for the main loop's batches, whatever becomes of its loader.

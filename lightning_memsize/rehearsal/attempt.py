@@ -59,7 +59,10 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
     watchdog = Watchdog()
     device = torch.device("cuda", job.gpu_index) if job.target.gpu else torch.device("cpu")
     context = TraceContext(job.target, device, trace.note, thresholds_pass=attempt_options.thresholds_pass)
-    context.branches = Branches(takes_the_other=attempt_options.takes_other_branches)
+    branches = Branches(takes_the_other=attempt_options.takes_other_branches)
+    # Compiling takes too long to be done both ways.
+    if not attempt_options.compiles:
+        context.branches = branches
     inspector = attempt_options.inspector
     planner = None
     with _prepared_process(job, compiles=attempt_options.compiles):
@@ -77,7 +80,7 @@ def attempt(job: Job, attempt_options: AttemptOptions) -> AttemptResult:
         except BaseException as error:
             in_validation = planner is not None and planner.has_trained
             result = attempt_result_of(trace, context, error, in_validation=in_validation)
-    result = result._replace(branch_lines=tuple(context.branches.lines))
+    result = result._replace(branch_lines=tuple(branches.lines))
     if inspector is not None:
         return result._replace(inspected=inspector.result())
     return result

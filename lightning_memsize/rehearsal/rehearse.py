@@ -52,8 +52,7 @@ def rehearse_compiled(job: Job, options: RehearsalOptions) -> Trace:
     job = _as_one_rank(job)
     try:
         preload_compiler()
-        attempt_options = _first_attempt(options)._replace(compiles=True)
-        trace = _heavier_way(job, options, attempt_options, _attempt(job, options, attempt_options))
+        trace = _attempt(job, options, _first_attempt(options)._replace(compiles=True)).trace
     except Exception as error:
         return Trace(failure=Failure("machinery", f"{describe(error)}, with torch {torch.__version__}"))
     _describe_module(trace, job)

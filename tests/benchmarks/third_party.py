@@ -15,6 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import lightning.pytorch as pl
 import pytorch_lightning
+import torch
+from torch.utils._pytree import tree_leaves
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning
 from tests.benchmarks.accuracy import percent, spread, table
@@ -25,6 +27,16 @@ from tests.zoo.library_runs import RUNS
 OPTIONS = {"accelerator": "cpu", "devices": 1, "enable_progress_bar": False, "enable_model_summary": False}
 
 
+def tensors_of(batch):
+    """A batch may hold objects with attributes or slots, as a graph is."""
+    for leaf in tree_leaves(batch):
+        if torch.is_tensor(leaf):
+            yield leaf
+        else:
+            names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
+            yield from filter(torch.is_tensor, (getattr(leaf, name, None) for name in names))
+
+
 class TruePeak(pl.Callback, pytorch_lightning.Callback):
     """The module's tensors, and the most that the allocator hands out beyond them. The dataset is left out."""
 
@@ -33,10 +45,16 @@ class TruePeak(pl.Callback, pytorch_lightning.Callback):
         storages = [tensor.untyped_storage() for tensor in (*module.parameters(), *module.buffers())]
         self.bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         self.peak = self.stack.enter_context(allocator_peak())
+        self.numpy_bytes = 0
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        """The allocator does not see tensors in NumPy's memory, whose storages cannot be resized."""
+        in_numpy = sum(tensor.nbytes for tensor in tensors_of(batch) if not tensor.untyped_storage().resizable())
+        self.numpy_bytes = max(self.numpy_bytes, in_numpy)
 
     def teardown(self, trainer, module, stage):
         self.stack.close()
-        self.bytes += self.peak.bytes
+        self.bytes += self.peak.bytes + self.numpy_bytes
 
     def __deepcopy__(self, memo):
         return self

@@ -56,6 +56,16 @@ def test_an_ordinary_run_gets_a_plain_verdict():
     assert list(result.phases) == ["forward", "backward", "optimizer", "validation"]
 
 
+def test_validation_that_never_runs_does_not_leave_the_verdict_open():
+    class Validated(Base):
+        def validation_step(self, x, index):
+            raise AssertionError
+
+    options = {"check_val_every_n_epoch": 1000, "num_sanity_val_steps": 0}
+    result = planned(Run(Validated(), samples(2), DataLoader(Stream(), batch_size=None), options=options))
+    assert result.fits and not result.notes
+
+
 @pytest.mark.slow
 def test_validation_that_cannot_be_traced_leaves_the_verdict_open():
     class Module(Base):
@@ -218,6 +228,7 @@ def test_a_metric_and_a_logged_loss_get_no_note():
             self.accuracy(logits := self(x), x.argmax(1))
             loss = logits.square().mean()
             assert not loss.isnan()
+            loss = loss if loss.isfinite() else loss.detach()
             self.log("loss", loss.item())
             return loss
 

@@ -6,6 +6,7 @@ It takes the arguments for the Trainer, and imports its library itself.
 
 import random
 from functools import partial
+from typing import TypeVar
 
 import lightning.pytorch as pl
 import numpy as np
@@ -127,6 +128,8 @@ def chemprop(passing, options):
 
 
 def schnetpack(name, options):
+    # Release 2.1 imports a type variable that torch has since renamed.
+    torch.utils.data.dataloader.T_co = TypeVar("T_co")
     import pytorch_lightning
     import schnetpack as spk
     from ase import Atoms

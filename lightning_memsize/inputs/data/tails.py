@@ -15,11 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_memsize.calibration import CHANCE_OF_A_LARGER_SAMPLE, FEWEST_SAMPLES_AT_A_CAP
-from lightning_memsize.inputs.batches import ENTER, is_flat, map_parts, shapes_in
+from lightning_memsize.calibration import (
+    CHANCE_OF_A_LARGER_SAMPLE,
+    FEWEST_SAMPLES_AT_A_CAP,
+    FEWEST_SAMPLES_FOR_A_TAIL,
+    MOST_EXTRAPOLATED_GROWTH,
+)
+from lightning_memsize.inputs.batches import ENTER, elements_in, is_flat, map_parts, shapes_in
 from lightning_memsize.inputs.data.loader_profile import Extrapolation, RecipeAtSize, Tail
 
 _NORMAL = NormalDist()
+# A sample that is made up takes real memory, and so may have no more elements than this.
+_MOST_ELEMENTS = 1 << 26
 
 
 def tail_of(sizes: Collection[int], total: int, batch_with: Callable[[float], RecipeAtSize | None]) -> Tail | None:
@@ -31,7 +38,9 @@ def tail_of(sizes: Collection[int], total: int, batch_with: Callable[[float], Re
     most_growth = largest_to_expect(sizes, total) / largest
     if most_growth <= 1:
         return None
-    likely_growth = largest_to_expect(sizes, total, chance=0.5) / largest
+    likely_growth = 1.0
+    if len(sizes) >= FEWEST_SAMPLES_FOR_A_TAIL:
+        likely_growth = largest_to_expect(sizes, total, chance=0.5) / largest
     likely = Extrapolation(likely_growth, batch_with(likely_growth))
     return Tail(likely, at_most=Extrapolation(most_growth, batch_with(most_growth)))
 
@@ -50,7 +59,8 @@ def largest_to_expect(sizes: Collection[int], total: int, chance: float = CHANCE
     quantiles = [-_NORMAL.inv_cdf((rank + 0.5) / len(descending)) for rank in range(len(tail))]
     slope, intercept = np.polyfit(quantiles, np.log(tail), deg=1)
     extreme_quantile = _NORMAL.inv_cdf((1 - chance) ** (1 / unread))
-    return max(math.exp(intercept + slope * extreme_quantile), largest)
+    log_growth = intercept + slope * extreme_quantile - math.log(largest)
+    return largest * math.exp(np.clip(log_growth, 0, math.log(MOST_EXTRAPOLATED_GROWTH)))
 
 
 def _is_capped(descending: Sequence[int]) -> bool:
@@ -60,7 +70,7 @@ def _is_capped(descending: Sequence[int]) -> bool:
 
 
 def enlarged(value: Any, others: Sequence[Any], growth: float) -> Any | None:
-    """Return a sample or a batch with about `growth` times its elements, or None if nothing shows how it would grow.
+    """Return a sample or a batch with about `growth` times its elements, or None if none can be made.
 
     It grows in the dimensions in which the `others` differ from it, by repeating itself. A length stays a multiple of
     what divides all of theirs.
@@ -72,7 +82,7 @@ def enlarged(value: Any, others: Sequence[Any], growth: float) -> Any | None:
         for dimension, lengths in enumerate(zip(shape, *comparable, strict=True)):
             if len(set(lengths)) > 1 and all(shape):
                 divisors.setdefault(shape, {})[dimension] = math.gcd(*lengths)
-    if not divisors:
+    if not divisors or elements_in(shapes_in(value)) * growth > _MOST_ELEMENTS:
         return None
     # An image grows in two dimensions at once, and so by less in each.
     ratio = growth ** (1 / len(divisors[max(divisors, key=math.prod)]))
@@ -85,7 +95,10 @@ def enlarged(value: Any, others: Sequence[Any], growth: float) -> Any | None:
             part = _repeated(part, dimension, math.ceil(shape[dimension] * ratio / divisor) * divisor)
         return part
 
-    return map_parts(value, convert)
+    try:
+        return map_parts(value, convert)
+    except Exception:
+        return None  # The sample has a part that cannot be repeated, such as a sparse tensor.
 
 
 def _repeated(leaf: Any, dimension: int, length: int) -> Any:

@@ -170,8 +170,11 @@ class CpuMeter:
         if running.reference is None:
             peaks = self._end_recorded_batch(running, live_values)
             self._last_reported = None
-            if is_spike(max(peaks.values()), self._usual_peak_bytes) and running.info.kind == self._spiking_kind:
+            follows_a_spike = bool(self._unconfirmed_spikes) and running.info.kind == self._spiking_kind
+            if follows_a_spike and is_spike(max(peaks.values()), self._usual_peak_bytes):
                 self._unconfirmed_spikes.clear()
+                # The heap takes some batches to settle, as it does at the start of a run.
+                self._schedule.start_again(running.info.kind)
             self._report_spikes()
         else:
             self._previous_batch_was_recorded = False

@@ -102,6 +102,10 @@ class RecordingSchedule:
         """Have the next batch recorded, whatever it is like."""
         self._must_record_next = True
 
+    def start_again(self, kind: str) -> None:
+        """Have the next batches of this kind recorded, as its first were."""
+        self._recording_counts[kind] = 0
+
     def request_hook_recording(self) -> bool:
         """Count a request to record the hooks that are about to run, and return whether it is granted."""
         self._hook_request_count += 1

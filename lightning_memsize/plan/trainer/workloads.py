@@ -11,7 +11,7 @@ from lightning_memsize.inputs.batches import batch_size_of
 from lightning_memsize.inputs.cutting.forms import form_of, sample_count_in
 from lightning_memsize.inputs.data.loader_profile import profile_of_batch
 from lightning_memsize.inputs.data.loaders import BatchSource
-from lightning_memsize.inputs.trainer_settings import loop_settings_of
+from lightning_memsize.inputs.trainer_settings import loop_settings_of, will_validate
 from lightning_memsize.plan.trainer.request import PlanRequest
 from lightning_memsize.plan.trainer.scaling import Scaling
 from lightning_memsize.plan.workload import VALIDATION, Workload, workload_of, workload_of_job
@@ -67,7 +67,7 @@ class WorkloadReader:
         """Return a workload with no batches, whose estimate has only the static terms and gives this cause."""
         workload = self._read(skipped_roles=(self.request.stage, VALIDATION))
         validation_fallback = None
-        if self.request.stage == "fit" and self.request.trainer.enable_validation:
+        if self.request.stage == "fit" and will_validate(self.request.trainer):
             validation_fallback = Omission("validation_unread")
         return workload.replace(unread=cause, validation_fallback=validation_fallback)
 

@@ -1,5 +1,6 @@
 """The state of one trace, which the recorder, its handlers and the device mode share."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -263,7 +264,14 @@ def _may_decide_something(ref: TensorRef) -> bool:
     """
     if ref.dtype.is_floating_point or _is_called_by_torchmetrics():
         return False
-    return not any(call.op.overloadpacket.__name__ in _CHECKING_OPS for call in calls_needed_for(ref))
+    return not any(map(_is_a_check, calls_needed_for(ref)))
+
+
+def _is_a_check(call: DeferredCall) -> bool:
+    name = call.op.overloadpacket.__name__
+    # `isfinite` is made of other ops, among them this comparison.
+    compares_with_infinity = name == "ne" and isinstance(call.args[-1], float) and math.isinf(call.args[-1])
+    return name in _CHECKING_OPS or compares_with_infinity
 
 
 def _is_called_by_torchmetrics() -> bool:

@@ -105,6 +105,11 @@ def test_the_tail_of_validation_is_planned_for():
     assert any("validation samples were read" in note for note in callback.estimate.notes)
 
 
+def test_a_fit_to_two_samples_makes_up_nothing_huge():
+    tail = profile_of(ragged([1] + [1000] * 9999), ScanLimits(seconds=1e-9)).tail
+    assert tail.likely.growth == 1 and tail.at_most.growth == pytest.approx(8)
+
+
 def test_lengths_that_were_truncated_have_no_tail():
     lengths = long_tailed(20_000)
     assert profile_of(ragged([min(length, 100) for length in lengths]), ScanLimits(256)).tail is None
