@@ -15,6 +15,7 @@ from lightning_memsize import MemSizeCallback
 from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.data.scan import profile_of
 from lightning_memsize.inputs.data.scan_order import ScanLimits
+from lightning_memsize.inputs.data.summed_sizes import Sampling, worst_total
 from lightning_memsize.inputs.data.tails import enlarged
 from tests.benchmarks.tails import ratios
 from tests.inputs.data.test_worst_batch import ragged
@@ -170,6 +171,17 @@ def test_a_sample_grows_where_samples_differ_and_keeps_what_divides_its_lengths(
 def test_the_extrapolated_length_is_seldom_below_the_true_one(lengths):
     found = ratios(lengths, read=4096, datasets=40)
     assert (found < 1).mean() <= 0.1 and np.median(found) < 2
+
+
+@pytest.mark.parametrize(("count", "spread"), [(64, 0.35), (16, 0.9), (4, 0.5)])
+def test_the_likely_total_of_concatenated_samples_is_the_median_over_shuffled_runs(count, spread):
+    generator = np.random.default_rng(0)
+    sizes = generator.lognormal(4, spread, 2048).astype(int) + 1
+    runs = [max(generator.permutation(sizes).reshape(-1, count).sum(1).max() for _ in range(3)) for _ in range(300)]
+    sampling = Sampling(len(sizes), epochs=3, in_order=False, shuffled=True)
+    likely = worst_total(dict(enumerate(sizes)), count, sampling, is_likely=True)
+    assert likely == pytest.approx(np.median(runs), rel=0.02)
+    assert np.mean(runs > np.float64(worst_total(dict(enumerate(sizes)), count, sampling))) < 0.02
 
 
 # Ranking batches by their peak.

@@ -1,6 +1,8 @@
 """Each fix is applied for real, and its saving compared with what the CPU allocator saw."""
 
+from collections import OrderedDict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -188,3 +190,27 @@ def test_fsdp_without_a_policy_is_given_one():
         module = Stack(2048)
     advice = estimate(module, torch.ones(2, 2048), device="T4", devices=4, strategy="fsdp", advice=True).advice
     assert "FSDPStrategy(auto_wrap_policy={Block})" in [fix.setting for fix in advice]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda head: nn.Sequential(nn.Identity(), head), lambda head: nn.Sequential(OrderedDict({"lm-head": head}))],
+)
+def test_advice_names_a_module_as_python_does(wrap):
+    class Language(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.net = nn.Embedding(8000, 64), wrap(nn.Linear(64, 8000))
+
+        def training_step(self, tokens):
+            return nn.functional.cross_entropy(self.net(self.embedding(tokens)).flatten(0, 1), tokens.flatten())
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    module = Language()
+    advice = estimate(module, torch.ones(64, 128, dtype=torch.long), device="L4", advice=True).advice
+    setting = next(fix.setting for fix in advice if fix.title == "Chunked loss")
+    returns_its_argument = SimpleNamespace(chunk_loss=lambda head: head)
+    assert eval(setting, {"self": module, "lightning_memsize": returns_its_argument}) is module.net[-1]
