@@ -21,6 +21,30 @@ NCCL_BYTES = GIB
 Evidence: 544 to 688 MB on NVLink A100s (NVIDIA/nccl#964), and 1.6 GB elsewhere (NVIDIA/nccl#864). Check: none.
 """
 
+NCCL_GROUP_BYTES = 656 * MIB
+"""What each further process group takes, as those of a device mesh do.
+
+Evidence: the highest figure for one communicator in NVIDIA/nccl#964. Check: none.
+"""
+
+NCCL_GROWTH_BYTES = 256 * MIB
+"""What the first communicator has yet to take when a run is planned. NCCL connects each algorithm at its first use.
+
+Evidence: a judgement. Check: none.
+"""
+
+CONTEXT_GROWTH_BYTES = 256 * MIB
+"""What a live CUDA context has yet to take when a run is planned, as kernels load and libraries make their handles.
+
+Evidence: a judgement. Check: none.
+"""
+
+CONTEXT_GROWTH_SHARE = 0.03
+"""The most of a small GPU that is set aside for that.
+
+Evidence: a judgement, which keeps the allowance from deciding the verdict on a card of a few GiB. Check: none.
+"""
+
 LARGE_CONTEXT_BYTES = GIB
 """The CUDA context of an A100, and of any GPU from the H100 on, once its kernels are loaded.
 

@@ -7,7 +7,6 @@ now, or a GPU that is named or described, which is taken to be empty.
 import gc
 import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,9 +16,10 @@ import torch
 from lightning_memsize._compat.torch_cuda import cudnn_version
 from lightning_memsize.gpus import GPU, find_gpu, named_gpu, spec_of
 from lightning_memsize.inputs.host_memory import host_memory, shared_memory_bytes
+from lightning_memsize.inputs.live_gpu import allocator_config, free_and_total_bytes, is_integrated
 from lightning_memsize.isolation.sealed import run_in_subprocess
 from lightning_memsize.memory.allocator.settings import config_from, parse_settings
-from lightning_memsize.records.target import GpuSpec, Host, Segment, SegmentBlock, Target
+from lightning_memsize.records.target import UNLISTED_ADDRESS, GpuSpec, Host, Segment, SegmentBlock, Target
 from lightning_memsize.units import Budget, Share, format_bytes
 
 Device = str | torch.device | GPU
@@ -73,9 +73,9 @@ def resolve_target(device: Device, resident_bytes: int = 0, local_ranks: int = 1
         return _named_gpu_target(str(device))
 
     if local.kind == "cuda":
-        target = _live_gpu_target(local.number)
+        target = _live_gpu_target(local.number, resident_bytes)
     elif local.kind == "mps":
-        target = _mps_target()
+        target = _mps_target(resident_bytes)
     else:
         target = _cpu_target(resident_bytes, local_ranks)
     # The resident tensors count as free, because they either leave the host or are counted again by the estimate.
@@ -128,11 +128,18 @@ def _cpu_target(resident_bytes: int, local_ranks: int) -> Target:
     return Target("cpu", "cpu", memory.total_bytes, free_bytes, torch_version=torch_version(), notes=notes)
 
 
-def _mps_target() -> Target:
+def _mps_target(resident_bytes: int) -> Target:
     if not torch.backends.mps.is_available():
         raise ValueError('device="mps" needs a Mac whose GPU torch can use, and this machine has none. Use "cpu".')
     limit_bytes = torch.mps.recommended_max_memory()
-    return Target("mps", "mps", limit_bytes, limit_bytes, torch_version=torch_version())
+    # The allocator refuses to go beyond this share of the limit. A share of zero switches that off.
+    ratio = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "0"))
+    allowed_bytes = int(limit_bytes * ratio) if 0 < ratio < 1 else limit_bytes
+    held_bytes = torch.mps.current_allocated_memory()
+    cached_bytes = torch.mps.driver_allocated_memory() - held_bytes
+    # The GPU's memory is the host's, and the weights leave the host as they move.
+    free_bytes = min(allowed_bytes - held_bytes, host_memory().available_bytes + cached_bytes + resident_bytes)
+    return Target("mps", "mps", limit_bytes, max(free_bytes, 0), torch_version=torch_version())
 
 
 # A GPU that is named or described.
@@ -171,11 +178,11 @@ def planned(gpu: GpuSpec, *notes: str) -> Target:
 # A GPU of this machine.
 
 
-def _live_gpu_target(requested_index: int | None) -> Target:
+def _live_gpu_target(requested_index: int | None, resident_bytes: int) -> Target:
     """Return the target for the GPU at this index, or for the current one."""
     index = _existing_gpu_index(requested_index)
     gpu = _gpu_at(index)
-    config, notes = _live_allocator_config()
+    config, notes = allocator_config(torch_version())
     if torch.version.hip:
         notes.append("This is a ROCm device, estimated by CUDA's rules: kernels and workspaces may differ.")
 
@@ -184,8 +191,11 @@ def _live_gpu_target(requested_index: int | None) -> Target:
         gc.collect()
 
     # What this process has reserved is the run's to use. The estimate counts the tensors in it, from `segments`.
-    driver_free_bytes, driver_total_bytes = torch.cuda.mem_get_info(index)
+    driver_free_bytes, driver_total_bytes = free_and_total_bytes(index)
     free_bytes = driver_free_bytes + torch.cuda.memory_reserved(index)
+    if is_integrated(index):
+        # The weights leave the host as they move to the GPU.
+        free_bytes = min(free_bytes + resident_bytes, driver_total_bytes)
     outside_bytes = driver_total_bytes - free_bytes
     allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(index) * gpu.total_bytes)
     if allowed_bytes < free_bytes:
@@ -205,6 +215,7 @@ def _live_gpu_target(requested_index: int | None) -> Target:
         cache_bytes=getattr(torch.cuda.get_device_properties(index), "L2_cache_size", 0),
         outside_bytes=outside_bytes,
         has_nccl=_has_nccl_communicator(),
+        is_integrated=is_integrated(index),
     )
 
 
@@ -229,16 +240,6 @@ def _gpu_at(index: int) -> GpuSpec:
     return GpuSpec(properties.name, properties.total_memory, capability, properties.multi_processor_count)
 
 
-def _live_allocator_config() -> tuple[str, list[str]]:
-    """Return the settings that the allocator obeys on this machine, and the notes on them."""
-    config, notes = config_from(os.environ, torch_version(), rocm=bool(torch.version.hip))
-    if sys.platform == "win32" and parse_settings(config).expandable_segments:
-        # c10/cuda/CUDAAllocatorConfig.h turns it off where the driver API is not built in.
-        config = config.rstrip(", ") + ",expandable_segments:False"
-        notes.append("torch ignores expandable_segments on Windows, and so does this estimate.")
-    return config, notes
-
-
 def _has_nccl_communicator() -> bool:
     """Return whether the ranks use NCCL. Lightning's barriers around `setup` make the communicator before planning."""
     has_process_group = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -252,7 +253,7 @@ def _segments_in_use(index: int) -> tuple[Segment, ...]:
         return ()
     if torch.cuda.get_allocator_backend() != "native":
         # Another backend has no snapshot, so one made-up block stands for all that is allocated.
-        block = SegmentBlock(address=0, size_bytes=allocated_bytes, requested_bytes=allocated_bytes)
+        block = SegmentBlock(UNLISTED_ADDRESS, size_bytes=allocated_bytes, requested_bytes=allocated_bytes)
         return (Segment(stream=0, is_fixed=False, blocks=(block,)),)
     segments = []
     for entry in torch.cuda.memory_snapshot():

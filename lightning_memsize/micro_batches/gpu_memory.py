@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lightning_memsize._compat.gpu_state import gpu_state, requested_bytes
+from lightning_memsize.inputs.live_gpu import free_and_total_bytes
 
 # NCCL's watchdog looks for finished collectives every 0.1 seconds, and only then lets go of their tensors.
 _WATCHDOG_SECONDS = 0.25
@@ -28,7 +29,7 @@ def available_memory(device: torch.device) -> AvailableMemory | None:
     """Return what torch can use of a CUDA device, and None for any other. Asking does not wait for the device."""
     if device.type != "cuda":
         return None
-    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    free_bytes, total_bytes = free_and_total_bytes(device)
     stats = torch.cuda.memory_stats_as_nested_dict(device)
     reserved_bytes = stats["reserved_bytes"]["all"]["current"]
     fragmented_bytes = stats["inactive_split_bytes"]["all"]["current"]

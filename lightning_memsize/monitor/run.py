@@ -128,10 +128,8 @@ class Monitor:
         self._delay_steps = _GRAD_SCALER_DELAY_STEPS if has_grad_scaler else 0
         """How many optimizer steps later than usual memory is sure to be steady."""
 
-        self._is_autotuned = device.type == "cuda" and torch.backends.cudnn.benchmark
-        self._peaks = RunPeaks(
-            measured, self._budget, is_autotuned=self._is_autotuned, optimizer_steps=self._optimizer_steps
-        )
+        is_autotuned = device.type == "cuda" and torch.backends.cudnn.benchmark
+        self._peaks = RunPeaks(measured, self._budget, is_autotuned=is_autotuned)
         self._process = ProcessMemory(samples=reset_peaks and device.type == "cpu")
         self._resources.callback(self._process.close)
         self._meter = self._meter_for(device, reset_peaks)
@@ -149,9 +147,6 @@ class Monitor:
         if device.type == "mps":
             return MpsMeter(self._peaks.add)
         return CpuMeter(self._trainer, self._peaks.add, self._process, self._guard)
-
-    def _optimizer_steps(self) -> int:
-        return self._phases.optimizer_steps
 
     # The start and the end of a run.
 
@@ -218,11 +213,12 @@ class Monitor:
         if not self._trainer.is_global_zero or not has_measured_a_step:
             return
         estimate = self._live_estimate()
-        if is_brief and estimate is not None and has_plenty_of_room(max(self._peaks.of_run.values()), estimate):
-            print_lines([closing_line(self._peaks.of_run, estimate.peak_bytes)])
+        peaks = self._peaks.settled
+        if is_brief and estimate is not None and has_plenty_of_room(max(peaks.values()), estimate):
+            print_lines([closing_line(peaks, estimate.peak_bytes)])
             return
         lines = closing_table(
-            self._peaks.of_run,
+            peaks,
             self.plan.estimate,
             same_device=self.plan.live,
             exact=self._meter.is_exact,
@@ -300,7 +296,8 @@ class Monitor:
             self._log_writer.write_report(self.plan.estimate, logger_step(self._trainer))
             self._guard.run(_SHARING_THE_FOLDER, self._share_folder)
         self._measure(self._phases.begin_batch, kind, batch, loader)
-        self._peaks.step_peak_bytes = 0
+        is_first_step = kind == "train" and not self._phases.optimizer_steps
+        self._peaks.begin_batch(kind, self._phases.batch_shapes, is_first_step=is_first_step)
         if self._budget.needs_check:
             self._check_budget()
 
@@ -405,8 +402,7 @@ class Monitor:
         is_from_cuda_allocator = isinstance(self._meter, CudaMeter) and self._meter.is_exact
         if not is_from_cuda_allocator or not self.plan.live or MEASURING in self._guard.failed:
             return None
-        is_autotuning = self._is_autotuned and not self._phases.optimizer_steps
-        if is_autotuning:
+        if self._peaks.is_autotuning:
             return None
         return self._peaks.step_peak_bytes
 
@@ -425,10 +421,11 @@ class Monitor:
 
     def _write(self, *, only_phase: str | None = None, is_last: bool = False) -> None:
         """Log the values since the last write. With `only_phase`, the other phases wait for their own log step."""
+        has_autotuning = self._peaks.has_unlogged_autotuning
         window = self._peaks.take_window(only_phase)
         self._guard.run("Reading the device's free memory", self._usage.fill, window, self._live_estimate())
         self._guard.run(_WATCHING_THE_HOST, self._host.fill, window)
-        if window.headroom_bytes is not None:
+        if window.headroom_bytes is not None and not has_autotuning:
             # The allocator gives its cache back before it runs out, so the cache counts as room.
             cached_bytes = window.reserved_bytes - max(window.peaks.values(), default=0)
             self._check_budget(window.headroom_bytes + cached_bytes)

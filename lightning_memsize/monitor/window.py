@@ -72,14 +72,18 @@ class RankExchange:
     """Brings every rank's windows to rank zero.
 
     Each rank numbers its writes from 1, and leaves each window in the process group's key-value store under that
-    number. Rank zero reads them in order and deletes them. The store is used because a collective would hang when ranks
-    differ, and reading its result would wait for the GPU.
+    number. Rank zero reads those of all ranks that keep up in one request, so that its time hardly grows with their
+    number, and the ranks delete what it has read. Any other rank's it reads one by one. The store is used because a
+    collective would hang when ranks differ, and reading its result would wait for the GPU.
     """
 
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank = rank
         self._key_prefix = f"lightning_memsize/{next(_run_numbers)}"
+        self._read_key = f"{self._key_prefix}/read"
+        """The key of the number of writes that rank zero has read from every rank."""
         self._write_count = 0
+        self._deleted_count = 0
         self._received_counts = dict.fromkeys(range(1, world_size), 0)
         """The number of windows received from each rank whose last window has yet to come."""
 
@@ -89,11 +93,14 @@ class RankExchange:
         self._write_count += 1
         if self._rank != 0:
             store.set(self._key(self._rank, self._write_count), json.dumps([asdict(window), is_last]))
+            self._delete_what_was_read(store)
             return
         wait_seconds = _LAST_WAIT_SECONDS if is_last else _WAIT_SECONDS
         deadline = time.monotonic() + wait_seconds
+        self._receive_together(store, window, deadline)
         for rank in list(self._received_counts):
             self._receive(store, rank, window, deadline, is_last)
+        store.set(self._read_key, str(min(self._received_counts.values(), default=self._write_count)))
 
     def share_folder(self, folder: str) -> None:
         """On rank zero, leave the name of the run's folder where the other ranks can look it up."""
@@ -105,24 +112,44 @@ class RankExchange:
         key = f"{self._key_prefix}/folder"
         return store.get(key).decode() if store.check([key]) else None
 
+    def _delete_what_was_read(self, store: Any) -> None:
+        # Adding zero reads a number without waiting for its key.
+        read_count = min(store.add(self._read_key, 0), self._write_count)
+        for write_number in range(self._deleted_count + 1, read_count + 1):
+            store.delete_key(self._key(self._rank, write_number))
+        self._deleted_count = max(read_count, self._deleted_count)
+
+    def _receive_together(self, store: Any, window: Window, deadline: float) -> None:
+        """Merge the present windows of all ranks that have kept up, if they all come by the deadline."""
+        ranks = [rank for rank, count in self._received_counts.items() if count == self._write_count - 1]
+        keys = [self._key(rank, self._write_count) for rank in ranks]
+        while keys and not store.check(keys):
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+        for rank, message in zip(ranks, store.multi_get(keys) if keys else [], strict=True):
+            self._take_in(rank, message, window)
+
+    def _take_in(self, rank: int, message: bytes, window: Window) -> None:
+        values, rank_has_finished = json.loads(message)
+        window.merge(Window(**values))
+        self._received_counts[rank] += 1
+        if rank_has_finished:
+            del self._received_counts[rank]
+
     def _receive(self, store: Any, rank: int, window: Window, deadline: float, is_last: bool) -> None:
         """Merge a rank's windows into `window`: up to the present write, or all of them if this write is the last."""
         is_up_to_date = self._received_counts[rank] == self._write_count - 1
         may_wait = is_last or is_up_to_date
-        while is_last or self._received_counts[rank] < self._write_count:
+        while rank in self._received_counts and (is_last or self._received_counts[rank] < self._write_count):
             key = self._key(rank, self._received_counts[rank] + 1)
             if not store.check([key]):
                 if not may_wait or time.monotonic() >= deadline:
                     return
                 time.sleep(_POLL_SECONDS)
                 continue
-            values, rank_has_finished = json.loads(store.get(key))
+            self._take_in(rank, store.get(key), window)
             store.delete_key(key)
-            window.merge(Window(**values))
-            if rank_has_finished:
-                del self._received_counts[rank]
-                return
-            self._received_counts[rank] += 1
 
     def _key(self, rank: int, write_number: int) -> str:
         return f"{self._key_prefix}/{rank}/{write_number}"

@@ -112,6 +112,16 @@ class Parallelism:
         return int(cap_mb * MIB)
 
     @property
+    def nccl_groups(self) -> int:
+        """The number of process groups that a rank communicates through, each of which has buffers of its own."""
+        if self.kind == "deepspeed":
+            return 2  # DeepSpeed clones the group of all ranks.
+        sizes = self.mesh_shape
+        if self.fsdp is not None:
+            sizes = (self.world_size // self.fsdp.shards, self.fsdp.shards)
+        return 1 + sum(1 < size < self.world_size for size in sizes)
+
+    @property
     def keeps_weights_whole(self) -> bool:
         """Whether the strategy is known to leave every rank all of the weights, as they are."""
         return self.kind in ("single", "ddp")

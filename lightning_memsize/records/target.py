@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+UNLISTED_ADDRESS = -1
+"""The address of the one block that stands for all of an allocator's, if that allocator does not list them."""
+
 
 @dataclass(frozen=True)
 class GpuSpec:
@@ -83,5 +86,7 @@ class Target:
     """What is in use on a live GPU outside this process's allocator: its context, NCCL, and other processes."""
     has_nccl: bool = False
     """Whether the ranks have connected through NCCL, so that its memory is already missing from `free_bytes`."""
+    is_integrated: bool = False
+    """Whether a live GPU uses the host's memory, so that what the run takes from the host is missing from it too."""
     host: Host | None = None
     """What the machine has, which is known only for a live device."""

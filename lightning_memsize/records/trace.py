@@ -293,6 +293,8 @@ class Trace:
     """
     counted_addresses: set[int] = field(default_factory=set)
     """The addresses of the real tensors on the GPU whose copies the events count, so that they are not added again."""
+    counted_bytes: int = 0
+    """The size of the module's own tensors among those, for an allocator that does not list its blocks."""
     used_addresses: set[int] = field(default_factory=set)
     """The addresses of the real tensors on the GPU that the step uses but the module does not own, such as a global."""
     early_weights: frozenset[str] = frozenset()

@@ -210,7 +210,9 @@ def _describe_module(trace: Trace, job: Job) -> None:
     trace.manual_optimization |= not getattr(module, "automatic_optimization", True)
     trace.meta_weights = any(weight.is_meta for weight in module.parameters())
     if job.target.segments:
-        trace.counted_addresses |= _addresses_on_the_gpu(module)
+        sizes_by_address = _storages_on_the_gpu(module)
+        trace.counted_addresses |= sizes_by_address.keys()
+        trace.counted_bytes = sum(sizes_by_address.values())
     if job.parallelism.zero:
         _describe_for_deepspeed(trace, module)
     if trace.units is None and is_sharded_in_units(job):
@@ -221,16 +223,16 @@ def _describe_module(trace: Trace, job: Job) -> None:
             trace.note(Omission("fsdp_units", describe(error)))
 
 
-def _addresses_on_the_gpu(module: torch.nn.Module) -> set[int]:
-    addresses = set()
+def _storages_on_the_gpu(module: torch.nn.Module) -> dict[int, int]:
+    sizes_by_address = {}
     for tensor in (*module.parameters(), *module.buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             continue
         for part in inner_tensors(tensor):
             place = location_of(part.untyped_storage())
             if place.device_type == "cuda":
-                addresses.add(place.address)
-    return addresses
+                sizes_by_address[place.address] = part.untyped_storage().nbytes()
+    return sizes_by_address
 
 
 def _describe_for_deepspeed(trace: Trace, module: torch.nn.Module) -> None:

@@ -58,11 +58,12 @@ def judge(emulator, surprise, scan_items):
         size = min(max(size, fitting + 1), too_large - 1)
         estimate, _ = emulator.call(attempt, at_size(surprise, size), scan_items, False, **device)
         fitting, too_large = (size, too_large) if estimate.fits else (fitting, size)
-    if not fitting:
-        return 0, "never fits"
-    estimate, failure = emulator.call(attempt, at_size(surprise, fitting), scan_items, True, **device)
-    assert estimate.fits, failure
-    return fitting, "finished" if failure is None else failure.partition(":")[0]
+    # The callback that stops a run changes its plan a little, so the real one may still be refused.
+    for size in range(fitting, 0, -1):
+        estimate, failure = emulator.call(attempt, at_size(surprise, size), scan_items, True, **device)
+        if estimate.fits:
+            return size, "finished" if failure is None else failure.partition(":")[0]
+    return 0, "never fits"
 
 
 def main():

@@ -147,10 +147,10 @@ def test_a_workspace_can_be_capped_and_is_not_required(monkeypatch):
 
 @pytest.mark.parametrize(
     ("release", "cudnn", "unfolds"),
-    [((2, 9), None, True), ((2, 10), 91002, True), ((2, 10), 91501, False), ((2, 8), 91002, False)],
+    [((2, 9), None, True), ((2, 9), 91002, True), ((2, 10), 91002, False), ((2, 8), 91002, False)],
 )
 def test_some_releases_run_a_16_bit_conv3d_without_cudnn(release, cudnn, unfolds):
-    """A real GPU took 8.53 GiB with torch 2.9.1, in pytorch/pytorch#166643."""
+    """A real GPU took 8.53 GiB with torch 2.9.1, in pytorch/pytorch#166643. 2.10.0 selects cuDNN again."""
 
     class Twice(nn.Conv3d):
         def forward(self, volume):

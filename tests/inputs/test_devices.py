@@ -236,7 +236,14 @@ def test_mps(monkeypatch):
         resolve_target("mps")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 11 * GIB)
-    assert resolve_target("mps").free_bytes == 11 * GIB
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GIB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2 * GIB)
+    monkeypatch.setattr(devices, "host_memory", lambda: HostMemory(32 * GIB, 20 * GIB))
+    assert resolve_target("mps").free_bytes == 10 * GIB
+    monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "0.5")
+    assert resolve_target("mps").free_bytes == 4.5 * GIB
+    monkeypatch.setattr(devices, "host_memory", lambda: HostMemory(32 * GIB, 2 * GIB))
+    assert resolve_target("mps").free_bytes == 3 * GIB
 
 
 def test_a_share_is_of_the_total_not_of_what_is_free(two_cards):

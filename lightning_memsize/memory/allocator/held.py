@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from lightning_memsize.memory.allocator.caching import SMALL_REQUEST_BYTES
-from lightning_memsize.records.target import Segment, SegmentBlock
+from lightning_memsize.records.target import UNLISTED_ADDRESS, Segment, SegmentBlock
 from lightning_memsize.records.trace import Alloc, Block, Event, Free, Trace
 
 HELD_BLOCK_NAME = "already on the GPU"
@@ -25,6 +25,9 @@ def held_blocks(segments: Collection[Segment], trace: Trace) -> set[SegmentBlock
             is_free = block.requested_bytes == 0
             if is_free or block.address in trace.counted_addresses:
                 continue
+            if block.address == UNLISTED_ADDRESS:
+                held.add(block._replace(size_bytes=max(block.size_bytes - trace.counted_bytes, 0)))
+                continue
             has_workspace_size = block.requested_bytes in unmatched_workspace_sizes
             if has_workspace_size and block.address not in trace.used_addresses:
                 unmatched_workspace_sizes.remove(block.requested_bytes)
@@ -44,6 +47,11 @@ def events_that_rebuild(segments: Collection[Segment], held: Collection[SegmentB
 
     Only a fixed segment is laid out as it is on the GPU. Of any other, just the held blocks are allocated.
     """
+    unlisted = [block for block in held if block.address == UNLISTED_ADDRESS]
+    if unlisted:
+        return [
+            Alloc(Block(block.size_bytes, "buffers", name=HELD_BLOCK_NAME)) for block in unlisted if block.size_bytes
+        ]
     events: list[Event] = []
     spacers = []
     for segment in segments:

@@ -4,7 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lightning_memsize.calibration import HEAP_SLACK, LARGE_CONTEXT_BYTES, MARGIN, NCCL_BYTES, SMALL_CONTEXT_BYTES
+from lightning_memsize.calibration import (
+    CONTEXT_GROWTH_BYTES,
+    CONTEXT_GROWTH_SHARE,
+    HEAP_SLACK,
+    LARGE_CONTEXT_BYTES,
+    MARGIN,
+    NCCL_BYTES,
+    NCCL_GROUP_BYTES,
+    NCCL_GROWTH_BYTES,
+    SMALL_CONTEXT_BYTES,
+)
 from lightning_memsize.memory.allocator.allocation_order import AllocationOrder
 from lightning_memsize.memory.allocator.capacity import CapacitySearch
 from lightning_memsize.memory.allocator.held import HELD_BLOCK_NAME, events_that_rebuild, held_blocks
@@ -44,13 +54,17 @@ def measure(
     ranks: int = 1,
     schedule: RunSchedule = _UNKNOWN_SCHEDULE,
     host: dict[str, int] | None = None,
+    nccl_groups: int = 1,
 ) -> Footprint:
     """Return the memory that a run with this schedule takes on one of its `ranks` devices.
 
-    `host` is what the run takes from the host besides its tensors, by term. It only counts if the device is the CPU.
+    `host` is what the run takes from the host besides its tensors, by term. It counts if the device is the CPU, or
+    uses its memory. `nccl_groups` is the number of process groups through which the ranks communicate.
     """
     if target.gpu is not None:
-        return _measure_on_gpu(trace, target, target.gpu, ranks, schedule)
+        nccl_bytes = 0 if ranks == 1 else NCCL_BYTES + (nccl_groups - 1) * NCCL_GROUP_BYTES
+        shared_terms = host if host is not None and target.is_integrated else {}
+        return _measure_on_gpu(trace, target, target.gpu, schedule, nccl_bytes, shared_terms)
     if target.kind == "cpu" and host is not None:
         return _measure_on_host(trace, target, host)
     return _measure_on_host(trace, target, {})
@@ -62,15 +76,21 @@ def context_bytes(gpu: GpuSpec) -> int:
     return LARGE_CONTEXT_BYTES if is_large else SMALL_CONTEXT_BYTES
 
 
-def _measure_on_gpu(trace: Trace, target: Target, gpu: GpuSpec, ranks: int, schedule: RunSchedule) -> Footprint:
+def _outside_the_allocator(target: Target, gpu: GpuSpec, nccl_bytes: int) -> dict[str, int]:
+    """Return what the context and NCCL have yet to take. What a live GPU has given them is missing from it already."""
+    if not target.live:
+        return {"context": context_bytes(gpu), "nccl": nccl_bytes}
+    if target.has_nccl and nccl_bytes:
+        nccl_bytes += NCCL_GROWTH_BYTES - NCCL_BYTES
+    return {"context": min(CONTEXT_GROWTH_BYTES, int(CONTEXT_GROWTH_SHARE * gpu.total_bytes)), "nccl": nccl_bytes}
+
+
+def _measure_on_gpu(
+    trace: Trace, target: Target, gpu: GpuSpec, schedule: RunSchedule, nccl_bytes: int, host_terms: dict[str, int]
+) -> Footprint:
     settings = parse_settings(target.allocator_config)
     make_replayer = partial(Replayer, settings=settings, torch_version=target.torch_version)
-    nccl_bytes = NCCL_BYTES if ranks > 1 else 0
-    # What the process has already set up on a live GPU is missing from its free memory, and is not charged again.
-    outside_terms = {
-        "context": 0 if target.live else context_bytes(gpu),
-        "nccl": 0 if target.has_nccl else nccl_bytes,
-    }
+    outside_terms = {**_outside_the_allocator(target, gpu, nccl_bytes), **host_terms}
     held = held_blocks(target.segments, trace)
     held_bytes = sum(block.size_bytes for block in held)
 

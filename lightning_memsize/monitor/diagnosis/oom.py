@@ -1,6 +1,5 @@
 """The note on a real out-of-memory error: where it happened, its likely cause, and what to try."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from lightning_memsize._compat.gpu_state import GpuState, gpu_state, requested_b
 from lightning_memsize._compat.out_of_memory import is_on_the_host
 from lightning_memsize.inputs.devices import torch_version
 from lightning_memsize.inputs.host_memory import host_memory
-from lightning_memsize.memory.allocator.settings import config_from, parse_settings
+from lightning_memsize.inputs.live_gpu import allocator_config
+from lightning_memsize.memory.allocator.settings import parse_settings
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import format_bytes
 
@@ -181,7 +181,7 @@ class _GpuFailure:
         cause = f"fragmentation: {self._request}, and {cached} is reserved but free only in smaller pieces"
         padding = "padding batches to a few fixed shapes"
         if _can_turn_on_expandable_segments():
-            return _Diagnosis(cause, f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {padding}")
+            return _Diagnosis(cause, f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True in a new process, or {padding}")
         return _Diagnosis(cause, f"{padding}; or {self._shortage_fix}")
 
     def _unused_cache(self) -> _Diagnosis:
@@ -208,5 +208,5 @@ def _can_turn_on_expandable_segments() -> bool:
     # torch ignores the setting on Windows.
     if sys.platform == "win32":
         return False
-    config, _ = config_from(os.environ, torch_version(), rocm=bool(torch.version.hip))
+    config, _ = allocator_config(torch_version())
     return not parse_settings(config).expandable_segments

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_memsize._compat.torch_peaks import can_intercept
+from lightning_memsize.inputs.live_gpu import free_and_total_bytes
 from lightning_memsize.monitor.meters.cuda_peaks import PeakReader
 from lightning_memsize.monitor.meters.protocol import BatchInfo, PeakCallback
 from lightning_memsize.records.trace import HOOKS, NOTABLE_HOOK_BYTES
@@ -82,7 +83,7 @@ class CudaMeter:
         return reserved_bytes
 
     def room_bytes(self, reserved_bytes: int) -> int:
-        free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
+        free_bytes, total_bytes = free_and_total_bytes(self._device)
         reachable_bytes = free_bytes + self._reserved.current_bytes
         allowed_bytes = int(total_bytes * torch.cuda.get_per_process_memory_fraction(self._device))
         return min(reachable_bytes, allowed_bytes) - reserved_bytes

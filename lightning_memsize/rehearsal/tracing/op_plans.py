@@ -12,6 +12,7 @@ from lightning_memsize._compat.torch_dispatch import Op, run_kernel, tree_leaves
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.rehearsal.kernels import bind
+from lightning_memsize.rehearsal.kernels.pointwise import with_real_strides
 from lightning_memsize.rehearsal.kernels.registry import (
     DECOMPOSITIONS,
     OUTPUTS,
@@ -276,6 +277,11 @@ def _apply_rules(
         result = rules.outputs(call)
     else:
         result = info.op(*args, **kwargs)
+        if info.is_pointwise and isinstance(result, torch.Tensor) and not info.schema.written:
+            operands = [value for value in call.arguments.values() if isinstance(value, torch.Tensor)]
+            # These are the names of the arguments that the kernel makes into tensors of no dimension.
+            has_number = any(isinstance(call.arguments.get(name), int | float) for name in ("self", "other"))
+            result = with_real_strides(result, operands, has_number=has_number)
 
     if rules.scratch is None:
         return result, []

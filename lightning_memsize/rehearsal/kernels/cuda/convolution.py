@@ -24,8 +24,8 @@ from lightning_memsize.rehearsal.kernels.registry import (
 )
 
 _CUDNN_WITH_BROKEN_CONV3D = range(90800, 91500)
-# The releases of torch whose wheels on PyPI come with such a cuDNN.
-_RELEASES_WITH_BROKEN_CONV3D = ((2, 9), (2, 10))
+# Only this release of torch looks for those versions, and its wheels on PyPI come with one.
+_RELEASE_THAT_AVOIDS_THEM = (2, 9)
 
 
 @outputs("cuda", "convolution")
@@ -96,14 +96,18 @@ def _uses_cudnn(call: OpCall) -> bool:
 
 
 def _avoids_broken_conv3d(call: OpCall) -> bool:
-    """From 2.9, torch keeps a 16-bit Conv3d from the versions of cuDNN that get it wrong, unless in channels last."""
+    """torch 2.9 keeps a 16-bit Conv3d from the versions of cuDNN that get it wrong, unless in channels last."""
     weight = call["weight"]
     if weight.dim() != 5 or weight.element_size() != 2 or weight.shape[2:].numel() == 1:
         return False
-    if call.target.torch_version < (2, 9) or _format_of_operands(call) is not torch.contiguous_format:
+    if (
+        call.target.torch_version != _RELEASE_THAT_AVOIDS_THEM
+        or _format_of_operands(call) is not torch.contiguous_format
+    ):
         return False
-    if call.target.cudnn_version is None:
-        return call.target.torch_version in _RELEASES_WITH_BROKEN_CONV3D
+    # The target's cuDNN is the installed one, which says nothing about another release's.
+    if call.target.cudnn_version is None or not torch.__version__.startswith("2.9."):
+        return True
     return call.target.cudnn_version in _CUDNN_WITH_BROKEN_CONV3D
 
 
