@@ -15,6 +15,14 @@ def with_real_strides(result: torch.Tensor, operands: Sequence[torch.Tensor], *,
     """Return a meta result as the real kernel lays it out. `has_number` says that a Python number is an operand too."""
     if result.dim() < 3 or 1 not in result.shape or result.numel() == 0 or not operands:
         return result
+    like_iterator = _as_the_iterator_makes_it(result, operands, has_number)
+    # A few ops with torch's pointwise tag, such as `masked_fill`, choose their result's layout in another way.
+    strides = zip(result.shape, result.stride(), like_iterator.stride(), strict=True)
+    has_same_layout = all(length == 1 or own == other for length, own, other in strides)
+    return like_iterator if has_same_layout else result
+
+
+def _as_the_iterator_makes_it(result: torch.Tensor, operands: Sequence[torch.Tensor], has_number: bool) -> torch.Tensor:
     have_one_shape = not has_number and all(operand.shape == result.shape for operand in operands)
     if have_one_shape:
         for memory_format in (torch.contiguous_format, torch.channels_last):

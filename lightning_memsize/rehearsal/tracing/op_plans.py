@@ -277,7 +277,8 @@ def _apply_rules(
         result = rules.outputs(call)
     else:
         result = info.op(*args, **kwargs)
-        if info.is_pointwise and isinstance(result, torch.Tensor) and not info.schema.written:
+        follows_operands = info.is_pointwise and not info.schema.written and "memory_format" not in call.arguments
+        if follows_operands and isinstance(result, torch.Tensor):
             operands = [value for value in call.arguments.values() if isinstance(value, torch.Tensor)]
             # These are the names of the arguments that the kernel makes into tensors of no dimension.
             has_number = any(isinstance(call.arguments.get(name), int | float) for name in ("self", "other"))

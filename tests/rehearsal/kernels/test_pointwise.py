@@ -21,6 +21,7 @@ OPS = {
     "sigmoid": lambda x, y: x.sigmoid(),
     "power": lambda x, y: x**2,
     "clamp": lambda x, y: x.clamp(-1, 1),
+    "contiguous copy": lambda x, y: x.clone(memory_format=torch.contiguous_format),
     "addcmul": lambda x, y: torch.addcmul(x, y, y),
 }
 
