@@ -209,7 +209,11 @@ def _footprint_of(job: Job, single_trace: Trace, trace: Trace, host: HostNeeds) 
     late_peaks = [note for note in single_trace.notes if isinstance(note, LatePeak)]
     peaks_by_chance = any(late_peak.cause in ("random_choice", "branch", "values") for late_peak in late_peaks)
     schedule = job.schedule.as_traced(single_trace.accumulation, single_trace.least_share, by_chance=peaks_by_chance)
-    return measure(trace, job.target, job.parallelism.world_size, schedule, host.terms, job.parallelism.nccl_groups)
+    parallelism = job.parallelism
+    budget_bytes = resolve_budget(job.budget, job.target)
+    return measure(
+        trace, job.target, parallelism.world_size, schedule, host.terms, parallelism.nccl_groups, budget_bytes
+    )
 
 
 def _with_room_for_compiling(eager: Footprint) -> Footprint:

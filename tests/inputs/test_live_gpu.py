@@ -84,3 +84,9 @@ def test_room_is_kept_for_what_nccl_and_the_context_have_yet_to_take(name, monke
     trainer_with(callback, accelerator="cuda", **options).fit(Net(), DataLoader(dataset(), 8))
     assert callback.estimate.overhead["nccl"] == NCCL_GROWTH_BYTES + later_groups * NCCL_GROUP_BYTES
     assert callback.estimate.overhead["context"] == 256 * MIB
+
+
+@pytest.mark.cuda(card="L4")
+def test_a_budget_that_leaves_room_for_the_context_is_not_charged_for_it():
+    assert "context" in estimate(Net(), batch_of(8), device="cuda").overhead
+    assert "context" not in estimate(Net(), batch_of(8), device="cuda", budget="100MiB").overhead

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from lightning_memsize.inputs import live_gpu
 from lightning_memsize.monitor.meters import accelerators
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.protocol import BatchInfo
@@ -21,6 +22,7 @@ class Counters:
         monkeypatch.setattr(accelerators, "PeakReader", lambda: self)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (800 * MIB - self.current, 1000 * MIB))
         monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
+        monkeypatch.setattr(live_gpu, "is_integrated", lambda device: False)
 
     def go(self, *levels_mib):
         self.current, self.peak = levels_mib[-1] * MIB, max(self.peak, max(levels_mib) * MIB)

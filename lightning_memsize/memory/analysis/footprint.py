@@ -55,6 +55,7 @@ def measure(
     schedule: RunSchedule = _UNKNOWN_SCHEDULE,
     host: dict[str, int] | None = None,
     nccl_groups: int = 1,
+    budget_bytes: int | None = None,
 ) -> Footprint:
     """Return the memory that a run with this schedule takes on one of its `ranks` devices.
 
@@ -63,8 +64,10 @@ def measure(
     """
     if target.gpu is not None:
         nccl_bytes = 0 if ranks == 1 else NCCL_BYTES + (nccl_groups - 1) * NCCL_GROUP_BYTES
-        shared_terms = host if host is not None and target.is_integrated else {}
-        return _measure_on_gpu(trace, target, target.gpu, schedule, nccl_bytes, shared_terms)
+        outside_terms = _outside_the_allocator(target, target.gpu, nccl_bytes, budget_bytes or target.free_bytes)
+        if host is not None and target.is_integrated:
+            outside_terms.update(host)
+        return _measure_on_gpu(trace, target, target.gpu, schedule, nccl_bytes, outside_terms)
     if target.kind == "cpu" and host is not None:
         return _measure_on_host(trace, target, host)
     return _measure_on_host(trace, target, {})
@@ -76,21 +79,28 @@ def context_bytes(gpu: GpuSpec) -> int:
     return LARGE_CONTEXT_BYTES if is_large else SMALL_CONTEXT_BYTES
 
 
-def _outside_the_allocator(target: Target, gpu: GpuSpec, nccl_bytes: int) -> dict[str, int]:
+def _outside_the_allocator(target: Target, gpu: GpuSpec, nccl_bytes: int, budget_bytes: int) -> dict[str, int]:
     """Return what the context and NCCL have yet to take. What a live GPU has given them is missing from it already."""
     if not target.live:
         return {"context": context_bytes(gpu), "nccl": nccl_bytes}
+    terms = {"context": min(CONTEXT_GROWTH_BYTES, int(CONTEXT_GROWTH_SHARE * gpu.total_bytes)), "nccl": nccl_bytes}
     if target.has_nccl and nccl_bytes:
-        nccl_bytes += NCCL_GROWTH_BYTES - NCCL_BYTES
-    return {"context": min(CONTEXT_GROWTH_BYTES, int(CONTEXT_GROWTH_SHARE * gpu.total_bytes)), "nccl": nccl_bytes}
+        terms["nccl"] += NCCL_GROWTH_BYTES - NCCL_BYTES
+
+    # They can grow into whatever a budget leaves free.
+    unbudgeted_bytes = max(target.free_bytes - budget_bytes, 0)
+    for name in ("context", "nccl") if target.has_nccl else ("context",):
+        covered_bytes = min(terms[name], unbudgeted_bytes)
+        terms[name] -= covered_bytes
+        unbudgeted_bytes -= covered_bytes
+    return terms
 
 
 def _measure_on_gpu(
-    trace: Trace, target: Target, gpu: GpuSpec, schedule: RunSchedule, nccl_bytes: int, host_terms: dict[str, int]
+    trace: Trace, target: Target, gpu: GpuSpec, schedule: RunSchedule, nccl_bytes: int, outside_terms: dict[str, int]
 ) -> Footprint:
     settings = parse_settings(target.allocator_config)
     make_replayer = partial(Replayer, settings=settings, torch_version=target.torch_version)
-    outside_terms = {**_outside_the_allocator(target, gpu, nccl_bytes), **host_terms}
     held = held_blocks(target.segments, trace)
     held_bytes = sum(block.size_bytes for block in held)
 
@@ -104,7 +114,13 @@ def _measure_on_gpu(
     order = AllocationOrder(trace_with_held)
     usage = Usage(order, replay.granted_bytes)
 
-    # What must be free comes from a whole run in the room that there really is.
+    # What must be free comes from a whole run in the room that there really is. A run may fail in more room where it
+    # gets through in less, so the allowances for growth, which may go unused, are not taken from that room.
+    certain_terms = dict(outside_terms)
+    if target.live:
+        del certain_terms["context"]
+    if target.has_nccl:
+        del certain_terms["nccl"]
     essential_sizes = [block.least_bytes for block in order.blocks]
     needs = CapacitySearch(
         trace,
@@ -112,7 +128,7 @@ def _measure_on_gpu(
         initial_events=events_that_rebuild(target.segments, held),
         make_replayer=make_replayer,
         tensor_bytes=max(order.levels(essential_sizes)),
-        room_bytes=target.free_bytes - sum(outside_terms.values()),
+        room_bytes=target.free_bytes - sum(certain_terms.values()),
     ).needs()
 
     notes = settings.notes

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, estimate
+from lightning_memsize.calibration import NCCL_GROWTH_BYTES
 from lightning_memsize.monitor import run, window
 from tests import null_gpu
 from tests.memory.parallel import emulated
@@ -98,7 +99,8 @@ def test_shards_and_nccl_are_counted_once(name, monkeypatch):
     monkeypatch.setattr(run, "warn", (warned := []).append)
     callback = MemSizeCallback(verbose=False)
     emulated.train(emulated.fsdp2() if name == "fsdp2" else emulated.Run(pl.strategies.DDPStrategy), [callback])
-    assert callback.estimate.breakdown["buffers"] < 2**20 and "nccl" not in callback.estimate.overhead
+    assert callback.estimate.breakdown["buffers"] < 2**20
+    assert callback.estimate.overhead["nccl"] == NCCL_GROWTH_BYTES
     # Whether NCCL's watchdog lets go of DDP's first buckets in time is a matter of chance.
     late_bytes = callback.estimate.breakdown["communication"] if name == "ddp" else 0
     peak_bytes, measured_bytes = callback.estimate.peak_bytes, max(callback.measured.values())
