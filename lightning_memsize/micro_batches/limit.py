@@ -66,7 +66,8 @@ class MeasuredLimit:
         if max(load, size_bytes) < _SMALLEST_USEFUL_SHARE * (plan.safe_bytes - plan.resident_bytes):
             return
         if size_bytes >= load or may_rise:
-            proves_the_load = is_typical and peak_bytes <= plan.most_bytes
+            # A step that has run has shown how much of the room for the context and NCCL was not needed.
+            proves_the_load = is_typical and peak_bytes <= plan.most_bytes + plan.kept_bytes
             self._recent.append(_Measurement(size_bytes, load, proves_the_load))
             self._update()
 
@@ -101,6 +102,9 @@ class MeasuredLimit:
         free_bytes = available_bytes - fragmented_bytes - plan.resident_bytes
         self.with_empty_cache = USABLE_ROOM_SHARE * free_bytes / bytes_per_load
         gained_bytes = available_bytes - plan.most_bytes
+        if gained_bytes > 0:
+            # What the plan has kept for the context and NCCL is no gain, as they may yet take it.
+            gained_bytes = max(gained_bytes - plan.kept_bytes, 0)
         if abs(gained_bytes) > _TOLERANCE * plan.most_bytes:
             moved_limit = self.value + gained_bytes * plan.safe_share / bytes_per_load
             self.value = min(moved_limit, max(self.value, self.with_empty_cache))

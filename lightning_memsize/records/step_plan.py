@@ -59,6 +59,8 @@ class StepPlan:
     """The size of the weights, gradients, optimizer state and other memory that does not depend on the batch."""
     most_bytes: int = 0
     """The highest peak that the budget can hold at all, with no room for fragmentation and no margin."""
+    kept_bytes: int = 0
+    """What the plan keeps free beyond that, for the growth of the context and of NCCL."""
     safe_share: float = 1.0
     """The share of `most_bytes` that is left beside the estimate's room for fragmentation and its margin."""
     may_use_whole_gpu: bool = False

@@ -20,7 +20,7 @@ from lightning_memsize.result import Estimate
 AdviceMode = Literal["always", "if_short", "never"]
 """When to look for fixes. "if_short" does so only for a run that does not fit."""
 
-# A run that fits is told about fragmentation if that takes more than this share of the budget, and less is to spare.
+# A run that fits is told about fragmentation if that takes more than this share of the budget, and than is spare.
 _NOTABLE_FRAGMENTATION_SHARE = 0.1
 # The fields of an estimate that describe its tensors, and not what the device needs to hold them.
 _FIELDS_OF_THE_TENSORS = ("peak_bytes", "phases", "breakdown", "layers", "largest_tensors", "timeline", "formulas")
@@ -130,7 +130,7 @@ def _is_limited_by_fragmentation(estimate: Estimate) -> bool:
         return estimate.required_bytes - fragmentation_bytes < estimate.budget_bytes
     spare_bytes = estimate.budget_bytes - estimate.required_bytes
     notable_bytes = _NOTABLE_FRAGMENTATION_SHARE * estimate.budget_bytes
-    return spare_bytes < notable_bytes < fragmentation_bytes
+    return fragmentation_bytes > max(notable_bytes, spare_bytes)
 
 
 def _with_advice(evaluation: Evaluation, workload: Workload | None, *, may_compile: bool) -> Evaluation:

@@ -43,6 +43,7 @@ def step_plan(
         peaks=tuple(peaks.values()),
         resident_bytes=_resident_bytes(estimate, role),
         most_bytes=estimate.budget_bytes - outside_bytes(estimate),
+        kept_bytes=estimate.overhead.get("context", 0) + estimate.overhead.get("nccl", 0),
         safe_share=estimate.peak_bytes / max(allocator_bytes, 1),
     )
 
