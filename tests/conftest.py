@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run side by side on few cores, and the truth about CPU scratch memory depends on the thread count.
@@ -72,6 +73,13 @@ def pytest_runtest_makereport(item):
         if not any(known in reason for known in KNOWN_SKIPS):
             report.outcome, report.longrepr = "failed", f"This skip is not in KNOWN_SKIPS. {reason}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_imports():
+    """Spares each collection of garbage the millions of objects that were imported, which took a third of the time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -27,14 +27,6 @@ from tests.plan.trainer.runs import Net, Validated, dataset, memsize_warnings, t
 RECOVERED = "ran out of memory"
 
 
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each recovery collects garbage, and need not go through all that earlier tests have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def scale(action="scale"):
     return MemSizeCallback(action=action, verbose=False)
 

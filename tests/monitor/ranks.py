@@ -1,5 +1,6 @@
 """Run by test_ranks.py as each rank of a two-process gloo job. Writes what it saw to `rank<N>.json`."""
 
+import gc
 import json
 import os
 import warnings
@@ -45,6 +46,7 @@ def run(make, callbacks, validation_batches=0, strategy="ddp", **options):
 
 
 def main():
+    gc.freeze()  # Spares each measurement a collection over everything that was imported.
     warnings.simplefilter("error", MemSizeWarning)
     rank = int(os.environ["LOCAL_RANK"])
     join(Path("store").resolve(), rank)

@@ -71,6 +71,7 @@ def process_state():
 @pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
 @pytest.mark.filterwarnings("ignore::lightning_memsize.MemSizeWarning")
 def test_the_process_is_as_it_was(device, ending):
+    gc.unfreeze()  # The count of frozen objects would fall as they die.
     processes = Witness()
 
     class Noisy(Lit):

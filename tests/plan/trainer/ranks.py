@@ -1,5 +1,6 @@
 """A script for the tests in test_ranks.py. Each rank writes what it saw to a file of its own."""
 
+import gc
 import json
 import os
 import sys
@@ -149,6 +150,7 @@ SCENARIOS = {
 }
 
 if __name__ == "__main__":
+    gc.freeze()  # Spares each collection of garbage the imports.
     launch = sys.argv[1]
     if launch == "ddp":
         use_one_worker()
