@@ -42,7 +42,8 @@ def record(kind, seed):
                 entry["passes"][name] = allocations_in(run)
     except RuntimeError as error:
         entry["error"] = str(error)[:120]
-        start_the_libraries()  # Autograd's thread keeps the tensors of a failed pass until its next one.
+    # Autograd's thread may keep the tensors of a backward pass until its next one.
+    start_the_libraries()
     gc.collect()
     torch.cuda.empty_cache()
     return entry

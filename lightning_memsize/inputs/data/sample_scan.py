@@ -30,6 +30,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -72,6 +73,7 @@ class _SampleScan:
         # Batches are built later, when the loader of another epoch may have changed this one's settings.
         self._collate_fn = shallow_copy(loader.collate_fn)
         self._has_default_collate = loader.collate_fn is default_collate
+        self._may_draw_sizes = not (self._has_default_collate or iterates_itself(loader))
         self.collate_draws_sizes = False
         """Whether `collate_fn` makes batches of different shapes from the same samples."""
         self._first_samples: list[Sample] = []
@@ -86,13 +88,15 @@ class _SampleScan:
         # The first batch gets at most half of the allowance, since a large sample may come anywhere.
         halfway = (time.monotonic() + scan_order.deadline) / 2
         first_positions = self._order.first_batch[: max(scan_order.first_items // 2, 1)]
-        first_values = [self._fetch(position) for position in until(halfway, first_positions)]
-        if not (self._has_default_collate or iterates_itself(self._loader)):
+        # Two samples are fetched ahead, since it takes a batch to see whether `collate_fn` draws its size.
+        values = map(self._fetch, first_positions)
+        first_values = list(islice(values, 2 if self._may_draw_sizes else 0))
+        if first_values:
             check_ends = time.monotonic() + scan_order.seconds / 4
-            self.collate_draws_sizes = draws_sizes(self._loader.collate_fn, first_values[:2], check_ends)
-        self._first_samples = list(map(self._take_in, first_positions, first_values))
+            self.collate_draws_sizes = draws_sizes(self._loader.collate_fn, first_values, check_ends)
+        self._first_samples = list(until(halfway, map(self._take_in, first_positions, chain(first_values, values))))
 
-        already_read = first_positions[: len(first_values)]
+        already_read = first_positions[: len(self._first_samples)]
         positions = scan_order.positions(len(self._order.indices), already_read, self._variation)
         dataset = self._loader.dataset
         if type(dataset) is TensorDataset and self._has_default_collate:

@@ -20,7 +20,7 @@ from lightning_memsize.result import Estimate
 AdviceMode = Literal["always", "if_short", "never"]
 """When to look for fixes. "if_short" does so only for a run that does not fit."""
 
-# A run that fits is told about fragmentation if that takes more than this share of the budget, and than is spare.
+# A run that fits is told about fragmentation that is above both this share of the budget and what is to spare.
 _NOTABLE_FRAGMENTATION_SHARE = 0.1
 # The fields of an estimate that describe its tensors, and not what the device needs to hold them.
 _FIELDS_OF_THE_TENSORS = ("peak_bytes", "phases", "breakdown", "layers", "largest_tensors", "timeline", "formulas")
