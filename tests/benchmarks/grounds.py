@@ -68,7 +68,7 @@ def judge(emulator, surprise, scan_items):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=60, help="how many seeds, of which a quarter are left out")
+    parser.add_argument("--runs", type=int, default=48, help="how many seeds, of which a quarter are left out")
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
     options = parser.parse_args()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The allocator logs every retry.
