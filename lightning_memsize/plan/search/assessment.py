@@ -1,7 +1,7 @@
 """This module is the last step of every estimate that a user gets, from the callback, `estimate()` or the command."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.scan_order import FIRST_ITEMS
@@ -11,6 +11,7 @@ from lightning_memsize.plan.search.changes import with_expandable_segments
 from lightning_memsize.plan.search.fixes import fixes_for
 from lightning_memsize.plan.workload import Workload, workload_of_job
 from lightning_memsize.records.figures import LARGER_BATCH
+from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
 from lightning_memsize.report.sentences import as_advice, nothing_fits
@@ -53,11 +54,9 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode
 
 def _compared_with_first_batch(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
     """Add a note on how the worst batch compares with the first. A first batch that needs more takes its place."""
-    job = evaluation.job
-    size = job.batch_size if job.cut is None else job.cut.batch_size
-    options = replace(evaluation.options, wants_snapshot=evaluation.snapshot is not None)
+    batches = batch_source.batches(_loader_size_of(evaluation.job), first=True)
     # Loaders that are followed would put their worst batches back.
-    first = evaluate(replace(job, batches=batch_source.batches(size, first=True), loaders={}), options)
+    first = _evaluate_instead(evaluation, batches=batches, loaders={})
     if first.failed:
         return evaluation
 
@@ -76,10 +75,7 @@ def _with_likely_peak(evaluation: Evaluation, batch_source: BatchSource) -> Eval
     seen, total = _samples_seen(batch_source)
     if seen < total:
         evaluation = evaluation.with_notes(messages.summed_from_some(seen, total))
-    job = evaluation.job
-    size = job.batch_size if job.cut is None else job.cut.batch_size
-    options = replace(evaluation.options, wants_snapshot=evaluation.snapshot is not None)
-    likely = evaluate(replace(job, batches=batch_source.likely().batches(size)), options)
+    likely = _evaluate_instead(evaluation, batches=batch_source.likely().batches(_loader_size_of(evaluation.job)))
     worst = evaluation.estimate
     room_bytes = worst.peak_bytes - likely.estimate.peak_bytes
     if likely.failed or room_bytes <= 0:
@@ -87,6 +83,17 @@ def _with_likely_peak(evaluation: Evaluation, batch_source: BatchSource) -> Eval
     tensors = {name: getattr(likely.estimate, name) for name in _FIELDS_OF_THE_TENSORS}
     estimate = replace(worst, **tensors, overhead={LARGER_BATCH: room_bytes, **worst.overhead})
     return replace(evaluation, estimate=estimate, snapshot=likely.snapshot)
+
+
+def _loader_size_of(job: Job) -> int | None:
+    """Return the size of the batches that the job's loader yields, before any is cut."""
+    return job.batch_size if job.cut is None else job.cut.batch_size
+
+
+def _evaluate_instead(evaluation: Evaluation, **job_fields: Any) -> Evaluation:
+    """Estimate the job with these fields changed. The result has a snapshot if the evaluation it may replace does."""
+    options = replace(evaluation.options, wants_snapshot=evaluation.snapshot is not None)
+    return evaluate(replace(evaluation.job, **job_fields), options)
 
 
 def _with_note_on_unseen_samples(evaluation: Evaluation, batch_source: BatchSource) -> Evaluation:
