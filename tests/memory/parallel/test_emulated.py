@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -20,8 +21,8 @@ RUNS = {
     "fsdp accumulate": Run(fsdp(), accumulate=4, uneven=True, **SIZES),
     "fsdp2": fsdp2(**SIZES),
 }
-# Each DDP run with the recorded error of its `peak_bytes`. The estimate leaves out the first bucket once that is
-# replaced, but the emulator's steps are so fast that NCCL's watchdog still holds it (tests/benchmarks/README.md).
+# Each DDP run with the error of its `peak_bytes` if NCCL's watchdog holds the first bucket throughout. The estimate
+# leaves that bucket out once it is replaced, and when the watchdog lets go of it is a matter of chance.
 DDP_RUNS = {
     "ddp small": (RUNS["ddp"], -0.202),
     "ddp": (strategy_runs.RUNS["ddp"], -0.127),
@@ -36,6 +37,15 @@ DDP_RUNS = {
 ANOTHER_RANK = {"1 offload": 0.10, "2 offload small": 0.07}
 
 
+class WaitForTheWatchdog(pl.Callback):
+    """Gives NCCL's watchdog, which looks every 100 ms, the time to find the first step's all-reduce done."""
+
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step <= 2:
+            torch.cuda.synchronize()
+            time.sleep(0.5)
+
+
 @pytest.mark.cuda(card="A100", count=4, lag=True)
 @pytest.mark.parametrize("name", ["fsdp", "fsdp accumulate", "fsdp2"])
 @pytest.mark.slow
@@ -47,11 +57,19 @@ def test_sharded_peaks_on_a_device_that_lags(name):
 
 @pytest.mark.cuda(card="A100", count=4, lag=True)
 @pytest.mark.parametrize("name", DDP_RUNS)
-def test_ddp_peaks_have_their_recorded_error_and_required_covers_it(name):
-    run, recorded_error = DDP_RUNS[name]
+def test_ddp_peaks_are_right_once_the_watchdog_has_run(name):
+    run, _ = DDP_RUNS[name]
+    peaks = train(run, [WaitForTheWatchdog()])
+    assert estimate_of(run).peak_bytes == pytest.approx(peaks["allocated"], rel=0.01)
+
+
+@pytest.mark.cuda(card="A100", count=4, lag=True)
+@pytest.mark.parametrize("name", DDP_RUNS)
+def test_required_covers_a_first_bucket_that_the_watchdog_still_holds(name):
+    run, worst_error = DDP_RUNS[name]
     result = estimate_of(run)
     peaks = train(run)
-    assert result.peak_bytes / peaks["allocated"] - 1 == pytest.approx(recorded_error, abs=0.005)
+    assert worst_error - 0.005 <= result.peak_bytes / peaks["allocated"] - 1 <= 0.005
     # The terms that are there for other purposes must not be what covers the bucket.
     other_bytes = result.overhead["context"] + result.overhead["nccl"] + result.overhead["margin"]
     assert result.required_bytes - other_bytes >= peaks["allocated"]
