@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 # Tests run side by side on few cores, and the truth about CPU scratch memory depends on the thread count.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,6 +10,7 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_FP16")
 import hypothesis
 import pytest
 
+from lightning_memsize.isolation import forking
 from tests import versions
 from tests.null_gpu import library, plugin
 from tests.null_gpu.server import Emulator
@@ -33,6 +35,10 @@ KNOWN_SKIPS = (
 )
 
 
+# These are about Linux's seals, and import what only POSIX has.
+collect_ignore = [] if sys.platform == "linux" else ["isolation/test_seal.py", "isolation/test_side_effects.py"]
+
+
 def pytest_configure(config):
     config.pluginmanager.register(plugin)
 
@@ -50,6 +56,8 @@ def pytest_collection_modifyitems(config, items):
         if test in seen_tests:
             item.add_marker(pytest.mark.slow)
         seen_tests.add(test)
+        if item.get_closest_marker("forks") and not forking.IS_SUPPORTED:
+            item.add_marker(pytest.mark.skip(reason="needs a system on which the package forks"))
         if item.get_closest_marker("zoo") and "zoo" not in config.getoption("markexpr"):
             item.add_marker(pytest.mark.skip(reason=NOT_ZOO))
 
@@ -59,9 +67,27 @@ def pytest_runtest_call():
     try:
         return (yield)
     except ModuleNotFoundError as error:
-        if any(error.name in names for names in versions.UNUSABLE.values()):
-            pytest.skip(f"needs {error.name}")
+        skip_if_unusable(error)
         raise
+
+
+def skip_if_unusable(error):
+    if any(error.name in names for names in versions.UNUSABLE.values()):
+        pytest.skip(f"needs {error.name}", allow_module_level=True)
+
+
+class ModuleThatMaySkip(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError):
+                skip_if_unusable(error.__cause__)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleThatMaySkip.from_parent(parent, path=module_path)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -63,20 +63,24 @@ def _table(pattern):
     return [tuple(row_of(name, CASES[name], precision)) for name in names for precision in PRECISIONS], []
 
 
-def _sweep_in_child(names, connection):
+def _peak_rows(name):
     from tests.benchmarks.ops_sweep import cases_of
 
+    rows = []
+    for label, case in cases_of(name).items():
+        try:
+            rows.append(tuple(row_of(label, case, "32-true")))
+        except RuntimeError:  # The op checks values, which the emulator does not have.
+            continue
+    return rows
+
+
+def _sweep_in_child(rows_of, names, connection):
     for name in names:
-        rows = []
-        for label, case in cases_of(name).items():
-            try:
-                rows.append(tuple(row_of(label, case, "32-true")))
-            except RuntimeError:  # The op checks values, which the emulator does not have.
-                continue
-        connection.send(rows)
+        connection.send(rows_of(name))
 
 
-def _sweep(pattern):
+def sweep(pattern, rows_of=_peak_rows):
     """The rows, and the ops that have none. An op that crashes or stalls the emulator ends only a fork."""
     from tests.benchmarks.ops_sweep import differentiable_ops
 
@@ -84,7 +88,7 @@ def _sweep(pattern):
     _prepare()
     while names:
         ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=_sweep_in_child, args=(names, theirs))
+        child = multiprocessing.get_context("fork").Process(target=_sweep_in_child, args=(rows_of, names, theirs))
         child.start()
         theirs.close()
         while names:
@@ -135,7 +139,7 @@ def main():
     options, passed = parser.parse_args(), True
     with Emulator() as emulator:
         for card in options.cards:
-            rows, left_out = emulator.call(ops._sweep if options.sweep else ops._table, options.pattern, card=card)
+            rows, left_out = emulator.call(ops.sweep if options.sweep else ops._table, options.pattern, card=card)
             passed &= report(card, [Row(*row) for row in rows], options.all)
             if left_out:
                 print(f"{len(left_out)} ops have no case that runs here: {' '.join(left_out)}")

@@ -163,6 +163,16 @@ def test_some_releases_run_a_16_bit_conv3d_without_cudnn(release, cudnn, unfolds
     assert peak_bytes == pytest.approx(8.53 * GIB, rel=0.02) if unfolds else peak_bytes < 2 * GIB
 
 
+@pytest.mark.parametrize(("release", "unfolds"), [((2, 6), True), ((2, 8), False)])
+def test_an_old_cudnn_gets_no_sample_of_more_than_two_billion_elements(release, unfolds):
+    """A real GPU took 9.26 GiB, in pytorch/pytorch#132300."""
+    target = dataclasses.replace(resolve_target("H100"), torch_version=release, cudnn_version=None)
+    layer = nn.Conv3d(3, 128, 3, padding=1, dtype=torch.bfloat16, device="meta")
+    job = Job(layer, (meta(1, 3, 24, 740, 1316, dtype=torch.bfloat16),), target, stage="predict")
+    peak_bytes = evaluate(job).estimate.peak_bytes
+    assert (peak_bytes == pytest.approx(9.26 * GIB, rel=0.01)) == unfolds
+
+
 @pytest.mark.cuda(card="L4")
 def test_the_version_is_read_without_the_driver():
     version = cudnn_version()

@@ -365,6 +365,10 @@ def plan_for_ever(start="fork"):
     planned(Acting(start_programs_and_wait))
 
 
+def kill_group(pid, number):
+    os.killpg(pid, number)
+
+
 class Preempted(Exception):
     pass
 
@@ -386,8 +390,8 @@ def save_on_signal(number, ending):
     ("number", "send", "ending", "status"),
     [
         (signal.SIGTERM, os.kill, SystemExit(143), 143),
-        (signal.SIGTERM, os.killpg, SystemExit(143), 143),
-        (signal.SIGINT, os.killpg, SystemExit(130), 130),
+        (signal.SIGTERM, kill_group, SystemExit(143), 143),
+        (signal.SIGINT, kill_group, SystemExit(130), 130),
         (signal.SIGUSR1, os.kill, Preempted(), 75),
     ],
     ids=["SIGTERM", "SIGTERM to the group", "Ctrl-C", "a handler that raises an Exception"],

@@ -26,6 +26,10 @@ from lightning_memsize.rehearsal.kernels.registry import (
 _CUDNN_WITH_BROKEN_CONV3D = range(90800, 91500)
 # Only this release of torch looks for those versions, and its wheels on PyPI come with one.
 _RELEASE_THAT_AVOIDS_THEM = (2, 9)
+# The first cuDNN with 64-bit indices, and the first release of torch whose wheels on PyPI come with such a one.
+_FIRST_CUDNN_FOR_HUGE_SAMPLES = 90300
+_FIRST_RELEASE_FOR_HUGE_SAMPLES = (2, 7)
+_MOST_32_BIT_ELEMENTS = 2**31 - 1
 
 
 @outputs("cuda", "convolution")
@@ -92,7 +96,33 @@ def sum_bias_gradient(call: OpCall, proceed: Proceed) -> Any:
 def _uses_cudnn(call: OpCall) -> bool:
     """Return whether cuDNN is on and can run the call, as in `ConvParams::use_cudnn`."""
     lacks_bfloat16 = call["input"].dtype is torch.bfloat16 and call.gpu.capability < (8, 0)
-    return torch.backends.cudnn.enabled and not lacks_bfloat16 and not _avoids_broken_conv3d(call)
+    if not torch.backends.cudnn.enabled or lacks_bfloat16:
+        return False
+    return not _avoids_broken_conv3d(call) and not _has_too_large_a_sample(call)
+
+
+def _has_too_large_a_sample(call: OpCall) -> bool:
+    """An old cuDNN cannot index one sample of more than 2**31 elements, as in `needs_64bit_indexing_no_split`."""
+    cudnn_version = _known_cudnn_version(call)
+    if cudnn_version is None:
+        can_index = call.target.torch_version >= _FIRST_RELEASE_FOR_HUGE_SAMPLES
+    else:
+        can_index = cudnn_version >= _FIRST_CUDNN_FOR_HUGE_SAMPLES
+    if can_index:
+        return False
+    if "grad_output" in call.arguments:
+        output = call["grad_output"]
+    else:
+        output = call_aten("convolution", **call.arguments)
+    return bool(max(call["input"].shape[1:].numel(), output.shape[1:].numel()) > _MOST_32_BIT_ELEMENTS)
+
+
+def _known_cudnn_version(call: OpCall) -> int | None:
+    """Return the version of the target's cuDNN. That is the installed one, which says nothing of another release's."""
+    major, minor = call.target.torch_version
+    if not torch.__version__.startswith(f"{major}.{minor}."):
+        return None
+    return call.target.cudnn_version
 
 
 def _avoids_broken_conv3d(call: OpCall) -> bool:
@@ -105,10 +135,8 @@ def _avoids_broken_conv3d(call: OpCall) -> bool:
         or _format_of_operands(call) is not torch.contiguous_format
     ):
         return False
-    # The target's cuDNN is the installed one, which says nothing about another release's.
-    if call.target.cudnn_version is None or not torch.__version__.startswith("2.9."):
-        return True
-    return call.target.cudnn_version in _CUDNN_WITH_BROKEN_CONV3D
+    cudnn_version = _known_cudnn_version(call)
+    return cudnn_version is None or cudnn_version in _CUDNN_WITH_BROKEN_CONV3D
 
 
 def _format_of_operands(call: OpCall) -> torch.memory_format:

@@ -1,0 +1,41 @@
+"""A stand-in for Windows' low integrity level, which Wine accepts and does not enforce.
+
+Without it a sealed process finds that it can still write, and rehearses no hook, so most tests would see only that.
+`tests/wine.py` has each Python process import this file. It refuses only what Python itself reports to an audit hook,
+and so says nothing about the real protection.
+"""
+
+import errno
+import os
+import sys
+import tempfile
+
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# For each event, how many of its first arguments are paths that it changes.
+CHANGED_PATHS = {"os.mkdir": 1, "os.rmdir": 1, "os.remove": 1, "os.rename": 2, "os.truncate": 1, "os.utime": 1}
+writable_folder = None
+
+
+def refuse_writes(event, arguments):
+    global writable_folder
+    if event == "ctypes.dlsym" and arguments[1] == "SetTokenInformation":
+        # By now the temporary folder is inside the one that was labelled low.
+        writable_folder = os.path.normcase(os.path.dirname(tempfile.gettempdir()))
+    if writable_folder is None:
+        return
+    count = CHANGED_PATHS.get(event, 0)
+    if event == "open" and arguments[2] & WRITING_FLAGS:
+        count = 1
+    for path in arguments[:count]:
+        if not isinstance(path, int) and not is_writable(os.fsdecode(path)):
+            raise PermissionError(errno.EACCES, "Access is denied", path)
+
+
+def is_writable(path):
+    whole_path = os.path.normcase(os.path.abspath(path))
+    is_a_device = whole_path.startswith("\\\\.\\")
+    return is_a_device or whole_path.removeprefix("\\\\?\\").startswith(writable_folder)
+
+
+if os.environ.get("WINE_INTEGRITY") and "serve_in_new_process" in " ".join(sys.orig_argv):
+    sys.addaudithook(refuse_writes)
