@@ -16,6 +16,12 @@ def ddp_comm_hook(strategy: Any) -> Any:
     return strategy._ddp_comm_hook
 
 
+def timeout_seconds(strategy: Any) -> float | None:
+    """Return how long a strategy's ranks wait for each other in a collective, or None if it has no such setting."""
+    timeout = getattr(strategy, "_timeout", None)
+    return None if timeout is None else float(timeout.total_seconds())
+
+
 def checkpointing_policy(strategy: Any) -> Any:
     """Return an FSDPStrategy's activation checkpointing as a wrap policy, or None if it has none."""
     from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy

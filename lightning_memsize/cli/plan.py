@@ -12,7 +12,6 @@ from typing import NamedTuple
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
-from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.memory.analysis.snapshot import Snapshot, save_snapshot
@@ -62,7 +61,7 @@ def row_of(workload: Workload, options: Options) -> Row:
         if options.batch_size is not None:
             job = workload.at(options.batch_size)
         result = evaluate(job, replace(workload.options, wants_snapshot=options.snapshot is not None))
-        assessed = with_later_test(assess(result, workload, _when_to_advise(options)), ScanLimits())
+        assessed = with_later_test(assess(result, workload, _when_to_advise(options)), workload.scan)
         estimate = assessed.estimate
     if not options.table:
         return Row(estimate, None, assessed.snapshot)

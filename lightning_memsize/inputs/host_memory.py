@@ -64,6 +64,20 @@ def slurm_limit_bytes() -> int | None:
     return limit_mib * MIB or None
 
 
+def ranks_on_this_machine(devices: int, world_size: int) -> int:
+    """Return how many of a run's ranks share this machine's RAM.
+
+    That is the Trainer's number of `devices`, unless Slurm shows each of several tasks only its own GPU.
+    """
+    # "4(x2),3" says that the first two nodes have four tasks each, and the third has three.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    tasks_by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    node = os.environ.get("SLURM_NODEID", "")
+    if not node.isdecimal() or int(node) >= len(tasks_by_node):
+        return devices
+    return max(devices, min(tasks_by_node[int(node)], world_size))
+
+
 def linux_memory(machine: HostMemory, root: Path) -> HostMemory:
     """Return the tightest of the machine, the process's own limits and its control groups, by the files in `root`."""
     limits = [machine, *_process_limits(root)]

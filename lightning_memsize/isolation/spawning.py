@@ -57,8 +57,7 @@ class _SpawnedProcess:
         """Closing this stack kills the child and all that it has started. So does the death of this process."""
         stream = None if keeps_terminal else subprocess.DEVNULL
         options: dict[str, Any] = {"stdin": stream, "stdout": stream, "stderr": stream}
-        if not keeps_terminal:
-            options["env"] = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+        options["env"] = _environment(keeps_terminal)
         if sys.platform == "win32":
             os.set_handle_inheritable(connection_handle, True)
             options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [connection_handle]})
@@ -88,6 +87,17 @@ class _SpawnedProcess:
         self._kill_on_close.close()
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(LONGEST_EXIT_SECONDS)
+
+
+def _environment(keeps_terminal: bool) -> dict[str, str]:
+    """Return the variables of a new child."""
+    if not keeps_terminal:
+        return {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+    if sys.platform == "darwin":
+        # A script's process forks at its loop, where backward asks for the MPS device. Objective-C would abort a fork
+        # that is the first to use one of its classes, and reads this variable only when a process starts.
+        return {**os.environ, "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"}
+    return dict(os.environ)
 
 
 def _start_python(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lightning_memsize._compat.classes import is_a
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patch
+from lightning_memsize._compat.wandb_run import step_of
 
 
 class _LastWrite(NamedTuple):
@@ -51,8 +52,8 @@ def _wandb_step_of(logger: Any) -> int | None:
     if not is_a(logger, "WandbLogger"):
         return None
     try:
-        return int(logger.experiment.step)
-    except Exception:  # A run in shared mode raises.
+        return step_of(logger.experiment)
+    except Exception:  # What stands in for a run on other ranks, or when W&B is disabled, may have no step.
         return None
 
 

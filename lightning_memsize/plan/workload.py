@@ -46,6 +46,8 @@ class Workload:
     """The loaders that were read and can still be resized, by role."""
     options: RehearsalOptions = DEFAULT_OPTIONS
     """How each job of this workload is to be rehearsed."""
+    scan: ScanLimits = dataclasses.field(default_factory=ScanLimits)
+    """How much of each dataset was to be read."""
 
     @property
     def batch_size(self) -> int | None:
@@ -147,7 +149,8 @@ def workload_of(
     if example_batch is not None:
         followed_loaders.pop(job.stage, None)
     job = dataclasses.replace(job, notes=tuple(reader.notes), loaders=followed_loaders)
-    workload = Workload(job, loaders=reader.loaders, options=RehearsalOptions(batch_is_adjustable=resizing))
+    options = RehearsalOptions(batch_is_adjustable=resizing)
+    workload = Workload(job, loaders=reader.loaders, options=options, scan=scan)
     return _with_main(_with_validation(workload, validation), main)
 
 

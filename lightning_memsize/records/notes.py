@@ -66,6 +66,7 @@ Missing = Literal[
     "optimizer_idle",
     "hook_skipped",
     "tail_uncounted",
+    "rivals_unranked",
 ]
 """The kinds of omission with which memory is known to be missing from the figures, so that they cannot say "fits"."""
 Uncounted = Literal[

@@ -23,7 +23,7 @@ from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure, Note, Omission
 from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.compiling import following_compile, fresh_compiler, noting_compile
-from lightning_memsize.rehearsal.fake_gpu import Properties, fake_cuda, idle_accelerator
+from lightning_memsize.rehearsal.fake_gpu import Properties, fake_cuda, idle_accelerator, mps_autocast_as
 from lightning_memsize.rehearsal.kernels import device_rules
 from lightning_memsize.rehearsal.kernels.cuda.autocast import CudaAutocast
 from lightning_memsize.rehearsal.loops.epoch_planner import EpochPlanner
@@ -170,6 +170,8 @@ def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaA
         if context.target.gpu and autocast:
             stack.enter_context(fake_cuda(context.target.gpu, context.device.index, context.ledger, autocast))
             stack.enter_context(fake_streams(context))
+        if context.target.kind != "cpu":
+            stack.enter_context(mps_autocast_as("cuda" if context.target.gpu else "cpu"))
         stack.enter_context(device_mode.hollow_wrappers())
         stack.enter_context(adapted_libraries(context))
         yield

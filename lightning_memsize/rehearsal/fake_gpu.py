@@ -70,6 +70,21 @@ def idle_accelerator() -> contextlib.AbstractContextManager[None]:
     return patches(Effect.NO_ACCELERATOR, replacements)
 
 
+def mps_autocast_as(device_type: str) -> contextlib.AbstractContextManager[object]:
+    """Have a step's own `torch.autocast("mps")` apply to the type of device that its tensors are rehearsed on."""
+    rehearsed_type = device_type
+
+    def build(
+        original: Callable[..., None], autocast: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if device_type == "mps":
+            original(autocast, rehearsed_type, dtype or torch.float16, *args, **kwargs)
+        else:
+            original(autocast, device_type, dtype, *args, **kwargs)
+
+    return patch(Effect.MPS_AUTOCAST, torch.autocast, "__init__", build)
+
+
 @contextlib.contextmanager
 def fake_cuda(gpu: GpuSpec, index: int, ledger: Ledger, autocast: CudaAutocast) -> Iterator[None]:
     """Inside this, `torch.cuda` describes that GPU as the one with this index, and no call reaches the driver."""
@@ -81,6 +96,7 @@ def fake_cuda(gpu: GpuSpec, index: int, ledger: Ledger, autocast: CudaAutocast) 
         (torch.cuda, "empty_cache"): lambda original: ledger.events.append(EmptyCache()),
         # This keeps `RNN.flatten_parameters` from handing hollow weights to cuDNN.
         cudnn_check(): answer(False),
+        (torch.nn.RNNBase, "flatten_parameters"): _flatten_weights,
     }
     with patches(Effect.FAKE_CUDA, replacements), contextlib.ExitStack() as stack:
         for owner, name in accelerator_flags():
@@ -157,6 +173,15 @@ def _build_autocast(original: Callable[..., None], *args: Any, **kwargs: Any) ->
         patch(Effect.FAKE_CUDA, torch.cuda, "is_bf16_supported", answer(True)),
     ):
         original(*args, **kwargs)
+
+
+def _flatten_weights(original: Callable[[Any], None], layer: torch.nn.RNNBase) -> None:
+    """Take the buffer into which cuDNN copies a recurrent layer's weights. For a moment both copies are there."""
+    original(layer)
+    weights = list(layer.parameters())
+    is_for_cudnn = all(weight.is_cuda and weight.dtype is not torch.bfloat16 for weight in weights)
+    if weights and is_for_cudnn and torch.backends.cudnn.enabled:
+        weights[0].new_empty(sum(weight.numel() for weight in weights))
 
 
 def _clear_autocast_cache(autocast: CudaAutocast, original: Callable[[], None]) -> None:

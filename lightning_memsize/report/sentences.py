@@ -74,6 +74,10 @@ _OMISSIONS: dict[Unmodelled | Missing | Uncounted, str] = {
     "validation_unread": "Validation is not in these figures: its batches cannot be read before it runs.",
     "validation_untraced": 'Validation is not counted. {1} Estimate it with stage="validate".',
     "loader_unreached": "The loop's first steps do not use its loader of {}, whose batches are larger.",
+    "rivals_unranked": (
+        "Of the loop's several training loaders, one has batches that are smaller than the planned one but longer, and "
+        "those were not rehearsed."
+    ),
     "optimizer_idle": "{} did not step twice in the loop's first steps, and what it takes may not be counted.",
     "hook_untraced": "{} could not be traced, and what it takes from there on is not counted: {}.",
     "later_untraced": "{} could not be traced, and is not counted: {}.",

@@ -1,8 +1,10 @@
 """Each test fails when Lightning changes a private name in _compat/lightning_strategies.py."""
 
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
+from datetime import timedelta
 
-from lightning_memsize._compat.lightning_strategies import deepspeed_config, saves_whole
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, SingleDeviceStrategy
+
+from lightning_memsize._compat.lightning_strategies import deepspeed_config, saves_whole, timeout_seconds
 
 
 def test_deepspeeds_config_is_filled_in_once():
@@ -13,6 +15,11 @@ def test_deepspeeds_config_is_filled_in_once():
     assert deepspeed_config(strategy) is deepspeed_config(strategy) is strategy.config
     assert calls == ["filled"]
     assert deepspeed_config(DDPStrategy()) is None
+
+
+def test_the_timeout_of_the_process_group():
+    strategies = [kind(timeout=timedelta(minutes=2)) for kind in (DDPStrategy, FSDPStrategy)]
+    assert [timeout_seconds(strategy) for strategy in (*strategies, SingleDeviceStrategy())] == [120, 120, None]
 
 
 def test_whether_fsdp_gathers_its_checkpoints():

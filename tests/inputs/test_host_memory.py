@@ -3,7 +3,7 @@ import sys
 import psutil
 import pytest
 
-from lightning_memsize.inputs.host_memory import HostMemory, host_memory, linux_memory
+from lightning_memsize.inputs.host_memory import HostMemory, host_memory, linux_memory, ranks_on_this_machine
 from lightning_memsize.units import GIB
 
 MACHINE = HostMemory(64 * GIB, 40 * GIB)
@@ -80,3 +80,19 @@ def test_other_systems_are_read_through_psutil(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     memory = host_memory()
     assert 0 < memory.available_bytes < memory.total_bytes == psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(
+    ("tasks", "node", "devices", "world_size", "expected"),
+    [
+        ("4(x2),3", "1", 1, 11, 4),
+        ("4(x2),3", "2", 1, 11, 3),
+        ("8", "0", 1, 1, 1),
+        ("1(x2)", "0", 4, 8, 4),
+        ("", "", 2, 2, 2),
+    ],
+)
+def test_slurms_tasks_on_one_node_share_its_memory(monkeypatch, tasks, node, devices, world_size, expected):
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", tasks)
+    monkeypatch.setenv("SLURM_NODEID", node)
+    assert ranks_on_this_machine(devices, world_size) == expected

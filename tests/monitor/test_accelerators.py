@@ -71,8 +71,20 @@ def test_cuda_counters_are_split_into_phases(reset_peaks, monkeypatch):
     assert bool(counters.resets) == reset_peaks
 
 
+def test_mps_takes_a_record_where_torch_keeps_one(monkeypatch):
+    records = iter([500, 500, 900, 900])
+    monkeypatch.setattr(torch.accelerator, "max_memory_allocated", lambda: next(records), raising=False)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 10)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 1000)
+    peaks = {}
+    meter = MpsMeter(peaks.__setitem__)
+    for phase in ("forward", "backward", "optimizer"):
+        meter.read_peak(phase)
+    assert peaks == {"forward": 10, "backward": 900, "optimizer": 10}
+
+
 def test_mps_takes_the_higher_end_of_each_phase(monkeypatch):
-    levels = iter([10, 50, 20])
+    levels = iter([0, 10, 50, 20])
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: next(levels))
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 70)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 100)

@@ -92,6 +92,8 @@ class LoaderProfile:
     """The largest batch that the run is likely to meet, if `worst` also allows for a rare coincidence of samples."""
     rivals: tuple[RecipeAtSize, ...] = ()
     """Batches that are smaller than `worst` but longer in some dimension. Only a rehearsal tells which needs most."""
+    rival_peak_bytes: int = 0
+    """What the step takes on `worst`, if that was one of the `rivals`. The `tail` is made from another batch then."""
     tail: Tail | None = None
     """What the unread samples may hold, if that is more than `worst` allows for."""
     samples: int | None = None

@@ -116,27 +116,42 @@ class _Statistic:
 
 
 class MpsMeter:
-    """Reports the higher of the allocated memory at a phase's two ends, a lower bound: `torch.mps` keeps no peak."""
+    """Reports the true peak of a phase that sets a record, where torch keeps one for MPS, and never resets that.
+
+    Any other phase gets the higher of the allocated memory at its two ends, which is a lower bound.
+    """
 
     is_exact = False
 
     def __init__(self, report_peak: PeakCallback) -> None:
         self._report_peak = report_peak
-        self._allocated_bytes = 0
-        """The allocated memory at the last reading."""
+        self._allocated = _Statistic(is_reset=False)
+        self._has_peaks = True
+        """Whether torch may have statistics for MPS. That is known after the first reading."""
         self._batch_bytes = 0
         self._highest_reserved_bytes = 0
+        # The first reading discards the record from before the meter was made.
+        self._read()
 
     def begin_batch(self, batch: BatchInfo, data: Any) -> None:
         self._batch_bytes = batch.size_bytes
         self.read_peak(None)
 
     def read_peak(self, phase: str | None, *live_values: Any) -> None:
-        start_bytes = self._allocated_bytes
-        self._allocated_bytes = torch.mps.current_allocated_memory()
-        self._highest_reserved_bytes = max(self._highest_reserved_bytes, torch.mps.driver_allocated_memory())
+        peak_bytes = self._read()
         if phase is not None:
-            self._report_peak(phase, max(start_bytes, self._allocated_bytes))
+            self._report_peak(phase, peak_bytes)
+
+    def _read(self) -> int:
+        """Return the highest allocated memory that is known to have occurred since the last reading."""
+        self._highest_reserved_bytes = max(self._highest_reserved_bytes, torch.mps.driver_allocated_memory())
+        record_bytes = 0
+        if self._has_peaks:
+            try:
+                record_bytes = torch.accelerator.max_memory_allocated()
+            except (AttributeError, RuntimeError):  # Older releases have no such function, or none for MPS.
+                self._has_peaks = False
+        return self._allocated.advance({"current": torch.mps.current_allocated_memory(), "peak": record_bytes})
 
     def end_batch(self, phase: str, *live_values: Any) -> None:
         self.read_peak(phase)
@@ -145,11 +160,13 @@ class MpsMeter:
         pass
 
     def end_hooks(self, phase: str, arrived_bytes: int = 0) -> None:
-        rise_bytes = torch.mps.current_allocated_memory() - self._allocated_bytes - arrived_bytes
-        self.read_peak(phase if rise_bytes > NOTABLE_HOOK_BYTES else None)
+        start_bytes = self._allocated.current_bytes
+        peak_bytes = self._read()
+        if peak_bytes - start_bytes - arrived_bytes > NOTABLE_HOOK_BYTES:
+            self._report_peak(phase, peak_bytes)
 
     def retained_bytes(self) -> int:
-        return self._allocated_bytes - self._batch_bytes
+        return self._allocated.current_bytes - self._batch_bytes
 
     def take_reserved_bytes(self) -> int:
         reserved_bytes = max(self._highest_reserved_bytes, torch.mps.driver_allocated_memory())

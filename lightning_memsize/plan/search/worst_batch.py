@@ -26,24 +26,34 @@ class _Loader:
         self.role = role
         self.profile = self._source.profiles[index]
 
+    @property
+    def can_be_exchanged(self) -> bool:
+        """Whether a rehearsal takes this loader's batch from the job. A script with several to train on does not."""
+        is_a_script = self._workload.job.script_loop is not None
+        return not is_a_script or self.role == VALIDATION or len(self._source.profiles) == 1
+
     def peak_with(self, profile: LoaderProfile) -> int | None:
         """Return what the first steps of this loader's loop take beyond its state, or None if they cannot be traced."""
-        workload = self._workload
-        # A script is given the job's batches only for its one training loader.
-        is_only_training_loader = self.role == workload.job.stage and len(self._source.profiles) == 1
-        if workload.job.script_loop is not None and not is_only_training_loader:
+        if not self.can_be_exchanged:
             return None
+        workload = self._workload
         if self._source.structure is None:
             # Loaders that take turns would hide this one's peak.
             profiles = (profile,) * len(self._source.profiles)
             source = replace(self._source, profiles=profiles)
         else:
             source = self._source_with(profile)
-        alone = workload.with_source(self.role, source).loop_alone(self.role)
-        evaluation = evaluate(alone.job, replace(alone.options, first_steps_only=True, follows_compile="never"))
-        if evaluation.failed:
+        workload = workload.with_source(self.role, source)
+        # A script comes to its validation only by way of its training.
+        is_validation_of_a_script = workload.job.script_loop is not None and self.role == VALIDATION
+        if not is_validation_of_a_script:
+            workload = workload.loop_alone(self.role).with_options(first_steps_only=True)
+        evaluation = evaluate(workload.job, replace(workload.options, follows_compile="never"))
+        estimate = evaluation.estimate
+        peak_bytes = estimate.phases.get(VALIDATION) if is_validation_of_a_script else estimate.peak_bytes
+        if evaluation.failed or peak_bytes is None:
             return None
-        return evaluation.estimate.peak_bytes - state_bytes_in(evaluation.estimate.breakdown)
+        return max(peak_bytes - state_bytes_in(estimate.breakdown), 0)
 
     def peak_at(self, extrapolation: Extrapolation) -> int | None:
         """Return the `peak_with` an extrapolated batch, or None if there is no such batch."""
@@ -91,6 +101,8 @@ def _for_each_loader(
 def _ranked(loader: _Loader) -> Workload:
     profile = loader.profile
     candidates = [replace(profile, worst=batch, rivals=()) for batch in (profile.worst, *profile.rivals)]
+    if not loader.can_be_exchanged:
+        return loader.workload_with(candidates[0], Omission("rivals_unranked"))
     peaks = []
     for candidate in candidates:
         peak_bytes = loader.peak_with(candidate)
@@ -98,7 +110,8 @@ def _ranked(loader: _Loader) -> Workload:
             # The estimate of the batch that fails says why.
             return loader.workload_with(candidate)
         peaks.append(peak_bytes)
-    return loader.workload_with(candidates[peaks.index(max(peaks))])
+    winner = peaks.index(max(peaks))
+    return loader.workload_with(replace(candidates[winner], rival_peak_bytes=peaks[winner] if winner else 0))
 
 
 def _extrapolated(loader: _Loader, *, is_cautious: bool) -> Workload:
@@ -108,16 +121,17 @@ def _extrapolated(loader: _Loader, *, is_cautious: bool) -> Workload:
     planned = at_most if is_cautious else profile.tail.likely
     planned_bytes = loader.peak_at(planned)
     most_bytes = None
-    if planned_bytes is None:
-        # The model may well take no longer samples. The plan is then for those that were read.
+    if planned_bytes is None or planned_bytes < profile.rival_peak_bytes:
+        # The model may well take no longer samples, or a rival needs more. The plan is then for those that were read.
         planned = Extrapolation(1, profile.worst)
     else:
         most_bytes = planned_bytes if is_cautious else loader.peak_at(at_most)
 
     if planned_bytes and most_bytes:
+        # The rival may have a longer one of its own kind, and attention grows with the square of a length.
+        most_bytes = max(most_bytes, round(profile.rival_peak_bytes * at_most.growth**2))
         risk_share = most_bytes / planned_bytes - 1
     else:
-        # Attention grows with the square of a length.
         risk_share = (at_most.growth / planned.growth) ** 2 - 1
     note = Omission(
         "tail",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lightning_memsize._compat.lightning_run import may_have_asked_for_fp16
 from lightning_memsize.inputs.batches import on_host
 from lightning_memsize.inputs.devices import resolve_target
+from lightning_memsize.inputs.host_memory import ranks_on_this_machine
 from lightning_memsize.inputs.strategies import parallelism_of
 from lightning_memsize.isolation.child import ChildFailed, is_interruption
 from lightning_memsize.isolation.sealed import Sealed
@@ -287,7 +288,8 @@ class Preflight:
         device = self._request.options.device
         if device is None:
             device = trainer.strategy.root_device
-        target = resolve_target(device, bytes_on_host(trainer.lightning_module), trainer.num_devices)
+        local_ranks = ranks_on_this_machine(trainer.num_devices, trainer.world_size)
+        target = resolve_target(device, bytes_on_host(trainer.lightning_module), local_ranks)
 
         lacks_bfloat16 = target.gpu is not None and target.gpu.capability < _BFLOAT16_CAPABILITY
         if lacks_bfloat16 and may_have_asked_for_fp16(trainer):

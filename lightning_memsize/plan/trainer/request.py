@@ -1,5 +1,6 @@
 """These records say what a callback was asked to do, and for which run."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,15 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_memsize._compat.lightning_strategies import timeout_seconds
 from lightning_memsize.inputs.data.scan_order import ScanLimits
 from lightning_memsize.inputs.devices import Device
 from lightning_memsize.isolation.time_limit import TimeLimit
 from lightning_memsize.report.progress import while_planning
 from lightning_memsize.units import Budget
+
+# The rest of a process group's timeout is left for a sealed process that overruns, and for the user's own set-up.
+_SHARE_OF_THE_TIMEOUT = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,12 @@ class PlanRequest:
 
     @cached_property
     def _time_limit(self) -> TimeLimit:
-        return TimeLimit(self.options.time_limit)
+        """The user's limit, or less where other ranks would give up waiting for this one before that."""
+        seconds = self.options.time_limit
+        timeout = timeout_seconds(self.trainer.strategy)
+        if timeout is not None and self.trainer.world_size > 1:
+            seconds = min(seconds or math.inf, timeout * _SHARE_OF_THE_TIMEOUT)
+        return TimeLimit(seconds)
 
     @contextmanager
     def planning(self) -> Iterator[None]:

@@ -201,6 +201,12 @@ def test_a_long_and_narrow_batch_is_planned_for_if_it_needs_more():
     assert planned(Net(), loader).peak_bytes == pytest.approx(fit_peak(Net, batch_of(16, 64)), rel=0.01)
 
 
+def test_a_tail_does_not_take_the_place_of_a_rival_that_needs_more():
+    shapes = [(1, 1000), *((32, length // 4 + 20) for length in long_tailed(5000))]
+    loader = DataLoader(shapes, batch_size=None, collate_fn=lambda shape: batch_of(*shape))
+    assert planned(Attention(), loader, scan_items=256).peak_bytes >= 0.99 * fit_peak(Attention, batch_of(1, 1000))
+
+
 @pytest.mark.slow
 def test_at_a_batch_size_of_one_the_longest_of_each_field_is_tried():
     def collate(samples):

@@ -2,12 +2,15 @@
 
 import io
 import time
+from datetime import timedelta
 
 import pytest
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
 from lightning_memsize.report.progress import progress
+from tests.null_gpu.one_rank import OneRank
 from tests.plan.trainer.runs import Validated, budget_for, dataset, memsize_warnings, trainer_with
 
 
@@ -44,6 +47,17 @@ def test_a_search_that_outlasts_it_leaves_the_batch_and_does_not_call_the_run_ho
     assert "no other size could be tried" in warned[0]
     assert (trainer.global_step, callback.estimate.batch_size, callback.estimate.fits) == (1, size, False)
     assert "time_limit" in callback.estimate.notes[0]
+
+
+@pytest.mark.cuda(card="L4", count=2)
+def test_planning_ends_before_the_other_ranks_would_give_up():
+    strategy = DDPStrategy(timeout=timedelta(seconds=2))
+    callback = MemSizeCallback(time_limit=None, verbose=False)
+    options = {"accelerator": "cuda", "devices": 2, "plugins": [OneRank(2)], "strategy": strategy}
+    trainer = trainer_with(callback, max_steps=1, **options)
+    with pytest.warns(MemSizeWarning, match="reached its time_limit"):
+        trainer.fit(Endless(100), DataLoader(dataset(), 8))
+    assert trainer.global_step == 1
 
 
 @pytest.mark.parametrize("limit", [0, -1, "5", True])

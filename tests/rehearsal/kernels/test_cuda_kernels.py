@@ -271,3 +271,23 @@ def test_optimizers_take_the_memory_of_torchs_cuda_defaults():
         result = estimate(weights(*shapes), meta(1), device="L4", optimizer=make_optimizer, loss_fn=loss)
         real_bytes = real_peak_bytes(weights(*shapes), make_optimizer)
         assert result.phases["optimizer"] == pytest.approx(real_bytes, rel=0.002), make_optimizer
+
+
+def test_flattening_a_recurrent_layer_takes_a_second_copy_of_its_weights():
+    class Flattens(nn.LSTM):
+        def forward(self, x):
+            self.flatten_parameters()
+            return x
+
+    result = estimate(Flattens(1024, 1024), (1, 1, 1024), device="L4", stage="predict")
+    assert result.peak_bytes == pytest.approx(2 * 8 * 1024 * 1024 * 4, rel=0.01)
+
+
+def test_a_steps_own_autocast_for_mps_is_that_of_the_planned_gpu():
+    class OnAMac(nn.Linear):
+        def forward(self, x):
+            with torch.autocast(device_type="mps"):
+                assert super().forward(x).dtype is torch.float16
+            return x
+
+    assert estimate(OnAMac(4, 4), (1, 4), device="L4", stage="predict").method == "traced"

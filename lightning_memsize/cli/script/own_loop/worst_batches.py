@@ -37,6 +37,8 @@ class WorstBatches:
 
         validation_sizes = [batch.size for batch in self._job.validation_batches]
         self._evaluation_sizes = dict(zip(start.validation_loaders, validation_sizes, strict=False))
+        validation_recipes = [batch.recipe for batch in self._job.validation_batches]
+        self._evaluation_recipes = dict(zip(start.validation_loaders, validation_recipes, strict=False))
         self._late_sizes = validation_sizes[len(start.validation_loaders) :]
         """The batch sizes for the loaders that the script has yet to build, in the order in which it uses them."""
 
@@ -93,8 +95,9 @@ class WorstBatches:
         return batch
 
     def _recipe_of(self, key: LoaderKey, for_training: bool) -> BatchRecipe:
-        if for_training and key in self._training_recipes:
-            return self._training_recipes[key]
+        recipes = self._training_recipes if for_training else self._evaluation_recipes
+        if key in recipes:
+            return recipes[key]
         profile = self._profiles[key]
         assert profile is not None
         sizes = self._training_sizes if for_training else self._evaluation_sizes
