@@ -1,7 +1,7 @@
 """The Windows builds of Python and torch, run under Wine. `python -m tests.versions wine` uses this.
 
 It needs `wine` (Debian 12's 8.0 will do) and `micromamba` on the PATH. Wine is not Windows: it has no CUDA here, and
-it accepts a low integrity level without enforcing it.
+no integrity levels, for which the tests get the stand-in of `wine_integrity.py`.
 """
 
 import os
@@ -16,7 +16,6 @@ PYTHON = r"C:\python\python.exe"
 # pip reads a package's conditions for the system that it runs on, so it would give torch the dependencies of Linux.
 WITHOUT_DEPENDENCIES = [
     "torch==2.14.1",
-    "torchvision==0.29.1",
     "lightning==2.6.6",
     "pytorch-lightning==2.6.6",
     "torchmetrics",
@@ -37,7 +36,18 @@ THEIR_DEPENDENCIES = [
 ]
 OUR_DEPENDENCIES = ["lightning-utilities", "numpy", "rich", "psutil", "cloudpickle", "threadpoolctl"]
 # Tests that need these are skipped. Most rest on a library written in Rust, which needs a DLL that Wine 8 lacks.
-LEFT_OUT = ["transformers", "peft", "diffusers", "datasets", "wandb", "nbclient", "torchao", "bitsandbytes"]
+# torchmetrics would import the first in each sealed process, of which the tests start hundreds.
+LEFT_OUT = [
+    "torchvision",
+    "transformers",
+    "peft",
+    "diffusers",
+    "datasets",
+    "wandb",
+    "nbclient",
+    "torchao",
+    "bitsandbytes",
+]
 FOR_THE_TESTS = [
     "pytest",
     "pytest-xdist",

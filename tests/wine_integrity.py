@@ -1,14 +1,14 @@
-"""A stand-in for Windows' low integrity level, which Wine accepts and does not enforce.
+"""A stand-in for Windows' low integrity level, which Wine does not have.
 
 Without it a sealed process finds that it can still write, and rehearses no hook, so most tests would see only that.
 `tests/wine.py` has each Python process import this file. It refuses only what Python itself reports to an audit hook,
 and so says nothing about the real protection.
 """
 
+import ctypes
 import errno
 import os
 import sys
-import tempfile
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # For each event, how many of its first arguments are paths that it changes.
@@ -16,13 +16,15 @@ CHANGED_PATHS = {"os.mkdir": 1, "os.rmdir": 1, "os.remove": 1, "os.rename": 2, "
 writable_folder = None
 
 
-def refuse_writes(event, arguments):
+def label_low(folder, *arguments):
+    """Take the place of SetNamedSecurityInfoW, which in Wine 8 opens the folder with too few rights for a label."""
     global writable_folder
-    if event == "ctypes.dlsym" and arguments[1] == "SetTokenInformation":
-        # By now the temporary folder is inside the one that was labelled low.
-        writable_folder = os.path.normcase(os.path.dirname(tempfile.gettempdir()))
-    if writable_folder is None:
-        return
+    writable_folder = os.path.normcase(folder)
+    sys.addaudithook(refuse_writes)
+    return 0
+
+
+def refuse_writes(event, arguments):
     count = CHANGED_PATHS.get(event, 0)
     if event == "open" and arguments[2] & WRITING_FLAGS:
         count = 1
@@ -37,5 +39,5 @@ def is_writable(path):
     return is_a_device or whole_path.removeprefix("\\\\?\\").startswith(writable_folder)
 
 
-if os.environ.get("WINE_INTEGRITY") and "serve_in_new_process" in " ".join(sys.orig_argv):
-    sys.addaudithook(refuse_writes)
+if os.environ.get("WINE_INTEGRITY"):
+    ctypes.WinDLL.SetNamedSecurityInfoW = staticmethod(label_low)

@@ -17,15 +17,18 @@ from lightning_memsize.isolation.kill_pipe import KillPipe
 
 # The child's program, whose arguments are the parent's `sys.path`. The package is imported only once the child has
 # that search path, which need not be a new process's own. The import takes seconds, so the signals that the parent
-# handles are ignored before it.
+# handles are ignored before it. The garbage collector would only slow it down.
 _PROGRAM = """
-import signal, sys
+import gc, signal, sys
 for number in {ignored_signals}:
     signal.signal(number, signal.SIG_IGN)
 if hasattr(signal, "SIGCHLD"):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 sys.path[:] = sys.argv[1:]
+gc.disable()
 from lightning_memsize.isolation.sealed import serve_in_new_process
+gc.freeze()
+gc.enable()
 serve_in_new_process({connection_handle}, {kill_pipe_end})
 """
 

@@ -78,7 +78,7 @@ def rows_of(name):
             wrong = [(call, layouts) for call, layouts in real if layouts_of(op, call) != layouts]
             if wrong:
                 call, layouts = wrong[0]
-                example = f"{tuple(call[0].shape)} {call[0].stride()}: {layouts_of(op, call)[0]} for {layouts[0]}"
+                example = f"{tuple(call[0].shape)} {call[0].stride()}: {layouts_of(op, call)[:1]} for {layouts[:1]}"
                 raise AssertionError(f"{len(wrong)} differ, as {example}")
             return x
 

@@ -226,6 +226,7 @@ def test_stream_is_read(planned):
     assert planned(body).batch_size == 6
 
 
+@pytest.mark.forks
 def test_a_fit_in_another_function_is_found_and_one_that_never_runs_is_not(planned):
     start = "trainer = pl.Trainer(accelerator='cpu')\ndef train(): trainer.fit(Model(), loader())\n"
     assert planned(start + "trainer.validate(Model(), loader(3))\ntrain()").stage == "fit"
@@ -241,6 +242,7 @@ def test_what_follows_an_evaluation_leaves_no_file_and_a_failure_there_is_said(p
     assert not (tmp_path / "results.txt").exists()
 
 
+@pytest.mark.forks
 def test_baseline_validation_is_skipped_on_the_way_to_fit(planned):
     body = (
         "trainer = pl.Trainer(accelerator='cpu')\ntrainer.validate(Model(), loader(3))\ntrainer.fit(Model(), loader())"

@@ -1,6 +1,7 @@
 """Scripts that train without Lightning's Trainer."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from lightning_memsize.units import MIB
 from tests.benchmarks import own_loops
 from tests.cli.scripts import files_written
 from tests.truth import allocator_peak
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="a loop of the script's own is planned in forks")
 
 SET_UP = """
 device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -13,6 +13,6 @@ def package(request):
 @pytest.fixture
 def one_rank():
     """A real default process group, with this process as its only rank."""
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.FileStore("store", -1), rank=0, world_size=1)
     yield
     dist.destroy_process_group()

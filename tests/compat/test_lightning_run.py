@@ -27,7 +27,7 @@ def test_step_and_accumulation_are_those_that_lightning_logs_by():
 def test_store_buckets_and_dtensor():
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    store = torch.distributed.HashStore()
+    store = torch.distributed.FileStore("store", -1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         lightning_run.default_store().set("key", "value")

@@ -61,6 +61,7 @@ def test_entry_point_callbacks_come_from_one_function(package, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["_construct_storage_from_data_pointer", "_parse_dispatch_key"])
+@pytest.mark.forks
 def test_a_release_without_a_private_name_costs_only_the_trace(name, monkeypatch):
     monkeypatch.delattr(torch._C, name)
     module = Lit(mlp(), squared)

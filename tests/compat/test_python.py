@@ -10,7 +10,9 @@ from lightning_memsize._compat.python import FILE_FUNCTION_HOLDERS, kept_file_fu
 def test_the_places_where_python_keeps_file_functions_are_found():
     replaced = {os.unlink: "unlink", os.scandir: "scandir"}
     places = list(kept_file_functions(lambda value: replaced.get(value, value) if callable(value) else value))
-    assert any(name == "__defaults__" and "unlink" in value for _, name, value in places)
+    # Windows itself deletes a temporary file, where Python before 3.12 has no other way.
+    if sys.platform != "win32" or sys.version_info >= (3, 12):
+        assert any(name == "__defaults__" and "unlink" in value for _, name, value in places)
     if sys.version_info[:2] in ((3, 10), (3, 13)):
         assert "scandir" in [name for _, name, _ in places]
 

@@ -23,7 +23,7 @@ def test_collectives_are_counted(one_rank):
 
 def test_an_abort_gives_the_other_rank_an_error_at_once(monkeypatch):
     """Both ranks live in this process, and only the first is entered in torch's table of groups."""
-    store = dist.HashStore()
+    store = dist.FileStore("store", -1)
     with ThreadPoolExecutor(2) as pool:
         ours, theirs = pool.map(lambda rank: dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=30)), [0, 1])
     monkeypatch.setitem(dist.distributed_c10d._world.pg_map, ours, ("gloo", store))

@@ -41,6 +41,7 @@ def test_the_names_of_threads_tell_when_a_fork_may_no_longer_run_backward():
         time.sleep(0.01)
 
 
+@pytest.mark.forks
 def test_mkl_is_told_to_use_one_thread():
     def mkl_threads():
         return int(re.search(r"mkl_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())[1])

@@ -7,7 +7,7 @@ from lightning_memsize._compat.zeros import map_zeros
 
 
 def test_a_mapping_may_be_larger_than_the_machines_memory():
-    size_bytes = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    size_bytes = 8 * psutil.virtual_memory().total  # That is more than any usual swap space too.
     with map_zeros(size_bytes) as zeros:
         assert len(zeros) == size_bytes
         assert (zeros[0], zeros[-1]) == (0, 0)

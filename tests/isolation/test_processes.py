@@ -181,6 +181,7 @@ def test_a_step_that_ends_its_process_gives_a_partial_estimate(accident):
     assert torch.equal(weights(module), weights(plain))
 
 
+@pytest.mark.forks
 def test_estimate_is_partial_after_a_crash_under_seccomp_alone(monkeypatch):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     with pytest.warns(MemSizeWarning, match="was ended by SIG"):
@@ -221,6 +222,7 @@ def test_the_users_code_finds_no_exception_in_flight():
     assert run_sealed(lambda: repr(sys.exc_info()[1])) == "None"
 
 
+@pytest.mark.forks
 def test_a_fork_that_fails_gives_a_partial_estimate(monkeypatch):
     def out_of_memory(function):
         raise OSError(12, "Cannot allocate memory")
@@ -241,6 +243,7 @@ def start_programs():
 @pytest.mark.parametrize("has_landlock", [True, False])
 @pytest.mark.parametrize("is_inner", [False, True])
 @pytest.mark.parametrize("ending", [int, segfault])
+@pytest.mark.forks
 def test_what_a_child_has_started_ends_with_it(monkeypatch, has_landlock, is_inner, ending):
     if not has_landlock:
         monkeypatch.setattr(landlock, "version", lambda: 0)
@@ -264,6 +267,7 @@ def test_what_a_child_has_started_ends_with_it(monkeypatch, has_landlock, is_inn
             process.kill()
 
 
+@pytest.mark.forks
 def test_no_descriptor_and_no_zombie_is_left():
     process = psutil.Process()
     run_sealed(int)
@@ -396,6 +400,7 @@ def save_on_signal(number, ending):
     ],
     ids=["SIGTERM", "SIGTERM to the group", "Ctrl-C", "a handler that raises an Exception"],
 )
+@pytest.mark.forks
 def test_a_signal_reaches_the_users_handler_during_planning(job, number, send, ending, status):
     with job(save_on_signal, number, ending) as (process, _):
         family = family_in_mid_rehearsal(process)
@@ -414,6 +419,7 @@ def interrupted_estimate():
         return estimate(Net(), batch_of(4)).method
 
 
+@pytest.mark.forks
 def test_ctrl_c_ends_an_estimate_and_the_next_one_works(job):
     with job(interrupted_estimate) as (process, connection):
         family = family_in_mid_rehearsal(process)
@@ -434,6 +440,7 @@ def go_on_after_a_signal():
     return planned(Acting(wait_for_the_handler)).method
 
 
+@pytest.mark.forks
 def test_planning_goes_on_after_a_handled_signal_to_every_process_of_the_job(job):
     with job(go_on_after_a_signal) as (process, connection):
         for member in family_in_mid_rehearsal(process):
@@ -450,6 +457,7 @@ def plan_for_ever_with_a_handler(start):
 
 
 @pytest.mark.parametrize("start", ["fork", "seccomp", "spawn"])
+@pytest.mark.forks
 def test_nothing_outlives_a_parent_that_is_killed(job, temporary_folder, start):
     with job(plan_for_ever_with_a_handler, start) as (process, _):
         family = family_in_mid_rehearsal(process)
@@ -469,6 +477,7 @@ def test_nothing_outlives_a_parent_that_is_killed(job, temporary_folder, start):
     run_sealed(int)
 
 
+@pytest.mark.forks
 def test_the_scratch_folder_of_a_living_process_stays_until_ctrl_c(job, temporary_folder):
     with job(plan_for_ever) as (process, _):
         family_in_mid_rehearsal(process)
@@ -489,6 +498,7 @@ def ignore_children():
     return methods, warned
 
 
+@pytest.mark.forks
 def test_a_program_may_ignore_sigchld(job):
     methods, warned = result_of(job, ignore_children)
     assert methods == ["traced", "partial"]
@@ -517,6 +527,7 @@ def estimate_after_using_threads(skips_handlers):
 
 
 @pytest.mark.parametrize("skips_handlers", [False, True], ids=["fork", "_Fork"])
+@pytest.mark.forks
 def test_a_fork_computes_after_its_parents_thread_pools_have_been_used(job, skips_handlers):
     peaks, running_threads, threads = result_of(job, estimate_after_using_threads, skips_handlers)
     assert running_threads > 1
@@ -536,6 +547,7 @@ def threads_set_in_each_fork():
     return run_sealed(partial(run_sealed, lambda: (calls, [(os.getppid(), 1), (os.getpid(), 1)])))
 
 
+@pytest.mark.forks
 def test_a_fork_of_a_fork_rebuilds_torchs_pool_before_any_thread_can_race_for_it(job):
     calls, expected = result_of(job, threads_set_in_each_fork)
     assert calls == expected

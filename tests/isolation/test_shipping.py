@@ -194,7 +194,7 @@ def test_step_hooks_run_when_torch_has_wrapped_the_step_of_a_base_class(there, m
 
 
 def test_a_ddp_wrapper_arrives_around_its_module(there, tmp_path):
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.FileStore("store", -1), rank=0, world_size=1)
     try:
         wrapper = nn.parallel.DistributedDataParallel(Net())
         data = dumps((wrapper, wrapper.module))

@@ -12,7 +12,7 @@ from lightning_memsize.monitor.window import RankExchange, Window
 @pytest.fixture
 def store(monkeypatch):
     class Counting:
-        calls, real = Counter(), dist.HashStore()
+        calls, real = Counter(), dist.FileStore("store", -1)
 
         def __getattr__(self, name):
             self.calls[name] += 1

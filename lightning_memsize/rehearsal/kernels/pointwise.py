@@ -1,25 +1,48 @@
 """The strides of a pointwise op's result. Follows aten/src/ATen/TensorIterator.cpp.
 
-torch's meta kernels differ from the real ones in the stride of a dimension of length one. No element moves for that,
-but a convolution goes by it when it decides whether an image is in channels last, as at a batch size of one.
+torch's meta kernels often differ from the real ones in the stride of a dimension of length one. No element moves for
+that, but a convolution goes by it when it decides whether an image is in channels last, as at a batch size of one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from lightning_memsize.rehearsal.kernels.layouts import is_dense
 
+# These ops have no pointwise tag, and leave their result to TensorIterator all the same.
+_UNTAGGED_OPS = {"complex", "polar", "mse_loss", "smooth_l1_loss", "ldexp"}
+# These make their result with `empty_like`, which keeps all strides of a dense input.
+_OPS_LIKE_THEIR_INPUT = {
+    "hardtanh",
+    "_prelu_kernel",
+    "nan_to_num",
+    "deg2rad",
+    "rad2deg",
+    "flip",
+    "native_dropout",
+    "huber_loss",
+    "binary_cross_entropy",
+    "log_sigmoid_forward",
+}
 
-def with_real_strides(result: torch.Tensor, operands: Sequence[torch.Tensor], *, has_number: bool) -> torch.Tensor:
-    """Return a meta result as the real kernel lays it out. `has_number` says that a Python number is an operand too."""
-    if result.dim() < 3 or 1 not in result.shape or result.numel() == 0 or not operands:
-        return result
-    like_iterator = _as_the_iterator_makes_it(result, operands, has_number)
-    # A few ops with torch's pointwise tag, such as `masked_fill`, choose their result's layout in another way.
-    strides = zip(result.shape, result.stride(), like_iterator.stride(), strict=True)
-    has_same_layout = all(length == 1 or own == other for length, own, other in strides)
-    return like_iterator if has_same_layout else result
+
+def real_strides(name: str, arguments: Mapping[str, Any], result: torch.Tensor, *, is_tagged: bool) -> tuple[int, ...]:
+    """Return the strides that the real kernel gives this meta result. `is_tagged` says that the op is pointwise."""
+    operands = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    if result.dim() < 3 or result.numel() == 0 or not operands or "memory_format" in arguments:
+        return result.stride()
+    if name == "masked_fill":  # It starts from a contiguous copy.
+        return torch.empty_like(result, memory_format=torch.contiguous_format).stride()
+    if name in _OPS_LIKE_THEIR_INPUT:
+        keeps_strides = operands[0].shape == result.shape and is_dense(operands[0])
+        return operands[0].stride() if keeps_strides else result.stride()
+    if not (is_tagged or name in _UNTAGGED_OPS):
+        return result.stride()
+    # These are the names of the arguments that the kernel makes into tensors of no dimension.
+    has_number = any(isinstance(arguments.get(operand_name), int | float) for operand_name in ("self", "other"))
+    return _as_the_iterator_makes_it(result, operands, has_number).stride()
 
 
 def _as_the_iterator_makes_it(result: torch.Tensor, operands: Sequence[torch.Tensor], has_number: bool) -> torch.Tensor:

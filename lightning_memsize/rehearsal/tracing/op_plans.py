@@ -12,7 +12,8 @@ from lightning_memsize._compat.torch_dispatch import Op, run_kernel, tree_leaves
 from lightning_memsize.records.notes import Note
 from lightning_memsize.records.target import Target
 from lightning_memsize.rehearsal.kernels import bind
-from lightning_memsize.rehearsal.kernels.pointwise import with_real_strides
+from lightning_memsize.rehearsal.kernels.layouts import is_dense
+from lightning_memsize.rehearsal.kernels.pointwise import real_strides
 from lightning_memsize.rehearsal.kernels.registry import (
     DECOMPOSITIONS,
     OUTPUTS,
@@ -169,6 +170,8 @@ class OpPlanner:
         written = tree_leaves([call[name] for _, name in info.schema.written])
         has_true_storages = followed is not None or rules.outputs is not None
         template, layouts = _describe_result(result, inputs, written, has_true_storages)
+        if layouts and not info.schema.written:
+            layouts[0] = _with_real_strides(layouts[0], info, call)
         resized = []
         for position, tensor in enumerate(inputs):
             if tensor.shape != shapes_before[position]:
@@ -240,6 +243,16 @@ class OpPlanner:
         return fill_template(plan.result_template, new_tensors, inputs), new_tensors, plan.steps
 
 
+def _with_real_strides(layout: Layout, info: OpInfo, call: OpCall) -> Layout:
+    """Return the layout of an op's first result, with the strides that an elementwise kernel really gives it."""
+    if len(layout.shape) < 3:
+        return layout
+    result = _meta_tensor(layout)
+    if not is_dense(result):
+        return layout
+    return layout._replace(stride=real_strides(info.base_name, call.arguments, result, is_tagged=info.is_pointwise))
+
+
 def _meta_tensor(layout: Layout) -> torch.Tensor:
     """Return a meta tensor whose storage has the layout's size, even if its shape needs less."""
     element_count = layout.size_bytes // layout.dtype.itemsize
@@ -277,12 +290,6 @@ def _apply_rules(
         result = rules.outputs(call)
     else:
         result = info.op(*args, **kwargs)
-        follows_operands = info.is_pointwise and not info.schema.written and "memory_format" not in call.arguments
-        if follows_operands and isinstance(result, torch.Tensor):
-            operands = [value for value in call.arguments.values() if isinstance(value, torch.Tensor)]
-            # These are the names of the arguments that the kernel makes into tensors of no dimension.
-            has_number = any(isinstance(call.arguments.get(name), int | float) for name in ("self", "other"))
-            result = with_real_strides(result, operands, has_number=has_number)
 
     if rules.scratch is None:
         return result, []

@@ -22,6 +22,11 @@ OPS = {
     "power": lambda x, y: x**2,
     "clamp": lambda x, y: x.clamp(-1, 1),
     "contiguous copy": lambda x, y: x.clone(memory_format=torch.contiguous_format),
+    "abs": lambda x, y: x.abs(),
+    "relu6": lambda x, y: F.relu6(x),
+    "prelu": lambda x, y: F.prelu(x, torch.ones(1)),
+    "squared errors": lambda x, y: F.mse_loss(x, y, reduction="none"),
+    "masked_fill": lambda x, y: x.masked_fill(y > 0, 1),
     "addcmul": lambda x, y: torch.addcmul(x, y, y),
 }
 
