@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_memsize.api import estimate
     from lightning_memsize.callback import MemSizeCallback
+    from lightning_memsize.checkpointing import checkpoint_blocks
     from lightning_memsize.chunked_loss import chunk_loss
     from lightning_memsize.errors import MemoryBudgetError, MemSizeWarning
     from lightning_memsize.gpus import GPU
@@ -23,6 +24,7 @@ __all__ = [
     "MemSizeWarning",
     "MemoryBudgetError",
     "PeakLogger",
+    "checkpoint_blocks",
     "chunk_loss",
     "describe_op",
     "estimate",
@@ -37,6 +39,7 @@ _HOMES = {
     "MemSizeWarning": "errors",
     "MemoryBudgetError": "errors",
     "PeakLogger": "monitor.peak_logger",
+    "checkpoint_blocks": "checkpointing",
     "chunk_loss": "chunked_loss",
     "describe_op": "own_ops",
     "estimate": "api",

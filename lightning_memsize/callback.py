@@ -28,9 +28,9 @@ from lightning_memsize.monitor.run import MONITORING, Monitor, MonitoredPlan
 from lightning_memsize.plan.callback_state import (
     PICKLE_KEY,
     PICKLE_VERSION,
-    choice_from_state,
-    choice_to_state,
+    from_state,
     read_pickle,
+    to_state,
 )
 from lightning_memsize.plan.trainer import spawn
 from lightning_memsize.plan.trainer.changed_settings import restore_settings
@@ -40,12 +40,13 @@ from lightning_memsize.plan.trainer.preflight import Preflight
 from lightning_memsize.plan.trainer.request import PlanOptions, PlanRequest
 from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.savings import NO_SAVINGS
 from lightning_memsize.report import printing
 from lightning_memsize.report.wording import has_plenty_of_room
 from lightning_memsize.result import Estimate, no_estimate
 from lightning_memsize.units import parse_budget
 
-Action = Literal["warn", "raise", "scale", "maximize"]
+Action = Literal["warn", "raise", "scale", "maximize", "auto"]
 # The callback's second base class, so that Trainers of either package accept it. Hooks are typed as the first has them.
 _StandaloneCallback: Any = pytorch_lightning.Callback
 # The stand-in for a preflight or a monitor while there is none, as outside a run. It takes any call and does nothing.
@@ -53,7 +54,17 @@ _IDLE: Any = Silent()
 # The methods of the LightningModule that Lightning binds to every callback at the start of each run.
 _MODULE_METHODS = ("log", "log_dict")
 # The attributes that a pickle holds in another form or not at all.
-_NOT_STORED = {"estimate", "_arguments", "_options", "_choice", "_home", "_preflight", "_monitor", *_MODULE_METHODS}
+_NOT_STORED = {
+    "estimate",
+    "_arguments",
+    "_options",
+    "_choice",
+    "_savings",
+    "_home",
+    "_preflight",
+    "_monitor",
+    *_MODULE_METHODS,
+}
 
 
 class MemSizeCallback(Callback, _StandaloneCallback):
@@ -62,7 +73,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
     Args:
         action: What to do when the run will not fit. "warn" goes on, "raise" stops with MemoryBudgetError, and
             "scale" runs each batch in the micro-batches that it needs, also after running out of memory. "maximize"
-            does the same, and first grows the batch to the largest that fits.
+            does the same, and first grows the batch to the largest that fits. "auto" first tries the changes that keep
+            the results, such as checkpointing as few blocks as needed, and otherwise does as "scale".
         budget: Bytes, or a size such as "20GiB", or a share of the device such as "90%". By default, what is free.
         device: Plan for this device, such as "A100-80GB", whatever the Trainer runs on.
         example_batch: Plan for this batch, as the loader would yield it, in place of one from the loader.
@@ -76,7 +88,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             first real batch.
         scan_seconds: The most time to spend on that, for each dataset.
         time_limit: The most seconds to spend on all planning of a run, or None. The run then starts with what is known.
-        max_batch_size: With "scale" or "maximize", the most samples that a step of the main loop gets at once.
+        max_batch_size: With an action that scales, the most samples that a step of the main loop gets at once.
         reset_peaks: Measure peaks that set no record, too. The peaks that you read from torch stay true either way.
     """
 
@@ -143,10 +155,12 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             max_batch_size=_parse_max_batch_size(max_batch_size),
         )
         if max_batch_size is not None and not self._options.scales:
-            raise ValueError(f'max_batch_size has no effect with action={action!r}. Use "scale" or "maximize".')
+            raise ValueError(f'max_batch_size has no effect with action={action!r}. Use "scale", "maximize" or "auto".')
 
         self._choice: BatchChoice | None = None
         """The size of the training loader in the latest fit, under an action that scales. It goes into checkpoints."""
+        self._savings = NO_SAVINGS
+        """What "auto" has changed in the steps of the latest fit. It goes into checkpoints too."""
         self._home: spawn.RecipientId = spawn.register_recipient(self)
         """The user's own callback, of which this may be a copy. It gets the results of a run in a child process."""
         self._preflight: Preflight = _IDLE
@@ -160,7 +174,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             "format_version": PICKLE_VERSION,
             "arguments": self._arguments,
             "estimate": None if self.estimate is None else self.estimate.to_dict(),
-            "choice": choice_to_state(self._choice),
+            "choice": to_state(self._choice, self._savings),
         }
         if spawn.is_starting_a_process():
             payload["home"] = tuple(spawn.register_recipient(self))
@@ -172,7 +186,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self.__dict__.update(_stored_attributes(attributes))
         if payload["estimate"]:
             self.estimate = Estimate.from_dict(payload["estimate"])
-        self._choice = choice_from_state(payload["choice"])
+        self._choice, self._savings = from_state(payload["choice"])
         if "home" in payload:
             self._home = spawn.RecipientId(*payload["home"])
 
@@ -220,6 +234,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
             training_choice = self._preflight.choices.get("fit")
         if trainer.state.fn == "fit":
             self._choice = None if training_choice is None else training_choice.delivered
+            self._savings = self._preflight.savings
         if outcome.estimate is not None:
             self.estimate = outcome.estimate
 
@@ -243,7 +258,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         """Return whether the run fits as it is with plenty of room, and no detail was asked for."""
         if estimate is None or any(self._arguments[name] for name in ("advice", "layers", "formulas")):
             return False
-        is_changed = any(choice.changes for choice in self._preflight.choices.values())
+        is_changed = any(choice.changes for choice in self._preflight.choices.values()) or bool(self._preflight.savings)
         return bool(estimate.fits) and has_plenty_of_room(estimate.required_bytes, estimate) and not is_changed
 
     def _plan_for_monitor(self, trainer: Trainer, training_choice: BatchChoice | None) -> MonitoredPlan:
@@ -300,7 +315,7 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return choice_to_state(self._choice)
+        return to_state(self._choice, self._savings)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -313,12 +328,12 @@ class MemSizeCallback(Callback, _StandaloneCallback):
         self._monitor.checkpoint_loaded(checkpoint)
         if trainer.state.fn != "fit":
             return
-        saved_choice = None
+        saved_choice, saved_savings = None, NO_SAVINGS
         try:
-            saved_choice = choice_from_state(checkpoint.get("callbacks", {}).get(self.state_key))
+            saved_choice, saved_savings = from_state(checkpoint.get("callbacks", {}).get(self.state_key))
         except ValueError as error:
             warn(f"The batch size saved in this checkpoint is ignored. {error}")
-        self._preflight.checkpoint_loaded(checkpoint, saved_choice)
+        self._preflight.checkpoint_loaded(checkpoint, saved_choice, saved_savings)
 
     # The hooks of the four loops. The monitor knows a loop by its phase, and the preflight by its role.
     #

@@ -14,18 +14,24 @@ other use of lazy logits materializes them: the head runs on its whole input, on
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from functools import cache, partial
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
+from lightning_memsize._compat.effects import Effect
+from lightning_memsize._compat.patching import Patch
 from lightning_memsize._compat.torch_dispatch import tree_map_only
 from lightning_memsize._compat.torch_tensors import no_torch_function, wrapper_maker
 
+_ROWS = 1024
 _RESHAPING_FUNCTIONS = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
 # Lazy logits can answer these without their values.
 _METADATA_FUNCTIONS = (
@@ -40,7 +46,7 @@ _METADATA_FUNCTIONS = (
 )
 
 
-def chunk_loss(head: nn.Linear, rows: int = 1024) -> None:
+def chunk_loss(head: nn.Linear, rows: int = _ROWS) -> None:
     """Have `cross_entropy` on this layer's output work through `rows` tokens at a time, and recompute them in backward.
 
     The loss and the gradients stay the same, up to rounding. The output can be reshaped, sliced and cast on its way to
@@ -54,7 +60,31 @@ def chunk_loss(head: nn.Linear, rows: int = 1024) -> None:
     head.forward = partial(_forward, head, rows)  # type: ignore[method-assign]
 
 
-def _forward(head: nn.Linear, rows: int, hidden: Tensor) -> Tensor:
+@contextmanager
+def chunking_loss(head: nn.Module) -> Iterator[None]:
+    """Have the effect of `chunk_loss` inside this context, and leave nothing lazy behind.
+
+    Logits that are computed late would come from newer weights. So those that something still holds are materialized
+    before any optimizer steps, and when the context ends.
+    """
+    if type(head) is not nn.Linear:  # A precision plugin may have put a layer of its own in its place.
+        yield
+        return
+    living: weakref.WeakValueDictionary[int, _LazyLogits] = weakref.WeakValueDictionary()
+
+    def materialize_the_living(*args: Any) -> None:
+        for logits in list(living.values()):
+            logits.materialize()
+
+    with (
+        Patch(Effect.SAVINGS, head, "forward", partial(_forward, head, _ROWS, living=living)),
+        register_optimizer_step_pre_hook(materialize_the_living),
+    ):
+        yield
+    materialize_the_living()
+
+
+def _forward(head: nn.Linear, rows: int, hidden: Tensor, *, living: MutableMapping[int, Any] | None = None) -> Tensor:
     """Return lazy logits for the head's input. Pickled models name this function, so its name and arguments stay."""
     if torch.compiler.is_compiling():
         return type(head).forward(head, hidden)
@@ -79,7 +109,7 @@ def _forward(head: nn.Linear, rows: int, hidden: Tensor) -> Tensor:
     def is_materialized() -> bool:
         return materialize.cache_info().currsize > 0
 
-    call = _HeadCall(run_head, rows, head.out_features, is_grad_enabled, is_materialized)
+    call = _HeadCall(run_head, rows, head.out_features, is_grad_enabled, is_materialized, living)
     dtype = autocast_dtype if is_autocast_enabled else hidden.dtype
     return _MakeLazyLogits.apply(hidden, head.weight, call, dtype, materialize)
 
@@ -96,6 +126,8 @@ class _HeadCall(NamedTuple):
     """Whether gradients were enabled when the head was called."""
     is_materialized: Callable[[], bool]
     """Tells whether all of the call's logits have been computed. They may then have been changed in place."""
+    living: MutableMapping[int, Any] | None
+    """Where each of the call's lazy logits is entered by its id, if somebody wants to know."""
 
 
 class _MakeLazyLogits(torch.autograd.Function):
@@ -116,6 +148,8 @@ class _MakeLazyLogits(torch.autograd.Function):
         logits.head_call = call
         logits.logits_dtype = dtype
         logits.materialize = materialize
+        if call.living is not None:
+            call.living[id(logits)] = logits
         return logits
 
     @staticmethod

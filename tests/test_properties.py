@@ -35,6 +35,7 @@ from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.figures import Fix, Layer, LiveTensor, Moment
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Failure
+from lightning_memsize.records.savings import NO_SAVINGS
 from lightning_memsize.records.trace import Alloc, Free
 from lightning_memsize.rehearsal.rehearse import rehearse
 from lightning_memsize.units import format_bytes, parse_budget
@@ -133,7 +134,7 @@ def test_resuming_at_another_size_keeps_the_samples_that_are_left(old, new, step
     done = steps * 12 // old
     progress = {"current": counters(done), "total": counters(done + epochs * 720 // old), "is_last_batch": False}
     checkpoint = {"loops": {"fit_loop": {"epoch_loop.batch_progress": progress}}}
-    resume = Resume(a_trainer(), checkpoint, BatchChoice(12, old, 12 // old))
+    resume = Resume(a_trainer(), checkpoint, BatchChoice(12, old, 12 // old), NO_SAVINGS)
     assert resume.continue_with(BatchChoice(12, new, 12 // new)) is None
     assert progress["current"] == counters(steps * 12 // new)
     assert progress["total"] == counters((steps * 12 + epochs * 720) // new)

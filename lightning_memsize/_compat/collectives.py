@@ -86,3 +86,19 @@ def silent_collectives(on_point_to_point: Callable[[], None]) -> Iterator[None]:
     replacements[dist, "broadcast_object_list"] = ignore
     with patches(Effect.ONE_RANK, replacements):
         yield
+
+
+@contextmanager
+def watching_collectives(on_collective: Callable[[], None]) -> Iterator[None]:
+    """Call `on_collective` before each of this thread's collectives, sends and receives."""
+
+    def watched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        on_collective()
+        return original(*args, **kwargs)
+
+    places = []
+    if dist.is_available():
+        names = (*GATHERS, *OTHER_COLLECTIVES, *POINT_TO_POINT)
+        places = [(dist.ProcessGroup, name) for name in names if name in vars(dist.ProcessGroup)]
+    with patches(Effect.ONE_RANK, dict.fromkeys(places, watched)):
+        yield

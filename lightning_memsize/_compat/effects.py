@@ -69,6 +69,7 @@ class Effect(Enum):
     SETUP_HOOK = "object", "strategy.setup plans first"
     SCALING = "object", "loops take resized loaders; the Trainer's converted settings last until its next run"
     CUTTING = "object", "the optimizer's closure and the strategy's inference steps run over micro-batches"
+    SAVINGS = "object", "while a step runs, blocks are checkpointed and the head's logits are lazy"
     HELD_LOGS = "object", "while a step runs that may be cut or repeated, the module's log holds its calls back"
     MUTED_HOOKS = "thread", "the hooks around backward are not called for a micro-batch before the last"
     WATCHED_DDP = "object", "DDP reports when it calls the module, and is bypassed while a reduction is unfinished"

@@ -111,6 +111,16 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"_buffers"}
 """The names of the attributes that every module has, except `_buffers`, which holds tensors that are not weights."""
 
 
+def tensor_dicts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the very dicts in which a module holds its own weights and its own buffers."""
+    return module._parameters, module._buffers
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Return whether a module has hooks of its own that run before or after its `forward`."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def as_class_of(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """Return `data` as a leaf of `original`'s class, without running a constructor whose arguments we cannot know."""
     return torch.Tensor._make_subclass(type(original), data, original.requires_grad)

@@ -6,6 +6,7 @@
     BatchRun        runs one batch of an evaluation, and TrainingRun one of training.
     Snapshot        undoes a forward pass that has failed, and `gradients.py` completes a backward pass that has.
     HeldLogs        turns the micro-batches' calls of `self.log` into those of the whole batch.
+    LiveSavings     checkpoints blocks under "auto", and more of them where cutting would change the results.
     RankGroup       keeps several processes in agreement.
 
 A "load" is the predicted peak of a micro-batch, beyond the memory that the run holds anyway.

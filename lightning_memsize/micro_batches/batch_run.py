@@ -100,6 +100,9 @@ class BatchRun:
         self._retries: dict[SampleRange, int] = {}
         """The number of failures of each micro-batch that cannot be made smaller."""
         self._must_defragment = False
+        self._repeats_with_reserve = False
+        """Whether the latest failure was answered with more checkpointing, so that its samples stay together."""
+        self._has_taken_reserve = False
         self._cutting_error: str | None = None
         """A description of the error that the step raised on a part of the batch, if it needs its batch whole."""
 
@@ -196,6 +199,8 @@ class BatchRun:
 
         The waiting samples that directly follow the failed ones are cut anew together with them. The others stay.
         """
+        if self._repeats_with_reserve:
+            return sorted({failed, *waiting})
         if not self.can_cut:
             return [self.whole]
         end = failed.end
@@ -304,7 +309,8 @@ class BatchRun:
 
     def _raise_if_ranks_would_hang(self, micro_batch: MicroBatch) -> None:
         """Fail on all ranks if the step has communicated for the first time, in a batch that this rank cut alone."""
-        if self.loop.ranks.communicates and not self._is_count_agreed and micro_batch.samples != self.whole:
+        differs_from_others = micro_batch.samples != self.whole or self._has_taken_reserve
+        if self.loop.ranks.communicates and not self._is_count_agreed and differs_from_others:
             self.loop.ranks.give_up(words.COMMUNICATES_UNFORESEEN)
             raise RuntimeError(words.COMMUNICATES_UNFORESEEN)
 
@@ -356,10 +362,11 @@ class BatchRun:
         if not may_be_out_of_memory(error):
             raise error
         loop = self.loop
-        if obstacle is None:
-            can_be_made_smaller = samples.size > 1 and self.can_cut
-            if not can_be_made_smaller:
-                obstacle = self._prepare_unchanged_retry(samples)
+        can_be_made_smaller = samples.size > 1 and self.can_cut
+        has_reserve = loop.role == "fit" and loop.savings.has_reserve
+        self._repeats_with_reserve = has_reserve and (loop.chooser.plan.avoids_cutting or not can_be_made_smaller)
+        if obstacle is None and not (can_be_made_smaller or self._repeats_with_reserve):
+            obstacle = self._prepare_unchanged_retry(samples)
         if obstacle is None:
             position = (loop.batches_started, self._attempts)
             obstacle = loop.ranks.prepare_to_repeat(in_backward=in_backward, position=position)
@@ -373,8 +380,19 @@ class BatchRun:
             self._first_failed_pass = "backward" if in_backward else "forward"
         loop.observer.expect_shortage()
         loop.read_available_memory(is_between_steps=False)
-        needed_bytes = gpu_memory.needed_bytes(error, self._device)
-        loop.chooser.record_failure(self.loads.of(samples), needed_bytes, was_emptied=self._empties_cache)
+        if self._repeats_with_reserve:
+            self._take_reserve()
+        else:
+            needed_bytes = gpu_memory.needed_bytes(error, self._device)
+            loop.chooser.record_failure(self.loads.of(samples), needed_bytes, was_emptied=self._empties_cache)
+
+    def _take_reserve(self) -> None:
+        """Checkpoint more from now on, and predict this batch's loads anew."""
+        loop = self.loop
+        loop.savings.take_reserve()
+        self._has_taken_reserve = True
+        loop.chooser.expect_lower_peaks(loop.savings.lower_bytes)
+        self.loads = loop.chooser.loads_of(self._untouched_batch, may_rehearse=False)
 
     def _prepare_unchanged_retry(self, samples: SampleRange) -> str | None:
         """Get ready to try these samples again as they are and return None, or else return why the run gives up.
@@ -500,9 +518,13 @@ class BatchRun:
 
         if self._cutting_error is not None:
             loop.warn(words.runs_whole(self._cutting_error))
+        failed_pass = self._first_failed_pass
+        if self._has_taken_reserve and micro_batch_count == 1:
+            loop.savings.report(ran_out=True)
+            failed_pass = None  # That warning has told of the failure.
         if micro_batch_count > 1 or has_recovered:
             largest_size = max(samples.size for samples in self._completed_ranges)
-            loop.report_batch(self._all_caveats(), largest_size, self.whole.size, self._first_failed_pass)
+            loop.report_batch(self._all_caveats(), largest_size, self.whole.size, failed_pass)
 
     def _all_caveats(self) -> list[Caveat]:
         """Return the caveats of this run and, if the batch was cut, those that hold for any batch that is cut."""

@@ -18,6 +18,7 @@ from lightning_memsize.records.step_plan import BatchForm, RehearsedPeak, Sample
 # A rehearsal holds up the run, and data that is sorted by length sets a new record at every step.
 _MOST_REHEARSALS = 6
 _SHAPES_REMEMBERED = 256
+_LEAST_LOAD_SHARE = 0.05
 # The GPU counts as having more memory than before once it has this many times as much.
 _MORE_MEMORY_RATIO = 1.05
 
@@ -116,6 +117,8 @@ class Chooser:
         self._failure_limit = FailureLimit()
         self._failure_limit_with_empty_cache = FailureLimit()
         self._available: AvailableMemory | None = None
+        self._load_share = 1.0
+        """The share of its rehearsed memory that a step takes, now that more of it is checkpointed."""
         self._rehearse = rehearse
         self._rehearsals_left = _MOST_REHEARSALS
         self._peaks = list(plan.peaks)
@@ -168,7 +171,7 @@ class Chooser:
 
     # Predicting a batch.
 
-    def loads_of(self, batch: Any, *, exactly: bool = False) -> Loads:
+    def loads_of(self, batch: Any, *, exactly: bool = False, may_rehearse: bool = True) -> Loads:
         """Predict a batch's loads. It is rehearsed first if it is unlike those before and might not fit, or `exactly`.
 
         There is no rehearsal for sizes that have had one, or once the rehearsals are used up.
@@ -186,10 +189,10 @@ class Chooser:
         input_bytes = tensor_bytes(batch)
 
         wants_rehearsal = self._rehearsals_left > 0 and (exactly or self._is_uncertain(samples, input_bytes))
-        if wants_rehearsal and all(peak.samples != samples for peak in self._peaks):
+        if may_rehearse and wants_rehearsal and all(peak.samples != samples for peak in self._peaks):
             self._rehearse_and_refit(batch)
 
-        loads = self._predict(form, samples, input_bytes)
+        loads = self._predict(form, samples, input_bytes, self._load_share)
         if shapes is not None and len(self._loads_by_shapes) < _SHAPES_REMEMBERED:
             self._loads_by_shapes[shapes] = loads
         return loads
@@ -202,14 +205,14 @@ class Chooser:
             return foreseen
         return self.loads_of(batch)
 
-    def _predict(self, form: BatchForm | None, samples: SampleSizes, input_bytes: int) -> Loads:
+    def _predict(self, form: BatchForm | None, samples: SampleSizes, input_bytes: int, share: float = 1.0) -> Loads:
         model = self.model
         if model is None:
             element_counts = [sum(size) + 1.0 for _, size in samples]
             return Loads(form, samples, element_counts, fixed_bytes=0.0)
-        costs = [model.cost_of(size) for _, size in samples]
+        costs = [share * model.cost_of(size) for _, size in samples]
         # The whole batch stays on the device while any of its micro-batches runs.
-        return Loads(form, samples, costs, model.constant_bytes + input_bytes)
+        return Loads(form, samples, costs, share * model.constant_bytes + input_bytes)
 
     def _is_uncertain(self, samples: SampleSizes, input_bytes: int) -> bool:
         """Return whether some samples are unlike the rehearsed ones, and at worst put the batch above the limit."""
@@ -237,6 +240,10 @@ class Chooser:
         """Return whether the batch is within both limits without being cut."""
         return loads.total <= self.limit.value and loads.total <= self._failure_limit.value
 
+    def is_beyond_the_plan(self, loads: Loads) -> bool:
+        """Return whether the whole batch is both larger than any that the estimate ran, and over the measured limit."""
+        return loads.total > self.planned_load and loads.total > self.limit.value
+
     def cuts(self, loads: Loads, *, may_fail: bool) -> Cuts:
         """Return the micro-batches that a batch starts with. Ask once for each batch, since trials are counted.
 
@@ -244,6 +251,10 @@ class Chooser:
         That is a training batch on a rank that can recover alone.
         """
         if self.fits_whole(loads) and self.plan.largest is None:
+            return Cuts([loads.whole])
+        # A limit that has moved is no reason to change the results of a batch like the planned one. Only a failure is.
+        is_planned_whole = self.plan.avoids_cutting and not (self.plan.choice and self.plan.choice.cuts)
+        if is_planned_whole and loads.total <= min(self.planned_load, self._failure_limit.value):
             return Cuts([loads.whole])
         ranges = self._split_new_batch(loads, self.limit.value, self._failure_limit)
         may_fill_the_gpu = may_fail and self.plan.may_use_whole_gpu
@@ -333,6 +344,12 @@ class Chooser:
             self._failure_limit_with_empty_cache.reset()
         self._available = available
         self.limit.set_available_memory(available)
+
+    def expect_lower_peaks(self, lower_bytes: int) -> None:
+        """Take note that the planned step now needs so much less than in its rehearsal, and others in proportion."""
+        if self.planned_load > 0:
+            self._load_share = max(1 - lower_bytes / self.planned_load, _LEAST_LOAD_SHARE)
+            self._loads_by_shapes = {}
 
     def record_success(self, load: float, *, was_emptied: bool) -> None:
         """Take note that a batch has got through with no failure, and that this was its highest load."""

@@ -14,6 +14,7 @@ from lightning_memsize.micro_batches.defragmenting import defragment, movable_st
 from lightning_memsize.micro_batches.gpu_memory import AvailableMemory, available_memory
 from lightning_memsize.micro_batches.held_logs import HeldLogs
 from lightning_memsize.micro_batches.ranks import RankGroup
+from lightning_memsize.micro_batches.savings import LiveSavings
 from lightning_memsize.micro_batches.snapshot import StateIndex
 from lightning_memsize.records.additivity import Caveat
 from lightning_memsize.records.roles import batch_hooks_of, step_name_of
@@ -61,10 +62,13 @@ class LoopState:
     the step and `end_batch` after it. In between, a `BatchRun` runs the batch, and reads and updates this state.
     """
 
-    def __init__(self, trainer: Trainer, role: str, observer: Observer, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, role: str, observer: Observer, warn: Callable[[str], None], savings: LiveSavings
+    ) -> None:
         self.trainer = trainer
         self.role = role
         self.observer = observer
+        self.savings = savings
         self.module: Any = trainer.lightning_module
         self.device = trainer.strategy.root_device
         self.step_name = step_name_of(role)

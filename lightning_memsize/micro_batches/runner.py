@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -13,6 +12,8 @@ from lightning_memsize._compat.out_of_memory import add_note, has_note, is_out_o
 from lightning_memsize._compat.patching import Patch, patch
 from lightning_memsize.micro_batches.batch_run import BatchRun
 from lightning_memsize.micro_batches.loop import LoopState, Observer
+from lightning_memsize.micro_batches.replacement import Replacement
+from lightning_memsize.micro_batches.savings import LiveSavings
 from lightning_memsize.micro_batches.training import TrainingRun
 from lightning_memsize.records.roles import step_name_of
 from lightning_memsize.report import micro_batches as words
@@ -25,7 +26,9 @@ class Runner:
     a `BatchRun` wraps the strategy's step. A role whose step cannot run more than once for a batch is left as it is.
     """
 
-    def __init__(self, trainer: Trainer, roles: list[str], observer: Observer, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, trainer: Trainer, roles: list[str], observer: Observer, warn: Callable[[str], None], savings: LiveSavings
+    ) -> None:
         self._trainer = trainer
         self._roles = roles
         self._obstacles: dict[str, str] = {}
@@ -35,7 +38,7 @@ class Runner:
         for role in roles:
             obstacle = obstacle_to_cutting(trainer.lightning_module, role)
             if obstacle is None:
-                self.loops[role] = LoopState(trainer, role, observer, warn)
+                self.loops[role] = LoopState(trainer, role, observer, warn, savings)
             else:
                 self._obstacles[role] = obstacle
         self._patches: list[Patch] = [self._install(loop) for loop in self.loops.values()]
@@ -76,25 +79,14 @@ def obstacle_to_cutting(module: Any, role: str) -> str | None:
     return None
 
 
-class _Replacement:
-    """A replacement for a method of the Trainer's, which is called with that method as its first argument.
-
-    Spawned loader workers may be sent a pickle of the Trainer, and have no use for the loop. So a replacement is
-    pickled as a function that only calls the original method.
-    """
+class _OfOneLoop(Replacement):
+    """A replacement that runs the batches of one loop."""
 
     def __init__(self, loop: LoopState) -> None:
         self._loop = loop
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (_call,)
 
-
-def _call(original: Callable[..., Any], *args: Any) -> Any:
-    return original(*args)
-
-
-class _Closures(_Replacement):
+class _Closures(_OfOneLoop):
     """Makes Lightning's closure for a training batch, and has that run a new `TrainingRun` each time it is called."""
 
     def __call__(self, make_closure: Callable[..., Any], kwargs: dict[str, Any], *args: Any) -> Any:
@@ -104,7 +96,7 @@ class _Closures(_Replacement):
         return closure
 
 
-class _EvaluationStep(_Replacement):
+class _EvaluationStep(_OfOneLoop):
     """Runs the strategy's validation, test or prediction step through a `BatchRun`."""
 
     def __call__(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:

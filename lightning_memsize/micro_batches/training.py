@@ -82,6 +82,9 @@ class TrainingRun(BatchRun):
             self.loop.defragment_if_worthwhile()
         queue = self.first_queue()
         pending_zero_grad = self._parts.zero_grad
+        if pending_zero_grad is not None and self.loop.savings.current.clears_gradients:
+            pending_zero_grad()
+            pending_zero_grad = None
         results: dict[MicroBatch, Any] = {}
         while queue:
             micro_batch = queue.popleft()

@@ -1,6 +1,6 @@
-"""This module has the stored forms of a callback: its batch size in a checkpoint, and the whole of it in a pickle.
+"""This module has the stored forms of a callback: its choices in a checkpoint, and the whole of it in a pickle.
 
-A checkpoint holds the dict of `choice_to_state`, under the callback's `state_key`.
+A checkpoint holds the dict of `to_state`, under the callback's `state_key`.
 
 A pickle holds the callback's plain attributes, such as `verbose` and those of a subclass, and under `PICKLE_KEY` a
 versioned *payload*: a dict with the callback's arguments, estimate and choice. The first release had no payload, and
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.plain_data import check_version
+from lightning_memsize.records.savings import NO_SAVINGS, Savings
 from lightning_memsize.units import Budget, Share
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 PICKLE_VERSION = 1
 PICKLE_KEY = "_memsize"
 
@@ -23,28 +24,58 @@ PICKLE_KEY = "_memsize"
 # The state in a checkpoint.
 
 
-def choice_to_state(choice: BatchChoice | None) -> dict[str, int]:
-    """Return a loader's size as a checkpoint holds it, or an empty dict for no choice. Micro-batches are not stored."""
-    if choice is None:
-        return {}
-    return {
-        "format_version": STATE_VERSION,
-        "requested_batch_size": choice.requested,
-        "batch_size": choice.batch_size,
-        "accumulation_factor": choice.factor,
-    }
+def to_state(choice: BatchChoice | None, savings: Savings = NO_SAVINGS) -> dict[str, Any]:
+    """Return a loader's size and the savings as a checkpoint holds them. Micro-batches are not stored.
+
+    Version 1 has the size. Version 2 adds "savings", and may lack the size. The lowest version that will do is
+    written, and a dict with nothing to say is empty.
+    """
+    state: dict[str, Any] = {}
+    if choice is not None:
+        state.update(
+            format_version=1,
+            requested_batch_size=choice.requested,
+            batch_size=choice.batch_size,
+            accumulation_factor=choice.factor,
+        )
+    if savings:
+        state["format_version"] = STATE_VERSION
+        state["savings"] = {
+            "checkpointed_blocks": list(savings.blocks),
+            "chunked_head": savings.chunked_head,
+            "clears_gradients": savings.clears_gradients,
+            "recomputed_share": savings.recomputed_share,
+        }
+    return state
 
 
-def choice_from_state(state: Mapping[str, Any] | None) -> BatchChoice | None:
-    """Return the choice that `choice_to_state` has stored, or None. A damaged or newer state raises ValueError."""
+def from_state(state: Mapping[str, Any] | None) -> tuple[BatchChoice | None, Savings]:
+    """Return what `to_state` has stored. A damaged or newer state raises ValueError."""
     if not state:
-        return None
+        return None, NO_SAVINGS
     check_version(state, STATE_VERSION, "It")
-    return BatchChoice(
+    has_savings = state["format_version"] > 1
+    savings = _savings_from(state.get("savings")) if has_savings else NO_SAVINGS
+    if has_savings and "requested_batch_size" not in state:
+        return None, savings
+    choice = BatchChoice(
         requested=_positive_integer_in(state, "requested_batch_size"),
         batch_size=_positive_integer_in(state, "batch_size"),
         factor=_positive_integer_in(state, "accumulation_factor"),
     )
+    return choice, savings
+
+
+def _savings_from(stored: Any) -> Savings:
+    match stored:
+        case {
+            "checkpointed_blocks": [*blocks],
+            "chunked_head": str() | None as head,
+            "clears_gradients": bool() as clears_gradients,
+            "recomputed_share": float() as share,
+        } if all(isinstance(block, str) for block in blocks):
+            return Savings(tuple(blocks), head, clears_gradients, share)
+    raise ValueError(f"It is damaged: its savings are {stored!r}.")
 
 
 def _positive_integer_in(state: Mapping[str, Any], key: str) -> int:
@@ -98,7 +129,7 @@ def _payload_of_unversioned(state: dict[str, Any]) -> dict[str, Any]:
     estimate = None
     if state["estimate"] is not None:
         estimate = state["estimate"].to_dict()
-    return {"arguments": arguments, "estimate": estimate, "choice": choice_to_state(state["_choice"])}
+    return {"arguments": arguments, "estimate": estimate, "choice": to_state(state["_choice"])}
 
 
 def _arguments_of_first_release(state: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Caveat(NamedTuple):
         "batch_norm",
         "unchecked",
         "per_batch",
+        "per_call",
         # The live run finds these.
         "value",
         "skipped",
@@ -83,6 +84,10 @@ class Additivity:
     """The reasons why the result may differ, however the batch is made smaller."""
     resize_caveats: tuple[Caveat, ...] = ()
     """Further caveats that hold for a resized loader, but not for a batch that is cut inside the step."""
+    lesser_caveats: tuple[Caveat, ...] = ()
+    """Further reasons, such as dropout, of which only an action that promises the same results warns beforehand."""
+    reads_gradients: bool = True
+    """Whether the step may use the gradients of the step before, so that they cannot be cleared before it."""
     may_be_cut: bool = True
     """Whether batches may be cut inside the step.
 

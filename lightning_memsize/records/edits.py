@@ -6,6 +6,8 @@ They are made only in a rehearsal's process. Modules are given by their qualifie
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lightning_memsize.records.savings import Savings
+
 
 @dataclass(frozen=True)
 class SetBatchSize:
@@ -23,18 +25,17 @@ class KeepCopies:
 
 
 @dataclass(frozen=True)
-class SwitchOnCheckpointing:
-    """Turn on the activation checkpointing that models from transformers and diffusers have built in."""
+class CheckpointBlocks:
+    """Apply `checkpoint_blocks` to these blocks."""
 
-    methods: tuple[tuple[str, str], ...]
-    """Each model, with the name of its method that does so."""
+    blocks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class CheckpointModules:
-    """Run each of these modules under activation checkpointing."""
+class SaveInSteps:
+    """Have these savings in effect while a training or validation step runs, as `action="auto"` does."""
 
-    modules: tuple[str, ...]
+    savings: Savings
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,7 @@ class CompileLike:
     wrapper: Any
 
 
-ModuleEdit = (
-    SetBatchSize | KeepCopies | SwitchOnCheckpointing | CheckpointModules | ChunkLoss | CompileModules | CompileLike
-)
+ModuleEdit = SetBatchSize | KeepCopies | CheckpointBlocks | SaveInSteps | ChunkLoss | CompileModules | CompileLike
 
 OptimizerEdit = Literal["fused", "8_bit"]
 """Use torch's fused implementation, or keep Adam's state in 8 bits as bitsandbytes does."""

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from lightning_memsize.records.batch_recipes import BatchRecipe
 from lightning_memsize.records.choice import BatchChoice
-from lightning_memsize.records.edits import ModuleEdit, OptimizerEdit
+from lightning_memsize.records.edits import ModuleEdit, OptimizerEdit, SaveInSteps
 from lightning_memsize.records.notes import Failure, Framework, Note, Omission
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.records.savings import Savings
 from lightning_memsize.records.schedule import EpochProfile, RunSchedule
 from lightning_memsize.records.target import Target
 from lightning_memsize.records.trace import STEPS, Block, Stage
@@ -176,6 +177,13 @@ class Job:
     def edited(self, edit: ModuleEdit) -> Job:
         """Return the same job with one more edit of the module, after those that it has."""
         return replace(self, edits=(*self.edits, edit))
+
+    def with_savings(self, savings: Savings) -> Job:
+        """Return the same job with these savings in its steps."""
+        if not savings:
+            return self
+        clears_gradients = self.clear_gradients_first or savings.clears_gradients
+        return replace(self.edited(SaveInSteps(savings)), clear_gradients_first=clears_gradients)
 
     @property
     def schedule(self) -> RunSchedule:

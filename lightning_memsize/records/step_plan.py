@@ -63,6 +63,8 @@ class StepPlan:
     """What the plan keeps free beyond that, for the growth of the context and of NCCL."""
     safe_share: float = 1.0
     """The share of `most_bytes` that is left beside the estimate's room for fragmentation and its margin."""
+    avoids_cutting: bool = False
+    """Whether micro-batches would change the results, and the action has promised to try all else first."""
     may_use_whole_gpu: bool = False
     """Whether the budget is whatever is free on the GPU that the run uses, since the user has given none."""
 

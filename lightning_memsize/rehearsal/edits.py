@@ -2,30 +2,37 @@
 
 import math
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 import torch
 from typing_extensions import assert_never
 
+from lightning_memsize._compat.classes import overrides
 from lightning_memsize._compat.torch_compile import compile_as
+from lightning_memsize.checkpointing import checkpoint_blocks
 from lightning_memsize.chunked_loss import chunk_loss
 from lightning_memsize.inputs.cutting.module_state import batch_size_holders, tensors_by_name
 from lightning_memsize.records import edits
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.savings import Savings
+from lightning_memsize.records.trace import STEPS
 from lightning_memsize.rehearsal.options import Inspector
-from lightning_memsize.rehearsal.ranks.fsdp_units import is_sharded_in_units, run_checkpointed, wrap_in_units
+from lightning_memsize.rehearsal.ranks.fsdp_units import is_sharded_in_units, wrap_in_units
+from lightning_memsize.rehearsal.tracing.context import TraceContext
+from lightning_memsize.step_savings import call_with_savings
 
 # bitsandbytes keeps the state of smaller weights in fp32, and one scale for each block of the others.
 _LEAST_8_BIT_ELEMENTS = 4096
 _8_BIT_BLOCK_ELEMENTS = 256
 
 
-def edit_module(root: torch.nn.Module, job: Job, inspector: Inspector | None) -> None:
+def edit_module(root: torch.nn.Module, job: Job, inspector: Inspector | None, context: TraceContext) -> None:
     """Make the job's edits in their order, show the result to the inspector, and then apply what FSDP changes."""
     _make_edits(root, job)
     if inspector is not None:
-        inspector.start(root)
+        inspector.start(root, context)
     if is_sharded_in_units(job):
         wrap_in_units(root, job)
 
@@ -37,12 +44,10 @@ def _make_edits(root: torch.nn.Module, job: Job) -> None:
                 _set_batch_size(root, edit, job)
             case edits.KeepCopies():
                 _keep_copies(root, edit.tensors)
-            case edits.SwitchOnCheckpointing():
-                for name, method in edit.methods:
-                    getattr(root.get_submodule(name), method)()
-            case edits.CheckpointModules():
-                for name in edit.modules:
-                    run_checkpointed(root.get_submodule(name))
+            case edits.CheckpointBlocks():
+                checkpoint_blocks(root, *edit.blocks)
+            case edits.SaveInSteps():
+                _save_in_steps(root, edit.savings)
             case edits.ChunkLoss():
                 chunk_loss(root.get_submodule(edit.head))  # type: ignore[arg-type]
             case edits.CompileModules():
@@ -71,6 +76,14 @@ def _set_batch_size(root: torch.nn.Module, edit: edits.SetBatchSize, job: Job) -
         datamodule = trainer.datamodule
     for holder in batch_size_holders(edit.requested, root, datamodule):
         holder["batch_size"] = edit.batch_size
+
+
+def _save_in_steps(root: torch.nn.Module, savings: Savings) -> None:
+    for name in (STEPS["fit"], STEPS["validate"]):
+        if overrides(root, name):
+            step = getattr(root, name)
+            # The step's signature decides which arguments it is given, so the wrapper must show the same.
+            setattr(root, name, update_wrapper(partial(call_with_savings, root, savings, step), step))
 
 
 def _keep_copies(root: torch.nn.Module, names: frozenset[str]) -> None:

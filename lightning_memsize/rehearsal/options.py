@@ -12,8 +12,11 @@ from lightning_memsize.records.trace import Trace
 class Inspector(Protocol):
     """Learns something about the module or its step inside a rehearsal's process."""
 
-    def start(self, root: torch.nn.Module) -> None:
-        """Take the hollow module, once it has been configured and edited, and before it moves to the device."""
+    def start(self, root: torch.nn.Module, context: Any) -> None:
+        """Take the hollow module, once it has been configured and edited, and before it moves to the device.
+
+        `context` is the rehearsal's `TraceContext`.
+        """
 
     def result(self) -> Any:
         """Return what was learnt as plain data, once the rehearsal is over."""

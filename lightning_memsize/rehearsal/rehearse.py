@@ -78,6 +78,19 @@ def inspect_first_steps(job: Job, options: RehearsalOptions, inspector: Inspecto
     return None
 
 
+def inspect_whole_run(job: Job, options: RehearsalOptions, inspector: Inspector) -> tuple[Any, Trace] | None:
+    """Return what the inspector learns in a whole rehearsal, with its trace, or None if the run cannot be traced."""
+    if is_out_of_time():
+        return None
+    job = _as_one_rank(job)
+    with suppress(Exception):
+        result, _ = _best_attempt(job, options, _first_attempt(options)._replace(inspector=inspector))
+        if result.trace.failure is None and result.inspected is not None:
+            _describe_module(result.trace, job)
+            return result.inspected, result.trace
+    return None
+
+
 def preload() -> None:
     """Import what every rehearsal needs, once and before any fork. An error comes again in the rehearsal itself."""
     with suppress(Exception):

@@ -26,6 +26,7 @@ _CAVEATS = {
     "not_mean": "the loss{at} is neither a mean nor a sum over samples",
     "unchecked": "it could not be checked that the micro-batches add up to the batch",
     "per_batch": "what goes by the batch now goes by the loader's new batches, namely {subjects}",
+    "per_call": "{names} changed by each call of the step, and so for each micro-batch",
     "value": "{names} not known to be a mean, a sum or a row for each sample, so that of the whole batch is a guess",
     "skipped": "the step returns None for some micro-batches, and not for the whole batch",
     "no_tokens": "a micro-batch with no token to learn from was left out, and so is missing from logs and outputs",

@@ -158,11 +158,7 @@ _FIXES: dict[FixKind, _FixWording] = {
     "single_precision": _FixWording("Single precision", 'precision="{}"'),
     "mixed_precision": _FixWording("Mixed precision", 'precision="{}"'),
     "half_precision": _FixWording("Half precision", 'precision="{}"'),
-    "checkpointing_switch": _FixWording("Checkpointing", "{}"),
-    "checkpointing_blocks": _FixWording(
-        "Checkpointing",
-        "call each {} as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
-    ),
+    "checkpointing": _FixWording("Checkpointing", "{}"),
     "chunked_loss": _FixWording("Chunked loss", "lightning_memsize.chunk_loss({})"),
     "8_bit_optimizer": _FixWording("8-bit optimizer", "bitsandbytes.optim.AdamW8bit, or Adam8bit for Adam"),
     "fused_optimizer": _FixWording("Fused optimizer", "pass fused=True to the optimizer"),
@@ -356,7 +352,8 @@ def _gradient_accumulation(batches: str, framework: Framework | None) -> str:
     return f"with one optimizer step for {batches} batches"
 
 
-def _joined_settings(settings: tuple[Setting, ...], framework: Framework | None) -> str:
+def joined_settings(settings: tuple[Setting, ...], framework: Framework | None) -> str:
+    """Return several settings as one line."""
     return "; ".join(setting_of(setting, framework) for setting in settings)
 
 
@@ -368,7 +365,7 @@ def as_advice(fix: TriedFix, framework: Framework | None = None) -> Fix:
     estimate = fix.estimate
     return Fix(
         title=title,
-        setting=_joined_settings(fix.settings, framework),
+        setting=joined_settings(fix.settings, framework),
         peak_bytes=estimate.peak_bytes,
         required_bytes=estimate.required_bytes,
         fits=justified_verdict(estimate.fits, is_incomplete=bool(estimate.missing)),
@@ -383,7 +380,7 @@ def nothing_fits(note: NothingFits, framework: Framework | None) -> str:
         return text
     condition = "As it is"
     if note.settings:
-        condition = f"With {_joined_settings(note.settings, framework)}"
+        condition = f"With {joined_settings(note.settings, framework)}"
     return f"{text} {condition}, the run fits {', or '.join(places)}."
 
 

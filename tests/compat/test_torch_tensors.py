@@ -167,3 +167,13 @@ def test_a_wrapper_that_does_not_name_its_parts_is_rebuilt_from_its_attributes()
     rebuilt = torch_tensors.rebuild(wrapper, torch.neg)
     assert (type(rebuilt), rebuilt.part.tolist(), rebuilt.scale) == (Wrapper, [-1, -1], 3)
     assert list(torch_tensors.wrapped_by(rebuilt)) == ["part"]
+
+
+def test_a_modules_own_tensors_and_hooks_can_be_read():
+    norm = torch.nn.BatchNorm1d(2)
+    weights, buffers = torch_tensors.tensor_dicts_of(norm)
+    assert weights["weight"] is norm.weight and buffers["running_mean"] is norm.running_mean
+    for register in (norm.register_forward_hook, norm.register_forward_pre_hook):
+        assert not torch_tensors.has_forward_hooks(norm)
+        with register(print):
+            assert torch_tensors.has_forward_hooks(norm)

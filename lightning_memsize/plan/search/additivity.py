@@ -30,13 +30,18 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from lightning_memsize._compat.autograd_graph import has_gradient_hooks
+from lightning_memsize._compat.callbacks import has_hooks, taking_memory
 from lightning_memsize._compat.torch_tensors import is_batch_norm
 from lightning_memsize.plan.search.probe import MEAN_TERMS, SUM_TERMS, ProbeResult, StepValue, probe
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.additivity import Additivity, Caveat, JoinRule, Tokens, ValueKey
 from lightning_memsize.records.job import Job
+from lightning_memsize.records.roles import batch_hooks_of
+from lightning_memsize.records.trace import STEPS
 from lightning_memsize.rehearsal.tracing.dependence import Flow
 from lightning_memsize.rehearsal.tracing.source_lines import definition_line
+from lightning_memsize.report.micro_batches import value_name
 
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71)
 # Each attempt takes the next usable prime, times the next of these numbers. Some steps need an even batch.
@@ -65,6 +70,8 @@ def additivity_of(workload: Workload) -> Additivity:
     plain = probe(workload, workload.batch_size, None)
     if plain is None:
         return unchecked
+    additivity = replace(additivity, reads_gradients=plain.reads_gradients)
+    unchecked = replace(unchecked, reads_gradients=plain.reads_gradients)
     prime = _probe_at_a_prime(workload, plain.numbers)
     if prime is None:
         return replace(unchecked, writes_batch=plain.writes_batch, written=frozenset(plain.written))
@@ -80,7 +87,25 @@ def additivity_of(workload: Workload) -> Additivity:
     if job.stage == "fit":
         additivity = _with_loss_rule(additivity, probes, job)
     additivity = _with_value_rules(additivity, probes)
+    additivity = replace(additivity, lesser_caveats=_lesser_caveats(additivity, plain, job))
     return _with_state_changes(additivity, prime, job)
+
+
+def _lesser_caveats(additivity: Additivity, result: ProbeResult, job: Job) -> tuple[Caveat, ...]:
+    """Return the ways in which micro-batches differ although their gradients are right, or that show only live."""
+    caveats = [Caveat("per_call", subject=name) for name in sorted(result.changed_attributes)]
+    if result.draws:
+        caveats.append(Caveat("random"))
+
+    callbacks = taking_memory(job.loop.callbacks) if job.loop is not None else []
+    _, end_hook = batch_hooks_of(job.stage)
+    are_outputs_read = job.stage == "predict" or has_hooks(job.module, callbacks, end_hook)
+    for key in result.values:
+        if key not in additivity.rules and (key[0] == "log" or are_outputs_read):
+            caveats.append(Caveat("value", subject=value_name(key, STEPS[job.stage])))
+    if job.stage == "fit" and any(map(has_gradient_hooks, job.module.parameters())):
+        caveats.append(Caveat("gradient_hooks"))
+    return tuple(caveats)
 
 
 def _trains_batch_norm(job: Job) -> bool:

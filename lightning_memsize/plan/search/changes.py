@@ -1,5 +1,6 @@
 """This module lists the changes that might save memory in a run. `fixes.py` finds out which of them do."""
 
+import json
 import keyword
 import sys
 from collections.abc import Iterator
@@ -16,19 +17,20 @@ from lightning_memsize.memory.allocator.settings import parse_settings
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.structure import Structure
 from lightning_memsize.plan.workload import Workload
+from lightning_memsize.records.block_names import parse_span, shorten
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.edits import (
-    CheckpointModules,
+    CheckpointBlocks,
     ChunkLoss,
     CompileModules,
     ModuleEdit,
     SetBatchSize,
-    SwitchOnCheckpointing,
 )
 from lightning_memsize.records.figures import COMPILE
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import Compiled, FixKind, Setting
 from lightning_memsize.records.parallelism import Parallelism
+from lightning_memsize.records.savings import Savings
 from lightning_memsize.records.target import Target
 from lightning_memsize.units import GIB
 
@@ -67,19 +69,20 @@ class Change:
         return changed.edited(self.edit)
 
 
-def changes_for(evaluation: Evaluation, structure: Structure) -> list[Change]:
-    """Return the changes that apply to a run, the least drastic first. Smaller batches and compiling are left out."""
+def changes_for(evaluation: Evaluation, structure: Structure, blocks: tuple[str, ...]) -> list[Change]:
+    """Return the changes that apply to a run, the least drastic first. Smaller batches and compiling are left out.
+
+    `blocks` are those to checkpoint, if any can be.
+    """
     job = evaluation.job
     if job.stage != "fit":
         return [*_allocator_changes(job), *_precision_changes(job)]
-    return [
-        *_allocator_changes(job),
-        *_optimizer_changes(evaluation),
-        *_checkpointing_changes(job, structure),
-        *_chunked_loss_changes(evaluation, structure),
-        *_strategy_changes(job, structure),
-        *_precision_changes(job),
-    ]
+    changes = [*_allocator_changes(job), *_optimizer_changes(evaluation)]
+    if blocks:
+        changes.append(checkpointing(job, blocks))
+    if (chunking := chunked_loss(evaluation, structure)) is not None:
+        changes.append(chunking)
+    return [*changes, *_strategy_changes(job, structure), *_precision_changes(job)]
 
 
 # Batch sizes.
@@ -163,34 +166,53 @@ def _optimizer_changes(evaluation: Evaluation) -> Iterator[Change]:
 # Edits of the module.
 
 
-def _checkpointing_changes(job: Job, structure: Structure) -> Iterator[Change]:
-    """Yield activation checkpointing: by the models' own methods if they have any, and else of each repeated block."""
-    methods = structure.checkpointing_methods
-    if methods:
-        if not structure.is_checkpointing_on:
-            calls = "; ".join(f"{_expression_for(name, job)}.{method}()" for name, method in methods.items())
-            yield Change(Setting("checkpointing_switch", calls), edit=SwitchOnCheckpointing(tuple(methods.items())))
-    elif structure.blocks:
-        classes = " and ".join(structure.block_classes)
-        yield Change(Setting("checkpointing_blocks", classes), edit=CheckpointModules(tuple(structure.blocks)))
+def checkpointing(job: Job, blocks: tuple[str, ...]) -> Change:
+    """Return the change that checkpoints these blocks."""
+    # A script's several models each get a call of their own.
+    has_several_models = job.script_loop is not None and type(job.module) is torch.nn.ModuleDict
+    names_by_model: dict[str, list[str]] = {}
+    for block in blocks:
+        model_name = ""
+        if has_several_models:
+            model_name = parse_span(block)[0].partition(".")[0]
+        names_by_model.setdefault(model_name, []).append(block.removeprefix(model_name).removeprefix("."))
+    calls = []
+    for model_name, names in names_by_model.items():
+        arguments = [
+            _expression_for(model_name, job),
+            *(json.dumps(name, ensure_ascii=False) for name in shorten(names)),
+        ]
+        calls.append(f"lightning_memsize.checkpoint_blocks({', '.join(arguments)})")
+    return Change(Setting("checkpointing", "; ".join(calls)), edit=CheckpointBlocks(blocks))
 
 
-def _chunked_loss_changes(evaluation: Evaluation, structure: Structure) -> Iterator[Change]:
-    """Yield `chunk_loss` on the module's head, if it has one and chunking would take effect."""
+def chunked_loss(evaluation: Evaluation, structure: Structure) -> Change | None:
+    """Return `chunk_loss` on the module's head, or None unless it has one and chunking would take effect."""
     job = evaluation.job
     parallelism = job.parallelism
     head = structure.head
-    if head is None or _is_compiled(evaluation):
-        return
+    if head is None or is_compiled(evaluation):
+        return None
     # The head's weights must still be whole when the loss is taken.
     is_in_an_outer_unit = parallelism.fsdp is not None and not structure.is_head_wrapped
     if not (parallelism.keeps_weights_whole or is_in_an_outer_unit):
-        return
+        return None
     # No wrapper may have looked at the head's output by then, as DDP or FSDP around a script's own model does.
     if job.script_loop is not None and parallelism.kind != "single":
-        return
+        return None
+    return Change(Setting("chunked_loss", _expression_for(head, job)), edit=ChunkLoss(head))
 
-    yield Change(Setting("chunked_loss", _expression_for(head, job)), edit=ChunkLoss(head))
+
+def settings_of(savings: Savings, job: Job) -> tuple[Setting, ...]:
+    """Return what the user would write to have these savings for good."""
+    settings = []
+    if savings.blocks:
+        settings.append(checkpointing(job, savings.blocks).setting)
+    if savings.chunked_head is not None:
+        settings.append(Setting("chunked_loss", _expression_for(savings.chunked_head, job)))
+    if savings.clears_gradients:
+        settings.append(Setting("clear_gradients"))
+    return tuple(settings)
 
 
 def _expression_for(name: str, job: Job) -> str:
@@ -232,7 +254,7 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Change | None:
     Repeated blocks share one graph, so compiling each takes a fraction of the time that the whole model would.
     """
     job = evaluation.job
-    if job.target.gpu is None or job.stage != "fit" or _is_compiled(evaluation):
+    if job.target.gpu is None or job.stage != "fit" or is_compiled(evaluation):
         return None
     breakdown = evaluation.estimate.breakdown
     fusible_bytes = breakdown.get("activations", 0) + breakdown.get("temporaries", 0)
@@ -250,7 +272,7 @@ def compiling(evaluation: Evaluation, structure: Structure) -> Change | None:
     return Change(Setting("compile", description), edit=CompileModules(names))
 
 
-def _is_compiled(evaluation: Evaluation) -> bool:
+def is_compiled(evaluation: Evaluation) -> bool:
     """Return whether the step calls compiled code, be that followed or only allowed for."""
     return COMPILE in evaluation.estimate.overhead or Compiled() in evaluation.records
 

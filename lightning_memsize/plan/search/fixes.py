@@ -6,19 +6,23 @@ So each saving comes from an estimate, and never from a formula.
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import Literal, NamedTuple
 
 from lightning_memsize.inputs.data.loaders import BatchSource
+from lightning_memsize.memory.recomputation.selection import Selection
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import peaks_in, search
 from lightning_memsize.plan.search.changes import (
     Change,
     changes_for,
+    checkpointing,
     compiling,
     smaller_batch,
     smaller_validation_batch,
 )
+from lightning_memsize.plan.search.checkpointing import CheckpointingSearch
 from lightning_memsize.plan.search.limits import fewest_devices, smallest_gpu
 from lightning_memsize.plan.search.structure import structure_of
 from lightning_memsize.plan.workload import Workload
@@ -85,7 +89,8 @@ class _Adviser:
        BatchNorm. If that does not fit, it adds the inexact ones.
     2. It takes out each change that the set fits without.
     3. It tries a few other sets that would be better, because they are smaller or alter the results less.
-    4. It raises each batch size again as far as the set still fits.
+    4. It raises each batch size again as far as the set still fits, and then checkpoints no more blocks than it must.
+       Until then, checkpointing stands for the blocks that save most.
 
     For example, a run needs 30 GiB at a batch size of 16, and the budget is 10 GiB. Alone, a batch size of 1 needs 12,
     checkpointing 18, and clearing the gradients early 29. Then:
@@ -110,10 +115,13 @@ class _Adviser:
             self._options = replace(baseline.options, follows_compile="never")
         self._workload = replace(workload, job=replace(baseline.job, batch_size=baseline.estimate.batch_size))
         self._structure = structure_of(baseline.job, baseline.options)
-        self._changes = changes_for(baseline, self._structure)
         self._batch_sizes = self._batches_to_lower()
         self._evaluations: dict[frozenset[Setting], Evaluation] = {frozenset(): baseline}
         """Every evaluation so far, by the settings of its changes."""
+        self._checkpointing_searches: dict[frozenset[Setting], CheckpointingSearch | None] = {}
+        """The search for blocks to checkpoint beside each set of other changes, once it has been needed."""
+        most_saving = self._most_saving_checkpointing(())
+        self._changes = changes_for(baseline, self._structure, most_saving.blocks if most_saving else ())
 
     def _batches_to_lower(self) -> list[_BatchSizes]:
         """Return the sizes of the main loop's batch and of validation's, for each that has a smaller size to go to."""
@@ -132,7 +140,7 @@ class _Adviser:
 
     def single_fixes(self) -> tuple[TriedFix, ...]:
         """Return the changes that save memory on their own, the largest saving first."""
-        fixes = [self._as_fix((change,)) for change in self._single_changes()]
+        fixes = [self._as_fix(self._with_least_checkpointing((change,))) for change in self._single_changes()]
         threshold_bytes = self._baseline.estimate.required_bytes * (1 - _NOTABLE_SHARE)
         traced_fixes = [fix for fix in fixes if fix.estimate.method == "traced"]
         saving_fixes = [fix for fix in traced_fixes if fix.estimate.required_bytes < threshold_bytes]
@@ -167,7 +175,7 @@ class _Adviser:
             return None
         changes = self._without_needless_changes(_all_compatible(candidates))
         changes = self._best_alternative(changes, candidates)
-        changes = self._with_largest_batches(changes)
+        changes = self._with_least_checkpointing(self._with_largest_batches(changes))
 
         kinds_in_order = [candidate.setting.kind for candidate in candidates]
         return self._as_fix(tuple(sorted(changes, key=lambda change: kinds_in_order.index(change.setting.kind))))
@@ -195,6 +203,13 @@ class _Adviser:
         for selection in (_exact_among(candidates), candidates):
             if self._fits(_all_compatible(selection)):
                 return selection
+            # Other changes move the peak, and blocks that did not lower it before may do so now.
+            others = [change for change in selection if change.setting.kind != "checkpointing"]
+            most_saving = self._most_saving_checkpointing(_all_compatible(others))
+            if most_saving is not None:
+                selection = [*others, checkpointing(self._baseline.job, most_saving.blocks)]
+                if self._fits(_all_compatible(selection)):
+                    return selection
         return None
 
     def _without_needless_changes(self, changes: _ChangeSet) -> _ChangeSet:
@@ -252,6 +267,42 @@ class _Adviser:
             if was_too_large and settings <= tried_settings:
                 return True
         return False
+
+    # Checkpointing.
+
+    def _checkpointing_search(self, others: _ChangeSet) -> CheckpointingSearch | None:
+        settings = _settings_of(others)
+        if settings not in self._checkpointing_searches:
+            self._checkpointing_searches[settings] = CheckpointingSearch.of(self._job_with(others), self._options)
+        return self._checkpointing_searches[settings]
+
+    def _evaluate_blocks(self, others: _ChangeSet, blocks: tuple[str, ...]) -> Evaluation:
+        if not blocks:
+            return self._evaluate(others)
+        return self._evaluate((*others, checkpointing(self._baseline.job, blocks)))
+
+    def _most_saving_checkpointing(self, others: _ChangeSet) -> Selection | None:
+        if self._baseline.job.stage != "fit":
+            return None
+        block_search = self._checkpointing_search(others)
+        if block_search is None:
+            return None
+        return block_search.lowest(partial(self._evaluate_blocks, others))
+
+    def _with_least_checkpointing(self, changes: _ChangeSet) -> _ChangeSet:
+        """Return a set that makes the run fit with the cheapest blocks that it needs, and any other set as it is."""
+        others = tuple(change for change in changes if change.setting.kind != "checkpointing")
+        if len(others) == len(changes) or self._baseline.estimate.fits or not self._fits(changes):
+            return changes
+        block_search = self._checkpointing_search(others)
+        without = self._evaluate(others)
+        if block_search is None or without.cause is not None:
+            return changes
+        nothing = block_search.selector.selection_of(())
+        cheapest = block_search.cheapest_fitting(partial(self._evaluate_blocks, others), nothing, without.estimate)
+        if cheapest is None or not cheapest.blocks:
+            return changes
+        return (*others, checkpointing(self._baseline.job, cheapest.blocks))
 
     # Batch sizes.
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_memsize._compat.classes import is_a, package_name
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import patches
 from lightning_memsize._compat.torch_dispatch import ITEM_OP
@@ -23,6 +24,13 @@ from lightning_memsize.inputs.cutting.module_state import tensors_by_name
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.additivity import Tokens, ValueKey
 from lightning_memsize.records.trace import STEPS
+from lightning_memsize.rehearsal.fingerprints import (
+    Fingerprints,
+    changed_names,
+    own_state_of,
+    random_states,
+    shared_state_of,
+)
 from lightning_memsize.rehearsal.rehearse import inspect_first_steps
 from lightning_memsize.rehearsal.tracing.dependence import CONSTANT, Dependence, Flow, Term
 
@@ -79,6 +87,13 @@ class ProbeResult:
     state_changes: dict[str, StateChange] = field(default_factory=dict)
     """The changes that matter, by the tensor's name: the step reads the tensor, or checkpoints hold it."""
 
+    changed_attributes: set[str] = field(default_factory=set)
+    """The names of the Python variables that the step changes, as by counting or appending, after its first call."""
+    draws: bool = False
+    """Whether the step draws random numbers, from any generator of torch, Python or NumPy."""
+    reads_gradients: bool = False
+    """Whether the step uses the gradients that the step before has left."""
+
     # These three are copied from `Dependence`.
     numbers: set[int] = field(default_factory=set)
     """Every size in a shape, and every whole factor or divisor."""
@@ -122,7 +137,7 @@ class _StepInspector:
         """The mode is built on first use, in the rehearsal's process, to which the inspector may have been pickled."""
         return Dependence(self._batch_size, self._prime)
 
-    def start(self, module: torch.nn.Module) -> None:
+    def start(self, module: torch.nn.Module, context: Any) -> None:
         step = getattr(module, self._step_name)
         wrapper = functools.partial(self._run_step, module, step)
         # The step's signature decides which arguments it is given, so the wrapper must show the same.
@@ -130,6 +145,7 @@ class _StepInspector:
 
     def result(self) -> ProbeResult:
         mode = self._mode
+        self._result.draws |= mode.has_drawn
         return replace(self._result, numbers=mode.numbers, factors=mode.factors, counts=mode.counts)
 
     def _run_step(self, module: Any, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
@@ -143,11 +159,18 @@ class _StepInspector:
             (module, "log"): self._log,
             (module, "log_dict"): self._log_dict,
         }
+        state_before = _python_state(module, step)
+        random_states_before = random_states()
         with patches(Effect.PROBED_STEP, log_wrappers), self._mode:
             output = step(batch, *args)
+        # A first call may fill a cache.
+        if self._result.calls > 0:
+            self._result.changed_attributes.update(changed_names(state_before, _python_state(module, step)))
+        self._result.draws |= random_states() != random_states_before
         self._result.calls += 1
 
         with no_torch_function():
+            self._record_reads_of_gradients(module)
             self._record_state_changes(module, storages_before)
             self._record_writes_to_batch(inputs)
             self._record_output(output)
@@ -202,6 +225,12 @@ class _StepInspector:
         for name, tensor in tensors_by_name(module).items():
             if name in storages_before:
                 self._record_change_of(name, tensor, storages_before[name], is_saved=name in checkpoint_names)
+
+    def _record_reads_of_gradients(self, module: torch.nn.Module) -> None:
+        gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+        for gradient in filter(has_storage, gradients):
+            if self._mode.uses.get(id(gradient.untyped_storage())):
+                self._result.reads_gradients = True
 
     def _record_change_of(self, name: str, tensor: torch.Tensor, old_storage: Any, *, is_saved: bool) -> None:
         """Record the change of one tensor, if there was one. `is_saved` says that checkpoints hold the tensor."""
@@ -310,6 +339,15 @@ class _StepInspector:
         if is_integer:
             return {1: 0, size: 1}
         return {1: 0, _PERCENT: 0, size: 1, 1 / size: -1, _PERCENT / size: -1}
+
+
+def _python_state(root: torch.nn.Module, step: Any) -> Fingerprints:
+    """Return the fingerprints of the variables of a step and of its modules. Metrics add up, and are left out."""
+    state = shared_state_of([getattr(step, "__func__", step)], type(root))
+    for name, module in root.named_modules():
+        if package_name(module) != "torch" and not is_a(module, "Metric"):
+            state.update((f"{name}.{key}".lstrip("."), value) for key, value in own_state_of(module).items())
+    return state
 
 
 def _split_off_loss(output: Any) -> tuple[Any, dict[Any, Any]]:

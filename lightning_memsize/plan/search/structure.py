@@ -24,10 +24,6 @@ class Structure(NamedTuple):
 
     blocks: dict[str, str]
     """The class name of each repeated block, such as the layers of a transformer."""
-    checkpointing_methods: dict[str, str]
-    """For each model from transformers or diffusers, the method that turns its activation checkpointing on."""
-    is_checkpointing_on: bool
-    """Whether one of those models has its activation checkpointing on already."""
     called_modules: list[str]
     """The modules that the step is taken to call: a LightningModule's children with weights, or a plain module."""
     head: str | None
@@ -62,7 +58,7 @@ class _StructureInspector:
         self._job = job
         self._structure: Structure | None = None
 
-    def start(self, module: nn.Module) -> None:
+    def start(self, module: nn.Module, context: object) -> None:
         self._structure = _read_structure(module, self._job)
 
     def result(self) -> Structure | None:
@@ -71,12 +67,9 @@ class _StructureInspector:
 
 def _read_structure(root: nn.Module, job: Job) -> Structure:
     blocks = _repeated_blocks(root)
-    checkpointing_methods = _of_trained_models(root, _checkpointing_methods(root))
     head = _head_of(root, blocks)
     return Structure(
         blocks=blocks,
-        checkpointing_methods=checkpointing_methods,
-        is_checkpointing_on=any(_is_checkpointing_on(root.get_submodule(name)) for name in checkpointing_methods),
         called_modules=_called_modules(root),
         head=head,
         is_head_wrapped=_is_wrapped_by_fsdp(root, head, job),
@@ -108,33 +101,6 @@ def _repeated_blocks(module: nn.Module, prefix: str = "") -> dict[str, str]:
         else:
             blocks.update(_repeated_blocks(child, f"{prefix}{name}."))
     return blocks
-
-
-def _checkpointing_methods(module: nn.Module, name: str = "") -> dict[str, str]:
-    """Return, for each outermost model with activation checkpointing built in, the method that turns it on."""
-    if getattr(module, "supports_gradient_checkpointing", False):  # This is how transformers says so.
-        return {name: "gradient_checkpointing_enable"}
-    is_from_diffusers = is_a(module, "ModelMixin")
-    if is_from_diffusers and any(hasattr(submodule, "gradient_checkpointing") for submodule in module.modules()):
-        return {name: "enable_gradient_checkpointing"}
-
-    methods = {}
-    for child_name, child in module.named_children():
-        methods.update(_checkpointing_methods(child, f"{name}.{child_name}".lstrip(".")))
-    return methods
-
-
-def _of_trained_models(root: nn.Module, methods: dict[str, str]) -> dict[str, str]:
-    """Return the entries of the models that have a weight to train, or all entries if every model is frozen."""
-    trained = {}
-    for name, method in methods.items():
-        if any(weight.requires_grad for weight in root.get_submodule(name).parameters()):
-            trained[name] = method
-    return trained or methods
-
-
-def _is_checkpointing_on(model: nn.Module) -> bool:
-    return any(getattr(submodule, "gradient_checkpointing", False) for submodule in model.modules())
 
 
 def _called_modules(root: nn.Module) -> list[str]:

@@ -23,6 +23,7 @@ In a sealed process:
     workloads.py           reading the Trainer and its data
     sizing.py              the estimate at any batch sizes
     proposal.py            choosing between cutting and resizing
+    exact_proposal.py      under "auto", trying first what keeps the results
     size_search.py         finding the sizes that fit, within `size_limits.py`
     obstacles.py           why a loader cannot be resized
 

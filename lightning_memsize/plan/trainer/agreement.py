@@ -1,4 +1,4 @@
-"""This module has all ranks reach one decision on the loaders' sizes.
+"""This module has all ranks reach one decision on the loaders' sizes and on the savings.
 
 Each rank votes once before the run, even if its own planning has failed, so that no rank waits for another in vain.
 """
@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Proposal
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.savings import SavingsPlan
 
 
 class Vote(NamedTuple):
@@ -31,6 +32,8 @@ class Vote(NamedTuple):
     """The sizes that this rank proposes. Micro-batches are left out, since each rank plans its own."""
     loader_counts: dict[str, int]
     """The number of loaders that were read for each role."""
+    savings: SavingsPlan
+    """The savings that this rank needs."""
 
 
 def vote_for(draft: Draft) -> Vote:
@@ -46,6 +49,7 @@ def vote_for(draft: Draft) -> Vote:
         has_obstacle=proposal.obstacle is not None,
         loader_sizes={role: choice.delivered for role, choice in proposal.choices.items()},
         loader_counts=draft.loader_counts,
+        savings=proposal.savings,
     )
 
 
@@ -87,6 +91,15 @@ def agree(votes: Sequence[Vote], local_proposal: Proposal) -> Proposal:
     if obstacle is None and any(vote.has_obstacle for vote in votes):
         obstacle = "another rank cannot change it"
     return replace(local_proposal, choices=agreed, obstacle=obstacle)
+
+
+def agreed_savings(votes: Sequence[Vote]) -> SavingsPlan:
+    """Return the savings for all ranks: those of the first that needs the most."""
+
+    def weight_of(plan: SavingsPlan) -> tuple[float, bool]:
+        return plan.savings.recomputed_share, bool(plan.savings)
+
+    return max((vote.savings for vote in votes), key=weight_of)
 
 
 def _size_for_all_ranks(sizes: Sequence[BatchChoice], world_size: int) -> BatchChoice:

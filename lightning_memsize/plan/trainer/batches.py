@@ -1,4 +1,4 @@
-"""This module compares each real batch with the plan, to cut it under "scale" and "maximize" or else to warn of it."""
+"""This module compares each real batch with the plan, to cut it under an action that scales, or else to warn of it."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +9,7 @@ from lightning_memsize.isolation.child import is_interruption
 from lightning_memsize.micro_batches.chooser import Chooser, Loads
 from lightning_memsize.micro_batches.loop import CompletedBatch, LoopState, Observer
 from lightning_memsize.micro_batches.runner import Runner
+from lightning_memsize.micro_batches.savings import LiveSavings
 from lightning_memsize.plan.trainer.batch_watch import is_too_large, required_if_oversized, warning_for
 from lightning_memsize.plan.trainer.outcome import Outcome
 from lightning_memsize.plan.trainer.request import PlanRequest
@@ -22,7 +23,7 @@ class LiveBatches:
     """The link between the plan and the batches of the live run.
 
     Each role that has been planned has a `Chooser`, which predicts the load of a batch from its shapes. What is done
-    with the prediction depends on whether the role also has a `LoopState`. It has one under "scale" and "maximize",
+    with the prediction depends on whether the role also has a `LoopState`. It has one under an action that scales,
     if its step can run more than once for a batch:
 
     - With a `LoopState`, the prediction is handed to that, and the `Runner` cuts the batch inside the step.
@@ -33,6 +34,7 @@ class LiveBatches:
     """
 
     def __init__(self, request: PlanRequest, observer: Observer, deliver: Callable[[Outcome], None]) -> None:
+        self.savings = LiveSavings(request.trainer, self._warn)
         self._request = request
         self._observer = observer
         self._deliver = deliver
@@ -56,7 +58,7 @@ class LiveBatches:
         roles = [request.stage]
         if request.stage == "fit":
             roles.append(VALIDATION)
-        self._runner = Runner(request.trainer, roles, self._observer, self._warn)
+        self._runner = Runner(request.trainer, roles, self._observer, self._warn, self.savings)
         self._loops = self._runner.loops
         empty_plans = {role: StepPlan(largest=request.options.max_batch_size) for role in self._loops}
         self.follow(empty_plans, estimate=None, rehearse=None)
@@ -82,6 +84,8 @@ class LiveBatches:
             if rehearse is not None:
                 rehearse_batch = partial(rehearse, role)
             chooser = Chooser(plan, loader_batch_size, rehearse_batch)
+            if role == "fit":
+                chooser.expect_lower_peaks(self.savings.lower_bytes)
             self._choosers[role] = chooser
             if role in self._loops:
                 self._loops[role].follow(chooser)
@@ -97,6 +101,8 @@ class LiveBatches:
 
         try:
             loads = chooser.loads_of(batch)
+            if role == "fit" and self.savings.has_reserve:
+                loads = self._loads_with_reserves(batch, chooser, loads)
             warning = self._warning(role, batch, chooser, loads)
         except Exception as error:
             if is_interruption(error):
@@ -111,6 +117,22 @@ class LiveBatches:
         if warning is not None:
             self._has_warned_of_batch = True
             self._deliver(Outcome(warnings=[warning], foresees_shortage=True))
+
+    def _loads_with_reserves(self, batch: Any, chooser: Chooser, loads: Loads) -> Loads:
+        """Checkpoint as much more as a training batch needs that should not be cut, and return its loads then."""
+        loop = self._loops.get("fit")
+        # Another rank's blocks may have collectives, in which this rank's recomputations would no longer take part.
+        may_differ = self._request.trainer.world_size == 1 or (loop is not None and loop.ranks.can_recover_alone)
+        stays_whole = chooser.plan.avoids_cutting or loads.whole.size == 1
+        if not (may_differ and stays_whole and chooser.is_beyond_the_plan(loads)):
+            return loads
+        while self.savings.has_reserve and chooser.is_beyond_the_plan(loads):
+            self.savings.take_reserve()
+            chooser.expect_lower_peaks(self.savings.lower_bytes)
+            loads = chooser.loads_of(batch)
+        self._observer.expect_larger_steps()
+        self.savings.report(ran_out=False)
+        return loads
 
     def _warning(self, role: str, batch: Any, chooser: Chooser, loads: Loads) -> str | None:
         if self._has_warned_of_batch or self._estimate is None:
@@ -180,6 +202,7 @@ class LiveBatches:
             self._runner.explain(error)
 
     def close(self) -> None:
-        """Undo the patches of `install`."""
+        """Undo the patches of `install`, and those of the savings on top of them."""
+        self.savings.close()
         if self._runner is not None:
             self._runner.close()

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from lightning_memsize.isolation.sealed import Sealed
 from lightning_memsize.micro_batches.runner import obstacle_to_cutting
 from lightning_memsize.plan.estimator import Evaluation, ExplainedEstimate
 from lightning_memsize.plan.search.assessment import AdviceMode, assess
+from lightning_memsize.plan.search.changes import settings_of
 from lightning_memsize.plan.search.step_plans import peak_of, step_plan
 from lightning_memsize.plan.search.worst_batch import with_rivals_ranked, with_tails
+from lightning_memsize.plan.trainer.exact_proposal import ExactSearch, cuts_exactly
 from lightning_memsize.plan.trainer.later_test import with_later_test
 from lightning_memsize.plan.trainer.planner_results import Choices, Draft, Plan, Proposal
 from lightning_memsize.plan.trainer.proposal import cuts_for, propose, propose_single_samples
@@ -18,8 +20,10 @@ from lightning_memsize.plan.trainer.resume import Resume
 from lightning_memsize.plan.trainer.sizing import Sizer
 from lightning_memsize.plan.workload import VALIDATION, Workload
 from lightning_memsize.records.additivity import Additivity
+from lightning_memsize.records.savings import NO_SAVINGS_PLAN, Savings, SavingsPlan
 from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.rehearsal.rehearse import preload
+from lightning_memsize.report import savings as words
 
 
 class Planner:
@@ -49,6 +53,7 @@ class Planner:
         read_workload: Callable[[], Workload],
         resume: Resume | None = None,
         resized_loaders: Choices | None = None,
+        savings_in_effect: SavingsPlan | None = None,
     ) -> None:
         """Store the arguments.
 
@@ -57,11 +62,13 @@ class Planner:
             read_workload: A function that builds the workload. It is called once, in the sealed process.
             resume: The checkpoint that the run continues, if its batch size is to be taken into account.
             resized_loaders: The sizes of the loaders that this run has resized already.
+            savings_in_effect: The savings that an earlier plan of this run's training has chosen, if there was one.
         """
         self._request = request
         self._read_workload = read_workload
         self._resume = resume
         self._resized_loaders = resized_loaders or {}
+        self._savings_in_effect = savings_in_effect
         self._proposal = Proposal()
         """The proposal that `draft` has made."""
 
@@ -98,10 +105,10 @@ class Planner:
         loader_counts = {role: len(loaders.each) for role, loaders in sizer.workload.loaders.items()}
         return Draft(self.estimate(), self._proposal, sizer.loader_sizes, loader_counts)
 
-    def plan(self, loader_sizes: Choices, advice: AdviceMode) -> Plan:
-        """Return the plan of the run with its loaders at these sizes. Call `draft` first."""
-        sizer = self._sizer
-        choices = self._choices_at(loader_sizes)
+    def plan(self, loader_sizes: Choices, savings: SavingsPlan, advice: AdviceMode) -> Plan:
+        """Return the plan of the run with its loaders at these sizes, and with these savings. Call `draft` first."""
+        self._sizer = sizer = self._sizer.with_savings(savings.savings)
+        choices = self._choices_at(loader_sizes, savings.savings)
         evaluation = sizer.evaluate_at(choices)
         steps = self._step_plans(choices)
         awaited_roles = self._awaited_roles(evaluation)
@@ -109,8 +116,15 @@ class Planner:
         # A test that scales is cut like any other run, and a rank that gives no advice has nothing to add.
         if not self._request.options.scales and advice != "never":
             assessed = with_later_test(assessed, self._request.options.scan)
-        result = assessed.without_job()
-        return Plan(result, choices, steps, awaited_roles, shapes_vary=sizer.shapes_vary and not evaluation.failed)
+        result = assessed.with_notes(*self._notes_on(savings)).without_job()
+        return Plan(result, choices, steps, awaited_roles, sizer.shapes_vary and not evaluation.failed, savings)
+
+    def _notes_on(self, plan: SavingsPlan) -> list[str]:
+        if plan.savings:
+            return [words.applied(plan.savings, settings_of(plan.savings, self._workload.job))]
+        if plan.obstacle is not None:
+            return [words.left_alone(plan.obstacle)]
+        return []
 
     def estimate(self) -> ExplainedEstimate:
         """Return the estimate of the run as it is. For a workload without batches, that has only the static terms."""
@@ -118,21 +132,35 @@ class Planner:
 
     def step_peak(self) -> RehearsedPeak | None:
         """Return what the main loop's step takes on the workload's batch, or None if the step cannot be traced."""
-        return peak_of(self._sizer.evaluate_unchanged(), self._sizer.stage)
+        sizer = self._sizer.with_savings((self._savings_in_effect or NO_SAVINGS_PLAN).savings)
+        return peak_of(sizer.evaluate_unchanged(), sizer.stage)
 
     def _needs_room_for_tails(self) -> bool:
         """Return whether samples that were not read may make a larger batch than planned, which could not be cut."""
         sizer = self._sizer
         for role, batch_source in sizer.batch_sources.items():
             has_tail = any(profile.tail is not None for profile in batch_source.profiles)
-            if has_tail and not sizer.can_cut(role):
+            if has_tail and (not sizer.can_cut(role) or self._avoids_cutting(role)):
                 return True
         return False
+
+    def _avoids_cutting(self, role: str) -> bool:
+        """Return whether the action prefers more checkpointing to a role's micro-batches."""
+        return self._request.options.keeps_results and role == "fit" and not cuts_exactly(self._sizer, role)
 
     def _propose(self, sizer: Sizer, *, may_grow: bool) -> Proposal:
         options = self._request.options
         if not options.scales:
             return Proposal(sizer.loader_sizes)
+        scale = partial(self._propose_sizes, may_grow=may_grow)
+        if self._savings_in_effect is not None:
+            return replace(scale(sizer.with_savings(self._savings_in_effect.savings)), savings=self._savings_in_effect)
+        if options.keeps_results:
+            return ExactSearch(sizer, scale, options.max_batch_size).run()
+        return scale(sizer)
+
+    def _propose_sizes(self, sizer: Sizer, *, may_grow: bool) -> Proposal:
+        options = self._request.options
         grow = may_grow and options.action == "maximize"
         proposal = propose(sizer, grow=grow, max_batch_size=options.max_batch_size)
         if proposal.is_hopeless and self._may_use_whole_gpu:
@@ -141,10 +169,11 @@ class Planner:
                 return single_samples
         return proposal
 
-    def _choices_at(self, loader_sizes: Choices) -> Choices:
+    def _choices_at(self, loader_sizes: Choices, savings: Savings) -> Choices:
         """Return the settled loader sizes with this rank's micro-batches, from its proposal if that still holds."""
         proposal = self._proposal
         was_accepted = all(choice.delivered == loader_sizes.get(role) for role, choice in proposal.choices.items())
+        was_accepted = was_accepted and proposal.savings.savings == savings
         changes_nothing = proposal.choices == self._sizer.loader_sizes
         if was_accepted and (proposal.obstacle is None or changes_nothing):
             return proposal.choices
@@ -186,7 +215,7 @@ class Planner:
         plans = {}
         for role in sizer.batch_sources:
             plan = step_plan(role, evaluation, other_evaluations, choices.get(role), self._additivity(role))
-            plan = replace(plan, may_use_whole_gpu=self._may_use_whole_gpu)
+            plan = replace(plan, may_use_whole_gpu=self._may_use_whole_gpu, avoids_cutting=self._avoids_cutting(role))
             if role == sizer.stage:
                 plan = replace(plan, largest=options.max_batch_size)
             plans[role] = plan
@@ -198,6 +227,8 @@ class Planner:
         if not self._request.options.scales or obstacle_to_cutting(sizer.workload.job.module, role):
             return Additivity(may_be_cut=False)
         additivity = sizer.additivity(role)
+        if self._request.options.keeps_results:
+            additivity = replace(additivity, caveats=(*additivity.caveats, *additivity.lesser_caveats))
         if sizer.fails_on_micro_batches(role):
             return replace(additivity, may_be_cut=False)
         return additivity

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from lightning_memsize.memory.analysis.ceilings import Ceiling
 from lightning_memsize.plan.estimator import ExplainedEstimate
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.savings import NO_SAVINGS_PLAN, SavingsPlan
 from lightning_memsize.records.step_plan import StepPlan
 from lightning_memsize.result import Estimate
 
@@ -34,6 +35,8 @@ class Proposal:
     """Why the batch size cannot be changed, as the end of a sentence."""
     ceiling: Ceiling | None = None
     """What kept the batch from growing further, other than the device's memory and the size of the data."""
+    savings: SavingsPlan = NO_SAVINGS_PLAN
+    """The changes to the steps that the choices count on."""
 
     @property
     def is_hopeless(self) -> bool:
@@ -67,3 +70,4 @@ class Plan:
     """The roles that could not be planned, and are to be planned when their first batch arrives."""
     shapes_vary: bool = False
     """Whether the shapes of samples differ, so that the estimate is for the worst batch."""
+    savings: SavingsPlan = NO_SAVINGS_PLAN

@@ -17,7 +17,14 @@ from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.micro_batches.loop import Observer
 from lightning_memsize.plan.estimator import ExplainedEstimate
 from lightning_memsize.plan.resident import bytes_on_host
-from lightning_memsize.plan.trainer.agreement import Vote, agree, gather_votes, is_reporting_rank, vote_for
+from lightning_memsize.plan.trainer.agreement import (
+    Vote,
+    agree,
+    agreed_savings,
+    gather_votes,
+    is_reporting_rank,
+    vote_for,
+)
 from lightning_memsize.plan.trainer.batches import LiveBatches
 from lightning_memsize.plan.trainer.outcome import Announcer, Circumstances, Outcome
 from lightning_memsize.plan.trainer.planner import Planner, sealed_planner
@@ -30,6 +37,7 @@ from lightning_memsize.plan.trainer.workloads import WorkloadReader
 from lightning_memsize.plan.workload import VALIDATION
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.notes import Failure, describe
+from lightning_memsize.records.savings import Savings, SavingsPlan
 from lightning_memsize.records.step_plan import RehearsedPeak
 from lightning_memsize.records.target import Target
 from lightning_memsize.report import messages
@@ -102,6 +110,8 @@ class Preflight:
         """The changes to the Trainer, if any loader is resized."""
         self._resume: Resume | None = None
         """The checkpoint that has been loaded, until its counters have been converted to the chosen size."""
+        self._planned_savings: SavingsPlan | None = None
+        """The savings of the plan for the main loop, once there is one. A later plan adds only validation."""
         self._awaited_roles: frozenset[str] = frozenset()
         self._first_batches: dict[str, Any] = {}
         """A copy on the host of one role's first batch, which is kept while the other role is still awaited."""
@@ -114,11 +124,16 @@ class Preflight:
             return None
         return self._reader.target
 
+    @property
+    def savings(self) -> Savings:
+        """The savings that the run has now."""
+        return self._live_batches.savings.current
+
     # What the callback calls from Lightning's hooks.
 
-    def checkpoint_loaded(self, checkpoint: dict[str, Any], saved_choice: BatchChoice | None) -> None:
-        """Take note that a fit resumes from this checkpoint, in which the callback had stored `saved_choice`."""
-        self._resume = Resume(self._request.trainer, checkpoint, saved_choice)
+    def checkpoint_loaded(self, checkpoint: dict[str, Any], choice: BatchChoice | None, savings: Savings) -> None:
+        """Take note that a fit resumes from this checkpoint, where the callback had stored this choice and savings."""
+        self._resume = Resume(self._request.trainer, checkpoint, choice, savings)
         # FSDP and DeepSpeed load the checkpoint only after the size has been chosen.
         if not self._setup_hook.pending:
             self._deliver(Outcome(warnings=self._convert_checkpoint()))
@@ -258,16 +273,18 @@ class Preflight:
             votes: list[Vote] = []
             proposal = draft.proposal
             loader_sizes = draft.loader_sizes
+            savings = proposal.savings
             try:
                 if is_before_run:
                     votes = self._vote(draft)
+                    savings = agreed_savings(votes)
                     proposal, loader_sizes = self._settle_loader_sizes(draft, votes)
                 if planner is None:
-                    plan = Plan(draft.result, loader_sizes)
+                    plan = Plan(draft.result, loader_sizes, savings=savings)
                 else:
-                    plan = self._plan_at(planner, loader_sizes)
+                    plan = self._plan_at(planner, loader_sizes, savings)
             except Exception as error:
-                plan = Plan(self._estimate_after(error), loader_sizes)
+                plan = Plan(self._estimate_after(error), loader_sizes, savings=savings)
             return _Decision(plan, proposal, votes)
 
     def _draft(
@@ -310,7 +327,9 @@ class Preflight:
                 resized_loaders[role] = choice.delivered
 
         read_workload = partial(reader.whole_run, first_batches)
-        planner = self._start(processes, Planner(request, read_workload, resume, resized_loaders))
+        planner = self._start(
+            processes, Planner(request, read_workload, resume, resized_loaders, self._planned_savings)
+        )
         try:
             planner.call(Planner.read)
         except ChildFailed as error:
@@ -360,9 +379,9 @@ class Preflight:
         if self._reader is not None:
             self._reader = replace(self._reader, scaling=self._scaling)
 
-    def _plan_at(self, planner: Sealed[Planner], loader_sizes: Choices) -> Plan:
+    def _plan_at(self, planner: Sealed[Planner], loader_sizes: Choices, savings: SavingsPlan) -> Plan:
         """Return the planner's plan at these sizes. With no time left for planning, no role is awaited."""
-        plan = planner.call(Planner.plan, loader_sizes, self._announcer.advice_wanted(self._circumstances))
+        plan = planner.call(Planner.plan, loader_sizes, savings, self._announcer.advice_wanted(self._circumstances))
         if is_out_of_time():
             plan = replace(plan, awaited_roles=frozenset())
         # The other ranks may have resized a role of which this rank's planner knows no size.
@@ -394,6 +413,10 @@ class Preflight:
         plan = decision.plan
         self.choices = _updated_choices(self.choices, plan.choices)
         self._live_batches.follow(plan.steps, plan.result.estimate, self._rehearse_batch)
+        has_savings = bool(plan.savings.savings or plan.savings.reserves)
+        if has_savings and self._planned_savings is None:
+            self._planned_savings = plan.savings
+            self._live_batches.savings.follow(plan.savings)
         if plan.shapes_vary:
             self.for_worst_case = True
         if self.target is not None:
@@ -432,7 +455,9 @@ class Preflight:
         # Once the strategy has sharded the live module, it can no longer be rehearsed.
         if not parallelism_of(trainer.strategy, trainer.world_size).keeps_weights_whole:
             return None
-        planner = Planner(self._request, partial(self._reader.one_batch, role, batch))
+        planner = Planner(
+            self._request, partial(self._reader.one_batch, role, batch), savings_in_effect=self._planned_savings
+        )
         with self._request.planning(), ExitStack() as processes, suppress(ChildFailed):
             return self._start(processes, planner).call(Planner.step_peak)
         return None

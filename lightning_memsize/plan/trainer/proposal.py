@@ -22,7 +22,7 @@ def propose(sizer: Sizer, *, grow: bool, max_batch_size: int | None) -> Proposal
     A batch can grow only by resizing, in either search. No step of the main loop gets more than `max_batch_size`
     samples. A size that the run must take over from its checkpoint is first put into `sizer.loader_sizes`.
     """
-    sizer.loader_sizes.update(_sizes_from_checkpoint(sizer))
+    sizer.loader_sizes.update(sizes_from_checkpoint(sizer))
     roles = list(sizer.loader_sizes)
     if sizer.evaluate_unchanged().failed and not sizer.workload.job.validation_batches:
         # The main loop cannot be traced. This search tries no size, and only says whether the static terms fit.
@@ -61,7 +61,7 @@ def _resizing_may_help(sizer: Sizer, by_cutting: Proposal) -> bool:
     return required_at(smallest, smallest.peak_bytes - input_bytes) <= smallest.budget_bytes
 
 
-def _sizes_from_checkpoint(sizer: Sizer) -> Choices:
+def sizes_from_checkpoint(sizer: Sizer) -> Choices:
     """Return the loader sizes that a resumed run must take over from the run that wrote its checkpoint."""
     resume = sizer.resume
     if resume is None or resume.saved_choice is None:

@@ -36,7 +36,12 @@ class PlanOptions:
     @property
     def scales(self) -> bool:
         """Whether the action allows batches to be cut and loaders to be resized."""
-        return self.action in ("scale", "maximize")
+        return self.action in ("scale", "maximize", "auto")
+
+    @property
+    def keeps_results(self) -> bool:
+        """Whether the action tries the changes that keep the results before any other."""
+        return self.action == "auto"
 
 
 @dataclass(frozen=True)

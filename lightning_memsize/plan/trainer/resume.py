@@ -8,14 +8,18 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_loaders import batch_progress_in, has_loader_state, repeats_last_batch
 from lightning_memsize.records.choice import BatchChoice
+from lightning_memsize.records.savings import Savings
 
 
 class Resume:
     """What planning needs of a checkpoint that a fit continues. It holds none of the checkpoint's tensors."""
 
-    def __init__(self, trainer: Trainer, checkpoint: dict[str, Any], saved_choice: BatchChoice | None) -> None:
+    def __init__(
+        self, trainer: Trainer, checkpoint: dict[str, Any], saved_choice: BatchChoice | None, saved_savings: Savings
+    ) -> None:
         self.saved_choice = saved_choice
         """The size of the training loader that the callback has stored in the checkpoint, if it has stored one."""
+        self.saved_savings = saved_savings
         self.has_loader_position = has_loader_state(checkpoint)
         """Whether a loader has saved its position. Only the loader can read that, so its batch size must stay."""
         self._progress = batch_progress_in(checkpoint)

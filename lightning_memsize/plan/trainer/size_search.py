@@ -58,7 +58,15 @@ class SizeSearch:
        training batch into 2 micro-batches and a validation batch into 3.
     """
 
-    def __init__(self, sizer: Sizer, *, resized_roles: Collection[str], grow: bool, max_batch_size: int | None) -> None:
+    def __init__(
+        self,
+        sizer: Sizer,
+        *,
+        resized_roles: Collection[str],
+        grow: bool,
+        max_batch_size: int | None,
+        keeps_main: bool = False,
+    ) -> None:
         """Set up a search that starts from `sizer.loader_sizes`.
 
         Args:
@@ -66,7 +74,9 @@ class SizeSearch:
             resized_roles: The roles that shrink by resizing their loaders, and not by cutting.
             grow: Whether the main loop may get larger batches than its loader has.
             max_batch_size: The user's limit on the step size of the main loop.
+            keeps_main: Whether the main loop's batches must stay as they are, so that only validation is searched.
         """
+        self._keeps_main = keeps_main
         self._sizer = sizer
         self._stage = sizer.stage
         self._loader_sizes = sizer.loader_sizes
@@ -129,7 +139,7 @@ class SizeSearch:
         can_size_validation = VALIDATION in self._loader_sizes and not shrinks_with_main
         if not can_size_validation:
             return self._search_main(self._loader_sizes)
-        if _validation_exceeds_budget(unchanged):
+        if validation_exceeds_budget(unchanged):
             return self._search_in_turns()
 
         searched = self._search_main(self._loader_sizes)
@@ -146,10 +156,10 @@ class SizeSearch:
 
         # Training at that size may leave no room for the fragmentation that validation adds. So validation is sized
         # beside half of it, and failing that beside a single sample.
-        at_most = max(step_size // 2, 1)
-        half_step_size = max(size for size in self._main_step_sizes() if size <= at_most)
+        step_sizes = self._main_step_sizes()
+        half_step_size = max((size for size in step_sizes if size <= step_size // 2), default=step_sizes[0])
         validation = self._search_validation(main_step_size=half_step_size)
-        if validation.found.size is None and half_step_size > 1:
+        if validation.found.size is None and half_step_size > 1 and not self._keeps_main:
             validation = self._search_validation(main_step_size=1)
         if validation.found.size is None:
             return validation
@@ -215,6 +225,8 @@ class SizeSearch:
     def _main_step_sizes(self) -> list[int]:
         """Return the step sizes that the main loop may have, in rising order."""
         loader_size = self._loader_sizes[self._stage].batch_size
+        if self._keeps_main:
+            return [loader_size]
         up_to_loader_size: Sequence[int]
         if self._main_may_take_any_size:
             up_to_loader_size = range(1, loader_size + 1)
@@ -319,6 +331,6 @@ class SizeSearch:
         return None
 
 
-def _validation_exceeds_budget(estimate: Estimate) -> bool:
+def validation_exceeds_budget(estimate: Estimate) -> bool:
     """Return whether the peak of validation would not fit even if it were the run's highest."""
     return required_at(estimate, estimate.phases.get(VALIDATION, 0)) > estimate.budget_bytes

@@ -1,5 +1,6 @@
 """This module estimates one workload at any batch sizes, and finds out whether its batches can be cut."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from lightning_memsize.records.additivity import Additivity
 from lightning_memsize.records.choice import BatchChoice
 from lightning_memsize.records.edits import KeepCopies
 from lightning_memsize.records.job import Job, LazyBatch
+from lightning_memsize.records.savings import NO_SAVINGS, Savings
 
 
 class Sizer:
@@ -42,6 +44,19 @@ class Sizer:
 
         self._evaluations: dict[object, Evaluation] = {}
         self._additivities: dict[str, Additivity] = {}
+        self._plain_workload = workload
+        self._sizers_by_savings = {NO_SAVINGS: self}
+
+    def with_savings(self, savings: Savings) -> "Sizer":
+        """Return the sizer of the same run and loader sizes, with these savings in place of any that it has."""
+        if savings not in self._sizers_by_savings:
+            sizer = copy.copy(self)
+            workload = replace(self._plain_workload, job=self._plain_workload.job.with_savings(savings))
+            vars(sizer).update(workload=workload, _evaluations={})
+            self._sizers_by_savings[savings] = sizer
+        sizer = self._sizers_by_savings[savings]
+        sizer.loader_sizes = self.loader_sizes
+        return sizer
 
     @property
     def shapes_vary(self) -> bool:
@@ -54,7 +69,7 @@ class Sizer:
         """Return the estimate of the run at these sizes, with or without the validation inside a fit."""
         key = (frozenset(choices.items()), with_validation)
         if key not in self._evaluations:
-            job = self._job_at(choices)
+            job = self.job_at(choices)
             if not with_validation:
                 job = replace(job, validation_batches=())
             self._evaluations[key] = evaluate(job, self.workload.options)
@@ -75,7 +90,7 @@ class Sizer:
         """
         if not self.shapes_vary:
             return []
-        worst_job = self._job_at(self.loader_sizes)
+        worst_job = self.job_at(self.loader_sizes)
         first_job = worst_job
         smallest_job = worst_job
         for role, batch_source in self.batch_sources.items():
@@ -93,7 +108,7 @@ class Sizer:
                 smallest_job = replace(smallest_job, batches=smallest_batches)
         return [evaluate(job, self.workload.options) for job in (first_job, smallest_job)]
 
-    def _job_at(self, choices: Choices) -> Job:
+    def job_at(self, choices: Choices) -> Job:
         """Return the workload's job with the main loop and validation at these sizes."""
         job = self.workload.job
         main_choice = choices.get(self.stage)
@@ -159,8 +174,8 @@ class Sizer:
     def _workload_with_main_loop(self, role: str) -> Workload:
         """Return a workload whose main loop is this role's. The validation of a fit becomes a run of `validate`."""
         if role == self.stage:
-            return self.workload
-        return self.workload.loop_alone(role)
+            return self._plain_workload
+        return self._plain_workload.loop_alone(role)
 
 
 def _smallest_batches(worst_batches: Sequence[object], first_batches: Sequence[LazyBatch]) -> tuple[LazyBatch, ...]:

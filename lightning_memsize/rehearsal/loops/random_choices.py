@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -85,7 +86,7 @@ class RandomChoices:
             return generator
 
         def method_for(name: str) -> Callable[..., Any]:
-            return lambda steered, *args, **kwargs: self._draw(getattr(generator, name), *args, **kwargs)
+            return lambda steered, *args, **kwargs: self._draw(partial(getattr(base, name), steered), *args, **kwargs)
 
         subclass = type(base.__name__, (base,), {name: method_for(name) for name in _NUMPY_GENERATORS[base]})
         if base is np.random.Generator:

@@ -94,7 +94,7 @@ class ModuleSetUp:
             rank.prepare(objects.root)
             self._let_module_build_itself(module, trainer)
             seal.end_access()
-            edit_module(objects.root, job, inspector)
+            edit_module(objects.root, job, inspector, context)
             materialise(module)
             trainer.precision_plugin.convert_module(module)
         move_to_device(module, objects.resident_storages, context, self._device_mode)

@@ -125,7 +125,7 @@ def wrap_in_units(root: nn.Module, job: Job) -> None:
     options = job.parallelism.fsdp
     if options is not None and options.checkpointing_policy is not None:
         for module in picked_by(options.checkpointing_policy, root):
-            run_checkpointed(module)
+            _run_checkpointed(module)
 
     in_inner_units: set[nn.Module] = set()
     for unit, request in requests.items():
@@ -140,7 +140,7 @@ def wrap_in_units(root: nn.Module, job: Job) -> None:
                     setattr(module, method, _with_casts(getattr(module, method), request))
 
 
-def run_checkpointed(module: nn.Module) -> None:
+def _run_checkpointed(module: nn.Module) -> None:
     """Put the module's forward under activation checkpointing, with no wrapper that would change its name."""
     module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 

@@ -73,6 +73,8 @@ class TraceContext:
         """Returns a context inside which new tensors are hollow. Set only while a script sets itself up."""
         self.on_node: Callable[[int], None] = lambda number: None
         """Called with the number of each autograd node, when backward runs the node's first op."""
+        self.on_op: Callable[..., None] | None = None
+        """Called after each of aten's ops with its OpInfo, arguments, keyword arguments and result, if it is set."""
         self.on_progress: Callable[[], None] = lambda: None
         """Restarts the time limit of a batch. A loop that is known to end calls this, and so may outlast the limit."""
 

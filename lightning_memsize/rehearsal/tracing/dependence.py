@@ -149,6 +149,8 @@ class Dependence(DispatchMode):
         """The numbers that may mark padding: the usual two, and those that the step compares with or ignores."""
         self.lines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         """The line at which each storage was last written."""
+        self.has_drawn = False
+        """Whether an op has drawn random numbers."""
 
         # These start anew with each step.
         self.uses: dict[int, list[tuple[str, str]]] = defaultdict(list)
@@ -199,6 +201,8 @@ class Dependence(DispatchMode):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         arguments = dict(zip(parameters_of(op), args, strict=False)) | kwargs
+        if torch.Tag.nondeterministic_seeded in op.tags and _draws(parameters_of(op) | arguments):
+            self.has_drawn = True
         with no_torch_function():
             self._follow(op, arguments, result)
         return result
@@ -484,6 +488,12 @@ def _from_totals(name: str, inputs: list[torch.Tensor], flows: list[Flow]) -> Fl
         if flow.kind == "total" or tensor.requires_grad:
             terms |= flow.terms
     return Flow("total", frozenset(terms))
+
+
+def _draws(arguments: dict[str, Any]) -> bool:
+    """Return whether an op that can draw random numbers does so. Attention and RNNs do only for their dropout."""
+    is_training = arguments.get("train") is not False and arguments.get("training") is not False
+    return is_training and arguments.get("dropout_p", arguments.get("dropout")) != 0
 
 
 def _inputs_read_by(name: str, arguments: dict[str, Any]) -> list[torch.Tensor]:

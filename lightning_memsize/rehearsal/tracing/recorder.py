@@ -100,7 +100,10 @@ class Recorder(DispatchMode):
                 if result is not NotImplemented:
                     return result
             with no_torch_function():
-                return self._dispatch(info, args, kwargs)
+                result = self._dispatch(info, args, kwargs)
+                if context.on_op is not None:
+                    context.on_op(info, args, kwargs, result)
+                return result
         except Exception as error:
             context.failed_ops.setdefault(str(error), op.name())
             raise

@@ -140,7 +140,8 @@ class OwnLoopRehearsal:
         if self._request.is_dry_run:
             stack.enter_context(register_module_forward_pre_hook(self._observe_module_call))
         else:
-            prepare(self._start, job, optimizers, self._trace, self._context, parts)
+            inspector = self._request.attempt_options.inspector
+            prepare(self._start, job, optimizers, self._trace, self._context, parts, inspector)
         self._labels.watch(self._start.root, self._trace.units or [])
         self._trace.frozen_at_first = frozenset(
             parameter.name for parameter in self._trace.parameters if not parameter.trainable
@@ -438,6 +439,9 @@ class OwnLoopRehearsal:
 
     def _answer(self, result: AttemptResult) -> NoReturn:
         """Send the result and the findings to `LoopStart._run_in_fork` in the parent, and exit."""
+        inspector = self._request.attempt_options.inspector
+        if inspector is not None:
+            result = result._replace(inspected=inspector.result())
         answer_and_exit(lambda: (result, self._findings))
 
 

@@ -18,6 +18,7 @@ from lightning_memsize.records.trace import Trace
 from lightning_memsize.rehearsal.attempt import TracingParts
 from lightning_memsize.rehearsal.edits import edit_module, edit_optimizer
 from lightning_memsize.rehearsal.loops.containers import keep_net_effect
+from lightning_memsize.rehearsal.options import Inspector
 from lightning_memsize.rehearsal.placing import forget_weights, materialise
 from lightning_memsize.rehearsal.ranks.fsdp_units import UNITS
 from lightning_memsize.rehearsal.tracing.context import TraceContext
@@ -28,7 +29,13 @@ _OPENING_EVENTS = 2
 
 
 def prepare(
-    start: LoopStart, job: Job, optimizers: list[Any], trace: Trace, context: TraceContext, parts: TracingParts
+    start: LoopStart,
+    job: Job,
+    optimizers: list[Any],
+    trace: Trace,
+    context: TraceContext,
+    parts: TracingParts,
+    inspector: Inspector | None,
 ) -> None:
     """Change the paused script's objects into what they would be if the script had been written for this job."""
     root = start.root
@@ -39,7 +46,7 @@ def prepare(
         _count_on_the_host(root, optimizers, context)
     if changes_precision:
         _set_precision(start, job)
-    edit_module(root, job, None)
+    edit_module(root, job, inspector, context)
 
     if job.target.gpu:
         if changes_weights or not start.is_on_the_gpu:
