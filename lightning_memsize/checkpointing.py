@@ -6,6 +6,7 @@ or filled a list or a cache that the block was given. So each call here saves wh
 recomputation runs on that state, and whatever the recomputation changes is dropped.
 """
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
@@ -27,6 +28,16 @@ from lightning_memsize.records.block_names import expand, parse_span
 _DEEPEST = 4
 _WRAPPER_CLASSES = ("FullyShardedDataParallel", "DistributedDataParallel")
 _FSDP_UNIT_CLASSES = ("FullyShardedDataParallel", "FSDPModule")
+# How to read and write each of torch's settings that a step may change for its forward pass alone. Lightning's half
+# precision sets the default dtype in that way.
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
+    (torch.backends.cuda.mem_efficient_sdp_enabled, torch.backends.cuda.enable_mem_efficient_sdp),
+    (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
+    (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
+    (partial(getattr, torch.backends.cudnn, "enabled"), partial(setattr, torch.backends.cudnn, "enabled")),
+)
 _Container = dict[Any, Any] | list[Any]
 
 
@@ -154,7 +165,8 @@ def _run_block(modules: Sequence[nn.Module], forward: Callable[..., Any], /, *ar
         return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
     def run(*arguments: Any) -> Any:
-        return forward(*arguments[: len(args)], **kwargs)
+        call = partial(forward, *arguments[: len(args)], **kwargs)
+        return replay.context_variables.copy().run(call) if replay.is_entered else call()
 
     # torch looks only at positional arguments, for the devices whose random state it saves and for changes in place.
     other_tensors = [leaf for leaf in tree_leaves(kwargs) if isinstance(leaf, torch.Tensor)]
@@ -186,7 +198,9 @@ class _Replay:
     """
 
     def __init__(self, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> None:
-        self._default_dtype = torch.get_default_dtype()
+        self.context_variables = contextvars.copy_context()
+        self.is_entered = False
+        self._settings = [read() for read, _ in _SETTINGS]
         self._norms = [part for module in modules for part in module.modules() if updates_running_statistics(part)]
         self._trainable: list[tuple[torch.Tensor, bool]] = []
         """Each weight, with its `requires_grad`."""
@@ -244,15 +258,18 @@ class _Replay:
             if weight.requires_grad != requires_grad:
                 undo.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(requires_grad)
-        # Lightning's half precision sets the default dtype for the length of the step alone.
-        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(self._default_dtype)
+        for (read, write), value in zip(_SETTINGS, self._settings, strict=True):
+            if read() != value:
+                undo.callback(write, read())
+                write(value)
+        self.is_entered = True
         for norm in self._norms:
             for name, buffer in list(norm.named_buffers(recurse=False)):
                 undo.callback(setattr, norm, name, buffer)
                 setattr(norm, name, buffer.clone())
 
     def __exit__(self, *exception: object) -> None:
+        self.is_entered = False
         self._undo.close()
 
 

@@ -27,11 +27,6 @@ def parse_span(name: str) -> tuple[str, range | None]:
     return match["module"], range(int(match["start"] or 0), int(match["stop"]))
 
 
-def kind_of(name: str) -> str:
-    """Return a name without its indices, which is the same for the like parts of repeated blocks."""
-    return _INDEX.sub("*", name)
-
-
 def expand(short_name: str) -> list[str]:
     """Return the names that a short form stands for."""
     braces = _BRACES.search(short_name)

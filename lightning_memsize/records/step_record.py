@@ -46,6 +46,7 @@ class Call:
     """One call of a module's `forward`, with gradients on."""
 
     name: str
+    class_name: str
     start: Instant
     end: Instant
     inputs: list[Storage]
@@ -57,7 +58,7 @@ class Call:
     are_children_its_layers: bool = False
     """Whether the module is a Sequential, and `children` has one call for each of its layers."""
     can_be_repeated: bool = True
-    """False if the call itself has changed something other than a tensor, or got an argument that may be used up."""
+    """False if the call itself changes something other than a tensor, or may find other globals in backward."""
     communicates: bool = False
 
 

@@ -87,6 +87,16 @@ _lightnings_attributes = functools.cache(module_internals)
 
 def shared_state_of(functions: Iterable[Any], cls: type) -> Fingerprints:
     """Return the fingerprints of a class's attributes, and of the globals and closures of the user's own functions."""
+    return {name: fingerprint(value) for name, value in _shared_variables(functions, cls).items()}
+
+
+def switches_of(module_class: Any) -> Fingerprints:
+    """Return the fingerprints of the flags, numbers and names among the variables that a module's `forward` shares."""
+    variables = _shared_variables([module_class.forward], module_class)
+    return {name: fingerprint(value) for name, value in variables.items() if type(value) in PLAIN}
+
+
+def _shared_variables(functions: Iterable[Any], cls: type) -> dict[str, Any]:
     values = {name: value for name, value in vars(cls).items() if not callable(value)}
     for function in functions:
         if type(function) is not FunctionType or origin_of(function.__code__.co_filename) is not Origin.USER:
@@ -97,7 +107,7 @@ def shared_state_of(functions: Iterable[Any], cls: type) -> Fingerprints:
                 values[name] = cell.cell_contents
             except ValueError:  # The variable has no value yet.
                 continue
-    return {name: fingerprint(value) for name, value in values.items()}
+    return values
 
 
 def changed_names(before: Fingerprints, after: Fingerprints) -> list[str]:

@@ -17,7 +17,7 @@ from lightning_memsize._compat.torch_tensors import has_forward_hooks, has_stora
 from lightning_memsize.checkpointing import is_plain_sequential, updates_running_statistics
 from lightning_memsize.inputs.batches import tensors_in
 from lightning_memsize.records.step_record import Call, Instant, Save, StepRecord, Storage
-from lightning_memsize.rehearsal.fingerprints import own_state_of, random_states, shared_state_of
+from lightning_memsize.rehearsal.fingerprints import own_state_of, random_states, shared_state_of, switches_of
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import slot_of
 from lightning_memsize.rehearsal.tracing.op_info import OpInfo
@@ -47,6 +47,8 @@ class StepInspector:
         """The record of each storage, by its id. A new storage takes the place of a dead one with the same id."""
         self._running: list[tuple[nn.Module, Call]] = []
         self._called_before: set[str] = set()
+        self._switches_seen: list[tuple[Call, type, object]] = []
+        """The calls that await backward, each with its module's class and the switches that it found."""
 
     def start(self, root: nn.Module, context: TraceContext) -> None:
         self._root = root
@@ -108,6 +110,8 @@ class StepInspector:
 
         call = self._begin_call(name, module, (args, kwargs))
         state_before = self._python_state(module)
+        if package_name(module) != "torch":
+            self._switches_seen.append((call, type(module), switches_of(type(module))))
         self._running.append((module, call))
         try:
             output = forward(*args, **kwargs)
@@ -134,7 +138,13 @@ class StepInspector:
             # Checkpointing refuses an input that has changed since, even if the block has not used it.
             storage.reads.append(now.tick)
         call = Call(
-            name, now, now, inputs, has_forward_hooks(module), communicates=isinstance(module, nn.SyncBatchNorm)
+            name,
+            type(module).__name__,
+            now,
+            now,
+            inputs,
+            has_forward_hooks(module),
+            communicates=isinstance(module, nn.SyncBatchNorm),
         )
         call.can_be_repeated = not any(isinstance(leaf, Iterator) for leaf in leaves)
         if self._running:
@@ -222,6 +232,10 @@ class StepInspector:
     def _unpack(self, packed: tuple[torch.Tensor, Save]) -> torch.Tensor:
         tensor, save = packed
         save.unpacked.append(self._now())
+        while self._switches_seen:
+            call, cls, switches = self._switches_seen.pop()
+            if switches_of(cls) != switches:
+                call.can_be_repeated = False
         return tensor
 
 

@@ -20,6 +20,7 @@ from functools import partial
 from os import remove as remove_by_name
 from pathlib import Path
 
+import cloudpickle
 import pytest
 
 from lightning_memsize.isolation.files.disk import WRITE_FLAGS
@@ -51,6 +52,25 @@ def in_fork(function):
     os.waitpid(child, 0)
     assert has_returned, value
     return value
+
+
+IN_NEW_PROCESS = """
+import pickle, sys
+function = pickle.load(sys.stdin.buffer)
+answer, sys.stdout = sys.stdout.buffer, sys.stderr
+pickle.dump(function(), answer)
+"""
+
+
+def in_child(function):
+    """Return what a function returns in a fork, or in a new process where there is none."""
+    if hasattr(os, "fork"):
+        return in_fork(function)
+    command = [sys.executable, "-c", IN_NEW_PROCESS]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    child = subprocess.run(command, input=cloudpickle.dumps(function), capture_output=True, env=environment)
+    assert child.returncode == 0, child.stderr.decode()
+    return pickle.loads(child.stdout)
 
 
 def snapshot(folder, *, times=False):
@@ -111,7 +131,7 @@ def redirected(tmp_path):
             return function(redirection)
 
         before = snapshot(tree, times=True)
-        result = in_fork(child)
+        result = in_child(child)
         assert snapshot(tree, times=True) == before
         return result
 
@@ -250,6 +270,7 @@ def test_random_operations_turn_out_as_on_real_files_which_stay_unchanged(tmp_pa
     compare_with_real_files(tmp_path, seeds, dir_fd)
 
 
+@pytest.mark.forks
 def test_a_layer_is_dropped_and_siblings_do_not_share_one_but_forks_do(redirected):
     def check(redirection):
         def sibling():

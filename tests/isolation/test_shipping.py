@@ -312,7 +312,7 @@ def test_past_the_limit_large_data_gives_way_and_the_rest_arrives(there):
 def test_files_memmaps_and_locks(there, tmp_path):
     np.save("rows.npy", np.arange(1 << 18).reshape(-1, 4))
     rows = np.load("rows.npy", mmap_mode="r+")
-    Path("lines").write_text("one\ntwo\nthree\n")
+    Path("lines").write_bytes(b"one\ntwo\nthree\n")
     lock = threading.Lock()
 
     def look(value):
@@ -584,6 +584,7 @@ def test_a_run_on_a_gpu_arrives_on_the_cpu_and_nothing_is_allocated():
     assert Path("checked").exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no file's name has a quotation mark there")
 def test_the_macos_profile_names_the_real_folder_and_quotes_it(tmp_path):
     folder = tmp_path / 'a "b"'
     folder.mkdir()

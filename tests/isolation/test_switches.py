@@ -2,7 +2,6 @@
 
 import cProfile
 import gc
-import os
 import signal
 import sys
 import threading
@@ -90,7 +89,7 @@ def test_ctrl_c_in_a_rehearsed_hook_is_not_swallowed(request):
     def press_ctrl_c():
         while not reached:
             time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     class Module(Base):
         def on_train_epoch_end(self):

@@ -33,7 +33,7 @@ def test_the_error_names_a_folder_with_the_owners_of_the_memory(accelerator, cap
     error = run_out_of_memory(logger=CSVLogger("logs"), accelerator=accelerator, devices=1)
 
     folder = Path("logs/lightning_logs/version_0/memsize/oom-step2-rank0")
-    assert str(folder) in account_of(error, caplog)
+    assert folder.as_posix() in account_of(error, caplog).replace("\\", "/")
     assert "Cause: shortage" in (folder / "account.txt").read_text()
     assert (folder / "batch.txt").read_text() == "[8, 32]\n"
     rows = [" ".join(line.split()) for line in (folder / "tensors.txt").read_text().splitlines()]

@@ -32,7 +32,7 @@ def test_rank_zero_makes_as_many_requests_for_any_number_of_ranks(store):
         store.calls.clear()
         first.gather(merged := Window(), is_last=False)
         assert merged.peaks == {"forward": 1000 * step + 199} and store.calls.total() == 3
-    assert store.real.num_keys() <= 200
+    assert store.real.num_keys() <= 201  # A FileStore has one key of its own.
 
 
 def test_a_rank_that_is_late_goes_into_the_next_write(store):

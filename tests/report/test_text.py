@@ -1,4 +1,5 @@
 import io
+import os
 import re
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -122,6 +123,7 @@ def test_stream_with_only_write_and_flush():
     assert shown(FITS, Tee()).text == as_text(FITS) + "\n"
 
 
+@pytest.mark.skipif(os.sep != "/", reason="its paths are written with slashes")
 def test_sources_are_short_but_can_be_found(tmp_path):
     sources = (tmp_path / "src" / "a.py:1", Path("/venv/site-packages/timm/b.py:2"), Path("/elsewhere/c.py:3"))
     tensors = tuple(replace(FITS.largest_tensors[0], source=str(source)) for source in sources)

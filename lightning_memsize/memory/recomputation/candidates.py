@@ -37,6 +37,8 @@ class Candidate:
     """What backward would compute again."""
     ticks: list[tuple[int, int]] = field(default_factory=list)
     """The first and the last tick of each call. Blocks whose calls overlap are not checkpointed together."""
+    classes: frozenset[str] = frozenset()
+    """The names of the classes of the modules that it runs."""
 
 
 class _Run(NamedTuple):
@@ -127,6 +129,7 @@ class _Reader:
             event.block: position for position, event in enumerate(record.events) if type(event) is Free
         }
         self._is_clean: dict[Call, bool] = {}
+        self._classes: dict[Call, frozenset[str]] = {}
 
         writes = sorted((tick, storage.created) for storage in record.written for tick in storage.writes)
         self._write_ticks, self._write_births = np.array(writes, dtype=np.int64).reshape(-1, 2).T
@@ -172,6 +175,11 @@ class _Reader:
     def _can_be_called_inside(self, call: Call) -> bool:
         return not call.has_hooks and call.name not in self._kept_outside and self._has_no_effect(call)
 
+    def _classes_in(self, call: Call) -> frozenset[str]:
+        if call not in self._classes:
+            self._classes[call] = frozenset({call.class_name}).union(*map(self._classes_in, call.children))
+        return self._classes[call]
+
     # What checkpointing would do.
 
     def add_effect(self, run: _Run, candidate: Candidate) -> None:
@@ -182,6 +190,7 @@ class _Reader:
         """
         first, last = run.calls[0], run.calls[-1]
         candidate.ticks.append((first.start.tick, last.end.tick))
+        candidate.classes = candidate.classes.union(*map(self._classes_in, run.calls))
         saves = self._saves_in(run)
         if not saves:
             return
@@ -189,11 +198,12 @@ class _Reader:
         saved = {storage for save in saves for storage in save.storages if storage.block is not None}
         needs = [instant.position for save in saves for instant in save.unpacked]
         if needs:
-            recomputed_at, passed_at = min(needs), max(needs)
+            # A level is that after the event at its position, and the recomputation comes before that event.
+            recomputed_at, passed_at = min(needs) - 1, max(needs)
             # The recomputation stops at the last tensor that is saved, and runs once for each backward pass.
             passes = max(len(save.unpacked) for save in saves)
             candidate.flops += passes * (saves[-1].saved.flops - first.start.flops)
-            during = self._levels[first.start.position : last.end.position + 1]
+            during = self._levels[first.start.position - 1 : last.end.position]
             candidate.shifts.append(Shift(recomputed_at, recomputed_at + 1, int(during.max() - during[-1])))
         else:
             # The graph is dropped with no backward pass.
@@ -205,7 +215,7 @@ class _Reader:
         dropped_bytes = 0
         for storage in saved.difference(last.outputs):
             assert storage.block is not None
-            lasts = self._free_positions.get(storage.block, never) >= recomputed_at
+            lasts = self._free_positions.get(storage.block, never) > recomputed_at
             if storage.created > first.start.tick and (lasts or not needs):
                 dropped_bytes += storage.block.size_bytes
         candidate.shifts.append(Shift(last.end.position, recomputed_at, -dropped_bytes))

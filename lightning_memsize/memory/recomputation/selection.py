@@ -133,35 +133,56 @@ class _Cover:
 
     def solve(self, *, is_thorough: bool) -> np.ndarray | None:
         """Return a set that leaves no excess, or None if none is found."""
-        nothing = np.zeros(len(self._costs), dtype=bool)
-        best = self._completed(nothing, self._is_allowed, by_cost=True)
-        if best is None:
-            # Near the lowest peak, cheap parts can block the way to the larger blocks that are needed.
-            best = self._completed(nothing, self._is_allowed, by_cost=False)
-        if best is None or not is_thorough:
-            return best
+        # Near the lowest peak, cheap parts can stand in the way of the larger blocks that are needed.
+        for by_cost in (True, False):
+            if (chosen := self._first_cover(by_cost=by_cost)) is not None:
+                return self._improved(chosen) if is_thorough else chosen
+        return None
 
+    def _first_cover(self, *, by_cost: bool) -> np.ndarray | None:
+        """Choose greedily, and start again without any block that stands in the way of its own parts.
+
+        A large block is no help while it is being recomputed itself. Its parts would be, but not one at a time.
+        """
+        nothing = np.zeros(len(self._costs), dtype=bool)
+        is_allowed = self._is_allowed.copy()
+        while True:
+            chosen = self._completed(nothing, is_allowed, by_cost=by_cost)
+            excess = self._excess_with(chosen)
+            if excess.max() <= 0:
+                return chosen
+            helps = is_allowed & (self._shifts[:, excess.argmax()] < 0)
+            is_in_the_way = chosen & ~helps & self._overlaps[:, helps].any(axis=1)
+            if not is_in_the_way.any():
+                return None
+            is_allowed &= ~is_in_the_way
+
+    def _improved(self, best: np.ndarray) -> np.ndarray:
+        """Try to do without each candidate of a set in turn, the dearest first."""
         for index in sorted(np.flatnonzero(best), key=lambda index: -self._costs[index]):
             if not best[index]:
                 continue
             start, is_allowed = best.copy(), self._is_allowed.copy()
             start[index] = is_allowed[index] = False
             other = self._completed(start, is_allowed, by_cost=True)
-            if other is not None and self._cost_of(other) < self._cost_of(best):
+            if self._excess_with(other).max() <= 0 and self._cost_of(other) < self._cost_of(best):
                 best = other
         return best
+
+    def _excess_with(self, chosen: np.ndarray) -> np.ndarray:
+        return self._excess + self._shifts[chosen].sum(axis=0)
 
     def _cost_of(self, chosen: np.ndarray) -> float:
         return float(self._costs[chosen].sum())
 
-    def _completed(self, start: np.ndarray, is_allowed: np.ndarray, *, by_cost: bool) -> np.ndarray | None:
-        """Add candidates to a set until no excess is left, and return the cheapest set that was met on the way.
+    def _completed(self, start: np.ndarray, is_allowed: np.ndarray, *, by_cost: bool) -> np.ndarray:
+        """Add candidates to a set, and return the cheapest with no excess that was met, or else the last that was.
 
         Each round takes the best value for its cost, or without `by_cost` the largest gain. Such a greedy choice wastes
         most at its end, so each round also looks at the cheapest candidate that would be enough by itself.
         """
         chosen = start.copy()
-        excess = self._excess + self._shifts[chosen].sum(axis=0)
+        excess = self._excess_with(chosen)
         # What each candidate adds, less what those take with them that it would displace.
         net_shifts = self._shifts - self._overlaps[:, chosen] @ self._shifts[chosen]
         net_costs = self._costs - self._overlaps[:, chosen] @ self._costs[chosen]
@@ -189,7 +210,7 @@ class _Cover:
             chosen = following
         else:
             finishes.append(chosen)
-        return min(map(self._pruned, finishes), key=self._cost_of, default=None)
+        return min(map(self._pruned, finishes), key=self._cost_of, default=chosen)
 
     def _with(self, chosen: np.ndarray, index: int) -> np.ndarray:
         following = chosen & ~self._overlaps[index]
@@ -199,7 +220,7 @@ class _Cover:
     def _pruned(self, chosen: np.ndarray) -> np.ndarray:
         """Return the set without the candidates that it can do without, of which the dearest go first."""
         chosen = chosen.copy()
-        excess = self._excess + self._shifts[chosen].sum(axis=0)
+        excess = self._excess_with(chosen)
         while (is_needless := chosen & (excess - self._shifts <= 0).all(axis=1)).any():
             index = int(np.where(is_needless, self._costs, -np.inf).argmax())
             chosen[index] = False

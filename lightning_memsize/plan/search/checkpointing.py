@@ -13,7 +13,6 @@ from lightning_memsize.memory.recomputation.candidates import candidates_of, flo
 from lightning_memsize.memory.recomputation.selection import Selection, Selector
 from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.batch_size import outside_bytes
-from lightning_memsize.records.block_names import kind_of
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.step_record import StepRecord
 from lightning_memsize.records.trace import Trace
@@ -42,7 +41,7 @@ class CheckpointingSearch:
         units = {name for unit in rank_trace.units or () for name in unit.modules}
         candidates = candidates_of(record, levels, kept_outside=units, may_communicate=may_communicate)
         self.selector = Selector(levels, candidates, record.flops)
-        self.is_compiled = rank_trace.is_compiled
+        self._classes = {candidate.name: candidate.classes for candidate in candidates}
         self._failures_left = _MOST_FAILURES
 
     @classmethod
@@ -125,12 +124,21 @@ class CheckpointingSearch:
         if self._failures_left == 0 or is_out_of_time():
             return False
         self._failures_left -= 1
-        failing_kinds = set()
-        for kind in dict.fromkeys(map(kind_of, failed.blocks)):
-            if evaluate(tuple(name for name in failed.blocks if kind_of(name) == kind)).failed:
-                failing_kinds.add(kind)
-        self.selector.forbid({name for name in self.selector.names if kind_of(name) in failing_kinds})
-        return bool(failing_kinds)
+        blocks_by_classes: dict[frozenset[str], list[str]] = {}
+        for name in failed.blocks:
+            blocks_by_classes.setdefault(self._classes[name], []).append(name)
+        failing, cleared_classes = [], set[str]()
+        for classes, blocks in blocks_by_classes.items():
+            if evaluate(tuple(blocks)).failed:
+                failing.append(classes)
+            else:
+                cleared_classes |= classes
+        # Every block that has all the suspects of one that failed is taken to fail too.
+        suspects = [classes - cleared_classes or classes for classes in failing]
+        self.selector.forbid(
+            {name for name, classes in self._classes.items() if any(map(classes.issuperset, suspects))}
+        )
+        return bool(failing)
 
 
 def _limit_by(selection: Selection, estimate: Estimate) -> float:

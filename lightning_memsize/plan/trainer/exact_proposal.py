@@ -56,11 +56,14 @@ class ExactSearch:
     Validation keeps no activations. It is cut as under "scale", and until that is done counts at its smallest.
     """
 
-    def __init__(self, sizer: Sizer, scale: Callable[[Sizer], Proposal], max_batch_size: int | None) -> None:
+    def __init__(
+        self, sizer: Sizer, scale: Callable[[Sizer], Proposal], max_batch_size: int | None, *, may_use_whole_gpu: bool
+    ) -> None:
         """`scale` returns what the action "scale" would propose."""
         self._sizer = sizer
         self._scale = scale
         self._max_batch_size = max_batch_size
+        self._may_use_whole_gpu = may_use_whole_gpu
         self._searches: dict[object, CheckpointingSearch | None] = {}
 
     def run(self) -> Proposal:
@@ -89,12 +92,34 @@ class ExactSearch:
             return self._proposal_of(found, may_cut=may_cut)
 
         scaled = self._scale(sizer)
-        may_cut_inexactly = not may_cut and main is not None and sizer.can_cut("fit")
-        if may_cut_inexactly and not self._fits(NO_SAVINGS, scaled.choices):
-            found = self._cheapest_recomputation(self._with_smallest_micro_batches(whole))
-            if found is not None:
-                return self._proposal_of(found, may_cut=True)
+        if scaled.obstacle is not None or not self._fits(NO_SAVINGS, scaled.choices):
+            last_resort = self._last_resort(whole)
+            if last_resort is not None:
+                return last_resort
         return replace(scaled, savings=SavingsPlan(obstacle=self._obstacle(smallest)))
+
+    def _last_resort(self, whole: Choices) -> Proposal | None:
+        """Return the smallest micro-batches with savings, for a run that "scale" cannot fit, or None if they fail too.
+
+        Where the run may use the whole GPU, it is enough that its tensors fit. The allowances beside them are cautious,
+        and the run itself will show what the GPU can take.
+        """
+        can_cut = "fit" in whole and self._sizer.can_cut("fit")
+        smallest = self._with_smallest_micro_batches(whole) if can_cut else whole
+        if (found := self._cheapest_recomputation(smallest)) is not None:
+            return self._proposal_of(found, may_cut=can_cut)
+        if not self._may_use_whole_gpu:
+            return None
+        for others in self._alternatives(smallest):
+            search = self._search(others, smallest)
+            lowest = None if search is None else search.lowest(partial(self._evaluate_blocks, others, smallest))
+            if lowest is None:
+                continue
+            savings = _with_blocks(others, lowest)
+            estimate = self._evaluate(savings, smallest).estimate
+            if estimate.peak_bytes <= estimate.budget_bytes:
+                return Proposal(smallest, savings=SavingsPlan(savings))
+        return None
 
     # Estimates.
 
@@ -215,22 +240,24 @@ class ExactSearch:
             return words.NOT_INSPECTED
         return None if search.selector.names else words.NO_BLOCKS
 
+    def _alternatives(self, choices: Choices) -> list[Savings]:
+        """Return the savings beside which blocks may be checkpointed, with those first that promise the lower cost."""
+        free = self._free_savings
+        if self._head is None:
+            return [free]
+        search = self._search(free, choices)
+        head_share = 0.0 if search is None else search.share_of(self._head)
+        chunked = replace(free, chunked_head=self._head, recomputed_share=head_share)
+        # Where neither is likely to fit, the chunked loss comes closer.
+        return sorted([chunked, free], key=partial(self._likely_cost, choices))
+
     def _cheapest_recomputation(self, choices: Choices) -> _Found | None:
         """Return the savings that repeat the fewest FLOPs and fit at these sizes, or None if none do."""
-        free = self._free_savings
-        alternatives = [free]
-        if self._head is not None:
-            search = self._search(free, choices)
-            head_share = 0.0 if search is None else search.share_of(self._head)
-            alternatives.append(replace(free, chunked_head=self._head, recomputed_share=head_share))
-            alternatives.sort(key=partial(self._likely_cost, choices))
-
-        for others in alternatives:
+        for others in self._alternatives(choices):
             selection = self._cheapest_blocks(others, choices)
             if selection is None:
                 continue
-            share = others.recomputed_share + selection.recomputed_share
-            savings = replace(others, blocks=selection.blocks, recomputed_share=share)
+            savings = _with_blocks(others, selection)
             with_gradients = replace(savings, clears_gradients=False)
             if savings.clears_gradients and self._fits(with_gradients, choices):
                 savings = with_gradients
@@ -276,3 +303,8 @@ class ExactSearch:
             more = replace(others, blocks=selection.blocks, recomputed_share=other_share + selection.recomputed_share)
             reserves.append(Reserve(more, start.peak_bytes - selection.peak_bytes))
         return tuple(reserves)
+
+
+def _with_blocks(others: Savings, selection: Selection) -> Savings:
+    share = others.recomputed_share + selection.recomputed_share
+    return replace(others, blocks=selection.blocks, recomputed_share=share)

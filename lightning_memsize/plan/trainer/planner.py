@@ -156,7 +156,7 @@ class Planner:
         if self._savings_in_effect is not None:
             return replace(scale(sizer.with_savings(self._savings_in_effect.savings)), savings=self._savings_in_effect)
         if options.keeps_results:
-            return ExactSearch(sizer, scale, options.max_batch_size).run()
+            return ExactSearch(sizer, scale, options.max_batch_size, may_use_whole_gpu=self._may_use_whole_gpu).run()
         return scale(sizer)
 
     def _propose_sizes(self, sizer: Sizer, *, may_grow: bool) -> Proposal:

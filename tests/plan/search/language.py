@@ -6,10 +6,9 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_memsize import chunk_loss
+from lightning_memsize import checkpoint_blocks, chunk_loss
 from tests.null_gpu.one_rank import OneRank
 
 VOCABULARY = 32768
@@ -31,6 +30,8 @@ class Language(pl.LightningModule):
         self.blocks, self.advice = nn.ModuleList(Block(width) for _ in range(6)), advice
         if "chunk_loss(self.head)" in advice:
             chunk_loss(self.head)
+        for call in re.findall(r"checkpoint_blocks\(.*?\)", advice):
+            eval(call, {"checkpoint_blocks": checkpoint_blocks, "self": self})
 
     def on_train_batch_start(self, batch, batch_idx):
         if "self.zero_grad()" in self.advice:
@@ -39,7 +40,7 @@ class Language(pl.LightningModule):
     def training_step(self, tokens):
         x = self.embedding(tokens)
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if "checkpoint(block" in self.advice else block(x)
+            x = block(x)
         return nn.functional.cross_entropy(self.head(x).view(-1, VOCABULARY), tokens.view(-1))
 
     def validation_step(self, tokens):

@@ -8,9 +8,9 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+import lightning_memsize
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate
 from lightning_memsize.inputs.devices import resolve_target
 from lightning_memsize.inputs.strategies import parallelism_of
@@ -23,10 +23,10 @@ from tests.truth import fit_peak
 
 
 class Stack(pl.LightningModule):
-    def __init__(self, width=32, *, checkpointed=False, fused=None, clears=False, wide=False):
+    def __init__(self, width=32, *, fused=None, clears=False, wide=False):
         super().__init__()
         self.blocks = nn.ModuleList([nn.Linear(width, width)] if wide else [Block(width) for _ in range(4)])
-        self.checkpointed, self.fused, self.clears = checkpointed, fused, clears
+        self.fused, self.clears = fused, clears
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.clears:
@@ -34,7 +34,7 @@ class Stack(pl.LightningModule):
 
     def training_step(self, x, batch_idx):
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
+            x = block(x)
         return x.sum()
 
     def configure_optimizers(self):
@@ -68,7 +68,6 @@ def tight():
         ),
         ("Mixed precision", 'precision="bf16-mixed"', lambda: fit_peak(Stack, BATCH, precision="bf16-mixed")),
         ("Half precision", 'precision="bf16-true"', lambda: fit_peak(Stack, BATCH, precision="bf16-true")),
-        ("Checkpointing", "each Block", lambda: fit_peak(lambda: Stack(checkpointed=True), BATCH)),
     ],
 )
 @pytest.mark.slow
@@ -77,6 +76,23 @@ def test_the_saving_is_real(tight, title, setting, applied):
     assert setting in fixes[title].setting
     assert plan.peak_bytes - fixes[title].peak_bytes == pytest.approx(before - applied(), rel=0.05)
     assert fixes[title].fits == (fixes[title].required_bytes <= plan.budget_bytes)
+
+
+def followed(fix, module):
+    """Return the module after the code of a fix has run, as in its own `__init__`."""
+    exec(fix.setting, {"self": module, "lightning_memsize": lightning_memsize})
+    return module
+
+
+@pytest.mark.parametrize("share", [0.85, 0.6])
+@pytest.mark.slow
+def test_no_more_blocks_are_checkpointed_than_make_the_run_fit(share):
+    with pytest.warns(MemSizeWarning, match="short by"):
+        plan, fixes = advice_for(Stack(), BATCH, budget=int(share * estimate(Stack(), BATCH).required_bytes))
+    fix = fixes["Checkpointing"]
+    one_block_bytes = plan.required_bytes / 4
+    assert fix.fits and fix.required_bytes > plan.budget_bytes - one_block_bytes
+    assert fix.peak_bytes == pytest.approx(fit_peak(lambda: followed(fix, Stack()), BATCH), rel=0.02)
 
 
 def test_fixes_are_ranked_and_only_those_that_apply_are_listed(tight):
@@ -141,16 +157,14 @@ def test_blocks_that_configure_model_builds_are_found():
 
 
 @pytest.mark.slow
-def test_a_transformers_model_is_told_its_own_switch():
+def test_a_transformers_model_is_checkpointed_with_its_kv_cache_on():
     transformers = pytest.importorskip("transformers")
 
     class Language(pl.LightningModule):
-        def __init__(self, checkpointed=False):
+        def __init__(self):
             super().__init__()
-            config = transformers.GPT2Config(vocab_size=32, n_embd=32, n_layer=3, n_head=2, use_cache=False)
+            config = transformers.GPT2Config(vocab_size=32, n_embd=32, n_layer=3, n_head=2)
             self.model = transformers.GPT2LMHeadModel(config)
-            if checkpointed:
-                self.model.gradient_checkpointing_enable()
 
         def training_step(self, ids, batch_idx):
             return self.model(ids, labels=ids).loss
@@ -160,10 +174,10 @@ def test_a_transformers_model_is_told_its_own_switch():
 
     module, ids = Language(), torch.ones(8, 32, dtype=torch.long)
     plan, fixes = advice_for(module, ids, advice=True)
-    assert fixes["Checkpointing"].setting == "self.model.gradient_checkpointing_enable()"
-    saving = fit_peak(Language, ids) - fit_peak(lambda: Language(True), ids)
+    saving = fit_peak(Language, ids) - fit_peak(lambda: followed(fixes["Checkpointing"], Language()), ids)
+    assert saving > plan.peak_bytes / 2
     assert plan.peak_bytes - fixes["Checkpointing"].peak_bytes == pytest.approx(saving, rel=0.02)
-    assert not module.model.is_gradient_checkpointing
+    assert not any("forward" in vars(part) for part in module.modules())
 
 
 @pytest.mark.slow

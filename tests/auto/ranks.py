@@ -1,0 +1,44 @@
+"""One of two real ranks on a CPU. The second has less room than the first."""
+
+import json
+import os
+from pathlib import Path
+
+import torch.distributed as dist
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+from tests.auto.models import Classifier, Contrastive, Residual, auto_with, fit, savings_of
+from tests.auto.test_live import failing
+
+
+class Sharded(Classifier):
+    def configure_model(self):
+        if self.device_mesh is not None:
+            for module in [*(part for part in self.modules() if isinstance(part, Residual)), self.net]:
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+def state_of(module):
+    whole = {name: getattr(value, "full_tensor", value.clone)() for name, value in module.state_dict().items()}
+    return {name: value.tolist() for name, value in whole.items()}
+
+
+def compared(make, callback, strategy):
+    (plain, _, _), (module, _, warned) = (fit(make, *each, strategy=strategy(), devices=2) for each in ((), [callback]))
+    is_same = state_of(module) == state_of(plain)
+    return {"is_same": is_same, "warned": warned, "blocks": savings_of(callback)["checkpointed_blocks"]}
+
+
+if __name__ == "__main__":
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    share = (1.5, 0.7)[rank]
+    scenarios = {
+        "ddp": (Contrastive, auto_with(share, Contrastive), lambda: "ddp"),
+        "one rank runs out": (failing("backward", rank), auto_with(1.5, Classifier), lambda: "ddp"),
+        "fsdp2": (Sharded, auto_with(share, Classifier), lambda: ModelParallelStrategy(2, 1)),
+    }
+    results = {name: compared(*arguments) for name, arguments in scenarios.items()}
+    Path(f"rank-{rank}.json").write_text(json.dumps(results))
+    dist.barrier()
+    dist.destroy_process_group()
