@@ -216,6 +216,9 @@ class _Replay:
             self._save_value(argument, _DEEPEST, self._saved)
 
     def _save_module(self, module: nn.Module) -> None:
+        # FSDP changes a unit's state between forward and backward, and must find it so.
+        if is_a(module, *_FSDP_UNIT_CLASSES):
+            return
         attributes = vars(module)
         for entries in (attributes, *tensor_dicts_of(module)):
             self._saved.append((entries, dict(entries)))
@@ -224,9 +227,7 @@ class _Replay:
             for name in attributes.keys() - MODULE_INTERNALS:
                 self._save_value(attributes[name], _DEEPEST, self._saved_in_objects)
         for child in module.children():
-            # FSDP changes a unit's state between forward and backward, and must find it so.
-            if not is_a(child, *_FSDP_UNIT_CLASSES):
-                self._save_module(child)
+            self._save_module(child)
 
     def _save_value(self, value: Any, depth_left: int, saved: list[tuple[_Container, _Container]]) -> None:
         if type(value) in PLAIN or depth_left == 0 or id(value) in self._seen_ids:

@@ -140,6 +140,7 @@ def test_two_real_ranks_take_the_same_changes_and_keep_their_results(tmp_path):
     for name in ("ddp", "fsdp2"):
         assert first[name] == second[name] == {"is_same": True, "warned": [], "blocks": first[name]["blocks"]}
         assert first[name]["blocks"]
+    assert first["fsdp1 is the same"] and second["fsdp1 is the same"]
     quiet, failed = first["one rank runs out"], second["one rank runs out"]
     assert quiet == {"is_same": True, "warned": [], "blocks": []}
     assert failed["is_same"] and "with more checkpointing" in failed["warned"][0]

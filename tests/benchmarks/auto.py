@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.auto [NAME ...]
 
-What it recomputes is counted by torch's own FLOP counter, and held against every subset of the model's blocks.
+What it recomputes is counted with torch's own formulas for FLOPs, and held against every subset of the model's blocks.
 """
 
 import itertools
@@ -10,13 +10,14 @@ import logging
 import sys
 import warnings
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import lightning.pytorch as pl
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, checkpoint_blocks, chunk_loss
 from tests.benchmarks.accuracy import table
@@ -35,6 +36,12 @@ class Run(NamedTuple):
     peak_bytes: int
     limit_bytes: float
     """The highest allocated peak that the card has room for, with the plan's allowances."""
+
+
+class Subset(NamedTuple):
+    extra_flops: float
+    indices: tuple
+    peak_bytes: int
 
 
 def build(name):
@@ -74,27 +81,45 @@ def run_with_auto(name):
     except (MemoryBudgetError, torch.OutOfMemoryError) as error:
         outcome = type(error).__name__
     estimate = callback.estimate
-    # After a fall-back these are the allowances of micro-batches, which have less fragmentation than checkpointing.
     fixed_bytes = estimate.overhead.get("context", 0)
     limit_bytes = estimate.peak_bytes * (estimate.budget_bytes - fixed_bytes) / (estimate.required_bytes - fixed_bytes)
     return tuple(Run(outcome, callback.state_dict().get("savings", {}), estimate.peak_bytes, limit_bytes))
 
 
+class FlopCounter(TorchDispatchMode):
+    """torch's own counter has hooks on every module's output, and so would materialize a chunked head's logits."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in flop_registry:
+            self.flops += flop_registry[func.overloadpacket](*args, **kwargs or {}, out_val=result)
+        return result
+
+
 class Steps:
-    """A workload in a plain loop on a large card, whose optimizers have their state."""
+    """A workload in a plain loop, with the blocks that one would checkpoint by hand."""
 
     def __init__(self, name):
         self.module = build(name).cuda()
         self.batch = [tensor.cuda() for tensor in WORKLOADS[name].batch()]
         self.optimizers = self.module.configure_optimizers()
-        self.module.plain_step(self.batch, self.optimizers)
+        self.workload = WORKLOADS[name]
+        self.head = self.workload.head and self.module.get_submodule(self.workload.head)
+
+    @cached_property
+    def blocks(self):
+        """Asking for these may regroup the layers, and so rename them."""
+        return [*self.workload.blocks(self.module), *([self.head] if self.head else [])]
 
     def flops(self):
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounter() as counter:
             self.module.plain_step(self.batch, self.optimizers)
-        return counter.get_total_flops()
+        return counter.flops
 
     def peak_bytes(self):
+        self.module.plain_step(self.batch, self.optimizers)  # This gives the optimizers their state.
         torch.cuda.reset_peak_memory_stats()
         self.module.plain_step(self.batch, self.optimizers)
         return torch.cuda.max_memory_allocated()
@@ -123,49 +148,59 @@ def extra_flops_of(name, savings):
     return steps.flops() / plain_flops - 1
 
 
-def subsets_of(name, limits_bytes):
-    """Return the extra FLOPs and the peak with every block, and for each limit the FLOPs of the cheapest subset."""
-    steps, workload = Steps(name), WORKLOADS[name]
-    head = workload.head and steps.module.get_submodule(workload.head)
-    blocks = [*workload.blocks(steps.module), *([head] if head else [])]
+def subsets_of(name):
+    """Return subsets of the blocks, the cheapest first. Where they are too many, return only that of all blocks."""
+    steps = Steps(name)
     plain_flops = steps.flops()
 
-    def measured(subset, measure):
-        with checkpointed(subset, head):
+    def measured(indices, measure):
+        with checkpointed([steps.blocks[index] for index in indices], steps.head):
             return measure()
 
-    every = measured(blocks, steps.flops) / plain_flops - 1, measured(blocks, steps.peak_bytes)
-    if len(blocks) > MOST_BLOCKS_FOR_BRUTE_FORCE:
-        return every, None
-    costs = {block: measured([block], steps.flops) / plain_flops - 1 for block in blocks}
-    subsets = [subset for count in range(len(blocks) + 1) for subset in itertools.combinations(blocks, count)]
-    best = {}
-    for subset in sorted(subsets, key=lambda subset: sum(map(costs.get, subset))):
-        peak_bytes = measured(subset, steps.peak_bytes)
-        for limit_bytes in limits_bytes:
-            if peak_bytes <= limit_bytes:
-                best.setdefault(limit_bytes, sum(map(costs.get, subset)))
-        if len(best) == len(set(limits_bytes)):
-            break
-    return every, [best.get(limit_bytes) for limit_bytes in limits_bytes]
+    every = tuple(range(len(steps.blocks)))
+    if len(every) > MOST_BLOCKS_FOR_BRUTE_FORCE:
+        return [(measured(every, steps.flops) / plain_flops - 1, every, measured(every, steps.peak_bytes))]
+    costs = [measured([index], steps.flops) / plain_flops - 1 for index in every]
+    subsets = [subset for count in range(len(every) + 1) for subset in itertools.combinations(every, count)]
+    return sorted((sum(costs[index] for index in each), each, measured(each, steps.peak_bytes)) for each in subsets)
+
+
+def finishes(name, indices):
+    """Return whether a plain loop gets through four steps on this card, with these blocks checkpointed."""
+    try:
+        steps = Steps(name)
+        with checkpointed([steps.blocks[index] for index in indices], steps.head):
+            for _ in range(4):
+                steps.module.plain_step(steps.batch, steps.optimizers)
+    except torch.OutOfMemoryError:
+        return False
+    return True
 
 
 def lines_of(name, emulator, shares=SHARES):
     from tests.benchmarks import auto  # The emulator's process cannot import functions of __main__.
 
-    mib = emulator.call(auto.needed_mib, name, card="H100")
-    runs = [Run(*emulator.call(auto.run_with_auto, name, card="H100", mib=int(share * mib))) for share in shares]
-    limits_bytes = [run.limit_bytes for run in runs]
-    (every_flops, every_bytes), best = emulator.call(auto.subsets_of, name, limits_bytes, card="H100")
-    for index, (share, run) in enumerate(zip(shares, runs, strict=True)):
-        ours = ""
-        if run.outcome.startswith("same"):
-            ours = f"{emulator.call(auto.extra_flops_of, name, run.savings, card='H100'):.1%}"
-        subset = "too many"
-        if best is not None:
-            subset = "none fits" if best[index] is None else f"{best[index]:.1%}"
-        every = f"{every_flops:.1%}" + ("" if every_bytes <= run.limit_bytes else ", does not fit")
-        line = [name, f"{share:.0%} of {mib / 1024:.1f} GiB", run.outcome, ours, subset, every]
+    needed = emulator.call(auto.needed_mib, name, card="H100")
+    subsets = [Subset(*each) for each in emulator.call(auto.subsets_of, name, card="H100")]
+    for share in shares:
+        mib = int(share * needed)
+        run = Run(*emulator.call(auto.run_with_auto, name, card="H100", mib=mib))
+        keeps_results = run.outcome.startswith("same")
+
+        def fits(subset, run=run, mib=mib, keeps_results=keeps_results):
+            if keeps_results:
+                return subset.peak_bytes <= run.limit_bytes
+            # The plan's allowances are then those of micro-batches, so the subset is tried on the card itself.
+            may_fit = subset.peak_bytes <= mib * MIB
+            return may_fit and emulator.call(auto.finishes, name, subset.indices, card="H100", mib=mib)
+
+        ours = f"{emulator.call(auto.extra_flops_of, name, run.savings, card='H100'):.1%}" if keeps_results else ""
+        best = "too many"
+        if len(subsets) > 1:
+            best = next((f"{subset.extra_flops:.1%}" for subset in subsets if fits(subset)), "none fits")
+        whole = max(subsets, key=lambda subset: len(subset.indices))
+        every = f"{whole.extra_flops:.1%}" + ("" if fits(whole) else ", does not fit")
+        line = [name, f"{share:.0%} of {needed / 1024:.1f} GiB", run.outcome, ours, best, every]
         print(line, file=sys.stderr, flush=True)
         yield line
 

@@ -15,7 +15,7 @@ from lightning_memsize.plan.estimator import Evaluation
 from lightning_memsize.plan.search.batch_size import outside_bytes
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.step_record import StepRecord
-from lightning_memsize.records.trace import Trace
+from lightning_memsize.records.trace import FsdpUnit, Trace
 from lightning_memsize.rehearsal.options import RehearsalOptions
 from lightning_memsize.rehearsal.rehearse import inspect_whole_run
 from lightning_memsize.rehearsal.step_inspector import StepInspector
@@ -37,9 +37,11 @@ class CheckpointingSearch:
     def __init__(self, record: StepRecord, rank_trace: Trace, *, may_communicate: bool) -> None:
         self._record = record
         levels = levels_of(record, rank_trace.events)
-        # A recomputation must not enter one of FSDP's units, which would gather and free its weights once more.
-        units = {name for unit in rank_trace.units or () for name in unit.modules}
-        candidates = candidates_of(record, levels, kept_outside=units, may_communicate=may_communicate)
+        # A recomputation that enters one of FSDP's units gathers its weights once more. That is cheap only for a unit
+        # of vectors, such as FSDP makes of each BatchNorm.
+        units = [unit for unit in rank_trace.units or () if _has_matrix(unit) or not may_communicate]
+        kept_outside = {name for unit in units for name in unit.modules}
+        candidates = candidates_of(record, levels, kept_outside=kept_outside, may_communicate=may_communicate)
         self.selector = Selector(levels, candidates, record.flops)
         self._classes = {candidate.name: candidate.classes for candidate in candidates}
         self._failures_left = _MOST_FAILURES
@@ -139,6 +141,10 @@ class CheckpointingSearch:
             {name for name, classes in self._classes.items() if any(map(classes.issuperset, suspects))}
         )
         return bool(failing)
+
+
+def _has_matrix(unit: FsdpUnit) -> bool:
+    return any(len(shape) > 1 for shape in unit.shapes.values())
 
 
 def _limit_by(selection: Selection, estimate: Estimate) -> float:
