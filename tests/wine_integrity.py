@@ -27,7 +27,9 @@ def label_low(folder, *arguments):
 def refuse_writes(event, arguments):
     count = CHANGED_PATHS.get(event, 0)
     if event == "open" and arguments[2] & WRITING_FLAGS:
-        count = 1
+        # `open` reports its path even if an opener decides which file that is. The opener's own call is reported too.
+        has_opener = sys._getframe(1).f_code.co_name in ("_open_file", "_open_raw_file")
+        count = 0 if has_opener else 1
     for path in arguments[:count]:
         if not isinstance(path, int) and not is_writable(os.fsdecode(path)):
             raise PermissionError(errno.EACCES, "Access is denied", path)

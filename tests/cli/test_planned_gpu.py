@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_memsize.isolation import forking
 from lightning_memsize.units import MIB
 from tests.benchmarks import own_loops
 from tests.cli.scripts import files_written
@@ -35,7 +36,9 @@ torch.set_default_device("cpu")
     assert torch.cuda.device_count.__module__ == "torch.cuda" and not hasattr(torch.cuda.device_count, "__wrapped__")
 
 
-def test_what_the_script_leaves_on_the_card_is_counted_and_its_model_only_once(planned):
+@pytest.mark.parametrize("may_fork", [True, False])
+def test_what_the_script_leaves_on_the_card_is_counted_and_its_model_only_once(planned, monkeypatch, may_fork):
+    monkeypatch.setattr(forking, "IS_SUPPORTED", forking.IS_SUPPORTED and may_fork)
     torch.save({"table": torch.zeros(4 * MIB)}, "table.pt")
     plain = planned(f"model = Model(2**16)\n{FIT}", "--gpu", "L4")
     body = f"model = Model(2**16).cuda()\nkept = torch.load('table.pt', map_location='cuda')\n{FIT}"
@@ -57,6 +60,7 @@ model = Model()
     assert planned(body).fits
 
 
+@pytest.mark.forks
 def test_a_failure_of_ours_is_not_blamed_on_the_script(command, monkeypatch):
     monkeypatch.setattr("lightning_memsize.rehearsal.tracing.device_mode._as_device", {}.__getitem__)
     status, _, err = command("torch.ones(1).cuda()", "--gpu", "L4")

@@ -196,6 +196,7 @@ def test_no_fused_kernel_broadcasts_one_key_head_before_2_14():
 
 
 @pytest.mark.parametrize(("cuda", "backend"), [("12.8", "math"), (None, "flash")])
+@pytest.mark.forks
 def test_a_cuda_build_without_flash_attention_is_believed_and_a_cpu_build_is_not(cuda, backend, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)

@@ -110,9 +110,8 @@ def _has_too_large_a_sample(call: OpCall) -> bool:
         can_index = cudnn_version >= _FIRST_CUDNN_FOR_HUGE_SAMPLES
     if can_index:
         return False
-    if "grad_output" in call.arguments:
-        output = call["grad_output"]
-    else:
+    output = call.arguments.get("grad_output")
+    if output is None:
         output = call_aten("convolution", **call.arguments)
     return bool(max(call["input"].shape[1:].numel(), output.shape[1:].numel()) > _MOST_32_BIT_ELEMENTS)
 
