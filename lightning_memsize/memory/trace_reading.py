@@ -1,6 +1,7 @@
 """Reading steps, peaks and lasting effects from a Trace, whose events are one flat list."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_memsize.records.trace import (
@@ -29,7 +30,8 @@ class LiveBytes:
     Sizes are as requested, before any rounding by an allocator. Freeing a block that was never added changes nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, size_of: Callable[[Block], int] = attrgetter("size_bytes")) -> None:
+        self._size_of = size_of
         self.level_bytes = 0
         self.peak_bytes = 0
         self._alive: set[Block] = set()
@@ -38,12 +40,12 @@ class LiveBytes:
         for event in events:
             if type(event) is Alloc:
                 self._alive.add(event.block)
-                self.level_bytes += event.block.size_bytes
+                self.level_bytes += self._size_of(event.block)
                 if self.level_bytes > self.peak_bytes:
                     self.peak_bytes = self.level_bytes
             elif (type(event) is Free or type(event) is Retire) and event.block in self._alive:
                 self._alive.remove(event.block)
-                self.level_bytes -= event.block.size_bytes
+                self.level_bytes -= self._size_of(event.block)
 
 
 class StepSpan(NamedTuple):

@@ -600,3 +600,8 @@ def test_another_platforms_protection_raises_os_error(tmp_path):
         with pytest.raises(OSError):
             platform.forbid_writes(str(tmp_path))
     assert ctypes.sizeof(windows._ExtendedLimits) == 144  # As in winnt.h, for 64 bits.
+
+
+def test_a_placeholder_is_one_in_a_copy_too():
+    arrived = shipping.loads(shipping.dumps({"steps": (step for step in range(3))}))
+    assert repr(shipping.copy_of(arrived)["steps"]) == "<placeholder for generator>"

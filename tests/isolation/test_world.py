@@ -152,6 +152,7 @@ def test_a_socket_is_never_reached(server):
     traced(lambda module: is_rehearsing() or act(module))
 
 
+@pytest.mark.forks
 def test_a_process_that_the_step_starts_changes_nothing():
     traced(lambda module: subprocess.run([sys.executable, "-c", "open('log', 'a').write('x')"]))
     assert Path("log").read_text() == "xx"

@@ -76,6 +76,7 @@ def test_paged_state_is_named_and_counted_on_the_host():
     assert any("paged out" in note for note in result.notes)
 
 
+@pytest.mark.forks
 def test_a_kernel_in_python_is_traced():
     @torch.library.custom_op("memsize_tests::in_python", mutates_args=())
     def in_python(x: torch.Tensor) -> torch.Tensor:
@@ -118,6 +119,7 @@ def test_a_described_function_is_traced_and_still_runs_for_real():
 
 
 @pytest.mark.parametrize("form", ["function", "packet", "overload"])
+@pytest.mark.forks
 def test_a_described_op_is_traced_wherever_it_is_called(form):
     op = torch.library.custom_op(f"memsize_tests::{form}", extension, mutates_args=(), schema="(Tensor x) -> Tensor")
     packet = getattr(torch.ops.memsize_tests, form)

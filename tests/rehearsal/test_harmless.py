@@ -200,6 +200,7 @@ def private_bytes():
     return memory.rss - memory.shared
 
 
+@pytest.mark.forks
 def test_no_weight_or_dataset_is_copied():
     def step(module, batch):
         loss = squared(module, batch + module.data[3][0])
@@ -258,6 +259,7 @@ def test_other_threads_run_real_tensors_meanwhile():
     assert results == [(False, pytest.approx(1))]
 
 
+@pytest.mark.forks
 def test_an_iterator_is_not_consumed():
     module = Lit(mlp(), lambda module, batch: squared(module, batch) * next(module.schedule))
     module.schedule = (step for step in range(1, 100))
@@ -302,6 +304,7 @@ def test_flags_that_the_step_sets_do_not_last():
     assert not torch.is_anomaly_enabled() and not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.forks
 def test_an_extension_without_shapes_is_partial():
     with torch.library._scoped_library("extension", "FRAGMENT") as library:
         library.define("fused(Tensor x) -> Tensor")

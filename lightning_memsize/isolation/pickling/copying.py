@@ -9,13 +9,14 @@ import torch
 from lightning_memsize._compat.torch_compile import is_compiler
 from lightning_memsize.isolation.pickling.graph import ReduceValue
 from lightning_memsize.isolation.pickling.objects import ObjectPickler
+from lightning_memsize.isolation.pickling.placeholder import Placeholder
 from lightning_memsize.isolation.pickling.tensors import is_wrapper, reduce_tensor, reduce_wrapper
 from lightning_memsize.records.trace import Block
 from lightning_memsize.units import MIB
 
 _LARGEST_COPIED_ARRAY_BYTES = MIB
 # A Block compares by identity, and the hollow storage that it stands for is shared too.
-_SHARED_CLASSES = (type, types.ModuleType, types.CodeType, torch.UntypedStorage, Block)
+_SHARED_CLASSES = (type, types.ModuleType, types.CodeType, torch.UntypedStorage, Placeholder, Block)
 
 
 class Copier(ObjectPickler):

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -53,11 +54,11 @@ def levels_of(record: StepRecord, rank_events: Sequence[Event]) -> np.ndarray:
     """Return the memory that a rank has allocated at each of the ledger's positions.
 
     `rank_events` are those of the finished trace with the strategy applied. What they add counts at the last of the
-    ledger's events before it.
+    ledger's events before it. A workspace counts at the least that its library can do with, as it does in a verdict.
     """
     positions = {id(event): position for position, event in enumerate(record.events)}
     levels: list[int | None] = [None] * (len(record.events) + 1)
-    live = LiveBytes()
+    live = LiveBytes(size_of=attrgetter("least_bytes"))
     position = 0
     for event in rank_events:
         position = positions.get(id(event), position)
