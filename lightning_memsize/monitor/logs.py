@@ -5,13 +5,12 @@ import json
 import os
 import posixpath
 import textwrap
-from contextlib import closing
 from typing import Any
 
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.classes import is_a
+from lightning_memsize.monitor.charts import Charts
 from lightning_memsize.monitor.files import FOLDER, write_files
 from lightning_memsize.monitor.guard import Guard
 from lightning_memsize.monitor.wandb_rows import joining_next_row
@@ -28,11 +27,10 @@ _HEADROOM_KEY = "memsize/headroom_mib"
 _HOST_HEADROOM_KEY = "memsize/host_headroom_mib"
 _MICRO_BATCHES_KEY = "memsize/micro_batches"
 _RECOVERIES_KEY = "memsize/recoveries"
+_CHARTING = "Charting memory in TensorBoard"
 
 # How much worse a size in MiB or a percentage must be to be logged a second time at one step.
 _NOTABLE_CHANGE = 1
-# The phases that get a chart of their own in TensorBoard.
-_CHARTED_PHASES = ("forward", "backward", "optimizer", "validation")
 
 
 class LogWriter:
@@ -50,6 +48,7 @@ class LogWriter:
         self._logged_choice: BatchChoice | None = None
         self._latest_step: int | None = None
         self._logged_at_latest_step: dict[str, float] = {}
+        self._charts = [Charts(logger) for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
 
     def write_window(self, window: Window, step: int, estimate: Estimate | None, error_pct: float | None) -> None:
         """Log a window beside its prediction.
@@ -64,6 +63,8 @@ class LogWriter:
         self._logged_at_latest_step.update(metrics)
         if metrics:
             self._log(metrics, step)
+            for charts in self._charts:
+                self._guard.run(_CHARTING, charts.add, window, step, estimate)
 
     def _is_new_or_worse(self, key: str, value: float) -> bool:
         if key not in self._logged_at_latest_step:
@@ -98,17 +99,20 @@ class LogWriter:
         """Have each logger save what it has buffered."""
         for logger in self._trainer.loggers:
             self._guard.run(f"Logging memory to {type(logger).__name__}", logger.save)
+        self.close()
+
+    def close(self) -> None:
+        """Close the files of TensorBoard's charts."""
+        for charts in self._charts:
+            self._guard.run("Closing TensorBoard's charts of memory", charts.close)
 
     def write_report(self, estimate: Estimate | None, step: int) -> None:
         """Log an estimate's report and picture, unless that estimate was the last one logged."""
         if estimate is None or estimate is self._logged_estimate:
             return
-        is_first_report = self._logged_estimate is None
         self._logged_estimate = estimate
         for logger in self._trainer.loggers:
             name = type(logger).__name__
-            if is_first_report and is_a(logger, "TensorBoardLogger"):
-                self._guard.run(f"Logging the charts' layout to {name}", _write_chart_layout, logger)
             self._guard.run(f"Logging the memory report to {name}", _write_text, logger, estimate, step)
             self._guard.run(f"Logging the memory picture to {name}", _write_picture, logger, estimate, step)
         self._guard.run("Saving the memory plan", _write_plan, self._trainer, estimate)
@@ -172,22 +176,6 @@ def _write_text(logger: Any, estimate: Estimate, step: int) -> None:
     elif hasattr(getattr(logger, "experiment", None), "add_text"):
         # TensorBoard renders Markdown. The report is an indented code block, which no backticks in it can end.
         logger.experiment.add_text(_REPORT_KEY, textwrap.indent(estimate.report(), "    "), step)
-
-
-def _write_chart_layout(logger: Any) -> None:
-    """Define the charts of TensorBoard's tab "Custom Scalars".
-
-    TensorBoard keeps one layout for each run. So this layout goes into a run of its own, and leaves the user's alone.
-    """
-    folder = os.path.join(logger.log_dir, FOLDER)
-    if get_filesystem(folder).exists(folder):
-        return
-    charts = {"All phases, with the budget": ["Multiline", ["memsize/(peak|predicted)_mib/", _BUDGET_KEY]]}
-    for phase in _CHARTED_PHASES:
-        charts[phase] = ["Multiline", [f"memsize/(peak|predicted)_mib/{phase}$"]]
-    writer_class = type(logger.experiment)
-    with closing(writer_class(folder)) as writer:
-        writer.add_custom_scalars({"Memory in MiB: measured and predicted": charts})
 
 
 def _write_picture(logger: Any, estimate: Estimate, step: int) -> None:

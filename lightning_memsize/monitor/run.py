@@ -130,6 +130,7 @@ class Monitor:
 
         is_autotuned = device.type == "cuda" and torch.backends.cudnn.benchmark
         self._peaks = RunPeaks(measured, self._budget, is_autotuned=is_autotuned)
+        self._resources.callback(self._log_writer.close)
         self._process = ProcessMemory(samples=reset_peaks and device.type == "cpu")
         self._resources.callback(self._process.close)
         self._meter = self._meter_for(device, reset_peaks)

@@ -1,5 +1,6 @@
 import csv
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -77,20 +78,33 @@ def test_real_loggers_get_scalars_the_report_and_the_picture(tmp_path):
     assert [row["step"] for row in rows if row["memsize/peak_mib/forward"]] == ["1", "3"]
 
 
-def test_tensorboard_gets_one_chart_with_measured_predicted_and_budget_beside_the_users_layout(tmp_path):
+def test_each_kind_of_line_in_tensorboard_is_a_run_of_its_own_beside_the_users_layout(tmp_path):
     board = TensorBoardLogger(tmp_path)
     board.experiment.add_custom_scalars({"Mine": {"loss": ["Multiline", ["loss"]]}})
-    fit(Net(), batches(2), None, monitor(planned(PLAN)), logger=board, log_every_n_steps=1)
+    estimate, threads = planned(PLAN), threading.active_count()
+    fit(Net(), batches(4), batches(1), monitor(estimate), logger=board, log_every_n_steps=1)
+    assert threading.active_count() <= threads
 
-    def layouts(folder):
-        events = EventAccumulator(str(folder)).Reload().Tensors("custom_scalars__config__")
-        return [Layout.FromString(event.tensor_proto.string_val[0]).category[0] for event in events]
+    main = EventAccumulator(board.log_dir).Reload()
+    lines = {path.name: EventAccumulator(str(path)).Reload() for path in Path(board.log_dir).glob("memsize/*/")}
 
-    (mine,), (ours,) = layouts(board.log_dir), layouts(Path(board.log_dir) / "memsize")
-    keys = EventAccumulator(board.log_dir).Reload().Tags()["scalars"]
-    shown = {key for key in keys if any(re.match(pattern, key) for pattern in ours.chart[0].multiline.tag)}
-    kinds = {f"memsize/{kind}_mib/{phase}" for kind in ("peak", "predicted") for phase in PHASES[:3]}
-    assert (mine.title, shown) == ("Mine", {*kinds, "memsize/budget_mib"})
+    def values(events, tag):
+        return [event.value for event in events.Scalars(tag)]
+
+    peaks_mib = zip(*(values(main, f"memsize/peak_mib/{phase}") for phase in PHASES[:3]), strict=True)
+    assert values(lines["measured"], "memory_GiB/device")[:4] == pytest.approx([max(each) / 1024 for each in peaks_mib])
+    assert set(values(lines["predicted"], "memory_GiB/device")) == {estimate.peak_bytes / 2**30}
+    assert set(values(lines["budget"], "memory_GiB/phase_validation")) == {estimate.budget_bytes / 2**30}
+    assert values(lines["budget"], "memory_GiB/host")[-1] > values(lines["measured"], "memory_GiB/host")[-1] > 0
+
+    def categories(events):
+        (event,) = events.Tensors("custom_scalars__config__")
+        return Layout.FromString(event.tensor_proto.string_val[0]).category
+
+    assert [category.title for category in categories(main)] == ["Mine"]
+    patterns = [tag for each in categories(lines["measured"]) for chart in each.chart for tag in chart.multiline.tag]
+    for tag in lines["measured"].Tags()["scalars"]:
+        assert sum(bool(re.match(pattern, tag)) for pattern in patterns) == 1
 
 
 def test_a_logger_that_refuses_our_keys_is_dropped_alone():

@@ -89,8 +89,8 @@ def stratified_sample(values: Sequence[T], count: int) -> list[T]:
 
 
 def until(deadline: float, values: Iterable[T]) -> Iterator[T]:
-    """Yield values until `time.monotonic()` has passed the deadline. The first is yielded in any case."""
+    """Yield values until `time.monotonic()` has reached the deadline. The first is yielded in any case."""
     for value in values:
         yield value
-        if time.monotonic() > deadline:
+        if time.monotonic() >= deadline:
             return

@@ -53,7 +53,7 @@ def test_the_scan_is_bounded_and_spread_over_the_dataset():
     assert profile.seen == len(Recorded.read) <= 40 and profile.samples == 1000
     assert {index // 100 for index in Recorded.read} == set(range(10))
     assert build_batch(profile.worst(3))[0].shape == (3, 1000, 4)
-    assert profile_of(loader, ScanLimits(seconds=1e-9)).seen == 2
+    assert profile_of(loader, ScanLimits(seconds=0)).seen == 2
 
 
 def test_each_field_is_padded_to_its_own_longest():
