@@ -396,7 +396,7 @@ def save_on_signal(number, ending):
         (signal.SIGTERM, os.kill, SystemExit(143), 143),
         (signal.SIGTERM, kill_group, SystemExit(143), 143),
         (signal.SIGINT, kill_group, SystemExit(130), 130),
-        (signal.SIGUSR1, os.kill, Preempted(), 75),
+        (getattr(signal, "SIGUSR1", None), os.kill, Preempted(), 75),  # Windows has none.
     ],
     ids=["SIGTERM", "SIGTERM to the group", "Ctrl-C", "a handler that raises an Exception"],
 )
