@@ -12,7 +12,8 @@ from lightning_memsize.monitor.window import Window
 from lightning_memsize.result import Estimate
 from lightning_memsize.units import GIB
 
-MEASURED, PREDICTED, BUDGET = "measured", "predicted", "budget"
+# Runs get their colours in the order that they start. In this one, the budget is red beside a single run of the user's.
+MEASURED, BUDGET, PREDICTED = "measured", "budget", "predicted"
 _DEVICE = "memory_GiB/device"
 _ROOM = "memory_GiB/device_room_left"
 _HOST = "memory_GiB/host"
@@ -64,7 +65,7 @@ class Charts:
         points: dict[str, dict[str, int | None]] = {}
         for phase, peak_bytes in window.peaks.items():
             if phase in _CHARTED_PHASES:
-                lines = {MEASURED: peak_bytes, PREDICTED: predictions.get(phase), BUDGET: budget_bytes}
+                lines = {MEASURED: peak_bytes, BUDGET: budget_bytes, PREDICTED: predictions.get(phase)}
                 points[_PHASE.format(phase)] = lines
 
         # A validation between two of training's windows would only put a dip into the lines of the whole run.
@@ -74,7 +75,7 @@ class Charts:
         self._latest_peak_bytes = peak_bytes
 
         predicted_bytes = None if estimate is None else estimate.peak_bytes
-        points[_DEVICE] = {MEASURED: peak_bytes, PREDICTED: predicted_bytes, BUDGET: budget_bytes}
+        points[_DEVICE] = {MEASURED: peak_bytes, BUDGET: budget_bytes, PREDICTED: predicted_bytes}
         if window.headroom_bytes is not None:
             points[_ROOM] = {MEASURED: window.headroom_bytes, BUDGET: 0}
         if window.host_headroom_bytes is not None:
