@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_memsize.safe_loading import allow_safe_loading
+
 if TYPE_CHECKING:
     from lightning_memsize.api import estimate
     from lightning_memsize.callback import MemSizeCallback
@@ -57,3 +59,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+allow_safe_loading()

@@ -212,7 +212,8 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
         if is_supported(device) or self._options.device is not None:
             # Lightning passes the stage as a member of an enum.
-            request = PlanRequest(trainer, getattr(stage, "value", stage), self._options)
+            prints_report = self.verbose and trainer.is_global_zero
+            request = PlanRequest(trainer, getattr(stage, "value", stage), self._options, prints_report)
             self._preflight = Preflight(request, self._monitor, partial(self._act_on, trainer, guard))
         spawn.send_after_run(trainer, self, ("estimate", "measured"), self._home)
 
@@ -244,11 +245,11 @@ class MemSizeCallback(Callback, _StandaloneCallback):
 
         may_print = self.verbose and trainer.is_global_zero
         if may_print and outcome.prints_report and outcome.estimate is not None:
-            layers = int(self._arguments["layers"])
+            details = int(self._arguments["layers"]), self._arguments["formulas"]
             if self._wants_one_line(outcome.estimate):
                 guard.run("Printing the report", printing.show_verdict, outcome.estimate)
             else:
-                guard.run("Printing the report", printing.show, outcome.estimate, layers, self._arguments["formulas"])
+                guard.run("Printing the report", printing.show, outcome.estimate, *details, outcome.printed_lines)
         if outcome.error is not None:
             raise MemoryBudgetError(outcome.error)
         for message in outcome.warnings:

@@ -1,6 +1,7 @@
 """The callback's options, its verdicts, and what it does when it fails itself."""
 
 import copy
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, is_rehearsing
 from lightning_memsize.plan import estimator
+from lightning_memsize.plan.search import assessment
 from lightning_memsize.plan.trainer import preflight, workloads
 from tests.plan.trainer.runs import (
     Net,
@@ -65,6 +67,21 @@ def test_the_estimate_is_printed_once_before_setup_and_matches_the_allocator(pac
     assert "Fits" not in capsys.readouterr().out and not warned
     assert callback.estimate.peak_bytes == pytest.approx(fit_peak(Net, batch_of(32)), rel=0.01)
     assert not callback.estimate.advice and "setup" not in vars(trainer.strategy)
+
+
+@pytest.mark.forks
+def test_the_verdict_is_printed_once_and_before_the_advice_is_worked_out(capsys, monkeypatch):
+    def printed():
+        callback = MemSizeCallback(action="raise", budget="1000B")
+        with pytest.raises(MemoryBudgetError):
+            trainer_with(callback).fit(Net(), DataLoader(dataset(), 32))
+        return capsys.readouterr().out, callback.estimate
+
+    out, estimate = printed()
+    assert estimate.advice and out == estimate.report() + "\n"
+
+    monkeypatch.setattr(assessment, "fixes_for", lambda *args, **kwargs: os._exit(3))
+    assert printed()[0].splitlines()[0] == out.splitlines()[0]
 
 
 def test_warn_says_by_how_much_and_trains(capsys):

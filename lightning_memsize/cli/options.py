@@ -1,6 +1,7 @@
 """The command's options. This file imports neither torch nor Lightning, so that `--help` answers at once."""
 
 import argparse
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class Options:
     snapshot: Path | None
     json: bool
     keep_writes: bool
+    time_limit: float | None
 
 
 def parse(argv: list[str]) -> Options:
@@ -91,6 +93,13 @@ def parser() -> argparse.ArgumentParser:
         "--keep_writes",
         action="store_true",
         help="let the script's set-up really write files (default: its writes are thrown away)",
+    )
+    command.add_argument(
+        "--time-limit",
+        "--time_limit",
+        metavar="SECONDS",
+        type=_seconds,
+        help="stop planning after this long, and show what is known; the script's set-up does not count",
     )
     command.add_argument("-m", dest="module", action="store_true", help="the script is a module, as with python -m")
     _add_what_to_plan_for(command)
@@ -148,6 +157,14 @@ def _positive(text: str) -> int:
     if number == 0:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return number
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        seconds = float(text.strip().removesuffix("s"))
+        if seconds > 0:
+            return seconds
+    raise argparse.ArgumentTypeError(f"needs a number of seconds above 0, such as 60, and got {text!r}")
 
 
 def _budget(text: str) -> Budget:

@@ -1,6 +1,6 @@
 """From a workload for each device to the printed plan and the exit status.
 
-`row_of` runs in the script's sealed process, and the other functions in the command's own.
+`rows_of` runs in the script's sealed process, and `show_plan` in the command's own.
 """
 
 import importlib.util
@@ -9,20 +9,27 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.text import Text
+
 from lightning_memsize.cli.options import CommandError, Options
 from lightning_memsize.cli.terminal import DOES_NOT_FIT, ERROR, FITS
 from lightning_memsize.inputs.arguments import parse_precision
 from lightning_memsize.inputs.devices import check_device
 from lightning_memsize.inputs.strategies import parallelism_of
+from lightning_memsize.isolation.channel import in_users_process
+from lightning_memsize.isolation.time_limit import TimeLimit, is_out_of_time
 from lightning_memsize.memory.analysis.snapshot import Snapshot, save_snapshot
-from lightning_memsize.plan.estimator import evaluate
-from lightning_memsize.plan.search.assessment import AdviceMode, assess
+from lightning_memsize.plan.estimator import Evaluation, evaluate
+from lightning_memsize.plan.search.assessment import AdviceMode, Assessment, assess_without_advice, with_advice
 from lightning_memsize.plan.search.limits import limits_of
 from lightning_memsize.plan.search.worst_batch import with_rivals_ranked, with_tails
 from lightning_memsize.plan.trainer.later_test import with_later_test
 from lightning_memsize.plan.workload import Workload
 from lightning_memsize.records.figures import Limits
-from lightning_memsize.report.gpu_table import show_comparison
+from lightning_memsize.report.early import EarlyReport
+from lightning_memsize.report.gpu_table import show_comparison, show_verdict_before_comparison
+from lightning_memsize.report.lines import print_lines
+from lightning_memsize.report.messages import CUT_SHORT
 from lightning_memsize.report.printing import show
 from lightning_memsize.report.progress import progress
 from lightning_memsize.result import Estimate
@@ -35,6 +42,8 @@ class Row(NamedTuple):
     limits: Limits | None
     """The largest batch and the other limits. They are searched for only if the table is to be shown."""
     snapshot: Snapshot | None = None
+    printed_lines: int = 0
+    """How many lines of its report have been printed already."""
 
 
 def check_options(options: Options) -> None:
@@ -52,23 +61,60 @@ def check_options(options: Options) -> None:
         raise CommandError("--plot needs matplotlib, from the plot extra: pip install 'lightning-memsize[plot]'")
 
 
-def row_of(workload: Workload, options: Options) -> Row:
-    """Make the estimate for the workload's device, with the advice and the limits that the options ask for."""
-    device_name = workload.job.target.name
-    with progress(f"Tracing a step for {device_name}"):
+def rows_of(workloads: list[Workload], options: Options) -> list[Row]:
+    """Make the estimate for each workload's device, with the advice and the limits that the options ask for.
+
+    Every verdict is found, and printed, before any of the slower parts.
+    """
+    with TimeLimit(options.time_limit).running():
+        verdicts = [_verdict_of(workload, options) for workload in workloads]
+        return [_row_of(verdict, options) for verdict in verdicts]
+
+
+class _Verdict(NamedTuple):
+    """One device's estimate, before its advice and its limits."""
+
+    workload: Workload
+    """The workload with its worst batches."""
+    baseline: Evaluation
+    """The estimate of that workload, from which the searches for limits start."""
+    assessment: Assessment
+
+
+def _verdict_of(workload: Workload, options: Options) -> _Verdict:
+    with progress(f"Tracing a step for {workload.job.target.name}"):
         workload = with_tails(with_rivals_ranked(workload))
         job = workload.job
         if options.batch_size is not None:
             job = workload.at(options.batch_size)
         result = evaluate(job, replace(workload.options, wants_snapshot=options.snapshot is not None))
-        assessed = with_later_test(assess(result, workload, _when_to_advise(options)), workload.scan)
-        estimate = assessed.estimate
+        assessment = assess_without_advice(result, workload)
+    if options.table and not options.json:
+        in_users_process(show_verdict_before_comparison, assessment.shown.with_final_verdict().estimate)
+    return _Verdict(workload, result, assessment)
+
+
+def _row_of(verdict: _Verdict, options: Options) -> Row:
+    workload, baseline, assessment = verdict
+    device_name = workload.job.target.name
+    early = EarlyReport()
+    prints_early = not (options.table or options.json)
+    with progress(f"Looking for what would save memory on {device_name}"):
+        advised = with_advice(assessment, workload, _when_to_advise(options), early if prints_early else None)
+        advised = with_later_test(advised, workload.scan)
     if not options.table:
-        return Row(estimate, None, assessed.snapshot)
-    if estimate.fits is None:
-        return Row(estimate, Limits(), assessed.snapshot)
-    with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
-        return Row(estimate, limits_of(workload, result), assessed.snapshot)
+        return Row(advised.estimate, None, advised.snapshot, early.line_count)
+
+    limits = Limits()
+    if advised.estimate.fits is not None:
+        with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
+            limits = limits_of(workload, baseline)
+        if is_out_of_time():
+            # A search that was cut short has found a size that fits, but not the largest.
+            limits = Limits()
+            if CUT_SHORT not in advised.estimate.notes:
+                advised = advised.with_notes(CUT_SHORT)
+    return Row(advised.estimate, limits, advised.snapshot)
 
 
 def _when_to_advise(options: Options) -> AdviceMode:
@@ -87,7 +133,7 @@ def show_plan(rows: list[Row], options: Options) -> int:
     if limits:
         _print_table(estimates, limits, options)
     else:
-        _print_report(estimates[0], options)
+        _print_report(rows[0], options)
     _save_files(rows, options)
     return _exit_status(estimates)
 
@@ -97,14 +143,15 @@ def _print_table(estimates: list[Estimate], limits: list[Limits], options: Optio
         pairs = zip(estimates, limits, strict=True)
         print(json.dumps([estimate.to_dict() | asdict(device_limits) for estimate, device_limits in pairs]))
     else:
+        print_lines([Text()])  # This parts the table from the verdicts above it.
         show_comparison(estimates, limits, options.layers, options.formulas)
 
 
-def _print_report(estimate: Estimate, options: Options) -> None:
+def _print_report(row: Row, options: Options) -> None:
     if options.json:
-        print(json.dumps(estimate.to_dict()))
+        print(json.dumps(row.estimate.to_dict()))
     else:
-        show(estimate, options.layers, options.formulas)
+        show(row.estimate, options.layers, options.formulas, row.printed_lines)
 
 
 def _save_files(rows: list[Row], options: Options) -> None:

@@ -11,6 +11,11 @@ from lightning_memsize.report.wording import VERDICT_STYLES, VERDICTS, heading_s
 from lightning_memsize.units import format_bytes
 
 
+def show_verdict_before_comparison(estimate: Figures) -> None:
+    """Print one device's verdict. The table follows once the limits of all devices have been searched for."""
+    print_lines(summary.verdict_with_grounds(estimate))
+
+
 def show_comparison(
     estimates: Sequence[Figures], limits: Sequence[Limits], layers: int = 0, formulas: bool = False
 ) -> None:

@@ -15,6 +15,7 @@ from lightning_memsize.units import format_bytes
 
 ONE_BATCH = "This is for the first batch. A later one that is larger is checked before it runs."
 CUT_SHORT = "Planning reached its time_limit, so other batch sizes and changes may not have been tried."
+COMPILING_LEFT_OUT = "torch.compile is slow to estimate, and is tried only with advice=True or --advice."
 # What can limit the batch size, other than the device's memory.
 _CEILINGS = {
     "max_batch_size": "max_batch_size",

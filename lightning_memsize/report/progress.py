@@ -8,6 +8,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+# The spinners of the blocks that are running, each with the process that owns it. A fork inherits its parent's.
+_displays: dict[Any, int] = {}
 
 
 @contextmanager
@@ -37,15 +41,30 @@ def progress(activity: str, *, after_seconds: float = 0.0) -> Iterator[None]:
     owner_pid = os.getpid()
     timer = threading.Timer(after_seconds, display.start)
     timer.start()
+    _displays[display] = owner_pid
     try:
         yield
     finally:
+        del _displays[display]
         # A forked child that goes on with the user's script also leaves this block, but the spinner is its parent's.
         if os.getpid() == owner_pid:
             timer.cancel()
             timer.join()
             if display.live.is_started:
                 display.stop()
+
+
+@contextmanager
+def progress_paused() -> Iterator[None]:
+    """Take this process's spinners off the terminal, so that lines can be printed where they were."""
+    shown = [display for display, pid in list(_displays.items()) if pid == os.getpid() and display.live.is_started]
+    for display in shown:
+        display.stop()
+    try:
+        yield
+    finally:
+        for display in shown:
+            display.start()
 
 
 def while_planning() -> AbstractContextManager[None]:

@@ -24,16 +24,21 @@ _SHORT_VERDICTS = {True: "fits", False: "too big", None: "unknown"}
 
 def heading(estimate: Figures) -> list[Text]:
     """Return the verdict with its grounds, and the settings that the estimate is for."""
+    subject = heading_subject(is_partial=estimate.method == "partial")
+    return [
+        *verdict_with_grounds(estimate),
+        *(paragraph(estimate.main_cause, style="bold") if estimate.main_cause else []),
+        *paragraph(f"{subject} per device for {run_settings(estimate)}."),
+    ]
+
+
+def verdict_with_grounds(estimate: Figures) -> list[Text]:
+    """Return the first sentence of the report."""
     verdict = verdict_of(estimate)
     grounds = needs_and_has(estimate)
     if verdict is None and estimate.missing:
         grounds = f"{estimate.missing[0]}. It {grounds}"
-    subject = heading_subject(is_partial=estimate.method == "partial")
-    return [
-        *paragraph(f"{VERDICTS[verdict].capitalize()}: {grounds}.", style=f"bold {VERDICT_STYLES[verdict]}"),
-        *(paragraph(estimate.main_cause, style="bold") if estimate.main_cause else []),
-        *paragraph(f"{subject} per device for {run_settings(estimate)}."),
-    ]
+    return paragraph(f"{VERDICTS[verdict].capitalize()}: {grounds}.", style=f"bold {VERDICT_STYLES[verdict]}")
 
 
 def verdict_line(estimate: Figures) -> Text:

@@ -1,7 +1,9 @@
 """The command in this process. test_process.py has what only a real process shows."""
 
 import json
+import os
 import pickle
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -10,7 +12,10 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
-from lightning_memsize.cli import main
+from lightning_memsize.cli import main, plan
+from lightning_memsize.isolation.state import flags
+from lightning_memsize.plan.search import assessment
+from lightning_memsize.records.figures import Limits
 from tests.cli.scripts import files_written, write_script
 from tests.truth import fit_peak
 
@@ -294,6 +299,34 @@ def test_advice_is_free_unless_needed_or_asked_for(planned):
     assert planned(body, "--gpu", "L4", "--advice").advice
 
 
+@pytest.mark.forks
+def test_the_verdict_is_printed_before_the_advice_is_worked_out(command, planned, monkeypatch):
+    body = "pl.Trainer().fit(Model(2**16), loader(1024))"
+    options = ("--gpu", "L4", "--budget", "1GiB")
+    assert command(body, *options)[1] == planned(body, *options).report() + "\n"
+
+    monkeypatch.setattr(assessment, "fixes_for", lambda *args, **kwargs: os._exit(3))
+    assert command(body, *options)[1].startswith("Does not fit: needs")
+
+
+@pytest.mark.forks
+def test_every_verdict_is_printed_before_any_limit_and_a_limit_that_was_cut_short_is_unknown(command, monkeypatch):
+    def out_of_time(*args):
+        flags.deadline = 0
+        return Limits(largest_batch_size=9)
+
+    body = "pl.Trainer().fit(Model(), loader())"
+    monkeypatch.setattr(plan, "limits_of", out_of_time)
+    status, out, _ = command(body, "--gpu", "L4,T4", "--time-limit", "600s")
+    assert (status, re.findall(r"^Fits: .* on (\w+)", out.partition("\n\n")[0], re.MULTILINE)) == (0, ["L4", "T4"])
+    assert " 9 " not in out and "Planning reached its time_limit" in out
+
+
+def test_a_time_limit_that_is_reached_at_once_gives_no_verdict(command):
+    status, out, _ = command("pl.Trainer().fit(Model(), loader())", "--gpu", "L4", "--time-limit", "1e-9")
+    assert (status, out.startswith("Cannot tell"), "time_limit" in out) == (2, True, True)
+
+
 @pytest.mark.slow
 def test_real_report_with_advice_fits_one_screen(command):
     body = "pl.Trainer(accelerator='gpu', devices=2).fit(Model(2**20), loader(1024), loader())"
@@ -356,6 +389,7 @@ def test_no_script(capfd, name, message):
         ([], "name the training script"),
         (["--budget", "24", "a.py"], '"24GiB"'),
         (["--devices", "0", "a.py"], "1 or more"),
+        (["--time-limit", "5m", "a.py"], "a number of seconds"),
         (["--layers", "a.py"], "whole number"),
     ],
 )

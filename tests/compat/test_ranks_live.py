@@ -1,5 +1,6 @@
 """Each test fails when a private name in _compat/ranks_live.py stops meaning what we rely on."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ def test_collectives_are_counted(one_rank):
     assert ranks_live.collectives_so_far() == count_before + 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, gloo leaves the other rank to its timeout")
 def test_an_abort_gives_the_other_rank_an_error_at_once(monkeypatch):
     """Both ranks live in this process, and only the first is entered in torch's table of groups."""
     store = dist.FileStore("store", -1)

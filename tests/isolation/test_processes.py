@@ -140,7 +140,8 @@ def stall():
 
 
 ACCIDENTS = {
-    "segfault": (segfault, "was ended by SIGSEGV"),
+    # On Windows, ctypes turns the fault into an OSError.
+    "segfault": (segfault, "access violation" if sys.platform == "win32" else "was ended by SIGSEGV"),
     "exit": (partial(os._exit, 3), "exited with status 3"),
     "stall": (stall, "it waited for 2 s"),
 }

@@ -294,6 +294,7 @@ def test_a_layer_is_dropped_and_siblings_do_not_share_one_but_forks_do(redirecte
     redirected(check)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine makes no symbolic links")
 def test_direct_folders_are_written_until_that_ends_and_no_link_leads_out_of_them(redirected, tmp_path):
     cache = tmp_path / "home/.cache/hub"
 
@@ -322,23 +323,26 @@ def test_the_root_as_a_direct_folder_keeps_every_write(redirected, tmp_path):
 
 @both_ways
 def test_devices_are_written_directly(redirected, capfd, dir_fd):
+    has_stdout_device = sys.platform != "win32"
+
     def check(redirection):
-        for device in (os.devnull, "/dev/stdout"):
+        for device in (os.devnull, *["/dev/stdout"] * has_stdout_device):
             write("a", device, "hello")
         assert Path(os.devnull).read_text() == ""
 
     redirected(check, dir_fd=dir_fd)
-    assert capfd.readouterr().out == "hello"
+    assert capfd.readouterr().out == "hello" * has_stdout_device
 
 
 @both_ways
 def test_the_standard_library_is_redirected_where_it_keeps_its_own_functions(redirected, dir_fd):
     def check(redirection):
+        names_before = sorted(os.listdir("a"))
         with tempfile.NamedTemporaryFile(dir="a") as file, tempfile.TemporaryFile(dir="a"):
             assert os.path.exists(file.name)
         with tempfile.TemporaryDirectory(dir="a") as folder:
             Path(folder, "file").touch()
-        assert sorted(os.listdir("a")) == ["a", "b", "c"]
+        assert sorted(os.listdir("a")) == names_before
         with tarfile.open("a.tar.bz2", "w:bz2") as archive:
             archive.add("a")
         shutil.unpack_archive("a.tar.bz2", "unpacked")
@@ -387,6 +391,7 @@ def test_a_very_large_file_is_renamed_and_mapped_but_never_copied(redirected, tm
     assert sum(path.stat().st_size for path in (tmp_path / "scratch").rglob("*") if path.is_file()) < 1000
 
 
+@pytest.mark.forks
 def test_what_the_user_may_not_write_is_refused_as_it_would_be(redirected, monkeypatch):
     access = os.access  # The superuser may write anything, so the refusal is made up.
     monkeypatch.setattr(
@@ -402,6 +407,7 @@ def test_what_the_user_may_not_write_is_refused_as_it_would_be(redirected, monke
     redirected(check)
 
 
+@pytest.mark.forks
 def test_the_c_functions_of_windows_are_replaced(redirected, monkeypatch):
     class WindowsApi:
         CopyFile2 = print

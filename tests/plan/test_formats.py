@@ -4,14 +4,18 @@ import copy
 import dataclasses
 import io
 import json
+import os
 import pickle
 import pickletools
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import lightning_memsize
 from lightning_memsize import GPU, Estimate, MemSizeCallback
 from tests.plan.trainer.runs import Net, dataset, scaler, trainer_with
 
@@ -156,3 +160,23 @@ def test_a_callback_among_the_hyperparameters_comes_back_from_a_checkpoint():
     trainer.save_checkpoint("run.ckpt")
     opened = torch.load("run.ckpt", weights_only=False)["hyper_parameters"]["callback"]
     assert (opened.estimate, opened.state_dict()) == (callback.estimate, callback.state_dict())
+
+
+LOAD_SAFELY = """
+import {first}
+import {second}
+callback, estimate = torch.load("saved.pt", weights_only=True)
+print(type(callback).__name__, callback.estimate == estimate, estimate.device)
+"""
+
+
+@pytest.mark.parametrize("order", [("lightning_memsize", "torch"), ("torch", "lightning_memsize")])
+def test_a_checkpoint_with_the_callback_loads_with_weights_only_once_the_package_is_imported(order):
+    card = GPU("Mine", memory="8GiB", capability=(8, 6))
+    callback = MemSizeCallback(device=card, budget="90%", example_batch=torch.ones(2))
+    callback.estimate = lightning_memsize.estimate(torch.nn.Linear(2, 2), (1, 2), device=card)
+    torch.save([callback, callback.estimate], "saved.pt")
+    code = LOAD_SAFELY.format(first=order[0], second=order[1])
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
+    assert printed.split() == ["MemSizeCallback", "True", "Mine"]

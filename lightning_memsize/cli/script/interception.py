@@ -20,7 +20,7 @@ from lightning_memsize._compat.lightning_script import (
 from lightning_memsize._compat.patching import patch
 from lightning_memsize.callback import MemSizeCallback
 from lightning_memsize.cli.options import CommandError, Options
-from lightning_memsize.cli.plan import Row, row_of
+from lightning_memsize.cli.plan import Row, rows_of
 from lightning_memsize.cli.script import execution
 from lightning_memsize.cli.script.arguments import ArgumentWatch
 from lightning_memsize.cli.script.environment import set_environment
@@ -196,7 +196,7 @@ class Interception:
                 workloads = build_workloads()
                 if is_for_first_device_only:
                     workloads = workloads[:1]
-                rows = [row_of(workload, self._options) for workload in workloads]
+                rows = rows_of(workloads, self._options)
         finally:
             # A fork that goes on with the script passes through here.
             self._is_planning = False

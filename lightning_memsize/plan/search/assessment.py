@@ -1,19 +1,21 @@
 """This module is the last step of every estimate that a user gets, from the callback, `estimate()` or the command."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.scan_order import FIRST_ITEMS
 from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.changes import with_expandable_segments
-from lightning_memsize.plan.search.fixes import fixes_for
+from lightning_memsize.plan.search.fixes import Fixes, fixes_for
 from lightning_memsize.plan.workload import Workload, workload_of_job
 from lightning_memsize.records.figures import LARGER_BATCH
 from lightning_memsize.records.job import Job
 from lightning_memsize.records.notes import LatePeak, describe
 from lightning_memsize.report import messages
+from lightning_memsize.report.early import EarlyReport
 from lightning_memsize.report.sentences import as_advice, nothing_fits
 from lightning_memsize.report.wording import has_plenty_of_room
 from lightning_memsize.result import Estimate
@@ -27,11 +29,29 @@ _NOTABLE_FRAGMENTATION_SHARE = 0.1
 _FIELDS_OF_THE_TENSORS = ("peak_bytes", "phases", "breakdown", "layers", "largest_tensors", "timeline", "formulas")
 
 
-def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode) -> Evaluation:
+def assess(
+    evaluation: Evaluation, workload: Workload | None, advice: AdviceMode, early: EarlyReport | None = None
+) -> Evaluation:
     """Add what takes further estimates: the first batch beside the worst, fragmentation, and the advice.
 
-    The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch.
+    The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch. If
+    there is to be advice, the `early` report is shown the verdict first, and the advice as it is found.
     """
+    before_advice = assess_without_advice(evaluation, workload)
+    return with_advice(before_advice, workload, advice, early)
+
+
+class Assessment(NamedTuple):
+    """An evaluation whose verdict is settled, and which has no advice yet."""
+
+    shown: Evaluation
+    """What the user gets."""
+    worst: Evaluation
+    """The same with the tensors of the largest batch that could come, from which the advice starts."""
+
+
+def assess_without_advice(evaluation: Evaluation, workload: Workload | None) -> Assessment:
+    """Do the part of `assess` on which the verdict and the figures depend."""
     batch_source = None if workload is None or evaluation.failed else workload.main
     is_summed = batch_source is not None and any(profile.likely for profile in batch_source.profiles)
     if batch_source is not None and not batch_source.varies:
@@ -39,14 +59,21 @@ def assess(evaluation: Evaluation, workload: Workload | None, advice: AdviceMode
     elif batch_source is not None and not is_summed:
         evaluation = _compared_with_first_batch(evaluation, batch_source)
     evaluation = _with_note_on_fragmentation(evaluation)
+    if batch_source is not None and is_summed:
+        return Assessment(_with_likely_peak(evaluation, batch_source), evaluation)
+    return Assessment(evaluation, evaluation)
 
+
+def with_advice(
+    assessment: Assessment, workload: Workload | None, advice: AdviceMode, early: EarlyReport | None = None
+) -> Evaluation:
+    """Do the rest of `assess`."""
+    evaluation = assessment.shown
     is_short = evaluation.estimate.fits is False
     if advice == "always" or (advice == "if_short" and is_short):
-        evaluation = _with_advice(evaluation, workload, may_compile=advice == "always")
-
-    if batch_source is not None and is_summed:
-        evaluation = _with_likely_peak(evaluation, batch_source)
-
+        for evaluation in _with_more_and_more_advice(assessment, workload, may_compile=advice == "always"):
+            if early is not None:
+                early.show(evaluation.with_final_verdict().estimate)
     if is_out_of_time() and evaluation.cause is None:
         evaluation = evaluation.with_notes(messages.CUT_SHORT)
     return evaluation.with_final_verdict()
@@ -140,22 +167,34 @@ def _is_limited_by_fragmentation(estimate: Estimate) -> bool:
     return fragmentation_bytes > max(notable_bytes, spare_bytes)
 
 
-def _with_advice(evaluation: Evaluation, workload: Workload | None, *, may_compile: bool) -> Evaluation:
-    """Add the fixes, and a note if none is enough. An error in the search costs only the advice."""
-    job = evaluation.job
+def _with_more_and_more_advice(
+    assessment: Assessment, workload: Workload | None, *, may_compile: bool
+) -> Iterator[Evaluation]:
+    """Yield the evaluation as it is, and then with the fixes as they are found. An error costs only further advice."""
+    shown, worst = assessment
+    advised = shown
+    yield advised
     try:
         if workload is None:
-            workload = workload_of_job(job, evaluation.options, evaluation.estimate.batch_size)
-        fixes = fixes_for(evaluation, workload, may_compile=may_compile)
+            workload = workload_of_job(worst.job, worst.options, worst.estimate.batch_size)
+        for fixes in fixes_for(worst, workload, may_compile=may_compile):
+            advised = _with_fixes(shown, fixes)
+            yield advised
     except Exception as error:
-        return _with_last_note(evaluation, f"There is no advice, after {describe(error)}.")
+        further = " further" if advised.fixes else ""
+        yield _with_last_note(advised, f"There is no{further} advice, after {describe(error)}.")
 
-    advice = tuple(as_advice(fix, job.framework) for fix in fixes.tried)
+
+def _with_fixes(evaluation: Evaluation, fixes: Fixes) -> Evaluation:
+    framework = evaluation.job.framework
+    advice = tuple(as_advice(fix, framework) for fix in fixes.tried)
     advised = replace(evaluation, estimate=replace(evaluation.estimate, advice=advice), fixes=fixes.tried)
+    if fixes.leaves_out_compiling:
+        advised = _with_last_note(advised, messages.COMPILING_LEFT_OUT)
     # A search that ran out of time has not shown that nothing fits.
     if fixes.nothing_fits is None or is_out_of_time():
         return advised
-    return advised.with_notes(nothing_fits(fixes.nothing_fits, job.framework))
+    return advised.with_notes(nothing_fits(fixes.nothing_fits, framework))
 
 
 def _with_last_note(evaluation: Evaluation, note: str) -> Evaluation:

@@ -4,7 +4,7 @@ A fix is one change or a set of them, with the figures of a new estimate that ha
 So each saving comes from an estimate, and never from a formula.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations
@@ -45,27 +45,40 @@ class Fixes(NamedTuple):
     """What the adviser has found."""
 
     tried: tuple[TriedFix, ...] = ()
-    """The single changes that save memory, the largest saving first. If none is enough, a set that is comes first."""
+    """The single changes that save memory, the largest saving first. If none is enough, a set that is comes first.
+
+    Compiling comes last, since it is the slowest to estimate.
+    """
     nothing_fits: NothingFits | None = None
     """Where the run would fit, if no set of changes is enough on this device."""
+    leaves_out_compiling: bool = False
+    """Compiling might save memory, and has not been tried."""
 
 
-def fixes_for(evaluation: Evaluation, workload: Workload, *, may_compile: bool) -> Fixes:
-    """Return the fixes for a run. A partial estimate gets none.
+def fixes_for(evaluation: Evaluation, workload: Workload, *, may_compile: bool) -> Iterator[Fixes]:
+    """Yield the fixes for a run as they are found, each time with all earlier ones. A partial estimate gets none.
 
     `workload` has the data for other batch sizes. Following `torch.compile` takes long, so without `may_compile` no
     estimate does so, and compiling is not among the fixes.
     """
     if evaluation.cause is not None:
-        return Fixes()
+        return
     adviser = _Adviser(evaluation, workload, may_compile=may_compile)
-    single_fixes = adviser.single_fixes()
-    if evaluation.estimate.fits or any(fix.estimate.fits for fix in single_fixes):
-        return Fixes(single_fixes)
-    combined_fix = adviser.combined_fix()
-    if combined_fix is None:
-        return Fixes(single_fixes, adviser.other_hardware())
-    return Fixes((combined_fix, *single_fixes))
+
+    def is_enough(fixes: tuple[TriedFix, ...]) -> bool:
+        return bool(evaluation.estimate.fits) or any(fix.estimate.fits for fix in fixes)
+
+    tried = adviser.single_fixes()
+    if not is_enough(tried) and (combined_fix := adviser.combined_fix()) is not None:
+        tried = (combined_fix, *tried)
+    yield Fixes(tried)
+
+    compiling_change = adviser.compiling_change()
+    if may_compile and compiling_change is not None:
+        tried += adviser.saving_fixes([compiling_change])
+        yield Fixes(tried)
+    nothing_fits = None if is_enough(tried) else adviser.other_hardware()
+    yield Fixes(tried, nothing_fits, leaves_out_compiling=compiling_change is not None and not may_compile)
 
 
 class _BatchSizes(NamedTuple):
@@ -109,7 +122,6 @@ class _Adviser:
     def __init__(self, baseline: Evaluation, workload: Workload, *, may_compile: bool) -> None:
         self._baseline = baseline
         """The evaluation of the run without any change."""
-        self._may_compile = may_compile
         self._options = baseline.options
         if not may_compile:
             self._options = replace(baseline.options, follows_compile="never")
@@ -140,7 +152,15 @@ class _Adviser:
 
     def single_fixes(self) -> tuple[TriedFix, ...]:
         """Return the changes that save memory on their own, the largest saving first."""
-        fixes = [self._as_fix(self._with_least_checkpointing((change,))) for change in self._single_changes()]
+        return self.saving_fixes(self._single_changes())
+
+    def compiling_change(self) -> Change | None:
+        """Return the change that compiles the model, if that is worth an estimate."""
+        return compiling(self._baseline, self._structure)
+
+    def saving_fixes(self, changes: list[Change]) -> tuple[TriedFix, ...]:
+        """Estimate each of these changes alone, and return those that save memory, the largest saving first."""
+        fixes = [self._as_fix(self._with_least_checkpointing((change,))) for change in changes]
         threshold_bytes = self._baseline.estimate.required_bytes * (1 - _NOTABLE_SHARE)
         traced_fixes = [fix for fix in fixes if fix.estimate.method == "traced"]
         saving_fixes = [fix for fix in traced_fixes if fix.estimate.required_bytes < threshold_bytes]
@@ -156,10 +176,6 @@ class _Adviser:
                 changes.append(self._change_to(batch, batch.sizes[-2]))  # This is the next smaller size.
             else:
                 changes.append(self._largest_fitting(batch, (), start=batch.sizes[-1]))
-        if self._may_compile:
-            compile_change = compiling(self._baseline, self._structure)
-            if compile_change is not None:
-                changes.append(compile_change)
         return changes
 
     def _could_lower_the_peak(self, kind: FixKind) -> bool:

@@ -34,6 +34,8 @@ class Outcome:
     """The new estimate, or None if the last one stands."""
     prints_report: bool = False
     """Whether the estimate is worth printing, because no better one will follow or its verdict is already clear."""
+    printed_lines: int = 0
+    """How many lines of that report have been printed already."""
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     """The message of a MemoryBudgetError that ends the run."""
@@ -104,6 +106,7 @@ class Announcer:
         outcome = Outcome(
             result.estimate,
             prints_report=(is_final or is_short) and not self._has_warned_of_estimate,
+            printed_lines=plan.printed_lines,
             error=self._error(result, proposal, votes, other_shortfall, circumstances),
             may_peak_later=_may_peak_later(result),
         )

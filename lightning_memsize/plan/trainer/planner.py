@@ -24,6 +24,7 @@ from lightning_memsize.records.savings import NO_SAVINGS_PLAN, Savings, SavingsP
 from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from lightning_memsize.rehearsal.rehearse import preload
 from lightning_memsize.report import savings as words
+from lightning_memsize.report.early import EarlyReport
 
 
 class Planner:
@@ -105,19 +106,25 @@ class Planner:
         loader_counts = {role: len(loaders.each) for role, loaders in sizer.workload.loaders.items()}
         return Draft(self.estimate(), self._proposal, sizer.loader_sizes, loader_counts)
 
-    def plan(self, loader_sizes: Choices, savings: SavingsPlan, advice: AdviceMode) -> Plan:
-        """Return the plan of the run with its loaders at these sizes, and with these savings. Call `draft` first."""
+    def plan(self, loader_sizes: Choices, savings: SavingsPlan, advice: AdviceMode, *, may_print: bool) -> Plan:
+        """Return the plan of the run with its loaders at these sizes, and with these savings. Call `draft` first.
+
+        With `may_print`, a verdict that is followed by advice is printed at once.
+        """
         self._sizer = sizer = self._sizer.with_savings(savings.savings)
         choices = self._choices_at(loader_sizes, savings.savings)
         evaluation = sizer.evaluate_at(choices)
         steps = self._step_plans(choices)
         awaited_roles = self._awaited_roles(evaluation)
-        assessed = assess(evaluation, sizer.workload, advice)
+        early = EarlyReport()
+        is_worth_printing = evaluation.estimate.fits is False or sizer.stage not in awaited_roles
+        assessed = assess(evaluation, sizer.workload, advice, early if may_print and is_worth_printing else None)
         # A test that scales is cut like any other run, and a rank that gives no advice has nothing to add.
         if not self._request.options.scales and advice != "never":
             assessed = with_later_test(assessed, self._request.options.scan)
         result = assessed.with_notes(*self._notes_on(savings)).without_job()
-        return Plan(result, choices, steps, awaited_roles, sizer.shapes_vary and not evaluation.failed, savings)
+        shapes_vary = sizer.shapes_vary and not evaluation.failed
+        return Plan(result, choices, steps, awaited_roles, shapes_vary, savings, early.line_count)
 
     def _notes_on(self, plan: SavingsPlan) -> list[str]:
         if plan.savings:

@@ -71,3 +71,5 @@ class Plan:
     shapes_vary: bool = False
     """Whether the shapes of samples differ, so that the estimate is for the worst batch."""
     savings: SavingsPlan = NO_SAVINGS_PLAN
+    printed_lines: int = 0
+    """How many lines of the report were printed while the advice was being worked out."""

@@ -282,7 +282,7 @@ class Preflight:
                 if planner is None:
                     plan = Plan(draft.result, loader_sizes, savings=savings)
                 else:
-                    plan = self._plan_at(planner, loader_sizes, savings)
+                    plan = self._plan_at(planner, loader_sizes, savings, is_before_run=is_before_run)
             except Exception as error:
                 plan = Plan(self._estimate_after(error), loader_sizes, savings=savings)
             return _Decision(plan, proposal, votes)
@@ -379,9 +379,14 @@ class Preflight:
         if self._reader is not None:
             self._reader = replace(self._reader, scaling=self._scaling)
 
-    def _plan_at(self, planner: Sealed[Planner], loader_sizes: Choices, savings: SavingsPlan) -> Plan:
+    def _plan_at(
+        self, planner: Sealed[Planner], loader_sizes: Choices, savings: SavingsPlan, *, is_before_run: bool
+    ) -> Plan:
         """Return the planner's plan at these sizes. With no time left for planning, no role is awaited."""
-        plan = planner.call(Planner.plan, loader_sizes, savings, self._announcer.advice_wanted(self._circumstances))
+        advice = self._announcer.advice_wanted(self._circumstances)
+        # Whether a plan that is made during the run gets printed is known only once it is complete.
+        may_print = self._request.prints_report and is_before_run
+        plan = planner.call(Planner.plan, loader_sizes, savings, advice, may_print=may_print)
         if is_out_of_time():
             plan = replace(plan, awaited_roles=frozenset())
         # The other ranks may have resized a role of which this rank's planner knows no size.

@@ -52,6 +52,8 @@ class PlanRequest:
     stage: str
     """The name of that call, which is also the role of its main loop."""
     options: PlanOptions
+    prints_report: bool = False
+    """Whether this process prints the report."""
 
     @cached_property
     def _time_limit(self) -> TimeLimit:
