@@ -35,6 +35,7 @@ class Effect(Enum):
     LABELS = "thread", "global module and optimizer hooks, backward's entry and saved_tensors_hooks report to us"
     NO_ACCELERATOR = "thread", "the GPU has no stream to capture or wait for, so that asking starts no context"
     MPS_AUTOCAST = "thread", "autocast for MPS is that of the device that is rehearsed"
+    RANDOM_STATE = "thread", "a copy of the CPU's random state counts towards a CPU's memory"
     HIDDEN_MODE = "thread", "has_torch_function overlooks our function mode, and higher-order ops our dispatch key"
     HOLLOW_WRAPPERS = "thread", "a new tensor subclass is on the CPU, like the hollow tensors in it"
     LIBRARIES = (

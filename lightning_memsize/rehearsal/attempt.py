@@ -5,7 +5,8 @@ this file, since all that lies beyond belongs to whoever asked for the estimate.
 """
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -170,11 +171,21 @@ def faked_device(context: TraceContext, device_mode: DeviceMode, autocast: CudaA
         if context.target.gpu and autocast:
             stack.enter_context(fake_cuda(context.target.gpu, context.device.index, context.ledger, autocast))
             stack.enter_context(fake_streams(context))
-        if context.target.kind != "cpu":
+        if context.target.kind == "cpu":
+            stack.enter_context(patch(Effect.RANDOM_STATE, torch, "get_rng_state", _counted_random_state))
+        else:
             stack.enter_context(mps_autocast_as("cuda" if context.target.gpu else "cpu"))
         stack.enter_context(device_mode.hollow_wrappers())
         stack.enter_context(adapted_libraries(context))
         yield
+
+
+def _counted_random_state(get_rng_state: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Return the random state, of which checkpointing keeps one for each block. No op makes it, so none is recorded."""
+    state = get_rng_state()
+    hollow_twin = torch.empty(state.shape, dtype=state.dtype)
+    weakref.finalize(state, ignore, hollow_twin)
+    return state
 
 
 # The result.
