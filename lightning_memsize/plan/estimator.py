@@ -85,6 +85,8 @@ class Evaluation(ExplainedEstimate):
     """The job as it was estimated, which `evaluate` may have changed from the one that it was given."""
     options: RehearsalOptions = DEFAULT_OPTIONS
     """The options to estimate a changed job with, so that the two estimates can be compared."""
+    trace: Trace | None = None
+    """The rehearsal behind the estimate. It is None for a compiled step, whose estimate may rest on two."""
 
     def without_job(self) -> ExplainedEstimate:
         """Return the part that can leave a sealed process."""
@@ -113,6 +115,14 @@ def evaluate(job: Job, options: RehearsalOptions = DEFAULT_OPTIONS) -> Evaluatio
     if trace.is_compiled and not eager.failed:
         return _with_compiling_followed(eager, trace, options)
     return eager
+
+
+def with_allocator_config(evaluation: Evaluation, config: str) -> Evaluation:
+    """Estimate the same job under other settings of the allocator, which take no new rehearsal."""
+    job = replace(evaluation.job, target=replace(evaluation.job.target, allocator_config=config))
+    if evaluation.trace is None:
+        return evaluate(job, evaluation.options)
+    return summarise(job, evaluation.trace, evaluation.options)
 
 
 def _trace_of_worst_rank(job: Job, options: RehearsalOptions) -> Trace:
@@ -158,7 +168,7 @@ def _with_compiling_followed(eager: Evaluation, eager_trace: Trace, options: Reh
         return summarise(job, replace(eager_trace, notes=[*eager_trace.notes, left_out]), options)
     compiled = summarise(job, compiled_trace, replace(options, follows_compile="always"))
     # A compiled graph does not say which layer a buffer belongs to.
-    return replace(compiled, estimate=replace(compiled.estimate, layers=eager.estimate.layers))
+    return replace(compiled, estimate=replace(compiled.estimate, layers=eager.estimate.layers), trace=None)
 
 
 def _could_compiling_make_it_fit(eager: Estimate) -> bool:
@@ -201,6 +211,7 @@ def summarise(job: Job, single_trace: Trace, options: RehearsalOptions = DEFAULT
         snapshot=predicted_snapshot(trace) if options.wants_snapshot else None,
         job=job,
         options=replace(options, wants_snapshot=False),
+        trace=None if single_trace.is_compiled else single_trace,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.inputs.data.scan_order import FIRST_ITEMS
 from lightning_memsize.isolation.time_limit import is_out_of_time
-from lightning_memsize.plan.estimator import Evaluation, evaluate
+from lightning_memsize.plan.estimator import Evaluation, evaluate, with_allocator_config
 from lightning_memsize.plan.search.changes import with_expandable_segments
 from lightning_memsize.plan.search.fixes import Fixes, fixes_for
 from lightning_memsize.plan.workload import Workload, workload_of_job
@@ -151,7 +151,7 @@ def _with_note_on_fragmentation(evaluation: Evaluation) -> Evaluation:
     target = with_expandable_segments(job.target)
     if evaluation.cause is not None or target is None or not _is_limited_by_fragmentation(estimate):
         return evaluation
-    expandable = evaluate(replace(job, target=target), evaluation.options).estimate
+    expandable = with_allocator_config(evaluation, target.allocator_config).estimate
     if not expandable.fits or expandable.required_bytes >= estimate.required_bytes:
         return evaluation
     return _with_last_note(evaluation, messages.fragmentation(estimate, expandable, target.allocator_config))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from lightning_memsize.inputs.data.loaders import BatchSource
 from lightning_memsize.memory.recomputation.selection import Selection
-from lightning_memsize.plan.estimator import Evaluation, evaluate
+from lightning_memsize.plan.estimator import Evaluation, evaluate, with_allocator_config
 from lightning_memsize.plan.search.batch_size import peaks_in, search
 from lightning_memsize.plan.search.changes import (
     Change,
@@ -130,6 +130,8 @@ class _Adviser:
         self._batch_sizes = self._batches_to_lower()
         self._evaluations: dict[frozenset[Setting], Evaluation] = {frozenset(): baseline}
         """Every evaluation so far, by the settings of its changes."""
+        self._rehearsed = dict(self._evaluations)
+        """Those that took a rehearsal, by their settings other than the allocator's."""
         self._checkpointing_searches: dict[frozenset[Setting], CheckpointingSearch | None] = {}
         """The search for blocks to checkpoint beside each set of other changes, once it has been needed."""
         most_saving = self._most_saving_checkpointing(())
@@ -380,7 +382,14 @@ class _Adviser:
     def _evaluate(self, changes: _ChangeSet) -> Evaluation:
         settings = _settings_of(changes)
         if settings not in self._evaluations:
-            self._evaluations[settings] = evaluate(self._job_with(changes), self._options)
+            job = self._job_with(changes)
+            rehearsed_settings = frozenset(setting for setting in settings if setting.kind != "allocator")
+            if rehearsed_settings in self._rehearsed:
+                rehearsed = replace(self._rehearsed[rehearsed_settings], options=self._options)
+                evaluation = with_allocator_config(rehearsed, job.target.allocator_config)
+            else:
+                evaluation = self._rehearsed[rehearsed_settings] = evaluate(job, self._options)
+            self._evaluations[settings] = evaluation
         return self._evaluations[settings]
 
     def _fits(self, changes: _ChangeSet) -> bool:
