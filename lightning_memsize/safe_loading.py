@@ -11,31 +11,33 @@ from typing import Any
 
 _PACKAGE = "lightning_memsize"
 _MODULES_BY_CLASS = {"MemSizeCallback": "callback", "Estimate": "result", "GPU": "gpus"}
+# Each of these has a function `add_safe_globals`. darts goes by a list of its own, and not by torch's.
+_MODULES_WITH_LISTS = ("torch.serialization", "darts.utils.serialization")
 
 
 def allow_safe_loading() -> None:
-    """Tell torch of our classes now, or else as soon as it is imported."""
+    """Put our classes on each list of safe ones: now, or else as soon as its module is imported."""
     watcher = _ImportWatcher()
-    watcher.tell_torch_if_loaded()
-    if not watcher.has_told_torch:
-        sys.meta_path.insert(0, watcher)
+    watcher.add_to_loaded_lists()
+    sys.meta_path.insert(0, watcher)
 
 
 class _ImportWatcher:
-    """A finder of modules that finds none. It is asked at each import, and so notices when torch is there."""
+    """A finder of modules that finds none. It is asked at each import, and so notices when a list is there."""
 
-    has_told_torch = False
+    def __init__(self) -> None:
+        self._awaited_modules = set(_MODULES_WITH_LISTS)
 
     def find_spec(self, *arguments: Any, **keywords: Any) -> None:
-        if not self.has_told_torch:
-            self.tell_torch_if_loaded()
+        self.add_to_loaded_lists()
 
-    def tell_torch_if_loaded(self) -> None:
-        add_safe_globals = getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None)
-        if add_safe_globals is not None:
-            self.has_told_torch = True
-            paths = {name: f"{_PACKAGE}.{module}.{name}" for name, module in _MODULES_BY_CLASS.items()}
-            add_safe_globals([(type(name, (_StandIn,), {}), path) for name, path in paths.items()])
+    def add_to_loaded_lists(self) -> None:
+        for module_name in tuple(self._awaited_modules):
+            add_safe_globals = getattr(sys.modules.get(module_name), "add_safe_globals", None)
+            if add_safe_globals is not None:
+                self._awaited_modules.discard(module_name)
+                paths = {name: f"{_PACKAGE}.{module}.{name}" for name, module in _MODULES_BY_CLASS.items()}
+                add_safe_globals([(type(name, (_StandIn,), {}), path) for name, path in paths.items()])
 
 
 class _StandIn:

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 
+import lightning.pytorch as pl
 import torch
 import transformers
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -14,11 +16,14 @@ from torch import nn
 
 from lightning_memsize import MemSizeCallback, estimate
 from tests.benchmarks.monitoring import Clock
-from tests.benchmarks.speed import alone, quiet
+from tests.benchmarks.speed import Chosen, Sized, StopOnceChosen, alone, quiet
 from tests.monitor.runs import Net, batches, trainer_with
 from tests.null_gpu.server import Emulator
+from tests.truth import QUIET
 
 STEPS = 500
+LORA_8B = ("-m", "tests.benchmarks.lora_8b")
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
 
 
 def cpu_seconds():
@@ -113,19 +118,56 @@ def growth():
     yield "5,000 parameter tensors against 500", *alone(tenfold, tensors, 500)
 
 
-def table_seconds(cards):
-    command = [sys.executable, "-m", "lightning_memsize", "--table", "--gpu", cards, "-m", "tests.benchmarks.lora_8b"]
-    start = time.perf_counter()
-    assert "Largest batch" in subprocess.run(command, capture_output=True, text=True).stdout
-    return time.perf_counter() - start
+def command(*arguments):
+    """Return the command's processor time, and the wall time until its first line and until its end."""
+    start, start_cpu = time.perf_counter(), cpu_seconds()
+    with subprocess.Popen([sys.executable, "-m", "lightning_memsize", *arguments], **PIPES) as process:
+        assert "needs" in process.stdout.readline()
+        first_line = time.perf_counter() - start
+        process.stdout.read()
+    return cpu_seconds() - start_cpu, first_line, time.perf_counter() - start
 
 
 def table():
-    yield "the table for three cards, beside the second", table_seconds("L4,A100-40GB,H100"), table_seconds("A100-40GB")
+    three, one = (command("--table", "--gpu", cards, *LORA_8B) for cards in ("L4,A100-40GB,H100", "A100-40GB"))
+    yield "the table for three cards, beside the second, CPU time", three[0], one[0]
+    yield "its first verdict, beside its end", *three[1:]
+
+
+def verdict():
+    for name, script in (("GPT-2", ["examples/gpt2.py"]), ("8B with LoRA", ["--batch-size", "4", *LORA_8B])):
+        _, first_line, end = command("--gpu", "RTX 4060", "--advice", *script)
+        yield f"the verdict with --advice for {name}, beside the end", first_line, end
+
+
+def planning_seconds(name, batch_size, **options):
+    module = Sized(name)
+    module.batch_size = batch_size
+    callback = MemSizeCallback(device="RTX 4060", verbose=False, **options)
+    start = cpu_seconds()
+    with suppress(Chosen):
+        pl.Trainer(callbacks=[callback, StopOnceChosen()], **QUIET).fit(module)
+    return cpu_seconds() - start
+
+
+def against_one_estimate(name, batch_size, options):
+    """One estimate is the planning of the same batch with ample room. The first also pays for the imports."""
+    _, *estimates = (planning_seconds(name, batch_size, budget="1TiB") for _ in range(4))
+    return planning_seconds(name, batch_size, **options), statistics.median(estimates)
+
+
+def searches():
+    for name, batch_size in (("GPT-2 small", 64), ("ResNet-50", 128)):
+        yield f"advice for {name}, CPU time", *alone(against_one_estimate, name, batch_size, {})
+        for action in ("scale", "auto"):
+            yield f'"{action}" for {name}', *alone(against_one_estimate, name, batch_size, {"action": action})
+        yield f'"maximize" for {name}', *alone(against_one_estimate, name, 2, {"action": "maximize"})
+    options = {"budget": "2GiB"}
+    yield "advice for GPT-2 small that takes several changes", *alone(against_one_estimate, "GPT-2 small", 64, options)
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (sweep, hooks, growth, table)}
+    groups = {group.__name__: group for group in (sweep, hooks, growth, table, verdict, searches)}
     for group in sys.argv[1:] or groups:
         for name, seconds, baseline in groups[group]():
             print(f"| {name} | {seconds:.3g} s | {baseline:.3g} s | {seconds / baseline:.2f} |", flush=True)

@@ -350,12 +350,13 @@ def test_the_standard_library_is_redirected_where_it_keeps_its_own_functions(red
         with io.FileIO("raw", "w") as raw, open("raw", "rb") as buffered:
             assert raw.name == "raw"
             assert isinstance(buffered.raw, io.FileIO)
-        with open("c") as real:
-            os.fchmod(real.fileno(), 0o600)
-        assert stat.S_IMODE(os.stat("c").st_mode) == 0o600
+        if os.name == "posix":
+            with open("c") as real:
+                os.fchmod(real.fileno(), 0o600)
+            assert stat.S_IMODE(os.stat("c").st_mode) == 0o600
+            assert os.stat in os.supports_dir_fd
         remove_by_name("c")
         assert not os.path.exists("c")
-        assert os.stat in os.supports_dir_fd
         assert pickle.loads(pickle.dumps(open)) is open
         os.mkdir("code")
         Path("code/generated.py").write_text("VALUE = 3")
@@ -365,6 +366,7 @@ def test_the_standard_library_is_redirected_where_it_keeps_its_own_functions(red
     redirected(check, dir_fd=dir_fd)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, appending is not atomic even without redirection")
 def test_threads_that_append_to_one_real_file_lose_nothing(redirected):
     def check(redirection):
         with ThreadPoolExecutor(8) as pool:
