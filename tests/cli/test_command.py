@@ -323,7 +323,7 @@ def test_every_verdict_is_printed_before_any_limit_and_a_limit_that_was_cut_shor
 
 
 def test_a_time_limit_that_is_reached_at_once_gives_no_verdict(command):
-    status, out, _ = command("pl.Trainer().fit(Model(), loader())", "--gpu", "L4", "--time-limit", "1e-9")
+    status, out, _ = command("pl.Trainer().fit(Model(), loader())", "--gpu", "L4", "--time-limit", "1e-99")
     assert (status, out.startswith("Cannot tell"), "time_limit" in out) == (2, True, True)
 
 

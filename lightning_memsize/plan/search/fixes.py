@@ -33,7 +33,7 @@ from lightning_memsize.records.trace import MAIN_PHASES
 
 # A change that moves the required memory by less than this share counts as neither a saving nor a harm.
 _NOTABLE_SHARE = 0.005
-# Once no change can be taken out of a set that fits, at most this many better sets are tried.
+# Once a set is known to fit, at most this many better sets are tried.
 _MOST_BETTER_SETS = 12
 # These changes lower only one phase, so on their own they save nothing unless the peak is in that phase.
 _ONLY_PHASE_LOWERED: dict[FixKind, str] = {"fused_optimizer": "optimizer", "validation_batch": "validation"}
@@ -100,8 +100,9 @@ class _Adviser:
 
     1. It makes all exact changes at once, which are those that keep the results, as smaller batches do without
        BatchNorm. If that does not fit, it adds the inexact ones.
-    2. It takes out each change that the set fits without.
-    3. It tries a few other sets that would be better, because they are smaller or alter the results less.
+    2. It tries a few sets that would be better, because they are smaller or alter the results less, the best first.
+       It passes over those whose changes save far too little on their own.
+    3. It takes out each change that the set fits without, in case step 2 has given up before it came to the best.
     4. It raises each batch size again as far as the set still fits, and then checkpoints no more blocks than it must.
        Until then, checkpointing stands for the blocks that save most.
 
@@ -110,10 +111,9 @@ class _Adviser:
 
         step  set                               needs  conclusion
         1     batch 1, clearing, checkpointing  6      The set fits, so no lower precision is considered.
-        2     batch 1, checkpointing            7      Clearing the gradients, which saves least, can go.
-        2     batch 1                           12     This is known not to fit, so checkpointing stays.
-        2     checkpointing                     18     So is this, and the smaller batch stays.
-        3     none                                     No set of several changes is better than two exact ones.
+        2     batch 1, checkpointing            7      Of all pairs, these two save most on their own, and they fit.
+        3     batch 1                           12     This is known not to fit, so checkpointing stays.
+        3     checkpointing                     18     So is this, and the smaller batch stays.
         4     batch 4, checkpointing            9.2    The set fits, and at a batch size of 8 it does not.
 
     If step 1 finds nothing that fits, `other_hardware` looks for a larger GPU or more devices.
@@ -191,8 +191,8 @@ class _Adviser:
         candidates = self._sufficient_candidates()
         if candidates is None:
             return None
-        changes = self._without_needless_changes(_all_compatible(candidates))
-        changes = self._best_alternative(changes, candidates)
+        changes = self._best_alternative(_all_compatible(candidates), candidates)
+        changes = self._without_needless_changes(changes)
         changes = self._with_least_checkpointing(self._with_largest_batches(changes))
 
         kinds_in_order = [candidate.setting.kind for candidate in candidates]
@@ -278,13 +278,33 @@ class _Adviser:
         return self._evaluations.get(_settings_of((change,)), self._baseline).estimate.required_bytes
 
     def _is_ruled_out(self, changes: _ChangeSet) -> bool:
-        """Return whether these changes have been too few, be that alone or together with others."""
+        """Return whether these changes have been too few, be that alone or together with others, or are far from it."""
+        if self._saves_far_too_little(changes):
+            return True
         settings = _settings_of(changes)
         for tried_settings, evaluation in self._evaluations.items():
             was_too_large = evaluation.cause is None and not evaluation.estimate.fits
             if was_too_large and settings <= tried_settings:
                 return True
         return False
+
+    def _saves_far_too_little(self, changes: _ChangeSet) -> bool:
+        """Return whether some phase's tensors would exceed the budget even if what each change saves there added up."""
+        baseline = self._baseline.estimate
+        room_bytes = baseline.budget_bytes + baseline.breakdown.get("workspace", 0)
+        for phase, peak_bytes in baseline.phases.items():
+            if peak_bytes - sum(self._most_saved_in(phase, change) for change in changes) > room_bytes:
+                return True
+        return False
+
+    def _most_saved_in(self, phase: str, change: Change) -> int:
+        """Return what a change alone saves in a phase. One that was not tried may save all of it, if it bears on it."""
+        peak_bytes = self._baseline.estimate.phases[phase]
+        alone = self._evaluations.get(_settings_of((change,)))
+        if alone is None or alone.cause is not None:
+            bears_on_it = _ONLY_PHASE_LOWERED.get(change.setting.kind, phase) == phase
+            return peak_bytes if bears_on_it else 0
+        return max(peak_bytes - alone.estimate.phases.get(phase, 0), 0)
 
     # Checkpointing.
 
