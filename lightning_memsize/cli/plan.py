@@ -68,7 +68,8 @@ def rows_of(workloads: list[Workload], options: Options) -> list[Row]:
     """
     with TimeLimit(options.time_limit).running():
         verdicts = [_verdict_of(workload, options) for workload in workloads]
-        return [_row_of(verdict, options) for verdict in verdicts]
+        rows = [_row_of(verdict, options) for verdict in verdicts]
+        return _with_limits(rows, verdicts) if options.table else rows
 
 
 class _Verdict(NamedTuple):
@@ -95,26 +96,31 @@ def _verdict_of(workload: Workload, options: Options) -> _Verdict:
 
 
 def _row_of(verdict: _Verdict, options: Options) -> Row:
-    workload, baseline, assessment = verdict
-    device_name = workload.job.target.name
+    """Return a device's row with its advice, and no limits."""
+    workload = verdict.workload
     early = EarlyReport()
     prints_early = not (options.table or options.json)
-    with progress(f"Looking for what would save memory on {device_name}"):
-        advised = with_advice(assessment, workload, _when_to_advise(options), early if prints_early else None)
+    with progress(f"Looking for what would save memory on {workload.job.target.name}"):
+        advised = with_advice(verdict.assessment, workload, _when_to_advise(options), early if prints_early else None)
         advised = with_later_test(advised, workload.scan)
-    if not options.table:
-        return Row(advised.estimate, None, advised.snapshot, early.line_count)
+    return Row(advised.estimate, None, advised.snapshot, early.line_count)
 
-    limits = Limits()
-    if advised.estimate.fits is not None:
-        with progress(f"Searching for the largest batch, the longest sample and the fewest devices on {device_name}"):
-            limits = limits_of(workload, baseline)
-        if is_out_of_time():
-            # A search that was cut short has found a size that fits, but not the largest.
-            limits = Limits()
-            if CUT_SHORT not in advised.estimate.notes:
-                advised = advised.with_notes(CUT_SHORT)
-    return Row(advised.estimate, limits, advised.snapshot)
+
+def _with_limits(rows: list[Row], verdicts: list[_Verdict]) -> list[Row]:
+    """Return the rows with the limits of each device that has a verdict."""
+    known = [index for index, row in enumerate(rows) if row.estimate.fits is not None]
+    with progress("Searching for the largest batch, the longest sample and the fewest devices"):
+        found = limits_of([(verdicts[index].workload, verdicts[index].baseline) for index in known])
+    if is_out_of_time():
+        # A search that was cut short has found a size that fits, but not the largest.
+        return [_cut_short(row) for row in rows]
+    limits_by_index = dict(zip(known, found, strict=True))
+    return [row._replace(limits=limits_by_index.get(index, Limits())) for index, row in enumerate(rows)]
+
+
+def _cut_short(row: Row) -> Row:
+    notes = tuple(dict.fromkeys([*row.estimate.notes, CUT_SHORT]))
+    return row._replace(estimate=replace(row.estimate, notes=notes), limits=Limits())
 
 
 def _when_to_advise(options: Options) -> AdviceMode:

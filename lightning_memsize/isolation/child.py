@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import selectors
 import signal
 import time
 from collections.abc import Callable
@@ -113,19 +114,30 @@ class Child:
         Raises:
             ChildFailed: If the child has died, has stalled or is out of time.
         """
-        kill_deadline = max(flags.deadline, time.monotonic()) + GRACE_SECONDS
-        while self._failure is None:
-            message = self._next_message()
-            if isinstance(message, Returned | Raised):
-                return return_or_raise(message)
-            if isinstance(message, CallRequest):
-                self.send(pickled_outcome_of(message.function, *message.args))
-            elif self._failure is None and self._is_out_of_time(kill_deadline):
-                self._failure = Failure("out_of_time")
-            # This process may be a child too, whose parent would take all this waiting for a stall.
-            send_to_parent(pickle.dumps(StillWorking()))
-        self._process.kill()
-        raise ChildFailed(self._failure)
+        kill_deadline = kill_deadline_from_now()
+        while (outcome := self.take_message(kill_deadline)) is None:
+            pass
+        return return_or_raise(outcome)
+
+    def take_message(self, kill_deadline: float) -> Returned | Raised | None:
+        """Do one round of `receive`. Return the outcome of the child's work if that has come, and otherwise None."""
+        if self._failure is not None:
+            self._process.kill()
+            raise ChildFailed(self._failure)
+        message = self._next_message()
+        if isinstance(message, Returned | Raised):
+            return message
+        if isinstance(message, CallRequest):
+            self.send(pickled_outcome_of(message.function, *message.args))
+        elif self._failure is None and self._is_out_of_time(kill_deadline):
+            self._failure = Failure("out_of_time")
+        # This process may be a child too, whose parent would take all this waiting for a stall.
+        send_to_parent(pickle.dumps(StillWorking()))
+        return None
+
+    def fileno(self) -> int:
+        """Return the descriptor on which the child's messages come."""
+        return int(self._connection.fileno())
 
     def close(self) -> None:
         """Close the connection, and kill the child with all that it has started."""
@@ -173,6 +185,19 @@ class Child:
             self._cpu_seconds_when_busy = cpu_seconds
             self._idle_seconds = 0.0
         return self._idle_seconds >= self._idle_limit_seconds
+
+
+def kill_deadline_from_now() -> float:
+    """Return the moment at which a child that begins its work now is killed for overrunning."""
+    return max(flags.deadline, time.monotonic()) + GRACE_SECONDS
+
+
+def children_to_attend_to(children: list[Child]) -> list[Child]:
+    """Wait for one poll, and return the forks that have a message. If none has, return the first, to be checked on."""
+    with selectors.DefaultSelector() as selector:
+        for child in children:
+            selector.register(child, selectors.EVENT_READ, child)
+        return [key.data for key, _ in selector.select(_POLL_SECONDS)] or children[:1]
 
 
 def _cpu_seconds_of(pid: int) -> float:

@@ -91,9 +91,14 @@ class Sealed(Generic[T]):
         """Return `method(subject, *args, **kwargs)` from the child, which works to this thread's deadline."""
         if self._child is None:
             return method(self._subject, *args, **kwargs)
+        return self.begin(method, *args, **kwargs).receive()
+
+    def begin(self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs) -> Child:
+        """Start what `call` does, and return the child to receive the result from. There must be a child."""
+        assert self._child is not None
         seconds_left = flags.deadline - time.monotonic()
         self._child.send(pickle.dumps((method, args, kwargs, seconds_left)))
-        return self._child.receive()
+        return self._child
 
     def abandon_when(self, condition: Callable[[], bool]) -> None:
         """Check a condition while waiting for the child, and treat the child as out of time once it is true."""
@@ -157,10 +162,10 @@ def _prepare_for_sealing() -> None:
 def run_sealed(work: Callable[[], R], access: Access = NO_ACCESS) -> R:
     """Return `work()`, from a sealed process that ends with the call. `Sealed` has the details."""
     with Sealed(work, access) as child:
-        return child.call(_call_subject)
+        return child.call(call_subject)
 
 
-def _call_subject(work: Callable[[], R]) -> R:
+def call_subject(work: Callable[[], R]) -> R:
     """Call the subject of `run_sealed`. A lambda would not do, since the function goes to the child by its name."""
     return work()
 

@@ -313,7 +313,7 @@ def test_the_verdict_is_printed_before_the_advice_is_worked_out(command, planned
 def test_every_verdict_is_printed_before_any_limit_and_a_limit_that_was_cut_short_is_unknown(command, monkeypatch):
     def out_of_time(*args):
         flags.deadline = 0
-        return Limits(largest_batch_size=9)
+        return [Limits(largest_batch_size=9)] * 2
 
     body = "pl.Trainer().fit(Model(), loader())"
     monkeypatch.setattr(plan, "limits_of", out_of_time)

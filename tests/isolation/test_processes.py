@@ -30,6 +30,7 @@ from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehe
 from lightning_memsize.isolation import child, forking, landlock, seal
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import run_sealed
+from lightning_memsize.isolation.side_by_side import run_side_by_side
 from tests.plan.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
 from tests.witness import Witness
 
@@ -278,6 +279,20 @@ def test_no_descriptor_and_no_zombie_is_left():
         run_sealed(segfault)
     assert process.num_fds() <= before[0]
     assert set(process.children()) <= before[1]
+
+
+@pytest.mark.forks
+def test_works_run_side_by_side_and_the_first_error_ends_them_all(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    results = run_side_by_side([lambda name=name: (name, os.getpid()) for name in "abc"], 2**40)
+    names, pids = zip(*results, strict=True)
+    assert names == ("a", "b", "c") and len({*pids, os.getpid()}) == 4
+    assert run_side_by_side([os.getpid] * 2, free_bytes=0) == [os.getpid()] * 2
+
+    children_before = psutil.Process().children()
+    with pytest.raises(ZeroDivisionError):
+        run_side_by_side([partial(time.sleep, FOREVER_SECONDS), lambda: 1 / 0], 2**40)
+    assert psutil.Process().children() == children_before
 
 
 def test_two_trainers_plan_at_once_in_two_threads():

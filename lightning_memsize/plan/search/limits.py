@@ -3,13 +3,18 @@
 Each search changes one thing in a baseline evaluation, and leaves all else as it is there.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 from lightning_memsize.gpus import KNOWN_GPUS
 from lightning_memsize.inputs.batches import extent_of
 from lightning_memsize.inputs.data.building import build_batch
 from lightning_memsize.inputs.devices import planned
+from lightning_memsize.inputs.host_memory import host_memory
+from lightning_memsize.isolation.side_by_side import run_side_by_side
 from lightning_memsize.plan.estimator import Evaluation, evaluate
 from lightning_memsize.plan.search.batch_size import largest_batch, search
 from lightning_memsize.plan.search.changes import BFLOAT16_CAPABILITY, sharding
@@ -37,29 +42,58 @@ _SHARDED_CATEGORIES = ("parameters", "gradients", "optimizer_state")
 
 _MOST_GPUS_TRIED = 3
 
+_Found = dict[str, Any]
+"""The fields of `Limits` that one search has found."""
 
-def limits_of(workload: Workload, baseline: Evaluation) -> Limits:
-    """Return the run's limits on the baseline's kind of device. None of them is known if the baseline is partial."""
-    if baseline.cause is not None:
-        return Limits()
-    job = baseline.job
-    structure = structure_of(job, baseline.options)
-    limits = Limits()
 
-    if job.target.gpu is not None:
-        devices = fewest_devices(baseline, structure)
-        if devices is not None:
-            limits = replace(limits, fewest_devices=devices.count)
-            if devices.setting is not None:
-                limits = replace(limits, fewest_devices_with=setting_of(devices.setting, job.framework))
+def limits_of(runs: Sequence[tuple[Workload, Evaluation]]) -> list[Limits]:
+    """Return the limits of one script's run on each kind of device, given its workload and its estimate there.
 
+    No limit is known where that estimate is partial. The searches are independent, and so run side by side.
+    """
+    traced = [index for index, (_, baseline) in enumerate(runs) if baseline.cause is None]
+    if not traced:
+        return [Limits()] * len(runs)
+    _, first = runs[traced[0]]
+    structure = structure_of(first.job, first.options)
+
+    searches: list[tuple[int, Callable[[], _Found]]] = []
+    for index in traced:
+        workload, baseline = runs[index]
+        searches.append((index, partial(_limit_on_devices, baseline, structure)))
+        searches.append((index, partial(_limit_on_samples, baseline, structure)))
+        searches.append((index, partial(_limit_on_batch, workload, baseline)))
+    if first.options.script is None:
+        findings = run_side_by_side([find for _, find in searches], host_memory().available_bytes)
+    else:
+        # A rehearsal of a script's own loop goes back into the script, which only this process can do.
+        findings = [find() for _, find in searches]
+
+    limits = [Limits()] * len(runs)
+    for (index, _), found in zip(searches, findings, strict=True):
+        limits[index] = replace(limits[index], **found)
+    return limits
+
+
+def _limit_on_devices(baseline: Evaluation, structure: Structure) -> _Found:
+    devices = None if baseline.job.target.gpu is None else fewest_devices(baseline, structure)
+    if devices is None:
+        return {}
+    setting = None if devices.setting is None else setting_of(devices.setting, baseline.job.framework)
+    return {"fewest_devices": devices.count, "fewest_devices_with": setting}
+
+
+def _limit_on_samples(baseline: Evaluation, structure: Structure) -> _Found:
     match _largest_extent(baseline, structure):
         case (length,):
-            limits = replace(limits, longest_sequence=length)
+            return {"longest_sequence": length}
         case (height, width):
-            limits = replace(limits, largest_image=(height, width))
+            return {"largest_image": (height, width)}
+    return {}
 
-    return replace(limits, largest_batch_size=_largest_batch_size(workload, baseline))
+
+def _limit_on_batch(workload: Workload, baseline: Evaluation) -> _Found:
+    return {"largest_batch_size": _largest_batch_size(workload, baseline)}
 
 
 def _largest_batch_size(workload: Workload, baseline: Evaluation) -> int | None:

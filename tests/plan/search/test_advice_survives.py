@@ -65,7 +65,7 @@ def test_if_nothing_fits_a_card_and_a_count_are_named_that_do(emulator):
 
 def test_the_longest_sequence_survives_and_one_a_tenth_longer_does_not(emulator):
     known, workload = evaluated(6000, 128, 4, 512)
-    limits = limits_of(workload, known)
+    (limits,) = limits_of([(workload, known)])
     assert (limits.fewest_devices, limits.largest_image) == (1, None)
     lengths = limits.longest_sequence, int(limits.longest_sequence * 1.1)
     peaks = [emulator.call(peak_with, "", 128, 4, length, card="L4", mib=6000) for length in lengths]
