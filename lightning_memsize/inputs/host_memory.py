@@ -163,9 +163,9 @@ def _droppable_cache_bytes(counters: dict[str, int]) -> int:
     return inactive_bytes + max(active_bytes - mapped_bytes, 0)
 
 
-def read_counters(path: Path) -> dict[str, int]:
-    """Return the numbers of a file whose lines read "name 123" or "name: 123 kB"."""
-    pairs = re.findall(r"^(\w+):?\s+(\d+)", _read_text(path), re.MULTILINE)
+def read_counters(path: Path, prefix: str = "") -> dict[str, int]:
+    """Return the numbers of a file whose lines read "name 123" or "name: 123 kB", for the names with this prefix."""
+    pairs = re.findall(rf"\n({prefix}\w+):?\s+(\d+)", "\n" + _read_text(path))
     return {name: int(value) for name, value in pairs}
 
 

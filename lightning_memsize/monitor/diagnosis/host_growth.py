@@ -20,6 +20,7 @@ _READINGS_PER_RUN_SO_FAR = 50
 # They also take at most this share of the time, apart from the first few and from those that find a new high.
 _MOST_TIME_SHARE = 0.02
 _FREE_SECONDS = 0.5
+_LIMITS_VALID_SECONDS = 2.0
 _NEW_HIGH_RATIO = 1.004
 # Growth is carried forward at most so many times as far as it has been seen.
 _MOST_EXTRAPOLATION = 20
@@ -68,6 +69,9 @@ class HostWatch:
         self._first = HostUse(0, 0)
         self._latest = HostUse(0, 0)
         self._highest_bytes = 0
+        self._reachable_bytes = 0
+        """The size to which this rank could grow, as last read from the host."""
+        self._reachable_expiry_time = 0.0
         self._step = 0
         """The number of the main loop's batches so far."""
         self._next_reading_step = 1
@@ -97,7 +101,15 @@ class HostWatch:
         if self._step:
             window.host_bytes = self._latest.total_bytes
             window.host_worker_bytes = self._latest.worker_bytes
-            window.host_headroom_bytes = self._room_bytes()
+            window.host_headroom_bytes = self._recent_room_bytes()
+
+    def _recent_room_bytes(self) -> int:
+        """Return the room, going by the limits as they were a moment ago. Reading those takes dozens of files."""
+        now = time.monotonic()
+        if now >= self._reachable_expiry_time:
+            self._reachable_bytes = self._latest.total_bytes + self._room_bytes()
+            self._reachable_expiry_time = now + _LIMITS_VALID_SECONDS
+        return max(self._reachable_bytes - self._latest.total_bytes, 0)
 
     def _room_bytes(self) -> int:
         """Return how much more the ranks on this machine may take together, under its own limits and Slurm's."""

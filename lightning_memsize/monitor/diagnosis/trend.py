@@ -1,5 +1,6 @@
 """Telling steady growth from noise, in readings of a size that are taken over a run of any length."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -46,10 +47,14 @@ class Trend:
         self._sample: list[_Reading] = []
         self._sample_interval = 1
         """The fewest steps between two readings of the sample."""
+        self._lowest_bytes = math.inf
+        self._highest_bytes = 0
 
     def add(self, step: int, size_bytes: int) -> None:
         reading = _Reading(step, size_bytes)
         self._recent.append(reading)
+        self._lowest_bytes = min(self._lowest_bytes, size_bytes)
+        self._highest_bytes = max(self._highest_bytes, size_bytes)
         if not self._sample or step - self._sample[-1].step >= self._sample_interval:
             self._sample.append(reading)
         if len(self._sample) > _MOST_KEPT_READINGS:
@@ -58,6 +63,8 @@ class Trend:
 
     def rises(self) -> list[Rise]:
         """Return the steady growth of the whole run, of its later half and of the last readings, where there is any."""
+        if self._highest_bytes - self._lowest_bytes < _LEAST_GROWTH_BYTES:
+            return []
         later_half = self._sample[len(self._sample) // 2 :]
         found = map(_steady_rise, (self._sample, later_half, list(self._recent)))
         return [rise for rise in found if rise is not None]

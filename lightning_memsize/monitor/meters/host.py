@@ -13,6 +13,8 @@ import psutil
 from lightning_memsize.inputs.host_memory import read_counters
 from lightning_memsize.units import KIB
 
+_STATUS = Path("/proc/self/status")
+
 
 class HostUse(NamedTuple):
     """One reading of a rank's host memory."""
@@ -45,7 +47,7 @@ def read_host_use() -> HostUse:
 
 
 def _resident_bytes() -> int:
-    counters = read_counters(Path("/proc/self/status"))
+    counters = read_counters(_STATUS, "Rss")
     if "RssAnon" not in counters:
         return int(psutil.Process().memory_info().rss)
     return (counters["RssAnon"] + counters["RssShmem"]) * KIB
@@ -53,7 +55,7 @@ def _resident_bytes() -> int:
 
 def _proportional_bytes(process: int | str) -> int | None:
     """Return a process's memory with each page divided among those that share it, which Linux tells from 5.3."""
-    counters = read_counters(Path(f"/proc/{process}/smaps_rollup"))
+    counters = read_counters(Path(f"/proc/{process}/smaps_rollup"), "Pss_")
     if "Pss_Anon" not in counters:
         return None
     return (counters["Pss_Anon"] + counters["Pss_Shmem"]) * KIB
