@@ -350,13 +350,14 @@ def test_the_standard_library_is_redirected_where_it_keeps_its_own_functions(red
         with io.FileIO("raw", "w") as raw, open("raw", "rb") as buffered:
             assert raw.name == "raw"
             assert isinstance(buffered.raw, io.FileIO)
+        if hasattr(os, "fork"):  # Otherwise this function was pickled, and its globals belong to no module.
+            remove_by_name("a/b")
+            assert not os.path.exists("a/b")
         if os.name == "posix":
             with open("c") as real:
                 os.fchmod(real.fileno(), 0o600)
             assert stat.S_IMODE(os.stat("c").st_mode) == 0o600
             assert os.stat in os.supports_dir_fd
-        remove_by_name("c")
-        assert not os.path.exists("c")
         assert pickle.loads(pickle.dumps(open)) is open
         os.mkdir("code")
         Path("code/generated.py").write_text("VALUE = 3")
