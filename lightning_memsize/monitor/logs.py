@@ -48,7 +48,8 @@ class LogWriter:
         self._logged_choice: BatchChoice | None = None
         self._latest_step: int | None = None
         self._logged_at_latest_step: dict[str, float] = {}
-        self._charts = [Charts(logger) for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+        self._charts: dict[int, Charts] = {}
+        """The charts of each TensorBoardLogger, by its id. The Trainer's loggers can change, as its Tuner's do."""
 
     def write_window(self, window: Window, step: int, estimate: Estimate | None, error_pct: float | None) -> None:
         """Log a window beside its prediction.
@@ -63,7 +64,12 @@ class LogWriter:
         self._logged_at_latest_step.update(metrics)
         if metrics:
             self._log(metrics, step)
-            for charts in self._charts:
+            self._chart(window, step, estimate)
+
+    def _chart(self, window: Window, step: int, estimate: Estimate | None) -> None:
+        for logger in self._trainer.loggers:
+            if is_a(logger, "TensorBoardLogger"):
+                charts = self._charts.setdefault(id(logger), Charts(logger))
                 self._guard.run(_CHARTING, charts.add, window, step, estimate)
 
     def _is_new_or_worse(self, key: str, value: float) -> bool:
@@ -103,7 +109,7 @@ class LogWriter:
 
     def close(self) -> None:
         """Close the files of TensorBoard's charts."""
-        for charts in self._charts:
+        for charts in self._charts.values():
             self._guard.run("Closing TensorBoard's charts of memory", charts.close)
 
     def write_report(self, estimate: Estimate | None, step: int) -> None:
