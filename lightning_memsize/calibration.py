@@ -57,6 +57,12 @@ SMALL_CONTEXT_BYTES = 512 * MIB
 Evidence: 300 to 400 MB (pytorch/pytorch#107667), and 426 MiB on an RTX 6000 Ada. Check: none.
 """
 
+MMAP_THRESHOLD_BYTES = 32 * MIB
+"""glibc maps requests from this size up on their own and gives them straight back. Smaller ones leave holes in its heap.
+
+Evidence: DEFAULT_MMAP_THRESHOLD_MAX in malloc/malloc.c. Check: none.
+"""
+
 HEAP_SLACK = 1.3
 """The holes that freed tensors leave in glibc's heap, as a share of the peak of the tensors that come from the heap.
 

@@ -70,6 +70,7 @@ def test_in_other_precisions(precision):
     assert blocks_of(callback)
 
 
+@pytest.mark.slow
 def test_a_run_that_fits_is_left_alone():
     callback = auto_with(1.05, Classifier)
     assert assert_same_results(Classifier, callback)[1] == []
@@ -139,6 +140,7 @@ class Measures(Counts):
         (LogsAMaximum, False),
     ],
 )
+@pytest.mark.slow
 def test_micro_batches_come_first_where_they_are_exact(make, is_exact):
     callback = auto_with(0.7, make)
     assert assert_same_results(make, callback)[1] == []
@@ -286,6 +288,7 @@ def lowest_budget(make):
 
 
 @pytest.mark.parametrize("name", EFFECTS)
+@pytest.mark.slow
 def test_a_block_with_a_side_effect_is_not_checkpointed(name):
     def make():
         return around(WithEffect(EFFECTS[name]))
@@ -385,6 +388,7 @@ class Looks(pl.Callback):
         self.copied = copy.deepcopy(module.net)
 
 
+@pytest.mark.slow
 def test_between_steps_and_afterwards_the_module_is_as_it_was():
     plain, _, _ = fit(Classifier)
     module, _, _ = fit(Classifier, callback := auto_with(0.6, Classifier), looks := Looks())

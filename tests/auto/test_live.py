@@ -54,6 +54,7 @@ def failing(where, times):
 
 @pytest.mark.parametrize("share", [0.8, 1.2])
 @pytest.mark.parametrize(("where", "times"), [("backward", 1), ("forward", 1), ("backward", 2)])
+@pytest.mark.slow
 def test_running_out_of_memory_takes_more_checkpointing(where, times, share):
     fit(failing(where, 0), planned := auto_with(share, Classifier))
     callback = auto_with(share, Classifier)
@@ -102,6 +103,7 @@ def resumed_from(state, callback):
     return callback.state_dict()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_changes_even_with_more_room():
     module, _, _ = fit(Classifier, first := auto_with(0.6, Classifier))
     module.trainer.save_checkpoint("run.ckpt")
@@ -173,6 +175,7 @@ def test_a_real_shortage_is_survived_whole():
 
 @pytest.mark.cuda(card="L4", mib=3200, count=2)
 @pytest.mark.parametrize("name", ["fsdp", "ddp"])
+@pytest.mark.slow
 def test_a_rank_of_several_fits(name, monkeypatch):
     for wait in ("_WAIT_SECONDS", "_LAST_WAIT_SECONDS"):
         monkeypatch.setattr(window, wait, 0)  # The other rank does not exist.

@@ -300,6 +300,7 @@ def test_advice_is_free_unless_needed_or_asked_for(planned):
 
 
 @pytest.mark.forks
+@pytest.mark.slow
 def test_the_verdict_is_printed_before_the_advice_is_worked_out(command, planned, monkeypatch):
     body = "pl.Trainer().fit(Model(2**16), loader(1024))"
     options = ("--gpu", "L4", "--budget", "1GiB")

@@ -171,6 +171,7 @@ print(type(callback).__name__, callback.estimate == estimate, estimate.device)
 
 
 @pytest.mark.parametrize("order", [("lightning_memsize", "torch"), ("torch", "lightning_memsize")])
+@pytest.mark.slow
 def test_a_checkpoint_with_the_callback_loads_with_weights_only_once_the_package_is_imported(order):
     card = GPU("Mine", memory="8GiB", capability=(8, 6))
     callback = MemSizeCallback(device=card, budget="90%", example_batch=torch.ones(2))

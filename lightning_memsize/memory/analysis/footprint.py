@@ -10,6 +10,7 @@ from lightning_memsize.calibration import (
     HEAP_SLACK,
     LARGE_CONTEXT_BYTES,
     MARGIN,
+    MMAP_THRESHOLD_BYTES,
     NCCL_BYTES,
     NCCL_GROUP_BYTES,
     NCCL_GROWTH_BYTES,
@@ -25,11 +26,8 @@ from lightning_memsize.records.figures import LiveTensor, Moment
 from lightning_memsize.records.schedule import RunSchedule
 from lightning_memsize.records.target import GpuSpec, Target
 from lightning_memsize.records.trace import Alloc, Block, Trace
-from lightning_memsize.units import MIB, format_bytes
+from lightning_memsize.units import format_bytes
 
-# glibc maps requests from this size up on their own and gives them straight back (DEFAULT_MMAP_THRESHOLD_MAX in
-# malloc/malloc.c). Smaller ones leave holes in the heap when they are freed.
-_MMAP_THRESHOLD_BYTES = 32 * MIB
 _UNKNOWN_SCHEDULE = RunSchedule()
 
 
@@ -161,7 +159,7 @@ def _peak_of_freed_heap_blocks(order: AllocationOrder) -> int:
     for change in order.changes:
         if change is not None and change < 0:
             size_bytes = order.blocks[~change].size_bytes
-            if size_bytes < _MMAP_THRESHOLD_BYTES:
+            if size_bytes < MMAP_THRESHOLD_BYTES:
                 sizes[~change] = size_bytes
     return max(order.levels(sizes))
 

@@ -43,6 +43,8 @@ class _RunningBatch:
     recording: Recording | None = None
     census_peaks: dict[str, int] | None = None
     """The highest census at each phase's end, for a batch that was to be recorded but cannot be."""
+    heap_bytes: int = 0
+    """What a recorded batch has allocated from the heap in all."""
     start_cost_seconds: float = 0.0
     """The time that the first census and the start of the recording took."""
     data: Any = None
@@ -175,6 +177,7 @@ class CpuMeter:
                 self._unconfirmed_spikes.clear()
                 # The heap takes some batches to settle, as it does at the start of a run.
                 self._schedule.start_again(running.info.kind)
+                self._spikes.expect_unsettled_heap(running.info.kind, max(peaks.values()) + running.heap_bytes)
             self._report_spikes()
         else:
             self._previous_batch_was_recorded = False
@@ -202,6 +205,7 @@ class CpuMeter:
             peaks = self._approximate_peaks(running)
         else:
             peaks = result.peaks
+            running.heap_bytes = result.heap_bytes
             if self._previous_batch_was_recorded and running.info.kind == "train":
                 self._note_unreachable_growth(running, result, live_values)
         self._previous_batch_was_recorded = result is not None

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize._compat.lightning_run import has_rebuilt_buckets
 from lightning_memsize._compat.torch_profiler import AllocatorEvents
+from lightning_memsize.calibration import MMAP_THRESHOLD_BYTES
 from lightning_memsize.monitor.census import Census, bucket_bytes, ddp_of
 
 # A marker is two blocks of these unusual sizes, which are allocated one after the other and freed in reverse.
@@ -32,6 +33,8 @@ class RecordingResult:
     peaks: dict[str, int]
     net_bytes: int
     """The bytes allocated less the bytes freed. The figure is right only if the batch before was recorded too."""
+    heap_bytes: int
+    """The sum of the allocations that came from the heap, which is the most that they can have made it grow."""
 
 
 class Recording:
@@ -80,7 +83,9 @@ class Recording:
         if self._events.interrupted or events.count(None) != len(self._labels):
             return None
         reported_net_bytes = sum(event for event in events if event is not None)
-        return RecordingResult(self._replay(events), reported_net_bytes - self._unreported_free_bytes(events))
+        net_bytes = reported_net_bytes - self._unreported_free_bytes(events)
+        heap_bytes = sum(event for event in events if event is not None and 0 < event < MMAP_THRESHOLD_BYTES)
+        return RecordingResult(self._replay(events), net_bytes, heap_bytes)
 
     def _on_older_block_freed(self, size_bytes: int, _: Any) -> None:
         self._add_marker(size_bytes)

@@ -37,6 +37,12 @@ class SpikeDetector:
 
     def __init__(self) -> None:
         self._recent: dict[str, deque[_RecentBatch]] = {}
+        self._explained_bytes: dict[str, int] = {}
+        """For each kind of batch, the highest figure that an unsettled heap could give with no spike at all."""
+
+    def expect_unsettled_heap(self, kind: str, highest_figure_bytes: int) -> None:
+        """Take no figure up to this one for a spike. After a lasting rise, the heap goes on growing for a long time."""
+        self._explained_bytes[kind] = highest_figure_bytes
 
     def has_seen(self, kind: str) -> bool:
         """Return whether a batch of this kind has been added."""
@@ -79,6 +85,8 @@ class SpikeDetector:
                 continue
             by_level_bytes = high_bytes - non_tensor_bytes
             by_rise_bytes = start_bytes + high_bytes - start_rss_bytes
-            if by_level_bytes > level_limit_bytes or by_rise_bytes > rise_limit_bytes:
-                spikes[phase] = max(by_level_bytes, by_rise_bytes)
+            figure_bytes = max(by_level_bytes, by_rise_bytes)
+            stands_out = by_level_bytes > level_limit_bytes or by_rise_bytes > rise_limit_bytes
+            if stands_out and figure_bytes > self._explained_bytes.get(kind, 0):
+                spikes[phase] = figure_bytes
         return spikes
