@@ -58,7 +58,7 @@ Evidence: 300 to 400 MB (pytorch/pytorch#107667), and 426 MiB on an RTX 6000 Ada
 """
 
 MMAP_THRESHOLD_BYTES = 32 * MIB
-"""glibc maps requests from this size up on their own and gives them straight back. Smaller ones leave holes in its heap.
+"""glibc maps requests from this size up on their own and gives them straight back. Smaller ones leave holes.
 
 Evidence: DEFAULT_MMAP_THRESHOLD_MAX in malloc/malloc.c. Check: none.
 """
