@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import lightning_memsize
 from lightning_memsize.isolation import forking
 from lightning_memsize.units import MIB
 from tests.benchmarks import own_loops
@@ -122,7 +123,7 @@ pl.Trainer(accelerator="gpu").fit(Language(), DataLoader(torch.ones(4, 8, dtype=
 
 
 @pytest.mark.slow
-def test_diffusers_reads_only_the_config_and_is_told_its_own_switch(planned):
+def test_diffusers_reads_only_the_config_and_is_told_which_blocks_to_checkpoint(planned):
     diffusers = pytest.importorskip("diffusers")
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "add_attention": False}
     unet = diffusers.UNet2DModel(block_out_channels=[64], layers_per_block=1, **blocks)
@@ -138,7 +139,17 @@ while True:
 """
     estimate = planned(body, "--gpu", "L4", "--advice")
     assert estimate.breakdown["parameters"] == pytest.approx(2 * unet.num_parameters(), rel=0.03)
-    assert estimate.advice[0].setting == "model.enable_gradient_checkpointing()"
+    assert estimate.advice[0].setting.startswith("lightning_memsize.checkpoint_blocks(model, ")
+
+    def count_saved_tensors():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+            unet(torch.ones(1, 3, 16, 16), 1)
+        return len(saved)
+
+    saved_before = count_saved_tensors()
+    exec(estimate.advice[0].setting, {"lightning_memsize": lightning_memsize, "model": unet})
+    assert count_saved_tensors() < saved_before
 
 
 @pytest.mark.slow

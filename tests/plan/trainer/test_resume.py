@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_memsize import MemSizeCallback
 from lightning_memsize._compat.lightning_loaders import repeats_last_batch
+from lightning_memsize.plan.callback_state import STATE_VERSION
 from tests.plan.trainer.runs import (
     RESIZED,
     ROOM,
@@ -136,11 +137,11 @@ def test_the_state_of_the_first_format_is_written_and_read():
 @pytest.mark.slow
 def test_a_later_format_is_ignored_with_a_warning():
     def from_the_future(checkpoint):
-        checkpoint["callbacks"]["MemSizeCallback"] = {"format_version": 2}
+        checkpoint["callbacks"]["MemSizeCallback"] = {"format_version": STATE_VERSION + 1}
 
     with memsize_warnings() as warned:
         interrupted([scaler(32)], [scaler(32)], edit=from_the_future)
-    assert len(warned) == 1 and "format_version 2" in warned[0]
+    assert len(warned) == 1 and f"format_version {STATE_VERSION + 1}" in warned[0]
 
 
 def test_checkpoints_hold_the_requested_hparams():
