@@ -25,6 +25,7 @@ from lightning_memsize.monitor.guard import MEASURING, Guard, warn
 from lightning_memsize.monitor.logs import LogWriter, folder_beside_logs
 from lightning_memsize.monitor.meters.accelerators import CudaMeter, MpsMeter
 from lightning_memsize.monitor.meters.cpu import CpuMeter
+from lightning_memsize.monitor.meters.host import HostUseReader
 from lightning_memsize.monitor.meters.protocol import Meter
 from lightning_memsize.monitor.meters.rss import ProcessMemory
 from lightning_memsize.monitor.peaks import RunPeaks
@@ -138,7 +139,8 @@ class Monitor:
         self._phases = PhaseTracker(trainer, self._meter)
         self._usage = UsageReader(self._meter, self._process)
         self._leaks = LeakWatch(trainer, self._meter.retained_bytes, self._room_now_bytes)
-        self._host = HostWatch(trainer, self._host_tensor_rate, self._spare_host_budget_bytes)
+        host_reader = HostUseReader(self._process.current_bytes)
+        self._host = HostWatch(trainer, host_reader, self._host_tensor_rate, self._spare_host_budget_bytes)
         self._measure_within_step: Callable[[Callable[[], None]], None] = self._measure
         """`_measure` for the hooks inside a step. Under manual optimization, it is hidden from torch.compile."""
 

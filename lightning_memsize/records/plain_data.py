@@ -44,6 +44,8 @@ def from_plain(kind: Any, value: Any, required: Collection[str], path: str) -> A
     The type may be a dataclass, `tuple[X, ...]`, `dict[str, X]`, `X | None`, a `Literal` or a plain class. A field of a
     dataclass may be absent if it has a default and is not `required`. Unknown keys are passed over.
     """
+    if type(value) is kind and not is_dataclass(kind):
+        return value  # Most values are numbers or text of the very type.
     origin = get_origin(kind)
     arguments = get_args(kind)
     is_dataclass_type = isinstance(kind, type) and is_dataclass(kind)

@@ -18,7 +18,7 @@ from lightning_memsize import MemSizeCallback
 from lightning_memsize.inputs.host_memory import slurm_limit_bytes
 from lightning_memsize.monitor.diagnosis import host_growth
 from lightning_memsize.monitor.diagnosis.trend import Trend
-from lightning_memsize.monitor.meters.host import read_host_use
+from lightning_memsize.monitor.meters.host import HostUseReader, read_host_use
 from tests.monitor.runs import MIB, Net, Rows, trainer_with
 from tests.plan.trainer.runs import memsize_warnings
 
@@ -123,6 +123,17 @@ def test_the_error_of_a_killed_worker_names_the_growth():
     with pytest.raises(RuntimeError, match="DataLoader worker") as raised:
         warnings_of(Cached(250, dies_at=8 * 120), "300MiB", workers=2)
     assert "per step in the loader's workers" in " ".join(raised.value.__notes__)
+
+
+@linux_only
+def test_a_reading_is_repeated_only_until_the_size_changes(monkeypatch):
+    monkeypatch.setattr("multiprocessing.active_children", list)  # Other tests may have left workers.
+    sizes = iter([1, 1, 2])
+    reader = HostUseReader(lambda: next(sizes))
+    first = reader.read()
+    held = np.ones(100 * MIB, np.uint8)
+    assert reader.read() == first
+    assert reader.read().main_bytes - first.main_bytes == pytest.approx(held.nbytes, rel=0.1)
 
 
 @linux_only

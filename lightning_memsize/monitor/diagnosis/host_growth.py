@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from lightning_memsize.inputs.host_memory import host_memory, slurm_limit_bytes
 from lightning_memsize.monitor.diagnosis.trend import Rise, Trend
-from lightning_memsize.monitor.meters.host import HostUse, read_host_use
+from lightning_memsize.monitor.meters.host import HostUse, HostUseReader
 from lightning_memsize.monitor.window import Window
 from lightning_memsize.units import format_bytes
 
@@ -52,16 +52,22 @@ class HostWatch:
 
     Args:
         trainer: The running Trainer.
+        reader: Reads the memory of the process and its workers.
         tensor_rate: Returns the bytes per step by which tensors on the host grow. `LeakWatch` warns of those.
         spare_budget_bytes: Returns what the plan leaves of the budget if that is one of host memory, and else None.
     """
 
     def __init__(
-        self, trainer: Trainer, tensor_rate: Callable[[], float], spare_budget_bytes: Callable[[], int | None]
+        self,
+        trainer: Trainer,
+        reader: HostUseReader,
+        tensor_rate: Callable[[], float],
+        spare_budget_bytes: Callable[[], int | None],
     ) -> None:
         self.warning: str | None = None
         """The warning, once it has been given."""
         self._trainer = trainer
+        self._reader = reader
         self._tensor_rate = tensor_rate
         self._spare_budget_bytes = spare_budget_bytes
         self._main = Trend()
@@ -119,7 +125,7 @@ class HostWatch:
         return max(room_bytes, 0)
 
     def _take_reading(self) -> None:
-        self._latest = read_host_use()
+        self._latest = self._reader.read()
         if self._step == 1:
             self._first = self._latest
         self._main.add(self._step, self._latest.main_bytes)

@@ -5,6 +5,7 @@ dataset is no growth.
 """
 
 import multiprocessing
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,27 @@ class HostUse(NamedTuple):
     @property
     def total_bytes(self) -> int:
         return self.main_bytes + self.worker_bytes
+
+
+class HostUseReader:
+    """Takes reading after reading, and repeats the last while a process without workers has kept its size.
+
+    `rss_bytes` returns that size, or zero where the system does not tell. It takes a tenth of a reading's time.
+    """
+
+    def __init__(self, rss_bytes: Callable[[], int]) -> None:
+        self._rss_bytes = rss_bytes
+        self._latest = HostUse(0, 0)
+        self._latest_rss_bytes = 0
+
+    def read(self) -> HostUse:
+        rss_bytes = self._rss_bytes()
+        has_kept_its_size = rss_bytes and rss_bytes == self._latest_rss_bytes
+        has_workers = self._latest.worker_bytes or multiprocessing.active_children()
+        if has_workers or not has_kept_its_size:
+            self._latest = read_host_use()
+            self._latest_rss_bytes = rss_bytes
+        return self._latest
 
 
 def read_host_use() -> HostUse:
