@@ -62,6 +62,7 @@ def test_a_reduction_that_has_not_ended_shows(one_rank):
         ranks_live.check_reduced(ddp)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot run on a CPU")
 def test_fsdp2_knows_its_root(one_rank):
     module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     mesh = init_device_mesh("cpu", (1,))

@@ -42,6 +42,7 @@ RECEIVER = """
 import os, pickle, sys, traceback
 replies = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
+import lightning_memsize.isolation.sealed  # As a sealed process has, with torch._dynamo.
 from lightning_memsize.isolation.shipping import loads
 while request := pickle.load(sys.stdin.buffer):
     try:
@@ -177,12 +178,13 @@ def test_a_trainer_in_the_middle_of_fit_arrives_whole_and_its_run_goes_on_unchan
     assert {path: path.stat().st_size for path in tmp_path.rglob("events*")} == sizes
 
 
-def test_step_hooks_run_when_torch_has_wrapped_the_step_of_a_base_class(there, monkeypatch):
+def test_step_hooks_run_when_torch_has_wrapped_the_step_of_a_base_class(there):
+    class Inheriting(torch.optim.Adamax):
+        pass
+
     weights = [nn.Parameter(torch.ones(2))]
-    torch.optim.Adam(weights)  # This wraps Adam.step, which AdamW inherits.
-    if "step" in vars(torch.optim.AdamW):  # An earlier test has wrapped it for AdamW itself.
-        monkeypatch.delattr(torch.optim.AdamW, "step")
-    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.AdamW(weights), 1)
+    torch.optim.Adamax(weights)  # This wraps Adamax.step, here but not in the receiver.
+    scheduler = torch.optim.lr_scheduler.StepLR(Inheriting(weights), 1)
 
     def look(scheduler):
         steps = []
