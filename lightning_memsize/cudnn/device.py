@@ -40,10 +40,11 @@ _SAME_FOR_ALL_GPUS = {
     "maxGridSize": [2**31 - 1, 65535, 65535],
     "supportCoopLaunch": 1,
 }
-# These differ between machines, and hardly bear on the choice of a plan. The clocks are an H100's.
+# These differ between machines, and hardly bear on the choice of a plan. The clocks and bus are an H100's.
 _ASSUMED = {
     "smClockRateKHz": 1_980_000,
     "memClockRateKHz": 2_619_000,
+    "memoryBusWidth": 5120,
     "pciDeviceId": 0,
     "cudaDeviceId": 0,
     "isTccDriver": 0,

@@ -141,7 +141,8 @@ def test_shared_pages_count_once_and_mapped_files_not_at_all(tmp_path):
     np.ones(100 * MIB, np.uint8).tofile(tmp_path / "data")
     before = read_host_use()
     shared, mapped = np.ones(600 * MIB, np.uint8), np.memmap(tmp_path / "data", mode="r")
-    iterator = iter(DataLoader(range(6), num_workers=2, collate_fn=lambda _: int(shared.max() + mapped.max())))
+    forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+    iterator = iter(DataLoader(range(6), **forked, collate_fn=lambda _: int(shared.max() + mapped.max())))
     assert [next(iterator) for _ in range(2)] == [2] * 2
     assert sum(child.memory_info().rss for child in psutil.Process().children()) > 1200 * MIB
     use = read_host_use()

@@ -36,8 +36,9 @@ class _GuardTorch:
 
         def execute_and_guard(torch: Any) -> None:
             execute(torch)
-            torch.autograd.backward = _refuse
-            torch.autograd.grad = _refuse
+            # Dynamo has different rules for these two, and cannot be imported if they are one object.
+            torch.autograd.backward = lambda *args, **kwargs: _refuse()
+            torch.autograd.grad = lambda *args, **kwargs: _refuse()
             sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(_refuse)
 
         loader.exec_module = execute_and_guard
