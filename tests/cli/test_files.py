@@ -234,6 +234,7 @@ def test_loader_workers_run_and_share_the_scripts_files(seal, planned):
                 Path(f"cache/{{index}}.txt").write_text(Path("cache/seed.txt").read_text())
                 return (torch.ones(16),)
 
+        torch.multiprocessing.set_start_method("forkserver", force=True)  # The default from Python 3.14.
         os.mkdir("cache")
         Path("cache/seed.txt").write_text("seed")
         data = DataLoader(Cached(), 8, num_workers=2, persistent_workers=True, pin_memory=True, timeout=60)

@@ -84,6 +84,7 @@ def test_a_wrapper_is_flagged_as_a_parameter():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript compiler")
 def test_a_script_module_is_saved_without_its_tensors_and_keeps_them():
     module = torch.jit.script(nn.Sequential(nn.Linear(256, 256)))
     archive = shipping.script_without_tensors(module)

@@ -28,11 +28,12 @@ def tensors():
     save(ones, "c")
     assert load("c").equal(ones)
     assert load(Path("c"), mmap=True).equal(ones)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ones), "traced.pt")
-        torch.jit.load("traced.pt").save("again.pt")
-        assert torch.jit.load("again.pt")(ones).equal(ones)
+    if hasattr(torch.jit, "trace"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # TorchScript is deprecated.
+            torch.jit.save(torch.jit.trace(torch.nn.ReLU(), ones), "traced.pt")
+            torch.jit.load("traced.pt").save("again.pt")
+            assert torch.jit.load("again.pt")(ones).equal(ones)
     ones.numpy().tofile("raw")
     assert torch.from_file("raw", shared=True, size=3).equal(ones)
     save_file({"ones": ones}, "a/model.safetensors", metadata={"format": "pt"})

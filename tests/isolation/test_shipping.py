@@ -464,7 +464,10 @@ def compiled_models():
 @pytest.mark.slow
 def test_compiled_and_scripted_modules_run_on_their_own_weights(there):
     layers = nn.Sequential(nn.Linear(8, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 8, bias=False))
-    models = [*compiled_models(), torch.jit.script(layers), torch.jit.trace(layers, torch.ones(2, 8))]
+    models = list(compiled_models())
+    if hasattr(torch.jit, "script"):
+        models += [torch.jit.script(layers), torch.jit.trace(layers, torch.ones(2, 8))]
+        assert len(dumps(models[-2])) < 100000
     function = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     models[0](torch.ones(2, 8))
 
@@ -475,7 +478,6 @@ def test_compiled_and_scripted_modules_run_on_their_own_weights(there):
             assert all(weight.grad is not None for weight in model.parameters())
         return function(torch.zeros(())).item()
 
-    assert len(dumps(models[3])) < 100000
     assert there((models, function), look) == look(copy_of((models, function))) == 1
     assert all(weight.grad is None for model in models for weight in model.parameters())
 

@@ -109,11 +109,12 @@ def test_batches_are_cut_while_another_process_is_there_and_run_whole_after_it()
         def on_train_batch_start(self, batch, index):
             if index in (5, 25) and not is_rehearsing():
                 torch.cuda.empty_cache()
-                null_gpu.occupy(700 * MIB if index == 5 else -700 * MIB)
+                null_gpu.occupy(600 * MIB if index == 5 else -600 * MIB)
 
     logger, warned = fit(module := Shared(), texts([512] * 32 * 30, 32))
     sizes = [size for size, _ in module.sizes]
-    assert sizes[:5] + sizes[-4:] == [32] * 9 and max(sizes[5:-4]) == 16 and len(sizes) <= 9 + 2 * 21 + 4
+    # The first batch beside the other process runs out of memory in backward, so its whole forward pass counts.
+    assert sizes == [32] * 6 + [16] * 2 * 20 + [32] * 4
     assert len(warned) == 1 and 1 <= logger.last("memsize/recoveries") <= 4
 
 

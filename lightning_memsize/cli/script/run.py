@@ -12,12 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from lightning_memsize._compat.effects import Effect
-from lightning_memsize._compat.lightning_loaders import copy_loader
 from lightning_memsize._compat.patching import patch, patches
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
 from lightning_memsize.cli.script.own_loop.finder import LoopFinder, NewFork
-from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION, LoaderIterator
+from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION, LoaderIterator, for_the_set_up
 from lightning_memsize.cli.script.own_loop.loop import OwnLoopRehearsal
 from lightning_memsize.cli.script.own_loop.start import LoopStart
 from lightning_memsize.cli.script.ranks import ScriptRanks
@@ -156,7 +155,7 @@ class ScriptRun:
         is_for_rehearsed_loop = self.rehearsal is not None and not self.rehearsal.is_scanning
         if is_for_rehearsed_loop or self._is_looking_for_a_loop:
             return LoaderIterator(loader, original, self._fetch)
-        return original(copy_loader(loader, pin_memory=False))
+        return original(for_the_set_up(loader))
 
     def _fetch(self, iterator: LoaderIterator) -> Any:
         """Return the next batch of a pass over a loader. The script is paused at most once in each pass."""

@@ -11,6 +11,7 @@ from lightning_memsize.inputs.data.loader_profile import LoaderProfile
 from lightning_memsize.inputs.data.loaders import Loaders, batch_source_of
 from lightning_memsize.inputs.data.scan import declared_size
 from lightning_memsize.inputs.data.scan_order import ScanLimits
+from lightning_memsize.isolation import forking
 
 BATCHES_PER_EVALUATION = 4
 """How many batches a pass gets that runs the model and does not train.
@@ -54,6 +55,17 @@ def scan_loader(loader: DataLoader) -> LoaderProfile | None:
     return replace(profile, queue=profile.queue._replace(pinned=loader.pin_memory))
 
 
+def for_the_set_up(loader: DataLoader) -> DataLoader:
+    """Return a copy of a loader that pins no memory, and whose workers are forks if that is possible.
+
+    Only a fork sees the files that the script has written, and from Python 3.14 it is no longer the default.
+    """
+    copied = copy_loader(loader, pin_memory=False)
+    if forking.IS_SUPPORTED and loader.num_workers:
+        copied.multiprocessing_context = "fork"
+    return copied
+
+
 class LoaderIterator:
     """One pass over a loader, which asks `fetch` for each batch.
 
@@ -92,7 +104,7 @@ class LoaderIterator:
         return batch
 
     def next_real_batch(self) -> Any:
-        """Return the loader's own next batch, in memory that is not pinned."""
+        """Return the loader's own next batch."""
         if self._real_iterator is None:
-            self._real_iterator = self._real_iter(copy_loader(self.loader, pin_memory=False))
+            self._real_iterator = self._real_iter(for_the_set_up(self.loader))
         return next(self._real_iterator)
