@@ -10,6 +10,9 @@ from lightning_memsize.records.notes import Growth, LatePeak, Note
 from lightning_memsize.report.messages import held_by_others
 from lightning_memsize.report.sentences import as_main_cause
 
+_PRECAUTIONS = ("context", "nccl", "margin")
+"""The terms of a live GPU's `overhead` that are room for what may happen, and not memory that the step needs."""
+
 
 def main_cause_of(estimate: Figures, notes: Sequence[Note], job: Job) -> str:
     """Return the cause with its remedy. That is empty if the run fits, or simply needs more than there is."""
@@ -40,6 +43,10 @@ def _other_processes(lacking_bytes: int, estimate: Figures, job: Job) -> str:
     # The driver gives only the sum, in which this process's context and NCCL's buffers have to be assumed.
     beyond_context_bytes = target.outside_bytes - context_bytes(target.gpu)
     others_bytes = beyond_context_bytes - (NCCL_BYTES if target.has_nccl else 0)
-    if beyond_context_bytes < lacking_bytes or others_bytes < NOTABLE_CAUSE_SHARE * target.total_bytes:
+    if others_bytes < NOTABLE_CAUSE_SHARE * target.total_bytes:
+        return ""
+    # A run that alone would lack only some of the room that is kept to be safe would most likely finish alone.
+    precaution_bytes = sum(estimate.overhead.get(term, 0) for term in _PRECAUTIONS)
+    if beyond_context_bytes < lacking_bytes - precaution_bytes:
         return ""
     return held_by_others(target.outside_bytes, has_ranks=job.parallelism.world_size > 1)

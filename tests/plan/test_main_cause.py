@@ -1,5 +1,7 @@
 """A run that does not fit is told the true cause first, and is not advised what would only put the failure off."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -53,6 +55,22 @@ def test_other_processes_are_named_with_their_size():
     occupy(1000 << 20)
     message, _ = refusal(Run(Base(), samples(2, 32768)), accelerator="cuda", devices=1)
     assert message.startswith("Other processes are using this GPU") and "they hold 1.46 GiB" in message
+
+
+@pytest.mark.cuda(card="L4", mib=2000)
+@pytest.mark.parametrize(("rows", "is_named"), [(60_000, True), (80_000, False)])
+@pytest.mark.slow
+def test_other_processes_are_named_if_a_run_alone_would_lack_only_its_margin(rows, is_named):
+    torch.cuda.init()
+    alone_bytes, _ = torch.cuda.mem_get_info()
+    occupy(500 << 20)
+    message, result = refusal(Run(Base(), samples(2, rows)), accelerator="cuda", devices=1)
+    assert result.required_bytes > alone_bytes
+    assert message.startswith("Other processes are using this GPU") == is_named
+
+    occupy(-500 << 20)
+    with nullcontext() if is_named else pytest.raises(torch.OutOfMemoryError):
+        Run(Base(), samples(2, rows)).start(accelerator="cuda", devices=1)
 
 
 def test_a_batch_that_is_simply_too_large_has_no_other_cause():
