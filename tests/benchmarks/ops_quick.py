@@ -8,7 +8,10 @@ from tests.benchmarks.ops_steps import Table, channels_last, floats, integers, m
 
 sdpa = F.scaled_dot_product_attention
 MATRIX, IMAGE = (3000, 1400), (12, 40, 72, 96)
-GROUPS = {name: Table() for name in ("portable", "own", "dense", "reductions", "sorting", "indexing", "attention")}
+GROUPS = {
+    name: Table()
+    for name in ("portable", "own", "dense", "reductions", "sorting", "indexing", "attention", "transfers")
+}
 
 cases = GROUPS["portable"]
 cases.layer("bilinear", lambda: nn.Bilinear(96, 160, 24), (3000, 96), (3000, 160))
@@ -87,3 +90,33 @@ cases.function("short", sdpa, *[(700, 6, 30, 40)] * 3)
 cases.function("few_queries", sdpa, (1, 16, 256, 128), *[(1, 16, 3000, 128)] * 2)
 for width in 96, 256, 320:
     cases.with_batch(f"mask.{width}", lambda b, *x: sdpa(*x, b), mask(600, 600), *[(3, 4, 600, width)] * 3)
+
+
+def beside(move):
+    """Return a step whose peak is that of a move, which gets a tensor with no gradient."""
+
+    def call(x):
+        move(x.detach().repeat(4, 1))
+        return x[:1]
+
+    return call
+
+
+def upload(*arguments, shape=(12_000, 1400), **options):
+    return beside(lambda x: torch.zeros(shape, dtype=torch.float64).to(x.device, *arguments, **options))
+
+
+cases = GROUPS["transfers"]
+cases.function("download", beside(lambda x: x.cpu()), MATRIX)
+cases.function("download.transposed", beside(lambda x: x.T.cpu()), MATRIX)
+cases.function("download.sliced", beside(lambda x: x[:, :-1].cpu()), MATRIX)
+cases.function("download.converted", beside(lambda x: x.to("cpu", torch.float64)), MATRIX)
+cases.function("download.converted.transposed", beside(lambda x: x.T.to("cpu", torch.float64)), MATRIX)
+cases.function("download.non_blocking", beside(lambda x: x.T.to("cpu", torch.float64, True)), MATRIX)
+cases.function("upload.converted", upload(torch.float32), MATRIX)
+cases.function("upload.non_blocking", upload(torch.float32, non_blocking=True), MATRIX)
+cases.function("upload.reordered", upload(shape=(48, 40, 72, 96), memory_format=torch.channels_last), MATRIX)
+cases.function("copy_.download", beside(lambda x: torch.empty(x.T.shape).copy_(x.T, non_blocking=True)), MATRIX)
+cases.function("copy_.upload", beside(lambda x: x[:, 1:].copy_(torch.ones(1))), MATRIX)
+cases.function("loss on the host", lambda x: x.cpu().double().tanh(), MATRIX)
+cases.function("there and back", lambda x: x.cpu().repeat(8, 1).tanh().to(x.device)[:1], MATRIX)

@@ -28,6 +28,7 @@ from lightning_memsize._compat.torch_tensors import (
 )
 from lightning_memsize.rehearsal.tracing.context import LeavesTheDevice, TraceContext
 from lightning_memsize.rehearsal.tracing.hollow import slot_of
+from lightning_memsize.rehearsal.tracing.transfers import count_buffers, transfer
 
 Function = Callable[..., Any]
 
@@ -129,6 +130,7 @@ class DeviceMode(TorchFunctionMode):
             handlers[_property_getter("is_cpu")] = self._is_on_cpu
             handlers[_property_getter(f"is_{self._device.type}")] = self._is_off_cpu
             handlers[Tensor.get_device] = self._get_device_index
+            handlers[Tensor.copy_] = self._copy_into
         return handlers
 
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -273,6 +275,8 @@ class DeviceMode(TorchFunctionMode):
     def _to(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         """Handle `to` and `type_as`, whose arguments may be a device, a dtype, or a tensor that stands for both."""
         options = {key: kwargs[key] for key in ("dtype", "copy", "memory_format") if kwargs.get(key) is not None}
+        flags = [argument for argument in args if isinstance(argument, bool)]
+        non_blocking = flags[0] if flags else kwargs.get("non_blocking", False)
         device = None
         for argument in (*args, kwargs.get("device"), kwargs.get("other")):
             if isinstance(argument, Tensor):
@@ -284,12 +288,12 @@ class DeviceMode(TorchFunctionMode):
                 device = _as_device(argument)
         if device is None or device.type == "meta":
             return function(tensor, *args, **kwargs)
-        return self._move(tensor, device, options)
+        return self._move(tensor, device, options, non_blocking)
 
     def _cuda(
         self, function: Function, tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any
     ) -> Tensor:
-        return self._move(tensor, _as_device("cuda" if device is None else device), options)
+        return self._move(tensor, _as_device("cuda" if device is None else device), options, non_blocking)
 
     def _cpu(self, function: Function, tensor: Tensor, **options: Any) -> Tensor:
         return self._move(tensor, _CPU, options)
@@ -307,7 +311,20 @@ class DeviceMode(TorchFunctionMode):
         device = _as_device("cuda" if tensor_class.is_cuda else "cpu")
         return self._move(tensor, device, {"dtype": tensor_class.dtype})
 
-    def _move(self, tensor: Tensor, device: torch.device, options: dict[str, Any]) -> Tensor:
+    def _copy_into(self, function: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Handle `copy_`, whose source may be on the other side."""
+        result = function(tensor, *args, **kwargs)
+        arguments = {**dict(zip(("other", "non_blocking"), args, strict=False)), **kwargs}
+        source = arguments.get("other")
+        to_target = self._context.on_target(tensor)
+        if isinstance(source, Tensor) and self._context.on_target(source) != to_target:
+            non_blocking = arguments.get("non_blocking", False)
+            count_buffers(self._context, source, tensor, to_target=to_target, non_blocking=non_blocking)
+        return result
+
+    def _move(
+        self, tensor: Tensor, device: torch.device, options: dict[str, Any], non_blocking: bool = False
+    ) -> Tensor:
         """Return the tensor as if it had been moved to `device`. `options` are other keywords for `Tensor.to`."""
         context = self._context
         to_target = self._means_target(device)
@@ -323,7 +340,7 @@ class DeviceMode(TorchFunctionMode):
             return Tensor.to(tensor, **options) if options else tensor
 
         if to_target != context.on_target(tensor):
-            options = {**options, "copy": True}
+            return transfer(context, tensor, to_target=to_target, non_blocking=non_blocking, **options)
         if not options:
             return tensor
         with context.placing(to_target):
