@@ -39,6 +39,8 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (partial(getattr, torch.backends.cudnn, "enabled"), partial(setattr, torch.backends.cudnn, "enabled")),
 )
 _Container = dict[Any, Any] | list[Any]
+# A strict `torch.export` refuses checkpointing. torch 2.6 does not tell whether it is exporting.
+_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 def checkpoint_blocks(model: nn.Module, *names: str) -> None:
@@ -158,7 +160,7 @@ def _run_in_spans(sequential: Any, ends_by_start: dict[int, int], input: Any) ->
 
 def _run_block(modules: Sequence[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `forward`, which runs these modules, under activation checkpointing."""
-    if not torch.is_grad_enabled() or torch.jit.is_tracing():
+    if not torch.is_grad_enabled() or torch.jit.is_tracing() or _is_exporting():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         # The compiler recomputes from its graph, which has no side effects.

@@ -14,6 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from lightning_memsize.checkpointing import checkpointing
 from tests.auto.models import Classifier, Contrastive, Residual, auto_with, fit, savings_of
 from tests.auto.test_live import failing
+from tests.memory.parallel.scenarios import FSDP2_RUNS_ON_CPU
 
 
 class Sharded(Classifier):
@@ -58,8 +59,9 @@ if __name__ == "__main__":
     scenarios = {
         "ddp": (Contrastive, auto_with(share, Contrastive), lambda: "ddp"),
         "one rank runs out": (failing("backward", rank), auto_with(1.5, Classifier), lambda: "ddp"),
-        "fsdp2": (Sharded, auto_with(share, Classifier), lambda: ModelParallelStrategy(2, 1)),
     }
+    if FSDP2_RUNS_ON_CPU:
+        scenarios["fsdp2"] = (Sharded, auto_with(share, Classifier), lambda: ModelParallelStrategy(2, 1))
     results = {name: compared(*arguments) for name, arguments in scenarios.items()}
     blocks = ["[0:3]", "3", "4.inner[0:3]", "5.inner", "7.inner[1:5]"]
     results["fsdp1 is the same"] = trained_under_fsdp1(blocks) == trained_under_fsdp1([])

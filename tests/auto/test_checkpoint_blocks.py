@@ -86,10 +86,15 @@ def test_a_copy_trains_its_own_weights(duplicate):
 
 
 @pytest.mark.slow
-def test_it_can_be_compiled_traced_and_exported():
+def test_it_can_be_compiled_and_exported():
     plain, model = (trained(CASES["blocks"][0], names)[0].eval() for names in ((), ["[0:4]", "5"]))
     images = torch.randn(2, 3, 8, 8)
-    forms = [torch.compile(model, backend="aot_eager"), torch.export.export(model, (images,)).module()]
+    forms = [torch.compile(model, backend="aot_eager")]
+    # torch 2.6 does not tell that it is exporting, and its export that is not strict takes no partial as `forward`.
+    is_oldest = torch.__version__ < "2.7"
+    with torch.set_grad_enabled(not is_oldest):
+        for strict in [True] if is_oldest else [True, False]:
+            forms.append(torch.export.export(model, (images,), strict=strict).module())
     for form in forms:
         torch.testing.assert_close(form(images), plain(images))
 

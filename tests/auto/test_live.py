@@ -12,6 +12,7 @@ from lightning_memsize import MemSizeCallback, MemSizeWarning, is_rehearsing
 from lightning_memsize.monitor import window
 from tests.auto.models import Classifier, Gan, Residual, assert_same_results, auto_with, fit, savings_of, seeded
 from tests.benchmarks import auto
+from tests.memory.parallel.scenarios import FSDP2_RUNS_ON_CPU
 from tests.null_gpu.one_rank import OneRank
 from tests.plan.trainer.runs import memsize_warnings, trainer_with
 from tests.plan.trainer.test_ranks import launch
@@ -139,7 +140,7 @@ def test_damaged_savings_cost_a_warning():
 @pytest.mark.slow
 def test_two_real_ranks_take_the_same_changes_and_keep_their_results(tmp_path):
     first, second = launch(tmp_path, [Path(__file__).with_name("ranks.py")])
-    for name in ("ddp", "fsdp2"):
+    for name in ("ddp", "fsdp2") if FSDP2_RUNS_ON_CPU else ("ddp",):
         assert first[name] == second[name] == {"is_same": True, "warned": [], "blocks": first[name]["blocks"]}
         assert first[name]["blocks"]
     assert first["fsdp1 is the same"] and second["fsdp1 is the same"]
