@@ -63,7 +63,7 @@ MMAP_THRESHOLD_BYTES = 32 * MIB
 Evidence: DEFAULT_MMAP_THRESHOLD_MAX in malloc/malloc.c. Check: none.
 """
 
-HEAP_SLACK = 1.3
+HEAP_SLACK = 1.5
 """The holes that freed tensors leave in glibc's heap, as a share of the peak of the tensors that come from the heap.
 
 Evidence: the worst of the five models in tests/resident_memory.py. The same run grows by very different amounts from
