@@ -16,7 +16,7 @@ from lightning_memsize._compat.patching import patch, patches
 from lightning_memsize._compat.torch_cuda import without_driver
 from lightning_memsize._compat.torch_dispatch import backward_entry, forget_default_device
 from lightning_memsize.cli.script.own_loop.finder import LoopFinder, NewFork
-from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION, LoaderIterator, for_the_set_up
+from lightning_memsize.cli.script.own_loop.loaders import BATCHES_PER_EVALUATION, LoaderIterator, unpinned_and_forking
 from lightning_memsize.cli.script.own_loop.loop import OwnLoopRehearsal
 from lightning_memsize.cli.script.own_loop.start import LoopStart
 from lightning_memsize.cli.script.ranks import ScriptRanks
@@ -155,7 +155,7 @@ class ScriptRun:
         is_for_rehearsed_loop = self.rehearsal is not None and not self.rehearsal.is_scanning
         if is_for_rehearsed_loop or self._is_looking_for_a_loop:
             return LoaderIterator(loader, original, self._fetch)
-        return original(for_the_set_up(loader))
+        return original(unpinned_and_forking(loader))
 
     def _fetch(self, iterator: LoaderIterator) -> Any:
         """Return the next batch of a pass over a loader. The script is paused at most once in each pass."""

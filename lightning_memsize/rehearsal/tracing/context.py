@@ -232,11 +232,12 @@ class TraceContext:
     @contextmanager
     def uncounted(self) -> Iterator[None]:
         """Count nothing, as for work that the real run does before the weights or the batch reach the device."""
+        was_counting = self.is_counting
         self.is_counting = False
         try:
             yield
         finally:
-            self.is_counting = True
+            self.is_counting = was_counting
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ def scan_loader(loader: DataLoader) -> LoaderProfile | None:
     return replace(profile, queue=profile.queue._replace(pinned=loader.pin_memory))
 
 
-def for_the_set_up(loader: DataLoader) -> DataLoader:
+def unpinned_and_forking(loader: DataLoader) -> DataLoader:
     """Return a copy of a loader that pins no memory, and whose workers are forks if that is possible.
 
     Only a fork sees the files that the script has written, and from Python 3.14 it is no longer the default.
@@ -106,5 +106,5 @@ class LoaderIterator:
     def next_real_batch(self) -> Any:
         """Return the loader's own next batch."""
         if self._real_iterator is None:
-            self._real_iterator = self._real_iter(for_the_set_up(self.loader))
+            self._real_iterator = self._real_iter(unpinned_and_forking(self.loader))
         return next(self._real_iterator)
