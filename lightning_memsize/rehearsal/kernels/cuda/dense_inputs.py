@@ -22,8 +22,12 @@ _CONTIGUOUS = {
     "adaptive_max_pool3d_backward": ["grad_output"],
     "avg_pool3d": ["self"],
     "avg_pool3d_backward": ["grad_output"],
-    # TensorModeKernel.cpp
-    "mode": ["self"],
+    # ../ReduceAllOps.cpp
+    "max": ["self"],
+    "min": ["self"],
+    # ../SegmentReduce.cpp
+    "segment_reduce": ["data"],
+    "_segment_reduce_backward": ["grad", "output", "data"],
     # MultiLabelMarginCriterion.cu
     "multilabel_margin_loss_forward": ["self"],
     "multilabel_margin_loss_backward": ["self"],
@@ -43,11 +47,13 @@ _CONTIGUOUS = {
     "upsample_bicubic2d_backward": ["grad_output"],
 }
 # By op, the arguments that are made contiguous in the format that the first of them suggests, which may be channels
-# last (DilatedMaxPool*.cu, AveragePool2d.cu).
+# last (DilatedMaxPool*.cu, AveragePool2d.cu, UpSampleNearest2d.cu).
 _IN_SUGGESTED_FORMAT = {
     "max_pool3d_with_indices": ["self"],
     "max_pool2d_with_indices": ["self"],
     "max_pool2d_with_indices_backward": ["self", "grad_output"],
+    "upsample_nearest2d": ["self"],
+    "_upsample_nearest_exact2d": ["self"],
     "avg_pool2d": ["self"],
     "avg_pool2d_backward": ["self", "grad_output"],
 }

@@ -1,4 +1,4 @@
-"""Writing through indices and masks on a GPU. Paths are under aten/src/ATen/native/."""
+"""Reading and writing through indices and masks on a GPU. Paths are under aten/src/ATen/native/."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,25 @@ from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import OpCall, Proceed, ScratchStep, Temporary, decomposition, scratch
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+@decomposition("cuda", "index.Tensor")
+def index(call: OpCall, proceed: Proceed) -> torch.Tensor:
+    """The indices are prepared before the result is allocated. Any mask has become positions by now."""
+    _indices = _as_the_kernel_reads(call["indices"])
+    return proceed()
+
+
+def _as_the_kernel_reads(indices: list[torch.Tensor | None]) -> list[torch.Tensor]:
+    """Return the indices broadcast, in 64 bits, and with equal strides (TensorAdvancedIndexingUtils.h, `make_info`).
+
+    So two short indices that broadcast to a grid each become as large as that grid.
+    """
+    broadcast = torch.broadcast_tensors(*(index for index in indices if index is not None))
+    widened = [index.long() for index in broadcast]
+    if len({index.stride() for index in widened}) == 1:
+        return widened
+    return [index.contiguous() for index in widened]
 
 
 @decomposition("cuda", "_index_put_impl_")
@@ -28,9 +47,10 @@ def index_put(call: OpCall, proceed: Proceed) -> torch.Tensor:
 
     indices = _masks_as_positions(call, is_lone_mask)
     if not (call["accumulate"] or torch.are_deterministic_algorithms_enabled()):
+        _as_the_kernel_reads(indices)
         return tensor
 
-    _dense_tensor = tensor.contiguous()
+    dense_tensor = tensor.contiguous()
     index_shapes = {dim: index.shape for dim, index in enumerate(indices) if index is not None}
     index_count = math.prod(torch.broadcast_shapes(*index_shapes.values()))
     linear_index = tensor.new_empty(index_count, dtype=torch.int64)
@@ -39,6 +59,10 @@ def index_put(call: OpCall, proceed: Proceed) -> torch.Tensor:
         _dense_values = values.contiguous()
     else:  # The values are broadcast.
         _dense_values = values.new_empty(index_count * slice_numel)
+    are_adjacent = max(index_shapes) - min(index_shapes) < len(index_shapes)
+    if not are_adjacent:
+        other_dims = [dim for dim in range(tensor.dim()) if dim not in index_shapes]
+        _with_indexed_dims_first = dense_tensor.permute(*index_shapes, *other_dims).contiguous()
     sort_with_positions(linear_index)
     return tensor
 

@@ -18,6 +18,7 @@ from lightning_memsize.gpus import threads_per_multiprocessor
 from lightning_memsize.records.target import GpuSpec
 from lightning_memsize.rehearsal.kernels.cuda.platform import WARP_SIZE
 from lightning_memsize.rehearsal.kernels.dtypes import HALF_DTYPES, INT64_BYTES, accumulator_bytes
+from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import OpCall, Proceed, ScratchStep, Temporary, decomposition, scratch
 
 _MOST_THREADS_PER_BLOCK = 512
@@ -51,15 +52,25 @@ def moments(call: OpCall) -> Iterator[ScratchStep]:
 
 @scratch("cuda", "max.dim", "min.dim", "argmax", "argmin")
 def extreme_and_position(call: OpCall) -> Iterator[ScratchStep]:
-    """The kernel carries a value and an int64, as an aligned pair."""
-    return _staging_buffer(call, 2 * INT64_BYTES)
+    """The kernel carries a value and an int64, as an aligned pair. Without a dimension, the input is flattened."""
+    if call["dim"] is None:
+        yield contiguous(call["self"])
+    yield from _staging_buffer(call, 2 * INT64_BYTES)
 
 
 @scratch("cuda", "amax", "amin", "aminmax")
 def extremes(call: OpCall) -> Iterator[ScratchStep]:
     """The kernel carries one value of the input's dtype for each extreme."""
+    if call["dim"] is None:  # Only `aminmax` has that default, and then copies a strided input (ReduceOps.cpp).
+        yield contiguous(call["self"])
     extreme_count = 2 if call.name == "aminmax" else 1
-    return _staging_buffer(call, extreme_count * call["self"].element_size())
+    yield from _staging_buffer(call, extreme_count * call["self"].element_size())
+
+
+@scratch("cuda", "any.dim", "any.dims", "all.dim", "all.dims")
+def any_and_all(call: OpCall) -> Iterator[ScratchStep]:
+    """The kernel carries one truth value, and reads an input of any dtype as it is."""
+    return _staging_buffer(call, torch.bool.itemsize)
 
 
 @decomposition("cuda", "count_nonzero.dim_IntList")

@@ -20,6 +20,8 @@ _KEYS_PER_TILE = 4096
 _LONGEST_ROW_SORTED_IN_PLACE = 4096
 _SHORTEST_ROW_SORTED_ALONE = 1_000_000
 _FEWEST_ROWS_FOR_SEGMENTED_SORT = 128
+# TensorModeKernel.cpp.
+_LONGEST_ROW_OF_FUSED_MODE = 2048
 # TensorTopK.cu: pairs of a number of rows and, for up to so many, the length from which several blocks share a row.
 _MULTIBLOCK_LENGTHS = ((20, 20_000), (40, 10_000), (80, 8000), (199, 5000), (799, 3000), (4000, 800), (math.inf, 400))
 _TOPK_THREADS_PER_BLOCK = 256
@@ -87,6 +89,16 @@ def _sort_long_rows(tensor: torch.Tensor, row_length: int) -> Iterator[Temporary
         yield Temporary(count * key_and_index_bytes)
 
 
+@scratch("cuda", "randperm", "randperm.generator")
+def random_permutation(call: OpCall) -> Iterator[ScratchStep]:
+    """The numbers are sorted by random keys (Randperm.cu). Those have 64 bits wherever the size matters."""
+    count = call["n"]
+    yield Temporary(call.result.nbytes)
+    yield Temporary(count * INT64_BYTES)
+    yield Temporary(count * INT64_BYTES)
+    yield Temporary(_radix_sort_bytes(count, INT64_BYTES + call.result.element_size()))
+
+
 @scratch("cuda", "topk")
 def topk_selection(call: OpCall) -> Iterator[ScratchStep]:
     """Where several blocks share a row, each counts the digits of its part (TensorTopK.cu, mbtopk)."""
@@ -123,6 +135,21 @@ def topk(call: OpCall, proceed: Proceed) -> tuple[torch.Tensor, torch.Tensor]:
         _sorted_values, order = values.sort(call["dim"])
         indices.gather(call["dim"], order)
     return values, indices
+
+
+@scratch("cuda", "mode")
+def mode(call: OpCall) -> Iterator[ScratchStep]:
+    """Each row must be contiguous. Long rows are sorted in a copy, one at a time (TensorModeKernel.cpp)."""
+    tensor = call["self"]
+    row_length = tensor.size(call["dim"]) if tensor.dim() else 1
+    if row_length <= 1:
+        return
+    if row_length <= _LONGEST_ROW_OF_FUSED_MODE:
+        yield contiguous(tensor.transpose(call["dim"], -1))
+        return
+    yield Temporary(tensor.nbytes)
+    yield Temporary(row_length * INT64_BYTES)
+    yield Temporary(_radix_sort_bytes(row_length, tensor.element_size() + INT64_BYTES))
 
 
 @decomposition("cuda", "median", "nanmedian")
