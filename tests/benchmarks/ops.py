@@ -1,6 +1,6 @@
 """The estimate of one op's training step against its allocated peak on an emulated GPU.
 
-    python -m tests.benchmarks.ops [pattern] [--cards T4 H100] [--sweep] [--all]
+    python -m tests.benchmarks.ops [pattern] [--cards T4 H100] [--sweep | --forward-sweep] [--all]
 
 It prints the rows outside the target and a summary for each card. The table fails if any row is outside.
 """
@@ -12,6 +12,7 @@ import re
 import statistics
 import sys
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 from tests.null_gpu.server import Emulator
@@ -63,11 +64,11 @@ def _table(pattern):
     return [tuple(row_of(name, CASES[name], precision)) for name in names for precision in PRECISIONS], []
 
 
-def _peak_rows(name):
+def _peak_rows(name, *, forward_only=False):
     from tests.benchmarks.ops_sweep import cases_of
 
     rows = []
-    for label, case in cases_of(name).items():
+    for label, case in cases_of(name, forward_only=forward_only).items():
         try:
             rows.append(tuple(row_of(label, case, "32-true")))
         except RuntimeError:  # The op checks values, which the emulator does not have.
@@ -80,11 +81,17 @@ def _sweep_in_child(rows_of, names, connection):
         connection.send(rows_of(name))
 
 
-def sweep(pattern, rows_of=_peak_rows):
+def forward_sweep(pattern):
+    from tests.benchmarks.ops_sweep import all_ops
+
+    return sweep(pattern, partial(_peak_rows, forward_only=True), all_ops())
+
+
+def sweep(pattern, rows_of=_peak_rows, ops=None):
     """The rows, and the ops that have none. An op that crashes or stalls the emulator ends only a fork."""
     from tests.benchmarks.ops_sweep import differentiable_ops
 
-    names, rows, left_out = [name for name in differentiable_ops() if re.search(pattern, name)], [], []
+    names, rows, left_out = [name for name in ops or differentiable_ops() if re.search(pattern, name)], [], []
     _prepare()
     while names:
         ours, theirs = multiprocessing.Pipe(duplex=False)
@@ -134,16 +141,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="only the cases whose names match")
     parser.add_argument("--cards", nargs="+", default=["T4", "A100", "H100"])
-    parser.add_argument("--sweep", action="store_true", help="torch's own list of ops; needs expecttest")
+    parser.set_defaults(rows=ops._table)
+    for flag, rows, description in (
+        ("--sweep", ops.sweep, "torch's own list of ops; needs expecttest"),
+        ("--forward-sweep", ops.forward_sweep, "the same with no backward, and with the ops that have none"),
+    ):
+        parser.add_argument(flag, dest="rows", action="store_const", const=rows, help=description)
     parser.add_argument("--all", action="store_true", help="print every row")
     options, passed = parser.parse_args(), True
     with Emulator() as emulator:
         for card in options.cards:
-            rows, left_out = emulator.call(ops.sweep if options.sweep else ops._table, options.pattern, card=card)
+            rows, left_out = emulator.call(options.rows, options.pattern, card=card)
             passed &= report(card, [Row(*row) for row in rows], options.all)
             if left_out:
                 print(f"{len(left_out)} ops have no case that runs here: {' '.join(left_out)}")
-    return 0 if passed or options.sweep else 1
+    return 0 if passed or options.rows is not ops._table else 1
 
 
 if __name__ == "__main__":

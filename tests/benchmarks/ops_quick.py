@@ -1,5 +1,7 @@
 """A case for each rule, at other shapes than the table's, with the card on which the rule shows."""
 
+from collections import defaultdict
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,10 +10,7 @@ from tests.benchmarks.ops_steps import Table, channels_last, floats, integers, m
 
 sdpa = F.scaled_dot_product_attention
 MATRIX, IMAGE = (3000, 1400), (12, 40, 72, 96)
-GROUPS = {
-    name: Table()
-    for name in ("portable", "own", "dense", "reductions", "sorting", "indexing", "attention", "transfers")
-}
+GROUPS = defaultdict(Table)
 
 cases = GROUPS["portable"]
 cases.layer("bilinear", lambda: nn.Bilinear(96, 160, 24), (3000, 96), (3000, 160))
@@ -82,6 +81,27 @@ cases.with_batch("masked_scatter", lambda b, x, y: x.masked_scatter(b, y), mask(
 cases.with_batch(
     "scattered_mean", lambda b, x: x.scatter_reduce(0, b, x, "mean").detach() * x[0], integers(3000, *MATRIX), MATRIX
 )
+
+
+def on_batch(name, call, batch):
+    """Add a step whose peak is that of some work on the batch, where no backward pass hides a kernel's copies."""
+    GROUPS["no_backward"].with_batch(name, lambda b, x: call(b).flatten()[0] * x, batch, (64,))
+
+
+IDS, VALUES = integers(1400, *MATRIX), floats(*MATRIX)
+on_batch("index.broadcast", lambda b: b[b[:, :1], b[0]], IDS)
+on_batch("index.int32", lambda b: b[0][b.int()], IDS)
+on_batch("searchsorted", lambda b: torch.searchsorted(b.T, b.T), VALUES)
+on_batch("bucketize", lambda b: torch.bucketize(b.T, b[0]), VALUES)
+on_batch("isin", lambda b: torch.isin(b, b[0], assume_unique=True), IDS)
+on_batch("multinomial.one", lambda b: b.multinomial(1), VALUES)
+on_batch("multinomial.replacement", lambda b: b.multinomial(9, replacement=True), VALUES)
+on_batch("normal", lambda b: torch.normal(b, 1.0), VALUES)
+on_batch("poisson", lambda b: torch.poisson(b.T), VALUES)
+on_batch("randperm", lambda b: torch.randperm(b.numel(), device=b.device), VALUES)
+on_batch("argmax", lambda b: b.T.argmax(), VALUES)
+on_batch("mode", lambda b: b.T.mode(0)[0], VALUES)
+on_batch("nearest", lambda b: F.interpolate(b.T[None, None], scale_factor=0.5), VALUES)
 
 cases = GROUPS["attention"]
 cases.function("three_dims", sdpa, *[(24, 700, 48)] * 3)

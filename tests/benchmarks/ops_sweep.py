@@ -1,6 +1,7 @@
 """Cases made from torch's own list of ops (`op_db`), with its samples enlarged until a kernel's own memory shows.
 
-For each differentiable op, up to three samples are taken, and the first again with its inputs transposed in memory.
+For each op, up to three samples are taken, and the first again with its inputs transposed in memory. A case trains the
+op's arguments or, since a backward pass hides what forward takes, only runs the op on the batch.
 Importing the list needs `expecttest`.
 """
 
@@ -18,11 +19,15 @@ MOST_ELEMENTS = 2**26
 
 
 @functools.cache
-def differentiable_ops():
+def all_ops():
     # Asking for CUDA would forbid the forks in which the cases run.
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         from torch.testing._internal.common_methods_invocations import op_db
-    return {op.full_name: op for op in op_db if op.supports_autograd and torch.float32 in op.dtypes}
+    return {op.full_name: op for op in op_db if torch.float32 in op.dtypes}
+
+
+def differentiable_ops():
+    return {name: op for name, op in all_ops().items() if op.supports_autograd}
 
 
 def _enlargements(tensors):
@@ -62,6 +67,31 @@ def _case(op, leaves, structure, tensors, shapes, transposed):
     return Case(call, weights, batch=batch)
 
 
+def _forward_case(op, leaves, structure, tensors, shapes, transposed):
+    """All arguments are tiled into the batch, and only one tiny weight is trained."""
+
+    def reversed_dims(tensor):
+        return tensor.permute(list(range(tensor.dim()))[::-1]) if transposed else tensor
+
+    def batch():
+        tiled = []
+        for item, shape in zip(tensors, shapes, strict=True):
+            repeats = [new // old for new, old in zip(shape, item.shape, strict=True)]
+            tiled.append(reversed_dims(item.repeat(repeats)).contiguous())
+        return tiled
+
+    def call(layer, batch, weight):
+        arguments = map(reversed_dims, batch)
+        filled = [next(arguments) if torch.is_tensor(item) else item for item in leaves]
+        first, args, kwargs = tree_unflatten(filled, structure)
+        outputs = [item for item in tree_leaves(op.op(first, *args, **kwargs)) if torch.is_tensor(item)]
+        if any(output.numel() > MOST_ELEMENTS for output in outputs):
+            raise RuntimeError("The result is too large.")
+        return weight
+
+    return Case(call, ((1,),), batch=batch)
+
+
 def _runs(case):
     """Whether the op accepts these shapes on this process's device."""
     try:
@@ -73,9 +103,9 @@ def _runs(case):
     return output.numel() <= MOST_ELEMENTS
 
 
-def cases_of(name):
+def cases_of(name, *, forward_only=False):
     """By name. There are none if no sample can be enlarged."""
-    op, found = differentiable_ops()[name], []
+    op, found = all_ops()[name], []
     for sample in itertools.islice(op.sample_inputs("cpu", torch.float32), 40):
         leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
         tensors = [item for item in leaves if torch.is_tensor(item)]
@@ -88,7 +118,7 @@ def cases_of(name):
     cases = {}
     for index in sorted({0, len(found) // 2, len(found) - 1} if found else ()):
         for shapes in _enlargements(found[index][2]):
-            make = functools.partial(_case, op, *found[index], shapes)
+            make = functools.partial(_forward_case if forward_only else _case, op, *found[index], shapes)
             if max(torch.Size(shape).numel() for shape in shapes) <= MOST_ELEMENTS and _runs(make(False)):
                 cases[f"{name}#{index}"] = make(False)
                 if len(shapes[0]) > 1 and not any(key.endswith("T") for key in cases) and _runs(make(True)):
