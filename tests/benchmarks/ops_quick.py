@@ -101,6 +101,21 @@ on_batch("poisson", lambda b: torch.poisson(b.T), VALUES)
 on_batch("randperm", lambda b: torch.randperm(b.numel(), device=b.device), VALUES)
 on_batch("argmax", lambda b: b.T.argmax(), VALUES)
 on_batch("mode", lambda b: b.T.mode(0)[0], VALUES)
+on_batch("kthvalue", lambda b: b.T.kthvalue(2)[0], VALUES)
+on_batch("median", lambda b: b.T.median(1)[0], VALUES)
+on_batch("cummax", lambda b: b.T.cummax(0)[0], VALUES)
+on_batch("logcumsumexp", lambda b: b.T.logcumsumexp(0), VALUES)
+on_batch("single image", lambda b: F.adaptive_avg_pool2d(b.T[None], 2), VALUES)
+on_batch("channels last", lambda b: F.adaptive_avg_pool2d(channels_last(b), 2), floats(*IMAGE))
+on_batch("cdist", lambda b: torch.cdist(b.T, b.T[:2], p=1), VALUES)
+on_batch("nll_loss", lambda b: F.nll_loss(b.T, b[0].long()), VALUES)
+on_batch("nll_loss2d", lambda b: F.nll_loss(b.T.view(70, 20, 50, 60), b.new_zeros(70, 50, 60).long()), VALUES)
+for dims, shape in enumerate([(70, 20, 3000), (70, 20, 50, 60), (70, 20, 5, 10, 60)], 1):
+    for name in f"adaptive_avg_pool{dims}d", f"adaptive_max_pool{dims}d":
+        on_batch(name, lambda b, name=name, shape=shape: getattr(F, name)(b.T.view(shape), 2), VALUES)
+    on_batch(f"exact{dims}d", lambda b, shape=shape: F.interpolate(b.T.view(shape), 2, mode="nearest-exact"), VALUES)
+for mode in "bilinear", "bicubic":
+    on_batch(mode, lambda b, mode=mode: F.interpolate(b.T[None, None], 300, mode=mode, antialias=True), VALUES)
 on_batch("nearest", lambda b: F.interpolate(b.T[None, None], scale_factor=0.5), VALUES)
 
 cases = GROUPS["attention"]

@@ -30,6 +30,7 @@ LEFT_ALONE = re.compile(
     r"Get(Version|Property|CudartVersion|LastError)|ErrorString|StatusString|CallConfiguration"
     r"|cudnnBackendCreateDescriptor"
 )
+WORKSPACE_SIZE = re.compile(r"(?:int|size_t)\s*\*\s*([lL]work\w*|workspaceInBytes\w+)")
 NVML = (
     *("Init", "Init_v2", "Shutdown", "DeviceGetHandleByPciBusId_v2", "DeviceGetGpuFabricInfoV"),
     *("DeviceGetNvLinkRemoteDeviceType", "DeviceGetNvLinkRemotePciInfo_v2"),
@@ -59,6 +60,21 @@ def _stubs():
     return "".join(f"__attribute__((weak)) int {name}(void) {{ return 0; }}\n" for name in wanted)
 
 
+def _solver_queries():
+    """C source that answers each of cuSOLVER's questions for a workspace's size with 0. A stub would leave it unset."""
+    header = next(PACKAGES.glob("nvidia/*/include/cusolverDn.h")).read_text()
+    lines = []
+    for name, parameters in re.findall(r"(cusolverDn\w+_bufferSize)\s*\(([^)]*)\)", header):
+        # The header cannot be included without the toolkit. Any parameter that is not read is as good as a `long`.
+        declared = [
+            text if WORKSPACE_SIZE.search(text) or re.match(r"\s*(float|double) +\w", text) else f"long unused{index}"
+            for index, text in enumerate(parameters.split(","))
+        ]
+        answers = "".join(f"*{size} = 0; " for size in WORKSPACE_SIZE.findall(parameters))
+        lines.append(f"int {name}({', '.join(declared)}) {{ {answers}return 0; }}")
+    return "#include <stddef.h>\n" + "\n".join(lines)
+
+
 def build():
     """The folder of the library, which is compiled once for each version of the sources and each torch."""
     sources = sorted(HERE.glob("*.c"))
@@ -68,9 +84,10 @@ def build():
     if not home.exists():
         work = Path(tempfile.mkdtemp())
         (work / "stubs.c").write_text(_stubs())
+        (work / "solver.c").write_text(_solver_queries())
         includes = [*PACKAGES.glob("nvidia/*/include"), PACKAGES / "triton/backends/nvidia/include"]
         flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{path}" for path in includes)]
-        subprocess.run(["gcc", *flags, "-o", work / "libcuda.so.1", *sources, work / "stubs.c"], check=True)
+        subprocess.run(["gcc", *flags, "-o", work / "libcuda.so.1", *sources, *work.glob("*.c")], check=True)
         for alias in "libcuda.so", "libnvidia-ml.so.1":
             (work / alias).symlink_to("libcuda.so.1")
         with suppress(OSError):  # Another process has built it meanwhile.

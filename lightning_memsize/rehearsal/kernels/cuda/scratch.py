@@ -58,7 +58,7 @@ def group_norm(call: OpCall) -> tuple[torch.Tensor, ...]:
     return result, mean, rstd
 
 
-@decomposition("cuda", "cumsum", "cumprod", "_logcumsumexp")
+@decomposition("cuda", "cumsum", "cumprod", "logcumsumexp")
 def scan(call: OpCall, proceed: Proceed) -> torch.Tensor:
     """The input is cast to the result's dtype (ReduceOps.cpp), and then made dense (cuda/ScanKernels.cpp)."""
     result = proceed()
