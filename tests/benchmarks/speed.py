@@ -1,6 +1,6 @@
 """How fast the package is, each row beside its peer in the same run: python -m tests.benchmarks.speed
 
-Takes about 12 minutes on two cores, most of it the peers'. Name rows to run only those. Linux only.
+Takes about 20 minutes on two cores, most of it the peers'. Name rows to run only those. Linux only.
 """
 
 import argparse
