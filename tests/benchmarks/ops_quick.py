@@ -88,6 +88,12 @@ def on_batch(name, call, batch):
     GROUPS["no_backward"].with_batch(name, lambda b, x: call(b).flatten()[0] * x, batch, (64,))
 
 
+def after_zeros(batch):
+    """Return the batch. No kernel runs on the emulator, so a count that an op reads back is what was there before."""
+    _zeros = [torch.tensor([0]).to(batch.device) for _ in range(8)]
+    return batch
+
+
 IDS, VALUES = integers(1400, *MATRIX), floats(*MATRIX)
 on_batch("index.broadcast", lambda b: b[b[:, :1], b[0]], IDS)
 on_batch("index.int32", lambda b: b[0][b.int()], IDS)
@@ -99,6 +105,14 @@ on_batch("multinomial.replacement", lambda b: b.multinomial(9, replacement=True)
 on_batch("normal", lambda b: torch.normal(b, 1.0), VALUES)
 on_batch("poisson", lambda b: torch.poisson(b.T), VALUES)
 on_batch("randperm", lambda b: torch.randperm(b.numel(), device=b.device), VALUES)
+on_batch("max_norm", lambda b: F.embedding(b, torch.ones(1400, 1, device=b.device), max_norm=1.0), IDS)
+on_batch("renorm", lambda b: b.view(-1, 2).renorm(2, 0, 1.0), VALUES)
+on_batch("offsets", lambda b: torch.segment_reduce(b[0].float(), "sum", offsets=b.view(-1), unsafe=True), IDS)
+on_batch("unique", lambda b: after_zeros(b).T.unique().sum(), IDS)
+on_batch("unique.counts", lambda b: after_zeros(b).unique(return_counts=True)[1].sum(), IDS)
+on_batch("unique.inverse", lambda b: after_zeros(b).unique(return_inverse=True)[1], VALUES)
+on_batch("unique.bool", lambda b: after_zeros(b).unique(return_inverse=True)[1], mask(*MATRIX))
+on_batch("unique.consecutive", lambda b: after_zeros(b).unique_consecutive(return_inverse=True)[1], IDS)
 on_batch("argmax", lambda b: b.T.argmax(), VALUES)
 on_batch("mode", lambda b: b.T.mode(0)[0], VALUES)
 on_batch("kthvalue", lambda b: b.T.kthvalue(2)[0], VALUES)

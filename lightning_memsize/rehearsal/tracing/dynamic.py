@@ -13,6 +13,7 @@ import torch
 from lightning_memsize._compat.torch_dispatch import Op, aten_op, tree_map_only
 from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.rehearsal.kernels import bind
+from lightning_memsize.rehearsal.kernels.cuda.sorting import allocate_as_unique
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.deferred import (
     CallResult,
@@ -34,6 +35,7 @@ aten = torch.ops.aten
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _INDEXED_WRITE_OPS = {"index_put", "index_put_", "_index_put_impl_"}
 _UNIQUE_OPS = {"_unique", "_unique2", "unique_consecutive"}
+_UNIQUE_ALONG_A_DIMENSION_OPS = {"unique_dim", "unique_dim_consecutive"}
 # The C++ body of each of these composite ops reads the named arguments through a pointer, and not through an op.
 _ARGUMENTS_READ_DIRECTLY = {
     "_pad_packed_sequence": ("batch_sizes",),
@@ -71,6 +73,10 @@ def run(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict
     if info.name == "equal" and all(isinstance(arg, torch.nn.Parameter) for arg in args):
         # This is how BaseFinetuning asks whether an optimizer has a weight already.
         return context.slot(args[0]) is context.slot(args[1])
+    is_unique = info.base_name in _UNIQUE_OPS or info.base_name in _UNIQUE_ALONG_A_DIMENSION_OPS
+    if is_unique and context.target.kind == "cuda" and context.on_target(args[0]):
+        with context.recorder, torch.no_grad():
+            allocate_as_unique(info.base_name, bind(info.op, args, kwargs))
     if info.base_name in _UNIQUE_OPS and context.slot(args[0]).value is None:
         return _unique_of_unknown_values(context, info, bind(info.op, args, kwargs))
     if info.name == "allclose":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from lightning_memsize.rehearsal.kernels.layouts import contiguous, suggested_format
-from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, scratch
+from lightning_memsize.rehearsal.kernels.registry import OpCall, ScratchStep, Temporary, scratch
 
 # By op, the arguments that are made contiguous.
 _CONTIGUOUS = {
@@ -42,7 +42,6 @@ _CONTIGUOUS = {
     # Nonzero.cu
     "nonzero_static": ["self"],
     # ../SegmentReduce.cpp
-    "segment_reduce": ["data"],
     "_segment_reduce_backward": ["grad", "output", "data"],
     # MultiLabelMarginCriterion.cu
     "multilabel_margin_loss_forward": ["self", "target"],
@@ -96,6 +95,14 @@ def adaptive_pooling(call: OpCall) -> Iterator[ScratchStep]:
         return
     reads_channels_last = call.name == "_adaptive_avg_pool2d"
     yield contiguous(tensor, suggested_format(tensor) if reads_channels_last else torch.contiguous_format)
+
+
+@scratch("cuda", "segment_reduce")
+def segment_reduce(call: OpCall) -> Iterator[ScratchStep]:
+    """The data is made contiguous. The kernel reads both offsets and lengths, and makes whichever it was not given."""
+    yield contiguous(call["data"])
+    segments = call["lengths"] if call["offsets"] is None else call["offsets"]
+    yield Temporary(segments.nbytes)
 
 
 @scratch("cuda", "histc")

@@ -1,4 +1,4 @@
-"""The gradients of embeddings on a GPU.
+"""The gradients of embeddings on a GPU, and the limit on their norm.
 
 Follows Embedding.cu and EmbeddingBackwardKernel.cu under aten/src/ATen/native/cuda/. The indices are sorted, so that
 equal ones form a segment. Each segment's rows of the gradient are added up ten at a time, into partial sums.
@@ -21,6 +21,14 @@ _MOST_THREADS_PER_BLOCK = 1024
 _BUSY_BLOCKS = 4
 # The `mode` of an embedding bag that takes maxima.
 _MAX_MODE = 2
+
+
+@decomposition("cuda", "embedding_renorm_")
+def limit_norm(call: OpCall, proceed: Proceed) -> torch.Tensor:
+    """Under `max_norm` a copy of the indices is sorted, so that each row that is looked up is scaled only once."""
+    flat_indices = call["indices"].new_empty(call["indices"].numel())
+    flat_indices.sort()
+    return proceed()
 
 
 @decomposition("cuda", "embedding_dense_backward")

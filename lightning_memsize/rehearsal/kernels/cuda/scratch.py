@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from lightning_memsize._compat.torch_dispatch import call_aten, real_kernels
+from lightning_memsize.rehearsal.kernels.dtypes import accumulator_bytes
 from lightning_memsize.rehearsal.kernels.layouts import contiguous
 from lightning_memsize.rehearsal.kernels.registry import (
     OpCall,
@@ -46,6 +47,17 @@ def layer_norm_backward(call: OpCall) -> Iterator[ScratchStep]:
     yield contiguous(call["input"])
     yield Output(0)
     yield contiguous(call["grad_out"])
+
+
+@scratch("cuda", "renorm")
+def renorm(call: OpCall) -> Iterator[ScratchStep]:
+    """Each slice has a norm, and in half precision a factor of its own as well (Normalization.cpp)."""
+    tensor = call["self"]
+    slices = tensor.size(call["dim"])
+    norm_itemsize = accumulator_bytes(tensor.dtype)
+    yield Temporary(slices * norm_itemsize)
+    if norm_itemsize != tensor.itemsize:
+        yield Temporary(slices * tensor.itemsize)
 
 
 @outputs("cuda", "native_group_norm")

@@ -5,6 +5,7 @@ A row here is one slice along the dimension that is sorted.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -157,3 +158,40 @@ def median(call: OpCall, proceed: Proceed) -> torch.Tensor:
     """The median of a whole tensor is found by sorting the tensor (Sorting.cpp)."""
     _sorted_values = call["self"].flatten().sort().values
     return proceed()
+
+
+def allocate_as_unique(name: str, arguments: dict[str, Any]) -> None:
+    """Make and free the tensors of one of the `unique` ops, all of which are as long as its input (UniqueCub.cu).
+
+    The shapes of these ops' results depend on values, so they have no rules, and `tracing.dynamic` calls this function.
+    """
+    tensor = arguments["self"]
+    if arguments.get("dim") is not None:  # Unique.cu sorts the positions of the slices, and then selects from them.
+        _dense_slices = tensor.movedim(arguments["dim"], 0).contiguous()
+        _positions = tensor.new_empty(tensor.size(arguments["dim"]), dtype=torch.int64)
+        tensor.new_empty(tensor.shape)
+        return
+
+    _dense_input = tensor.contiguous()
+    is_sorted_first = name != "unique_consecutive"
+    if is_sorted_first and tensor.dtype == torch.bool:  # The true elements are only counted.
+        return
+
+    count = tensor.numel()
+    buffers = []
+    if is_sorted_first:
+        buffers.append(tensor.new_empty(count))
+    if is_sorted_first and arguments["return_inverse"]:
+        unsorted_positions = tensor.new_empty(count, dtype=torch.int64)
+        buffers.append(tensor.new_empty(count, dtype=torch.int64))
+        tensor.new_empty(_radix_sort_bytes(count, tensor.itemsize + INT64_BYTES), dtype=torch.uint8)
+        del unsorted_positions
+    elif is_sorted_first:
+        tensor.new_empty(_radix_sort_bytes(count, tensor.itemsize), dtype=torch.uint8)
+
+    if arguments["return_inverse"]:
+        buffers.append(tensor.new_empty(count, dtype=torch.int64))
+        tensor.new_empty(count, dtype=torch.int64 if is_sorted_first else torch.int32)
+    buffers.append(tensor.new_empty(count))
+    if arguments.get("return_counts"):
+        tensor.new_empty(count, dtype=torch.int64)
