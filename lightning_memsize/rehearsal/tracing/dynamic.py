@@ -218,6 +218,8 @@ def run_for_real(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwa
         return real
 
     def to_hollow(real: torch.Tensor) -> torch.Tensor:
+        if real.layout is not torch.strided:
+            raise Untraceable(f"its result has the layout {real.layout}, which is not modelled")
         if guessed and info.reads_values:
             context.note_guessed_shapes()
         layout = Layout.of(real)

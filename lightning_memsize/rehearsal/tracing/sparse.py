@@ -20,6 +20,7 @@ from lightning_memsize.isolation.state import Untraceable
 from lightning_memsize.rehearsal.kernels import bind
 from lightning_memsize.rehearsal.tracing.context import TraceContext
 from lightning_memsize.rehearsal.tracing.op_info import OpInfo
+from lightning_memsize.rehearsal.tracing.values import LARGEST_BYTES
 
 # These ops read or set only a tensor's description, so torch's own kernels can run them.
 _METADATA_OPS = {
@@ -44,6 +45,7 @@ _METADATA_OPS = {
 # These ops change each stored value, and leave the positions alone.
 _ELEMENTWISE_OPS = {"clone", "_to_copy", "mul", "div", "neg", "abs", "sqrt", "pow"}
 _MATRIX_PRODUCT_OPS = {"mm", "addmm", "_sparse_addmm"}
+_ONLY_COO = "of the sparse layouts, only COO is modelled"
 # The multiples of this number, modulo one, are spread evenly.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -52,7 +54,8 @@ def handles(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], inputs:
     """Return whether this call takes or makes a sparse tensor, and so must go to `run`."""
     if info.name == "_embedding_bag_backward":
         return bool(bind(info.op, args, kwargs)["sparse"])
-    return info.name.startswith("_sparse_coo") or any(tensor.layout is not torch.strided for tensor in inputs)
+    makes_sparse = info.name.startswith("_sparse_coo") or info.base_name == "_to_sparse"
+    return makes_sparse or any(tensor.layout is not torch.strided for tensor in inputs)
 
 
 def run(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,7 +63,7 @@ def run(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwargs: dict
     if info.base_name in _METADATA_OPS:
         return info.op(*args, **kwargs)
     if any(isinstance(arg, Tensor) and arg.layout not in (torch.strided, torch.sparse_coo) for arg in args):
-        raise Untraceable("of the sparse layouts, only COO is modelled")
+        raise Untraceable(_ONLY_COO)
     if context.target.gpu:
         context.note("Sparse ops are counted as a CPU runs them, without the buffers of cuSPARSE.")
 
@@ -118,6 +121,8 @@ def _new_result(context: TraceContext, info: OpInfo, args: tuple[Any, ...], kwar
         return _sparse_mask(first, args[1])
     if name == "t":
         return _transpose(first)
+    if name == "_to_sparse" and not first.is_sparse:
+        return _from_dense(first, bind(info.op, args, kwargs))
     if name == "_to_dense":
         return _to_dense(first)
     if name == "zero":
@@ -220,6 +225,28 @@ def _transpose(matrix: Tensor) -> Tensor:
     new_values = values.clone()
     _swap_buffer = torch.empty_like(indices[0])  # The two rows of indices are swapped through a third.
     return sparse_tensor(new_indices, new_values, matrix.shape[::-1], coalesced=False)
+
+
+def _from_dense(dense: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Return a dense tensor's entries that are not zero (../TensorConversions.cpp, dense_to_sparse)."""
+    if arguments.get("layout") not in (None, torch.sparse_coo):
+        raise Untraceable(_ONLY_COO)
+    sparse_dims = arguments.get("sparse_dim", dense.dim() - (arguments.get("dense_dim") or 0))
+    if sparse_dims == 0:
+        raise Untraceable("a sparse tensor with no sparse dimension is not modelled")
+    # Such a tensor's values are not kept. Taking all to be entries would refuse runs that fit many times over.
+    if dense.nbytes > LARGEST_BYTES:
+        raise Untraceable("the shape of its result depends on a tensor too large to compute")
+
+    positions = dense.nonzero().t()
+    if sparse_dims == dense.dim():
+        indices = positions.clone()
+    else:
+        # The kernel finds the distinct leading coordinates with `unique`, in three buffers as long as the positions.
+        positions.new_empty((sparse_dims + 2, positions.size(1)))
+        indices = dense.flatten(sparse_dims).any(-1).nonzero().t()
+    picked = dense[tuple(indices)]
+    return sparse_tensor(indices, picked.clone(), dense.shape, coalesced=True)
 
 
 def _to_dense(tensor: Tensor) -> Tensor:

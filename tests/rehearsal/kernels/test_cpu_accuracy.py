@@ -68,3 +68,52 @@ def test_a_window_that_is_larger_than_the_image(window, size):
 
     case = models.image_classifier(layers, 128, (16, 3, size, size))
     assert abs(case.error()) < THROUGH_ONEDNN
+
+
+@pytest.mark.parametrize("density", [0.01, 0.5])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_an_adjacency_matrix_that_the_step_makes_sparse(density, is_learned):
+    def wiring(self, x, adjacency):
+        hidden = self.first(x)
+        if is_learned:
+            adjacency = adjacency * hidden[:, :1].sigmoid()
+        return torch.sparse.mm(adjacency.to_sparse(), hidden)
+
+    adjacency = (torch.rand(1000, 1000) < density).float()
+    batch = torch.randn(1000, 16), adjacency, models.labels(1000)
+    case = models.Case(lambda: models.Wired(wiring, first=nn.Linear(16, 10)), batch)
+    if is_learned:  # Every entry that depends on the weights is taken not to be zero.
+        assert case.error() > 0
+    else:
+        assert abs(case.error()) < EXACT
+
+
+def test_rows_that_the_step_makes_sparse():
+    def wiring(self, x, rows):
+        return self.first(x) + rows.to_sparse(1).to_dense()[:, :10]
+
+    batch = torch.randn(200, 16), torch.rand(200, 300) * (torch.rand(200, 1) < 0.5), models.labels(200)
+    case = models.Case(lambda: models.Wired(wiring, first=nn.Linear(16, 10)), batch)
+    assert abs(case.error()) < EXACT
+
+
+def test_a_matrix_too_large_to_read_is_not_taken_to_have_no_zeros():
+    def wiring(self, x, adjacency):
+        return torch.sparse.mm(adjacency.to_sparse(), self.first(x))
+
+    batch = torch.randn(5000, 16), torch.eye(5000), models.labels(5000)
+    result = models.Case(lambda: models.Wired(wiring, first=nn.Linear(16, 10)), batch).estimate()
+    assert result.method == "partial"
+    assert "too large" in result.notes[0]
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.to_mkldnn, lambda x: x.to_sparse(layout=torch.sparse_csc)])
+def test_a_result_in_a_layout_that_is_not_modelled_is_not_taken_to_be_dense(convert):
+    def wiring(self, x):
+        convert(x)
+        return self.first(x)
+
+    case = models.Case(lambda: models.Wired(wiring, first=nn.Linear(16, 10)), (torch.randn(8, 16), models.labels(8)))
+    result = case.estimate()
+    assert result.method == "partial"
+    assert "layout" in result.notes[0]
