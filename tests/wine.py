@@ -55,7 +55,7 @@ FOR_THE_TESTS = [
     "tensorboard",
     "matplotlib",
     "h5py",
-    "jsonargparse[signatures]",
+    "jsonargparse[signatures]<5",
 ]
 
 

@@ -337,6 +337,11 @@ def test_real_report_with_advice_fits_one_screen(command):
     assert max(map(len, out.splitlines())) <= 80
 
 
+def test_a_script_without_lightning_cli_does_not_need_it_to_be_importable(command):
+    status, out, _ = command(f"import sys\nsys.modules['lightning.pytorch.cli'] = None\n{FIT}")
+    assert (status, out[:4]) == (0, "Fits")
+
+
 def test_step_that_cannot_be_traced_is_unknown(command):
     status, out, _ = command(f"Model.training_step = lambda *_: 1 / 0\n{FIT}")
     assert (status, out[:11], "ZeroDivisionError" in out) == (2, "Cannot tell", True)

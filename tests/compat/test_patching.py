@@ -93,7 +93,9 @@ def test_a_rehearsal_replaces_functions_only_through_patches_and_leaves_none(mon
         patched.append((id(owner), name))
         construct(self, effect, owner, name, *args)
 
-    run()  # torch makes lasting patches of its own on first use.
+    # torch makes lasting patches of its own on first use, such as to an optimizer's `step`.
+    torch.optim.AdamW([torch.ones(1)])
+    run()
     monkeypatch.setattr(Patch, "__init__", recording)
     before = callables()
     run()

@@ -1,6 +1,6 @@
 """A Trainer that believes it has the hardware it asked for, stays on the CPU, and stops before it trains."""
 
-import importlib
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -120,7 +120,10 @@ def _first_memsize_callback(trainer: Any) -> MemSizeCallback | None:
 
 def _remove_acting_callbacks(trainer: Any, package: ModuleType) -> None:
     """Remove the callbacks that would write a file or make a plan of their own during setup."""
-    unwanted = (importlib.import_module(f"{package.__name__}.cli").SaveConfigCallback, MemSizeCallback)
+    unwanted: tuple[type, ...] = (MemSizeCallback,)
+    # Only a script that has imported this module can use its callback. Some jsonargparse releases break the import.
+    if lightning_cli := sys.modules.get(f"{package.__name__}.cli"):
+        unwanted += (lightning_cli.SaveConfigCallback,)
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, unwanted)]
 
 
