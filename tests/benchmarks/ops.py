@@ -18,8 +18,8 @@ from typing import NamedTuple
 from tests.null_gpu.server import Emulator
 
 LOWEST, HIGHEST = -2, 10
-# What the emulator cannot tell, as (pattern of "card case precision", reason). It gives less than a card would, so
-# these rows may be too high, and still may not be too low.
+# What the emulator cannot tell, as (pattern of "card case precision", reason). These rows are printed, and left out
+# of the figures. They may be too high, and still fail the table if they are too low.
 MAY_BE_HIGH = (
     (r"\w+ optim.SparseAdam .*", "the number of distinct rows depends on values, and is zero here"),
     (r"\w+ to_sparse#.*", "the number of entries depends on values, and is whatever was in memory here"),

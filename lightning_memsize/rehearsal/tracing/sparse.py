@@ -242,7 +242,7 @@ def _from_dense(dense: Tensor, arguments: dict[str, Any]) -> Tensor:
     if sparse_dims == dense.dim():
         indices = positions.clone()
     else:
-        # The kernel finds the distinct leading coordinates with `unique`, in three buffers as long as the positions.
+        # The kernel finds the distinct leading coordinates with `unique`, which copies them and makes two more rows.
         positions.new_empty((sparse_dims + 2, positions.size(1)))
         indices = dense.flatten(sparse_dims).any(-1).nonzero().t()
     picked = dense[tuple(indices)]
