@@ -1,5 +1,8 @@
 """What any object holds, read without running its code. Hollowing and the census build on this."""
 
+import gc
+import itertools
+import operator
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -62,6 +65,24 @@ def contents_of(value: Any) -> Sequence[Any]:
     for _, slot_value in slots_of(value):
         contents.append(slot_value)
     return contents
+
+
+def live_instances(*classes: type) -> list[Any]:
+    """Return the objects of these classes and their subclasses that the garbage collector knows.
+
+    `gc.get_objects` also lists the tuples that other threads are still filling, and such a thread fails with a
+    SystemError if it goes on while that list exists. No other thread runs until bytecode does. So the list is filled,
+    searched and emptied by lazy iterators, which one unpacking runs through in C.
+    """
+    call = operator.methodcaller("__call__")
+    all_objects: list[Any] = []
+    fill = map(all_objects.extend, map(call, [gc.get_objects]))
+    # `isinstance` would ask each object for its `__class__`, which a proxy answers with code of its own.
+    is_instance = map(issubclass, map(type, all_objects), itertools.repeat(classes))
+    search = itertools.compress(all_objects, is_instance)
+    empty = map(call, [all_objects.clear])
+    _, *instances, _ = itertools.chain(fill, search, empty)
+    return instances
 
 
 def shallow_copy(value: T) -> T:

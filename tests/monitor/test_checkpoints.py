@@ -1,4 +1,7 @@
 import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -47,6 +50,25 @@ def test_a_small_models_later_fits_look_again_only_once_the_process_has_grown(mo
     with pytest.warns(MemSizeWarning, match=r"still referenced, and holds 64.0 MiB on cpu"):
         fit(Net(), batches(1))
     assert anothers
+
+
+def test_the_search_does_not_break_a_tuple_that_another_thread_is_building():
+    """Python raises SystemError in a thread whose unfinished tuple is held by anyone else, as by `gc.get_objects`."""
+    is_done = threading.Event()
+
+    def build_tuples():
+        while not is_done.is_set():
+            tuple(time.sleep(0) for _ in range(3))
+
+    _slow_to_search = [[] for _ in range(1_000_000)]
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(build_tuples)
+        try:
+            for _ in range(3):
+                fit(frozen(), batches(1))
+        finally:
+            is_done.set()
+    assert building.exception() is None
 
 
 def test_a_state_dict_that_shares_the_weights_costs_nothing():

@@ -15,6 +15,7 @@ import psutil
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_memsize._compat.objects import live_instances
 from lightning_memsize._compat.torch_tensors import is_state_dict
 from lightning_memsize.monitor.census import Census
 from lightning_memsize.units import MIB, format_bytes
@@ -127,7 +128,7 @@ def _is_worth_searching(device: torch.device, counted_bytes: int, notable_bytes:
 
 def _checkpoint_like_dicts(module: torch.nn.Module) -> list[dict[Any, Any]]:
     """Return every dict in the process that holds a state dict under a usual key, and after those every state dict."""
-    all_dicts = [item for item in gc.get_objects() if type(item) is dict or type(item) is OrderedDict]
+    all_dicts = [item for item in live_instances(dict) if type(item) is dict or type(item) is OrderedDict]
     state_dicts = _state_dicts_among(all_dicts, module)
     if not state_dicts:
         return []

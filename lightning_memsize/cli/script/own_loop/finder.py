@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_memsize._compat.objects import live_instances
 from lightning_memsize.cli.script.own_loop.loaders import LoaderKey, key_of, scan_loader
 from lightning_memsize.cli.script.own_loop.messages import ForkRequest
 from lightning_memsize.cli.script.own_loop.start import LoopStart
@@ -132,5 +133,4 @@ def _modules_and_loaders() -> list[Any]:
 
     The command's own are not among them: a fork has frozen its parent's objects, which hides them from `gc`.
     """
-    # `isinstance` would ask each object for its `__class__`, which a proxy answers with code of its own.
-    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), nn.Module | DataLoader)]
+    return live_instances(nn.Module, DataLoader)
