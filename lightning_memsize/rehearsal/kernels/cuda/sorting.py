@@ -37,17 +37,20 @@ def _radix_sort_bytes(count: int, item_bytes: int) -> int:
     return count * item_bytes + tiles * _RADIX_DIGITS * INT32_BYTES
 
 
-def sort_with_positions(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Allocate as a sort of the indices does, and return tensors for the sorted indices and their original positions.
+def sort_with_positions(
+    keys: torch.Tensor, position_dtype: torch.dtype | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Allocate as a sort of the keys does, and return tensors for the sorted keys and their original positions.
 
-    Kernels that add rows up bring equal indices together in this way. The function is for use in decompositions.
+    Kernels that add rows up bring equal indices together in this way. The positions have the keys' dtype by default.
+    The function is for use in decompositions.
     """
-    count = indices.numel()
-    sorted_indices = indices.new_empty(count)
-    sorted_positions = indices.new_empty(count)
-    _unsorted_positions = indices.new_empty(count)
-    indices.new_empty(_radix_sort_bytes(count, 2 * indices.element_size()), dtype=torch.uint8)
-    return sorted_indices, sorted_positions
+    count = keys.numel()
+    sorted_keys = keys.new_empty(count)
+    sorted_positions = keys.new_empty(count, dtype=position_dtype)
+    _unsorted_positions = sorted_positions.new_empty(count)
+    keys.new_empty(_radix_sort_bytes(count, keys.itemsize + sorted_positions.itemsize), dtype=torch.uint8)
+    return sorted_keys, sorted_positions
 
 
 @scratch("cuda", "sort", "sort.stable")
@@ -178,15 +181,11 @@ def allocate_as_unique(name: str, arguments: dict[str, Any]) -> None:
         return
 
     count = tensor.numel()
-    buffers = []
-    if is_sorted_first:
-        buffers.append(tensor.new_empty(count))
+    buffers: list[torch.Tensor] = []
     if is_sorted_first and arguments["return_inverse"]:
-        unsorted_positions = tensor.new_empty(count, dtype=torch.int64)
-        buffers.append(tensor.new_empty(count, dtype=torch.int64))
-        tensor.new_empty(_radix_sort_bytes(count, tensor.itemsize + INT64_BYTES), dtype=torch.uint8)
-        del unsorted_positions
+        buffers += sort_with_positions(tensor, torch.int64)
     elif is_sorted_first:
+        buffers.append(tensor.new_empty(count))
         tensor.new_empty(_radix_sort_bytes(count, tensor.itemsize), dtype=torch.uint8)
 
     if arguments["return_inverse"]:
