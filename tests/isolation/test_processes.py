@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import forkserver
@@ -302,12 +302,15 @@ def test_two_trainers_plan_at_once_in_two_threads():
 
     def meet(device):
         arrived.append(device)
-        wait_until(Path("both").exists)
+        wait_until(Path(device).exists)
 
     with ThreadPoolExecutor(2) as pool:
         futures = [pool.submit(planned, Acting(partial(meet, device)), device=device) for device in devices]
-        wait_until(lambda: set(arrived) == set(devices))
-        Path("both").touch()
+        wait_until(lambda: set(arrived) == set(devices) or any(future.done() for future in futures))
+        # They train in turn, since Lightning's own patching of DataLoader fails in two threads at once.
+        for device, future in zip(devices, futures, strict=True):
+            Path(device).touch()
+            wait([future])
     together = [future.result() for future in futures]
     assert together == alone
 

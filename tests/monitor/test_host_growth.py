@@ -147,8 +147,8 @@ def test_shared_pages_count_once_and_mapped_files_not_at_all(tmp_path):
     assert sum(child.memory_info().rss for child in psutil.Process().children()) > 1200 * MIB
     use = read_host_use()
     assert use.main_bytes - before.main_bytes == pytest.approx(600 * MIB, rel=0.05)
-    # Each worker copies a part of the interpreter's own heap.
-    assert use.worker_bytes < 600 * MIB
+    # Each worker copies a part of the interpreter's own heap. Other tests may have left workers of their own.
+    assert use.worker_bytes - before.worker_bytes < 600 * MIB
 
 
 @pytest.mark.parametrize(
