@@ -5,6 +5,7 @@ Many of these errors are plain RuntimeErrors, which only their messages tell apa
 
 import logging
 import re
+import traceback
 
 import torch
 
@@ -12,7 +13,9 @@ import torch
 _HOST_MESSAGES = re.compile(r"DefaultCPUAllocator: (can't allocate memory|not enough memory)")
 
 # torch/csrc/DataLoader.cpp and torch/utils/data/dataloader.py
-_KILLED_WORKER_MESSAGES = re.compile(r"DataLoader worker \(.*\) (is killed by signal|exited unexpectedly)")
+_KILLED_WORKER_MESSAGES = re.compile(
+    r"DataLoader worker \(.*\) (is killed by signal|exited unexpectedly)|Pin memory thread exited unexpectedly"
+)
 
 # The CUDA runtime and its libraries, and aten/src/ATen/mps/MPSAllocator.mm.
 _DEVICE_MESSAGES = re.compile(
@@ -56,7 +59,14 @@ def is_on_the_host(error: BaseException) -> bool:
 
 
 def is_killed_worker(error: BaseException) -> bool:
-    """Return whether an error says that a loader's worker has died, as when the kernel ends it for lack of memory."""
+    """Return whether an error shows that a loader's worker has died, as when the kernel ends it for lack of memory.
+
+    A batch's tensors are fetched from the worker over a socket. If that fails before torch has noticed the death, the
+    socket's own error comes through, or ends the thread that pins the batches.
+    """
+    if isinstance(error, ConnectionError | EOFError):
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        return "torch.multiprocessing.reductions" in modules
     return isinstance(error, RuntimeError) and bool(_KILLED_WORKER_MESSAGES.search(str(error)))
 
 

@@ -1,5 +1,9 @@
 """Each test fails when _compat/out_of_memory.py no longer recognises one of torch's errors."""
 
+import multiprocessing
+import time
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 
@@ -28,6 +32,25 @@ def test_errors_of_a_device(error, is_certain, is_possible):
     assert out_of_memory.is_out_of_memory(error) == is_certain
     assert out_of_memory.may_be_out_of_memory(error) == is_possible
     assert not out_of_memory.is_on_the_host(error)
+
+
+def send_a_tensor(connection):
+    connection.send(torch.ones(4))
+    time.sleep(60)
+
+
+@pytest.mark.forks
+def test_the_error_of_fetching_a_tensor_from_a_dead_process_is_recognised():
+    receiving, sending = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("fork").Process(target=send_a_tensor, args=[sending])
+    worker.start()
+    message = receiving.recv_bytes()
+    worker.kill()
+    worker.join()
+    with pytest.raises(ConnectionError) as caught:
+        ForkingPickler.loads(message)
+    assert out_of_memory.is_killed_worker(caught.value)
+    assert not out_of_memory.is_killed_worker(ConnectionResetError("The logger's server has gone."))
 
 
 def test_a_note_is_kept_where_python_keeps_its_own():

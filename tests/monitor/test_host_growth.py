@@ -120,7 +120,8 @@ def test_slurms_ways_to_give_a_limit(monkeypatch, variables, limit_mib):
 @linux_only
 @pytest.mark.slow
 def test_the_error_of_a_killed_worker_names_the_growth():
-    with pytest.raises(RuntimeError, match="DataLoader worker") as raised:
+    # Which error comes depends on whether torch notices the death before it fetches the worker's last batch.
+    with pytest.raises((RuntimeError, ConnectionError, EOFError)) as raised:
         warnings_of(Cached(250, dies_at=8 * 120), "300MiB", workers=2)
     assert "per step in the loader's workers" in " ".join(raised.value.__notes__)
 
