@@ -20,12 +20,14 @@ def multinomial(call: OpCall, proceed: Proceed) -> torch.Tensor:
     """Distinct draws are the highest of the weights divided by noise (Distributions.cpp).
 
     Draws that may repeat take a copy of the weights, a normalised one and its running sum (cuda/MultinomialKernel.cu).
+    torch 2.16 takes only two such tensors.
     """
     result = proceed()
     weights = call["self"]
     draws = call["num_samples"]
     if call["replacement"] and draws > 1:
-        _copies = [torch.empty_like(weights) for _ in range(3)]
+        count = 3 if call.target.torch_version < (2, 16) else 2
+        _copies = [torch.empty_like(weights) for _ in range(count)]
         return result
     scores = torch.empty_like(weights)
     if draws > 1:
