@@ -1,5 +1,7 @@
 """One run of each kind from the benchmark of surprises."""
 
+from dataclasses import replace
+
 import lightning.pytorch as pl
 import pytest
 
@@ -32,6 +34,15 @@ def test_a_search_beside_validation_never_ends_below_a_size_that_it_has_seen_fit
     """In this run, training fits beside validation in micro-batches of 12, but by the estimate not in those of 1."""
     surprise = draw(500_078)
     assert emulator.call(first_micro_batches, surprise, **surprise.run.device) <= 20
+
+
+@pytest.mark.parametrize("mib", [3575, 3680, 3820])
+@pytest.mark.slow
+def test_training_is_not_halved_to_save_validation_a_few_micro_batches(emulator, mib):
+    """A smaller card takes 12 micro-batches. On these, the largest validation that fits would make it 20 or more."""
+    surprise = draw(500_078)
+    surprise = replace(surprise, run=replace(surprise.run, mib=mib))
+    assert emulator.call(first_micro_batches, surprise, **surprise.run.device) <= 13
 
 
 def test_the_summary_counts_a_run_that_could_have_finished_and_did_not():

@@ -56,6 +56,8 @@ class SizeSearch:
     2. Validation is searched beside training at half of that, 16, and fits at 86.
     3. Training is searched again, from 32, beside validation at 86. If 32 still fits, the proposal is to cut a
        training batch into 2 micro-batches and a validation batch into 3.
+
+    If training no longer fits at 32, validation has another turn, in which it may shrink to make room for that.
     """
 
     def __init__(
@@ -158,15 +160,30 @@ class SizeSearch:
         # beside half of it, and failing that beside a single sample.
         step_sizes = self._main_step_sizes()
         half_step_size = max((size for size in step_sizes if size <= step_size // 2), default=step_sizes[0])
-        validation = self._search_validation(main_step_size=half_step_size)
+        validation_sizes = self._shrunk_step_sizes(VALIDATION)
+        validation = self._search_validation(half_step_size, validation_sizes)
         if validation.found.size is None and half_step_size > 1 and not self._keeps_main:
-            validation = self._search_validation(main_step_size=1)
+            validation = self._search_validation(1, validation_sizes)
         if validation.found.size is None:
             return validation
 
         # Fragmentation does not fall steadily with the size, so a search could pass over the size that is known to fit.
         fitting_size = validation.choices[self._stage].step_size
-        return self._search_main(validation.choices, first_size=step_size, least_size=fitting_size)
+        together = self._search_main(validation.choices, first_size=step_size, least_size=fitting_size)
+        return self._with_room_for_training(together, wanted_size=step_size)
+
+    def _with_room_for_training(self, searched: _Searched, wanted_size: int) -> _Searched:
+        """Shrink validation if that gives training its wanted size, but by no larger a factor than training gains."""
+        training_size = searched.found.size
+        if training_size is None or training_size >= wanted_size:
+            return searched
+        validation_size = searched.choices[VALIDATION].step_size
+        least_size = validation_size * training_size / wanted_size
+        step_sizes = [size for size in self._shrunk_step_sizes(VALIDATION) if least_size <= size < validation_size]
+        if not step_sizes:
+            return searched
+        traded = self._search_validation(wanted_size, step_sizes)
+        return searched if traded.found.size is None else traded
 
     # The search for one role.
 
@@ -200,8 +217,8 @@ class SizeSearch:
         found = search(step_sizes, evaluate_at, first_size, evaluate_at(first_size), changing_phases)
         return _Searched(choices_at(found.size or loader_size), found)
 
-    def _search_validation(self, main_step_size: int) -> _Searched:
-        """Search validation's step size beside the main loop at a fixed one. Validation only ever shrinks here."""
+    def _search_validation(self, main_step_size: int, step_sizes: list[int]) -> _Searched:
+        """Search these step sizes of validation, from the largest, beside the main loop at a fixed one."""
         main_choice = self._main_choice_at(main_step_size)
         loader_size = self._loader_sizes[VALIDATION].batch_size
 
@@ -211,8 +228,7 @@ class SizeSearch:
         def evaluate_at(step_size: int) -> Evaluation:
             return self._sizer.evaluate_at(choices_at(step_size))
 
-        step_sizes = self._shrunk_step_sizes(VALIDATION)
-        found = search(step_sizes, evaluate_at, loader_size, evaluate_at(loader_size), [VALIDATION])
+        found = search(step_sizes, evaluate_at, step_sizes[-1], evaluate_at(step_sizes[-1]), [VALIDATION])
         return _Searched(choices_at(found.size or loader_size), found)
 
     # The step sizes that there are, and the choice that gives each.
