@@ -100,7 +100,11 @@ class MeasuredLimit:
 
         # Correct for the memory that the GPU has now. A gain raises the limit no higher than that for an empty cache.
         free_bytes = available_bytes - fragmented_bytes - plan.resident_bytes
-        self.with_empty_cache = USABLE_ROOM_SHARE * free_bytes / bytes_per_load
+        free_load = free_bytes / bytes_per_load
+        self.with_empty_cache = USABLE_ROOM_SHARE * free_load
+        if proven_load <= free_load:
+            # A load that has run has shown that its own gaps are smaller than that share allows for.
+            self.with_empty_cache = max(self.with_empty_cache, proven_load)
         gained_bytes = available_bytes - plan.most_bytes
         if gained_bytes > 0:
             # What the plan has kept for the context and NCCL is no gain, as they may yet take it.

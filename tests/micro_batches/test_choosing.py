@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader
 from torchvision.ops import box_iou
 
 from lightning_memsize import MemoryBudgetError, MemSizeCallback, estimate, is_rehearsing
+from lightning_memsize.micro_batches.gpu_memory import AvailableMemory
+from lightning_memsize.micro_batches.limit import MeasuredLimit
 from lightning_memsize.micro_batches.peak_model import PeakModel
-from lightning_memsize.records.step_plan import RehearsedPeak
+from lightning_memsize.records.step_plan import RehearsedPeak, StepPlan
 from tests import null_gpu
 from tests.micro_batches.faults import Remembering
 from tests.plan.trainer.runs import ROOM, Net, Ragged, memsize_warnings, pad, scaler, trainer_with, weights
@@ -33,6 +35,14 @@ def test_a_few_peaks_give_the_cost_of_other_shapes(name):
     )
     for size in [(300, 70), (150, 30), (450, 100)]:
         assert model.constant_bytes + 20 * model.cost_of(size) == pytest.approx(5 * MIB + 20 * cost(*size), rel=0.03)
+
+
+@pytest.mark.parametrize(("available_mib", "is_allowed"), [(1000, True), (940, False)])
+def test_a_load_that_has_run_may_start_from_an_empty_cache_while_its_memory_is_there(available_mib, is_allowed):
+    limit = MeasuredLimit(StepPlan(most_bytes=1000 * MIB, safe_share=0.8), planned_limit=800 * MIB)
+    limit.see(500 * MIB, peak_bytes=960 * MIB, may_rise=True, is_typical=True)
+    limit.set_available_memory(AvailableMemory(available_mib * MIB))
+    assert (limit.with_empty_cache >= 500 * MIB) == is_allowed
 
 
 @pytest.mark.slow
