@@ -25,10 +25,11 @@ from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import answer, ignore, original_of, patch
 from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
 from lightning_memsize.isolation import seccomp
+from lightning_memsize.isolation.bare_calls import MINUS_ONE, lazy_call
 from lightning_memsize.isolation.channel import connect_to_parent
 from lightning_memsize.isolation.child import LONGEST_EXIT_SECONDS, Child, handled_signals
 from lightning_memsize.isolation.kill_pipe import KillPipe, arm_kill_pipe
-from lightning_memsize.isolation.linux import last_error, libc
+from lightning_memsize.isolation.linux import errno_of_this_thread, libc
 
 IS_SUPPORTED = sys.platform == "linux"
 """Whether a sealed process may be a fork. On macOS the system's own libraries may abort one, and Windows has none."""
@@ -114,22 +115,22 @@ def _fork_with(c_function: Callable[[], int]) -> int:
         else:
             PyOS_AfterFork_Parent()
 
-    But no bytecode may run between those calls: it could hand the GIL to a thread that the child does not have. So the
-    calls are wrapped in lazy iterators, which one unpacking runs through in C.
+    But no bytecode may run between those calls, since it could hand over the GIL. The child would wait for a thread
+    that it does not have, and in the parent the other thread could wait for a lock that the first call has taken. So
+    the calls are wrapped in lazy iterators, which one unpacking runs through in C.
     """
     api = ctypes.pythonapi
-    call = operator.methodcaller("__call__")
-    before_fork = map(call, [api.PyOS_BeforeFork])
+    before_fork = lazy_call(api.PyOS_BeforeFork)
     # The first of these two iterators to be read makes the fork. The other then gives the same pid.
-    pid_to_return, pid_to_test = itertools.tee(map(call, [c_function]))
-    # This looks the pid up in a dict that has only the child's 0, with the parent's function as the default.
-    after_fork_by_pid = {0: api.PyOS_AfterFork_Child}
-    after_fork_function = map(after_fork_by_pid.get, pid_to_test, [api.PyOS_AfterFork_Parent])
-    fork_and_after_fork = map(call, after_fork_function)
+    new_pid, pid_to_test = itertools.tee(lazy_call(c_function))
+    errno_of_fork = map(operator.attrgetter("value"), [errno_of_this_thread()])
+    # This looks the pid up in a dict that has only the child's 0, with the parent's call as the default.
+    after_fork_by_pid = {0: lazy_call(api.PyOS_AfterFork_Child)}
+    after_fork = map(next, map(after_fork_by_pid.get, pid_to_test, [lazy_call(api.PyOS_AfterFork_Parent)]))
     # Nothing has been called so far. All three calls are made in this statement.
-    _, _, pid = itertools.chain(before_fork, fork_and_after_fork, pid_to_return)
-    if pid < 0:
-        raise last_error()
+    _, pid, errno, _ = itertools.chain(before_fork, new_pid, errno_of_fork, after_fork)
+    if pid == MINUS_ONE:
+        raise OSError(errno, os.strerror(errno))
     return int(pid)
 
 
@@ -208,6 +209,9 @@ class _ForkedProcess:
         if self.poll() is None:
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
+            # A fork that is stuck in a library's fork handler has no group yet, and has not armed the pipe.
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGKILL)
         self._kill_pipe.trigger()
         deadline = time.monotonic() + LONGEST_EXIT_SECONDS
         while self.poll() is None and time.monotonic() < deadline:

@@ -7,19 +7,18 @@ from typing import Any
 
 _PR_SET_NO_NEW_PRIVS = 38  # include/uapi/linux/prctl.h
 # These functions return a whole word. The others that are used here return an int.
-_RETURN_A_WORD = ("syscall", "mmap")
+_RETURN_A_WORD = ("syscall", "mmap", "__errno_location")
 
 
 @functools.cache
 def libc() -> ctypes.PyDLL:
-    """Return the C library. Calls through this handle keep the GIL, as a fork must."""
+    """Return the C library. Calls through this handle keep the GIL."""
     return ctypes.PyDLL(None, use_errno=True)
 
 
-def last_error() -> OSError:
-    """Return the exception for the `errno` that this thread's latest call through `libc()` has left."""
-    number = ctypes.get_errno()
-    return OSError(number, os.strerror(number))
+def errno_of_this_thread() -> ctypes.c_int:
+    """Return the C library's `errno` itself, for a call that does not go through ctypes and so leaves no copy."""
+    return ctypes.c_int.from_address(call_libc("__errno_location"))
 
 
 def call_libc(name: str, *args: Any) -> int:
@@ -30,7 +29,8 @@ def call_libc(name: str, *args: Any) -> int:
     c_args = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
     result: int = function(*c_args)
     if result == -1:
-        raise last_error()
+        errno = ctypes.get_errno()
+        raise OSError(errno, os.strerror(errno))
     return result
 
 

@@ -4,6 +4,7 @@ A test that signals or kills the user's process runs that in a fork of one serve
 """
 
 import ctypes
+import errno
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
 from lightning_memsize.isolation import child, forking, landlock, seal
 from lightning_memsize.isolation.child import ChildFailed
+from lightning_memsize.isolation.linux import libc
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.side_by_side import run_side_by_side
 from tests.plan.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
@@ -552,6 +554,51 @@ def test_a_fork_computes_after_its_parents_thread_pools_have_been_used(job, skip
     assert running_threads > 1
     assert threads == 2
     assert peaks[1] > peaks[0]
+
+
+def fork_beside_new_threads_and_an_audit_hook(skips_handlers):
+    def start_threads():
+        while True:
+            thread = threading.Thread(target=int)
+            thread.start()
+            thread.join()
+
+    def let_other_threads_run(event, _):
+        if event.startswith("ctypes."):
+            time.sleep(0.001)
+
+    forking._skips_handlers = skips_handlers
+    sys.addaudithook(let_other_threads_run)
+    threading.Thread(target=start_threads, daemon=True).start()
+    return [run_sealed(os.getppid) for _ in range(10)] == [os.getpid()] * 10
+
+
+@pytest.mark.parametrize("skips_handlers", [False, True], ids=["fork", "_Fork"])
+@pytest.mark.forks
+def test_an_audit_hook_cannot_hand_over_the_gil_in_the_middle_of_a_fork(job, skips_handlers):
+    """From Python 3.14 on, each call through ctypes is audited."""
+    assert result_of(job, fork_beside_new_threads_and_an_audit_hook, skips_handlers)
+
+
+def children_left_by_a_stuck_fork():
+    child.IDLE_SECONDS = 1
+    os.register_at_fork(after_in_child=partial(time.sleep, FOREVER_SECONDS))
+    with pytest.raises(ChildFailed):
+        run_sealed(int)
+    return len(psutil.Process().children())
+
+
+@pytest.mark.forks
+def test_a_fork_that_is_stuck_in_a_fork_handler_is_killed(job):
+    assert result_of(job, children_left_by_a_stuck_fork) == 0
+
+
+@pytest.mark.forks
+def test_the_error_of_the_c_function_that_forks_is_raised():
+    """`fsync` stands in for a fork that fails, since what it finds as its argument is no descriptor."""
+    with pytest.raises(OSError) as caught:
+        forking._fork_with(libc()["fsync"])
+    assert caught.value.errno == errno.EBADF
 
 
 def threads_set_in_each_fork():
