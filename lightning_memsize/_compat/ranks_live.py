@@ -44,6 +44,38 @@ def is_fsdp_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
 
 
+def reset_fsdp(root: Any) -> None:
+    """Reset FSDP2 after a forward pass that has failed, and keep the reduced gradients of earlier passes.
+
+    In torch 2.16, `reset_iter_state` clears those too. During a pass, `parameters()` does not give their weights.
+    """
+    weights = [each.sharded_param for group in _fsdp_groups(root) for each in group.fsdp_params]
+    gradients = [weight.grad for weight in weights]
+    root.reset_iter_state()
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
+
+
+def has_unreduced_gradients(root: Any) -> bool:
+    """Return whether FSDP2 holds gradients that a reset would lose, as after `set_requires_gradient_sync(False)`."""
+    for group in _fsdp_groups(root):
+        if group._partial_reduce_output is not None:
+            return True
+        for each in group.fsdp_params:
+            if each.unsharded_accumulated_grad is not None:
+                return True
+            # The attribute exists only once the weight has been gathered.
+            gathered_weight = getattr(each, "_unsharded_param", None)
+            if gathered_weight is not None and gathered_weight.grad is not None:
+                return True
+    return False
+
+
+def _fsdp_groups(root: Any) -> list[Any]:
+    """Return the groups of weights that FSDP2 gathers together, for a root and all the modules below it."""
+    return [group for state in root._get_fsdp_state()._state_ctx.all_states for group in state._fsdp_param_groups]
+
+
 def inner_forward(ddp: DistributedDataParallel) -> tuple[object, str]:
     """Return the method that calls the module, between DDP's own work before and after it, as (owner, attribute)."""
     return ddp, "_run_ddp_forward"

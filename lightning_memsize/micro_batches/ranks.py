@@ -187,7 +187,7 @@ class RankGroup:
         if obstacle is not None:
             return obstacle
         for root in self._fsdp_roots():
-            root.reset_iter_state()
+            ranks_live.reset_fsdp(root)
         if self.ddp is not None and not in_backward:
             # DDP has broadcast the buffers for this batch, and would broadcast them again.
             self.ddp.require_forward_param_sync = False
@@ -205,6 +205,8 @@ class RankGroup:
             return "it was DDP itself that ran out"
         if self.is_sharded and not self._can_reset_strategy():
             return f"{self._strategy_name} cannot be reset after a forward pass that has failed"
+        if any(ranks_live.has_unreduced_gradients(root) for root in self._fsdp_roots()):
+            return "FSDP2 holds gradients that it has not reduced yet, and a reset would lose them"
         if self.in_lockstep and not self._have_all_failed_at(position):
             return "the other ranks did not run out at the same point, and are waiting for this one in a collective"
         return None

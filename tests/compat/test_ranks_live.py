@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_memsize._compat import ranks_live
@@ -71,6 +71,41 @@ def test_fsdp2_knows_its_root(one_rank):
     module(torch.ones(2))
     assert ranks_live.is_fsdp_root(module)
     assert not ranks_live.is_fsdp_root(module[0])
+
+
+can_reset = pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch cannot reset FSDP2")
+
+
+def sharded(mesh, **options):
+    module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for part in (module[0], module):
+        fully_shard(part, mesh=mesh, **options)
+    return module
+
+
+@can_reset
+def test_a_reset_of_fsdp2_keeps_the_gradients_of_earlier_passes(one_rank):
+    module = sharded(init_device_mesh("cpu", (1,)))
+    module(torch.ones(2)).sum().backward()
+    once = [weight.grad.full_tensor().clone() for weight in module.parameters()]
+    with pytest.raises(RuntimeError):
+        module(torch.ones(3))
+    assert not ranks_live.has_unreduced_gradients(module)
+    ranks_live.reset_fsdp(module)
+    module(torch.ones(2)).sum().backward()
+    torch.testing.assert_close([weight.grad.full_tensor() / 2 for weight in module.parameters()], once)
+
+
+@can_reset
+@pytest.mark.parametrize("switch", ["set_requires_gradient_sync", "set_requires_all_reduce"])
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
+def test_gradients_that_fsdp2_holds_back_are_found(one_rank, switch, reduce_dtype):
+    mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("replicas", "shards"))
+    module = sharded(mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
+    for reduces in (False, True):
+        getattr(module, switch)(reduces)
+        module(torch.ones(2)).sum().backward()
+        assert ranks_live.has_unreduced_gradients(module) != reduces
 
 
 def test_the_boundary_of_an_engine_is_put_back():
