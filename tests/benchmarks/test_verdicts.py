@@ -19,6 +19,14 @@ def test_the_chosen_batch_survives(seed):
     assert (result.fits, result.survived, result.recovered) == (True, True, False), result.note
 
 
+@pytest.mark.parametrize("seed", [300_031, 300_130])
+@pytest.mark.slow
+def test_validation_is_cut_where_its_fragmentation_would_shrink_training(emulator, seed):
+    """Beside validation that runs whole, training fits only at a third of the size or less."""
+    result = verdicts.judge(emulator, seed)
+    assert result.survived and result.chosen >= result.largest / 2
+
+
 def test_the_summary_counts_each_out_of_memory_error():
     run = draw(0)
     results = [verdicts.Result(run, True, True, 9, 0, "", 10), verdicts.Result(run, True, False, 9, 0, "")]

@@ -57,7 +57,8 @@ class SizeSearch:
     3. Training is searched again, from 32, beside validation at 86. If 32 still fits, the proposal is to cut a
        training batch into 2 micro-batches and a validation batch into 3.
 
-    If training no longer fits at 32, validation has another turn, in which it may shrink to make room for that.
+    In either case, validation may have held training below the size at which it fits alone. Validation then has a last
+    turn, in which it may be cut further to make room for that size.
     """
 
     def __init__(
@@ -145,9 +146,19 @@ class SizeSearch:
             return self._search_in_turns()
 
         searched = self._search_main(self._loader_sizes)
-        if searched.found.size is None and peaks_in(searched.found.estimate, VALIDATION):
+        if not peaks_in(searched.found.estimate, VALIDATION):
+            return searched
+        if searched.found.size is None:
             return self._search_in_turns()
-        return searched
+
+        largest_size = min(self._loader_sizes[self._stage].batch_size, self._max_step_size)
+        if searched.found.size >= largest_size or not self._validation_is_cut:
+            return searched
+        # Training has shrunk though its own peak is lower, so perhaps only for the fragmentation that validation adds.
+        training_alone = self._search_main(self._loader_sizes, with_validation=False)
+        if training_alone.found.size is None:
+            return searched
+        return self._with_room_for_training(searched, wanted_size=training_alone.found.size)
 
     def _search_in_turns(self) -> _Searched:
         """Search training alone, then validation, and then training again beside that validation."""
@@ -173,9 +184,12 @@ class SizeSearch:
         return self._with_room_for_training(together, wanted_size=step_size)
 
     def _with_room_for_training(self, searched: _Searched, wanted_size: int) -> _Searched:
-        """Shrink validation if that gives training its wanted size, but by no larger a factor than training gains."""
+        """Cut validation further if that gives training its wanted size, by no larger a factor than training gains."""
         training_size = searched.found.size
-        if training_size is None or training_size >= wanted_size:
+        if training_size is None or training_size >= wanted_size or not self._validation_is_cut:
+            return searched
+        if self._validation_shares_size and self._main_choice_at(wanted_size).resizes:
+            # Validation's loader would be resized alike, and so would have other step sizes.
             return searched
         validation_size = searched.choices[VALIDATION].step_size
         least_size = validation_size * training_size / wanted_size
@@ -184,6 +198,11 @@ class SizeSearch:
             return searched
         traded = self._search_validation(wanted_size, step_sizes)
         return searched if traded.found.size is None else traded
+
+    @property
+    def _validation_is_cut(self) -> bool:
+        """Whether validation shrinks by cutting, to which no obstacle can turn up after the search."""
+        return VALIDATION not in self._resized_roles and self._sizer.can_cut(VALIDATION)
 
     # The search for one role.
 
