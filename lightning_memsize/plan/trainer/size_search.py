@@ -152,13 +152,10 @@ class SizeSearch:
             return self._search_in_turns()
 
         largest_size = min(self._loader_sizes[self._stage].batch_size, self._max_step_size)
-        if searched.found.size >= largest_size or not self._validation_is_cut:
+        if searched.found.size >= largest_size:
             return searched
         # Training has shrunk though its own peak is lower, so perhaps only for the fragmentation that validation adds.
-        training_alone = self._search_main(self._loader_sizes, with_validation=False)
-        if training_alone.found.size is None:
-            return searched
-        return self._with_room_for_training(searched, wanted_size=training_alone.found.size)
+        return self._with_room_for_training(searched)
 
     def _search_in_turns(self) -> _Searched:
         """Search training alone, then validation, and then training again beside that validation."""
@@ -181,12 +178,19 @@ class SizeSearch:
         # Fragmentation does not fall steadily with the size, so a search could pass over the size that is known to fit.
         fitting_size = validation.choices[self._stage].step_size
         together = self._search_main(validation.choices, first_size=step_size, least_size=fitting_size)
-        return self._with_room_for_training(together, wanted_size=step_size)
+        return self._with_room_for_training(together)
 
-    def _with_room_for_training(self, searched: _Searched, wanted_size: int) -> _Searched:
-        """Cut validation further if that gives training its wanted size, by no larger a factor than training gains."""
+    def _with_room_for_training(self, searched: _Searched) -> _Searched:
+        """Cut validation further if training then gets the size at which it fits alone.
+
+        Validation shrinks by no larger a factor than training grows.
+        """
         training_size = searched.found.size
-        if training_size is None or training_size >= wanted_size or not self._validation_is_cut:
+        if training_size is None or not self._validation_is_cut:
+            return searched
+        # If this search has been made before, the sizer has kept its estimates.
+        wanted_size = self._search_main(self._loader_sizes, with_validation=False).found.size
+        if wanted_size is None or wanted_size <= training_size:
             return searched
         if self._validation_shares_size and self._main_choice_at(wanted_size).resizes:
             # Validation's loader would be resized alike, and so would have other step sizes.
