@@ -1,11 +1,13 @@
 """Each test fails when _compat/out_of_memory.py no longer recognises one of torch's errors."""
 
 import multiprocessing
+import threading
 import time
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_memsize._compat import out_of_memory
 
@@ -51,6 +53,18 @@ def test_the_error_of_fetching_a_tensor_from_a_dead_process_is_recognised():
         ForkingPickler.loads(message)
     assert out_of_memory.is_killed_worker(caught.value)
     assert not out_of_memory.is_killed_worker(ConnectionResetError("The logger's server has gone."))
+
+
+@pytest.mark.forks
+def test_the_error_after_the_end_of_the_pinning_thread_is_recognised(monkeypatch):
+    batches = iter(DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+    with monkeypatch.context() as patches:
+        # Without a GPU, torch starts no such thread. One that was never started is not alive either.
+        patches.setattr(batches, "_pin_memory", True)
+        patches.setattr(batches, "_pin_memory_thread", threading.Thread(), raising=False)
+        with pytest.raises(RuntimeError, match="Pin memory") as caught:
+            next(batches)
+    assert out_of_memory.is_killed_worker(caught.value)
 
 
 def test_a_note_is_kept_where_python_keeps_its_own():

@@ -129,6 +129,15 @@ class Sharded(Cramped):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
 
+class HoldingBack(Sharded):
+    """FSDP2 reduces only before an optimizer step, and the batch that fails has an unreduced one before it."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        ends_accumulation = batch_idx % 2 == 1
+        self.set_requires_gradient_sync(ends_accumulation)
+        self.is_cramped = ends_accumulation
+
+
 class Prompted(pl.LightningModule):
     """Its step communicates, and its loss is a mean over the tokens that have labels."""
 
@@ -166,11 +175,11 @@ def a_micro_batch_has_no_tokens():
 
 
 def in_step(kind, cramped, *callbacks):
-    strategy = ModelParallelStrategy(2, 1, process_group_backend="gloo") if kind is Sharded else "ddp"
+    strategy = ModelParallelStrategy(2, 1, process_group_backend="gloo") if issubclass(kind, Sharded) else "ddp"
     trainer = trainer_with(*callbacks, strategy=strategy, devices=2, accumulate_grad_batches=2, max_epochs=2)
     with memsize_warnings():
         trainer.fit(module := kind(cramped), DataLoader(dataset(250), 32))
-    return module, [each.full_tensor() if kind is Sharded else each for each in module.parameters()]
+    return module, [each.full_tensor() if issubclass(kind, Sharded) else each for each in module.parameters()]
 
 
 def fail_together(kind):
@@ -179,10 +188,10 @@ def fail_together(kind):
     return {"difference": difference(weights, plain), "sizes": module.sizes}
 
 
-def one_cannot_go_on(kind):
+def cannot_go_on(kind, cramped):
     ranks._WAIT_SECONDS = 1
     try:
-        in_step(kind, (1,), MemSizeCallback(action="scale", verbose=False))
+        in_step(kind, cramped, MemSizeCallback(action="scale", verbose=False))
     except RuntimeError as error:
         return {"type": type(error).__name__, "notes": getattr(error, "__notes__", [])}
     return None
@@ -190,15 +199,17 @@ def one_cannot_go_on(kind):
 
 if __name__ == "__main__":
     gc.freeze()  # Each recovery collects garbage, and need not go through the imports.
-    kind = {"gathering": Gathering, "fsdp2": Sharded}.get(sys.argv[1])
+    kind = {"gathering": Gathering, "fsdp2": Sharded, "holding back": HoldingBack}.get(sys.argv[1])
     if sys.argv[1] == "spare":
         results = a_spare_fails()
     elif sys.argv[1] == "no tokens":
         results = a_micro_batch_has_no_tokens()
+    elif kind is HoldingBack:
+        results = cannot_go_on(kind, (0, 1))
     elif kind is None:
         results = {name: fails_alone(name) for name in sys.argv[2:] or ALONE}
     else:
-        results = {"together": fail_together(kind), "alone": one_cannot_go_on(kind)}
+        results = {"together": fail_together(kind), "alone": cannot_go_on(kind, (1,))}
     Path(f"rank-{RANK}.json").write_text(json.dumps(results))
     if kind is None:
         torch.distributed.barrier()

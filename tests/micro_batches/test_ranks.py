@@ -8,6 +8,7 @@ import torch.distributed.fsdp
 from tests.plan.trainer.test_ranks import launch
 
 SCRIPT = Path(__file__).with_name("ranks.py")
+CAN_RESET_FSDP2 = hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state")
 
 
 @pytest.mark.slow
@@ -35,7 +36,7 @@ def test_ranks_that_keep_step_leave_out_a_micro_batch_with_no_tokens_and_say_so(
 @pytest.mark.parametrize("kind", ["gathering", "fsdp2"])
 @pytest.mark.slow
 def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_path, kind):
-    if kind == "fsdp2" and not hasattr(torch.distributed.fsdp.FSDPModule, "reset_iter_state"):
+    if kind == "fsdp2" and not CAN_RESET_FSDP2:
         pytest.skip("this torch cannot reset FSDP2")
     first, second = launch(tmp_path, [SCRIPT, kind])
     assert first["together"] == second["together"] and first["together"]["difference"] is None
@@ -43,3 +44,10 @@ def test_ranks_that_keep_step_recover_together_or_all_fail_with_the_reason(tmp_p
     assert second["alone"]["type"] == "OutOfMemoryError"
     for rank in (first, second):
         assert any("did not run out at the same point" in note for note in rank["alone"]["notes"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CAN_RESET_FSDP2, reason="this torch cannot reset FSDP2")
+def test_ranks_fail_with_the_reason_where_recovery_would_lose_unreduced_gradients(tmp_path):
+    for rank in launch(tmp_path, [SCRIPT, "holding back"]):
+        assert any("gradients that it has not reduced yet" in note for note in rank["notes"])
