@@ -36,13 +36,13 @@ LONGEST_WAIT_SECONDS = 10.0
 # A tracker's functions that send something have names which start with one of these.
 _TRACKER_FUNCTION_PREFIXES = ("log", "watch", "save", "alert")
 
-# The parent's stream objects are kept alive here, so that they are never flushed or closed in this process.
-_inherited_streams: list[object] = []
+# The parent's streams and tracing hooks are kept alive here, so that they are never flushed or finalized in a fork.
+_replaced_objects: list[object] = []
 
 
 def silence_output() -> None:
     """Have printing, logging, warnings, debuggers and experiment trackers do nothing, and `input` raise Escape."""
-    _inherited_streams.extend((sys.stdin, sys.stdout, sys.stderr))
+    _replaced_objects.extend((sys.stdin, sys.stdout, sys.stderr, sys.gettrace(), sys.getprofile()))
     sys.stdin = open(os.devnull)  # noqa: SIM115
     sys.stdout = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: SIM115
     sys.stderr = sys.stdout

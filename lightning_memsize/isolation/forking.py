@@ -4,16 +4,11 @@ Libraries register *fork handlers*, which the C library's `fork` runs. Once auto
 torch's handler forbids backward in every fork. glibc's `_Fork` runs no handlers, so it is used then, and only then.
 """
 
-import ctypes
-import gc
-import itertools
-import operator
 import os
 import random
 import signal
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
@@ -25,17 +20,20 @@ from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import answer, ignore, original_of, patch
 from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
 from lightning_memsize.isolation import seccomp
-from lightning_memsize.isolation.bare_calls import MINUS_ONE, lazy_call
+from lightning_memsize.isolation.bare_fork import fork_with
 from lightning_memsize.isolation.channel import connect_to_parent
 from lightning_memsize.isolation.child import LONGEST_EXIT_SECONDS, Child, handled_signals
 from lightning_memsize.isolation.kill_pipe import KillPipe, arm_kill_pipe
-from lightning_memsize.isolation.linux import errno_of_this_thread, libc
+from lightning_memsize.isolation.linux import libc
 
 IS_SUPPORTED = sys.platform == "linux"
 """Whether a sealed process may be a fork. On macOS the system's own libraries may abort one, and Windows has none."""
 
 _skips_handlers = False
 """Whether this process was forked without the fork handlers, in which case its own forks must be too."""
+
+_inherited_signal_handlers: list[object] = []
+"""The user's handlers stay alive, since a finalizer would run before the seal and could delete the user's files."""
 
 
 class Forked(BaseException):
@@ -82,7 +80,7 @@ def fork(*, may_idle: bool = False) -> Child:
     # No signal handler of the user's may run in the child before the child has dropped them.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        pid = _fork_with(libc()[fork_name])
+        pid = fork_with(libc()[fork_name])
         if pid == 0:
             parent_connection.close()
             os.close(kill_pipe.parent_end)
@@ -103,43 +101,10 @@ def fork(*, may_idle: bool = False) -> Child:
     return Child(_ForkedProcess(pid, kill_pipe), parent_connection, may_idle=may_idle)
 
 
-def _fork_with(c_function: Callable[[], int]) -> int:
-    """Do what `os.fork` does, with either of the C library's two functions and without its warning about threads.
-
-    In plain Python, that would be:
-
-        PyOS_BeforeFork()
-        pid = c_function()
-        if pid == 0:
-            PyOS_AfterFork_Child()
-        else:
-            PyOS_AfterFork_Parent()
-
-    But no bytecode may run between those calls, since it could hand over the GIL. The child would wait for a thread
-    that it does not have, and in the parent the other thread could wait for a lock that the first call has taken. So
-    the calls are wrapped in lazy iterators, which one unpacking runs through in C.
-    """
-    api = ctypes.pythonapi
-    before_fork = lazy_call(api.PyOS_BeforeFork)
-    # The first of these two iterators to be read makes the fork. The other then gives the same pid.
-    new_pid, pid_to_test = itertools.tee(lazy_call(c_function))
-    errno_of_fork = map(operator.attrgetter("value"), [errno_of_this_thread()])
-    # This looks the pid up in a dict that has only the child's 0, with the parent's call as the default.
-    after_fork_by_pid = {0: lazy_call(api.PyOS_AfterFork_Child)}
-    after_fork = map(next, map(after_fork_by_pid.get, pid_to_test, [lazy_call(api.PyOS_AfterFork_Parent)]))
-    # Nothing has been called so far. All three calls are made in this statement.
-    _, pid, errno, _ = itertools.chain(before_fork, new_pid, errno_of_fork, after_fork)
-    if pid == MINUS_ONE:
-        raise OSError(errno, os.strerror(errno))
-    return int(pid)
-
-
 def _set_up_child(kill_pipe_end: int, skips_handlers: bool) -> None:
     """Take a new fork out of its parent's process group, signal handling and thread pools. Signals are blocked."""
     global _skips_handlers
     _skips_handlers = skips_handlers
-    # The finalizers of the parent's garbage are the parent's to run, and a collection would copy the parent's pages.
-    gc.freeze()
     _start_process_group()
     arm_kill_pipe(kill_pipe_end)
     _drop_signal_handlers()
@@ -161,7 +126,7 @@ def _drop_signal_handlers() -> None:
     """Ignore each signal that the user's program handles, since reacting to it is the parent's job alone."""
     signal.set_wakeup_fd(-1)
     for number in handled_signals():
-        signal.signal(number, signal.SIG_IGN)
+        _inherited_signal_handlers.append(signal.signal(number, signal.SIG_IGN))
     # Ignoring SIGCHLD would keep this process from learning how its own children end.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 

@@ -184,7 +184,7 @@ def test_the_child_launches_nothing_and_frees_nothing(has_run_backward):
         def on_before_optimizer_step(self, optimizer):
             use_the_card("step")
 
-    fork_with = forking._fork_with
+    fork_with = forking.fork_with
 
     def noting_fork(function):
         if seal.current() is None:
@@ -193,7 +193,7 @@ def test_the_child_launches_nothing_and_frees_nothing(has_run_backward):
 
     callback = MemSizeCallback(verbose=False, time_limit=None)
     with pytest.MonkeyPatch.context() as patches, memsize_warnings() as warned:
-        patches.setattr(forking, "_fork_with", noting_fork)
+        patches.setattr(forking, "fork_with", noting_fork)
         trainer_with(callback, accelerator="cuda", devices=1).fit(Busy())
     assert set(seen) == {(name, at_the_fork[0]) for name in ("data", "hook", "step")}
     assert callback.estimate.method == "traced"

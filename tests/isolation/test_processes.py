@@ -4,7 +4,6 @@ A test that signals or kills the user's process runs that in a fork of one serve
 """
 
 import ctypes
-import errno
 import multiprocessing
 import os
 import signal
@@ -30,7 +29,6 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
 from lightning_memsize.isolation import child, forking, landlock, seal
 from lightning_memsize.isolation.child import ChildFailed
-from lightning_memsize.isolation.linux import libc
 from lightning_memsize.isolation.sealed import run_sealed
 from lightning_memsize.isolation.side_by_side import run_side_by_side
 from tests.plan.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
@@ -231,7 +229,7 @@ def test_a_fork_that_fails_gives_a_partial_estimate(monkeypatch):
     def out_of_memory(function):
         raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr(forking, "_fork_with", out_of_memory)
+    monkeypatch.setattr(forking, "fork_with", out_of_memory)
     with memsize_warnings() as warned:
         assert planned(Net()).method == "partial"
     assert "Cannot allocate memory" in warned[0]
@@ -591,14 +589,6 @@ def children_left_by_a_stuck_fork():
 @pytest.mark.forks
 def test_a_fork_that_is_stuck_in_a_fork_handler_is_killed(job):
     assert result_of(job, children_left_by_a_stuck_fork) == 0
-
-
-@pytest.mark.forks
-def test_the_error_of_the_c_function_that_forks_is_raised():
-    """`fsync` stands in for a fork that fails, since what it finds as its argument is no descriptor."""
-    with pytest.raises(OSError) as caught:
-        forking._fork_with(libc()["fsync"])
-    assert caught.value.errno == errno.EBADF
 
 
 def threads_set_in_each_fork():
