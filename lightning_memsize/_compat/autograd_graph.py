@@ -28,6 +28,7 @@ def release_graph(loss: torch.Tensor) -> set[torch.Tensor]:
         for name in dir(node):
             if name.startswith(_SAVED_PREFIX):
                 _release_saved(node, name)
+        _release_attributes(node)
     return leaves
 
 
@@ -40,7 +41,28 @@ def _release_saved(node: Any, name: str) -> None:
             saved_tensors = (saved_tensors,)
         for saved_tensor in saved_tensors:
             with suppress(RuntimeError, AttributeError):
+                _release_checkpoint(saved_tensor)
+            with suppress(RuntimeError, AttributeError):
                 saved_tensor.register_hooks(_pack_as_none, _refuse_to_unpack)
+
+
+def _release_checkpoint(saved_tensor: Any) -> None:
+    """If a checkpoint has packed this tensor, drop that checkpoint's inputs and whatever it has recomputed.
+
+    They are in its frame, which only the hook's closure leads to. torch 2.6 does not show the hook.
+    """
+    for cell in saved_tensor.unpack_hook.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            if type(cell.cell_contents).__name__ == "_CheckpointFrame":
+                vars(cell.cell_contents).clear()
+
+
+def _release_attributes(node: Any) -> None:
+    """Drop the tensors that a custom Function has kept as attributes of its context, and not by `save_for_backward`."""
+    for name, value in list(getattr(node, "__dict__", {}).items()):
+        items = value if isinstance(value, tuple | list) else [value]
+        if any(isinstance(item, torch.Tensor) for item in items):
+            delattr(node, name)
 
 
 def _pack_as_none(tensor: torch.Tensor) -> None:

@@ -162,16 +162,24 @@ def test_a_u_net_runs_on_a_smaller_card_and_repeats_less_than_the_best_subset(em
 @pytest.mark.cuda(card="L4", mib=2400)
 @pytest.mark.slow
 def test_a_real_shortage_is_survived_whole():
+    held_at_each_attempt = []
+
     class Crowded(Classifier):
         def on_train_batch_start(self, batch, batch_idx):
             if batch_idx == 1 and not is_rehearsing():
                 torch.cuda.empty_cache()
                 self.other = torch.empty(torch.cuda.mem_get_info()[0] - 900 * 2**20, dtype=torch.uint8, device="cuda")
 
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1 and not is_rehearsing():
+                held_at_each_attempt.append(torch.cuda.memory_allocated())
+            return super().training_step(batch, batch_idx)
+
     callback = MemSizeCallback(action="auto", verbose=False)
     module, _, warned = fit(Crowded, callback, accelerator="cuda", data_options={"side": 464})
     assert module.trainer.global_step == 3
     assert "with more checkpointing" in warned[0] and not any("differ" in text for text in warned)
+    assert len(held_at_each_attempt) >= 3 and max(held_at_each_attempt) - held_at_each_attempt[0] < 2**20
 
 
 @pytest.mark.cuda(card="L4", mib=3200, count=2)
