@@ -25,9 +25,14 @@ _MAX_MODE = 2
 
 @decomposition("cuda", "embedding_renorm_")
 def limit_norm(call: OpCall, proceed: Proceed) -> torch.Tensor:
-    """Under `max_norm` a copy of the indices is sorted, so that each row that is looked up is scaled only once."""
-    flat_indices = call["indices"].new_empty(call["indices"].numel())
-    flat_indices.sort()
+    """Under `max_norm` the indices are sorted, so that each row that is looked up is scaled only once.
+
+    After torch 2.12, it is a flat copy of them that is sorted (pytorch/pytorch#183998).
+    """
+    indices = call["indices"]
+    if call.target.torch_version >= (2, 13):
+        indices = indices.new_empty(indices.numel())
+    indices.sort()
     return proceed()
 
 
