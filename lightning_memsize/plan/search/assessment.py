@@ -1,6 +1,6 @@
 """This module is the last step of every estimate that a user gets, from the callback, `estimate()` or the command."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -23,21 +23,26 @@ from lightning_memsize.result import Estimate
 AdviceMode = Literal["always", "if_short", "never"]
 """When to look for fixes. "if_short" does so only for a run that does not fit."""
 
-# A run that fits is told about fragmentation that is above both this share of the budget and what is to spare.
+# A run that fits is told about fragmentation only if that is above this share of the budget.
 _NOTABLE_FRAGMENTATION_SHARE = 0.1
 # The fields of an estimate that describe its tensors, and not what the device needs to hold them.
 _FIELDS_OF_THE_TENSORS = ("peak_bytes", "phases", "breakdown", "layers", "largest_tensors", "timeline", "formulas")
 
 
 def assess(
-    evaluation: Evaluation, workload: Workload | None, advice: AdviceMode, early: EarlyReport | None = None
+    evaluation: Evaluation,
+    workload: Workload | None,
+    advice: AdviceMode,
+    early: EarlyReport | None = None,
+    tried: Sequence[Evaluation] = (),
 ) -> Evaluation:
     """Add what takes further estimates: the first batch beside the worst, fragmentation, and the advice.
 
     The result has its final verdict. Without a `workload`, other batch sizes are made from the job's own batch. If
-    there is to be advice, the `early` report is shown the verdict first, and the advice as it is found.
+    there is to be advice, the `early` report is shown the verdict first, and the advice as it is found. `tried`
+    has the sizes that a search has tried on its way to this one.
     """
-    before_advice = assess_without_advice(evaluation, workload)
+    before_advice = assess_without_advice(evaluation, workload, tried)
     return with_advice(before_advice, workload, advice, early)
 
 
@@ -50,7 +55,9 @@ class Assessment(NamedTuple):
     """The same with the tensors of the largest batch that could come, from which the advice starts."""
 
 
-def assess_without_advice(evaluation: Evaluation, workload: Workload | None) -> Assessment:
+def assess_without_advice(
+    evaluation: Evaluation, workload: Workload | None, tried: Sequence[Evaluation] = ()
+) -> Assessment:
     """Do the part of `assess` on which the verdict and the figures depend."""
     batch_source = None if workload is None or evaluation.failed else workload.main
     is_summed = batch_source is not None and any(profile.likely for profile in batch_source.profiles)
@@ -58,7 +65,7 @@ def assess_without_advice(evaluation: Evaluation, workload: Workload | None) -> 
         evaluation = _with_note_on_unseen_samples(evaluation, batch_source)
     elif batch_source is not None and not is_summed:
         evaluation = _compared_with_first_batch(evaluation, batch_source)
-    evaluation = _with_note_on_fragmentation(evaluation)
+    evaluation = _with_note_on_fragmentation(evaluation, tried)
     if batch_source is not None and is_summed:
         return Assessment(_with_likely_peak(evaluation, batch_source), evaluation)
     return Assessment(evaluation, evaluation)
@@ -144,12 +151,12 @@ def _samples_seen(batch_source: BatchSource) -> tuple[int, int]:
     return seen, total
 
 
-def _with_note_on_fragmentation(evaluation: Evaluation) -> Evaluation:
+def _with_note_on_fragmentation(evaluation: Evaluation, tried: Sequence[Evaluation]) -> Evaluation:
     """Say what the run needs with expandable segments, if fragmentation is what limits it and they would help."""
     job = evaluation.job
     estimate = evaluation.estimate
     target = with_expandable_segments(job.target)
-    if evaluation.cause is not None or target is None or not _is_limited_by_fragmentation(estimate):
+    if evaluation.cause is not None or target is None or not _is_limited_by_fragmentation(estimate, tried):
         return evaluation
     expandable = with_allocator_config(evaluation, target.allocator_config).estimate
     if not expandable.fits or expandable.required_bytes >= estimate.required_bytes:
@@ -157,14 +164,21 @@ def _with_note_on_fragmentation(evaluation: Evaluation) -> Evaluation:
     return _with_last_note(evaluation, messages.fragmentation(estimate, expandable, target.allocator_config))
 
 
-def _is_limited_by_fragmentation(estimate: Estimate) -> bool:
+def _is_limited_by_fragmentation(estimate: Estimate, tried: Sequence[Evaluation]) -> bool:
     """Return whether fragmentation is what keeps the run, or a larger batch, from fitting."""
-    fragmentation_bytes = estimate.overhead.get("fragmentation", 0)
     if estimate.required_bytes > estimate.budget_bytes:
-        return estimate.required_bytes - fragmentation_bytes < estimate.budget_bytes
+        return _would_fit_but_for_fragmentation(estimate)
+    fragmentation_bytes = estimate.overhead.get("fragmentation", 0)
+    if fragmentation_bytes <= _NOTABLE_FRAGMENTATION_SHARE * estimate.budget_bytes:
+        return False
     spare_bytes = estimate.budget_bytes - estimate.required_bytes
-    notable_bytes = _NOTABLE_FRAGMENTATION_SHARE * estimate.budget_bytes
-    return fragmentation_bytes > max(notable_bytes, spare_bytes)
+    # Fragmentation can leap from one size to the next, so even a size with much to spare may be the largest to fit.
+    return fragmentation_bytes > spare_bytes or any(_would_fit_but_for_fragmentation(each.estimate) for each in tried)
+
+
+def _would_fit_but_for_fragmentation(estimate: Estimate) -> bool:
+    missing_bytes = estimate.required_bytes - estimate.budget_bytes
+    return 0 < missing_bytes < estimate.overhead.get("fragmentation", 0)
 
 
 def _with_more_and_more_advice(

@@ -118,7 +118,8 @@ class Planner:
         awaited_roles = self._awaited_roles(evaluation)
         early = EarlyReport()
         is_worth_printing = evaluation.estimate.fits is False or sizer.stage not in awaited_roles
-        assessed = assess(evaluation, sizer.workload, advice, early if may_print and is_worth_printing else None)
+        printed_report = early if may_print and is_worth_printing else None
+        assessed = assess(evaluation, sizer.workload, advice, printed_report, tried=sizer.evaluations_so_far())
         # A test that scales is cut like any other run, and a rank that gives no advice has nothing to add.
         if not self._request.options.scales and advice != "never":
             assessed = with_later_test(assessed, self._request.options.scan)
