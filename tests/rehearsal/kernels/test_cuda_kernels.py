@@ -47,6 +47,7 @@ SMALL_WORKSPACE = 8_519_680
         pytest.param({"TORCH_CUBLASLT_UNIFIED_WORKSPACE": "0"}, marks=pytest.mark.cuda(card="L4"), id="not shared"),
         pytest.param({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}, marks=pytest.mark.cuda(card="L4"), id="one pool"),
         pytest.param({"CUBLAS_WORKSPACE_CONFIG": ":4096:2:16:8"}, marks=pytest.mark.cuda(card="H100"), id="two pools"),
+        pytest.param({"CUBLAS_WORKSPACE_CONFIG": ":16:8"}, marks=pytest.mark.cuda(card="L4"), id="small"),
         pytest.param({"CUBLAS_WORKSPACE_CONFIG": ":0:0"}, marks=pytest.mark.cuda(card="L4"), id="none"),
         pytest.param({"CUBLAS_WORKSPACE_CONFIG": "lots"}, marks=pytest.mark.cuda(card="L4"), id="unreadable"),
     ],

@@ -65,7 +65,7 @@ def blas_workspaces(call: OpCall, *, uses_lt: bool) -> Iterator[ScratchStep]:
         if call.target.torch_version < (2, 8):
             yield Temporary(_cublaslt_workspace_bytes(call))
         elif not _shares_workspace(call):
-            yield Workspace("cuBLASLt", _cublaslt_workspace_bytes(call))
+            yield Workspace("cuBLASLt", _unshared_workspace_bytes(call))
     yield Workspace("cuBLAS", _cublas_workspace_bytes(call))
 
 
@@ -83,6 +83,18 @@ def _shares_workspace(call: OpCall) -> bool:
     if setting in ("0", "1"):
         return setting == "1"
     return call.target.torch_version >= (2, 13)
+
+
+def _unshared_workspace_bytes(call: OpCall) -> int:
+    """Return the size of the workspace that torch keeps for cuBLASLt alone.
+
+    By default torch 2.11 already limits it to the size of cuBLAS's, although the two do not share one yet.
+    """
+    size_bytes = _cublaslt_workspace_bytes(call)
+    is_default = "TORCH_CUBLASLT_UNIFIED_WORKSPACE" not in os.environ
+    if is_default and call.target.torch_version >= (2, 11) and not is_rocm(call):
+        return min(size_bytes, _cublas_workspace_bytes(call))
+    return size_bytes
 
 
 def _cublas_workspace_bytes(call: OpCall) -> int:
