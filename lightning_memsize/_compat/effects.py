@@ -21,7 +21,7 @@ class Effect(Enum):
     # In a sealed process, for as long as it lives.
     SILENCE = "process", "input, debuggers, experiment trackers and torch.save do nothing"
     THROWAWAY_FILES = "process", "writes go to the scratch folder, and are read back from there"
-    OFFLINE = "process", "a connection ends the rehearsal, and no process starts where the system would let it connect"
+    OFFLINE = "process", "a connection ends the rehearsal, and no process or port opens where the system allows it"
     NO_WORKERS = "process", "every DataLoader reads on the calling thread"
     NO_OTHER_THREADS = "thread", "pools work inline, no queue is full, and waits are bounded"
     ONE_THREAD = "process", "torch computes on one thread, and still reports the parent's number"

@@ -92,6 +92,19 @@ def refuse_subprocesses() -> None:
 
 
 @functools.cache
+def refuse_ports() -> None:
+    """Have binding a socket fail, for a system that would allow it.
+
+    The rehearsal does not end there, since libraries such as urllib3 try it on import, and do without.
+    """
+
+    def raise_permission_error(*args: Any, **kwargs: Any) -> None:
+        raise PermissionError("a rehearsal cannot open a port")
+
+    patch(Effect.OFFLINE, socket.socket, "bind", raise_permission_error)
+
+
+@functools.cache
 def load_without_workers() -> None:
     """Have every DataLoader read on the calling thread, since its workers would need shared memory."""
 

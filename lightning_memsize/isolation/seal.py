@@ -153,6 +153,7 @@ class Seal:
             convenience_patches.refuse_network()
             if not self._system_refuses_connections:
                 convenience_patches.refuse_subprocesses()
+                convenience_patches.refuse_ports()
         can_share_memory = access.writes_anywhere or self._has_landlock
         can_have_workers = access.is_a_script and can_share_memory
         if not can_have_workers:
