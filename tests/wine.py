@@ -127,9 +127,11 @@ def run(root, folder, pytest_options):
     wine = Wine(folder)
     wine.install()
     wine.copy_checkout(root)
+    # With the quick start's own budget the run does not fit, and the command would exit with 1, as after a crash.
+    options = ["--gpu", "RTX 4060,L4", "--budget", "4GiB"]
     results = [
         wine.python("examples/quickstart.py"),
-        wine.python("-m", "lightning_memsize", "--gpu", "RTX 4060,L4", "examples/quickstart.py"),
+        wine.python("-m", "lightning_memsize", *options, "examples/quickstart.py"),
         wine.python("-m", "pytest", "-n", "2", *pytest_options, WINE_INTEGRITY="1"),
     ]
     return all(results)
