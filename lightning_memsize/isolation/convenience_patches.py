@@ -83,10 +83,7 @@ def refuse_network() -> None:
 @functools.cache
 def refuse_subprocesses() -> None:
     """Have `subprocess` and `os.system` fail, for a system on which a new process could still use the network."""
-
-    def raise_permission_error(*args: Any, **kwargs: Any) -> None:
-        raise PermissionError("a rehearsal cannot start a process on this system")
-
+    raise_permission_error = _deny("a rehearsal cannot start a process on this system")
     patch(Effect.OFFLINE, subprocess.Popen, "__init__", raise_permission_error)
     patch(Effect.OFFLINE, os, "system", raise_permission_error)
 
@@ -97,11 +94,16 @@ def refuse_ports() -> None:
 
     The rehearsal does not end there, since libraries such as urllib3 try it on import, and do without.
     """
+    patch(Effect.OFFLINE, socket.socket, "bind", _deny("a rehearsal cannot open a port"))
+
+
+def _deny(message: str) -> Callable[..., None]:
+    """Return a replacement that raises PermissionError, as a system that refuses the call would."""
 
     def raise_permission_error(*args: Any, **kwargs: Any) -> None:
-        raise PermissionError("a rehearsal cannot open a port")
+        raise PermissionError(message)
 
-    patch(Effect.OFFLINE, socket.socket, "bind", raise_permission_error)
+    return raise_permission_error
 
 
 @functools.cache
