@@ -9,6 +9,8 @@ import torch
 
 # The start of the name that torch/csrc/autograd/engine.cpp gives each device's thread.
 _AUTOGRAD_THREAD_PREFIX = b"pt_autograd_"
+# In c10/core/GeneratorImpl.h, `mutex_` follows the pointer to the virtual table and the reference counts.
+_GENERATOR_MUTEX_OFFSET = 16
 
 
 def has_autograd_threads() -> bool:
@@ -22,6 +24,11 @@ def has_autograd_threads() -> bool:
             if thread_name.startswith(_AUTOGRAD_THREAD_PREFIX):
                 return True
     return False
+
+
+def mutex_of(generator: torch.Generator) -> ctypes.c_void_p:
+    """Return a pointer to the `pthread_mutex_t` that a generator holds during each draw, on Linux."""
+    return ctypes.c_void_p(generator._cdata + _GENERATOR_MUTEX_OFFSET)  # type: ignore[attr-defined]
 
 
 def use_one_mkl_thread() -> None:

@@ -94,6 +94,8 @@ class Child:
     def __init__(self, process: ProcessHandle, connection: Any, *, may_idle: bool = False) -> None:
         self.is_abandoned: Callable[[], bool] = lambda: False
         """A condition that is checked while waiting. Once it is true, the child is taken to be out of time."""
+        self.has_stalled = False
+        """Whether the child has failed by doing nothing for too long."""
         self._process = process
         self._connection = connection
         self._idle_limit_seconds = math.inf if may_idle else IDLE_SECONDS
@@ -161,6 +163,7 @@ class Child:
         elif self._is_stalled():
             detail = f"it waited for {self._idle_limit_seconds:.0f} s, as for a thread or a lock of the real run"
             self._failure = Failure("crashed", detail)
+            self.has_stalled = True
         return None
 
     def _wait_for_message(self) -> bool:

@@ -4,6 +4,7 @@ Libraries register *fork handlers*, which the C library's `fork` runs. Once auto
 torch's handler forbids backward in every fork. glibc's `_Fork` runs no handlers, so it is used then, and only then.
 """
 
+import errno
 import os
 import random
 import signal
@@ -16,9 +17,10 @@ from typing import Any
 import threadpoolctl
 import torch
 
+from lightning_memsize._compat import numpy_random
 from lightning_memsize._compat.effects import Effect
 from lightning_memsize._compat.patching import answer, ignore, original_of, patch
-from lightning_memsize._compat.torch_fork import has_autograd_threads, use_one_mkl_thread
+from lightning_memsize._compat.torch_fork import has_autograd_threads, mutex_of, use_one_mkl_thread
 from lightning_memsize.isolation import seccomp
 from lightning_memsize.isolation.bare_fork import fork_with
 from lightning_memsize.isolation.channel import connect_to_parent
@@ -102,13 +104,14 @@ def fork(*, may_idle: bool = False) -> Child:
 
 
 def _set_up_child(kill_pipe_end: int, skips_handlers: bool) -> None:
-    """Take a new fork out of its parent's process group, signal handling and thread pools. Signals are blocked."""
+    """Take a new fork out of its parent's process group, signal handling and threads. Signals are blocked."""
     global _skips_handlers
     _skips_handlers = skips_handlers
     _start_process_group()
     arm_kill_pipe(kill_pipe_end)
     _drop_signal_handlers()
     _use_one_thread(skips_handlers)
+    _unlock_random_generators()
 
 
 def _start_process_group() -> None:
@@ -144,6 +147,23 @@ def _use_one_thread(skips_handlers: bool) -> None:
         # to themselves, autograd's threads would race to do so and abort (caffe2/utils/threadpool/pthreadpool-cpp.cc).
         original_of(torch.set_num_threads)(1)
     patch(Effect.ONE_THREAD, torch, "set_num_threads", ignore)
+
+
+def _unlock_random_generators() -> None:
+    """Free the global generators of NumPy and torch, if another of the parent's threads was drawing from them.
+
+    Every DataLoader needs torch's, and a thread that builds a model or augments data holds it much of the time.
+    """
+    numpy_random.unlock_in_fork()
+    generator = torch.default_generator
+    mutex = mutex_of(generator)
+    is_held = libc().pthread_mutex_trylock(mutex) == errno.EBUSY
+    if not is_held:
+        libc().pthread_mutex_unlock(mutex)
+        return
+    libc().pthread_mutex_init(mutex, None)
+    # The draw was cut short, and may have left the state half written.
+    generator.manual_seed(generator.initial_seed())
 
 
 class _ForkedProcess:

@@ -25,6 +25,7 @@ from lightning_memsize.isolation.kill_pipe import arm_kill_pipe
 from lightning_memsize.isolation.process_settings import apply_settings, read_settings
 from lightning_memsize.isolation.scratch import scratch_folder
 from lightning_memsize.isolation.state import flags
+from lightning_memsize.isolation.time_limit import is_out_of_time
 from lightning_memsize.records.notes import Failure, describe
 
 P = ParamSpec("P")
@@ -62,7 +63,8 @@ class Sealed(Generic[T]):
     What the child is depends on where the block is entered:
 
     - In the user's process, the child is a fork if possible, and otherwise a new process that is sent a pickle of the
-      subject. Either seals itself and keeps only this `access`.
+      subject. Either seals itself and keeps only this `access`. A fork that stalls in its first call is replaced by a
+      new process, since it may be waiting for a lock or a thread pool that it has inherited without their threads.
     - In a sealed process, the child is a fork that inherits the seal. If a fork is not possible there is no child: the
       calls run in the same process, on a copy of the subject.
     """
@@ -72,6 +74,8 @@ class Sealed(Generic[T]):
         self._access = access
         self._child: Child | None = None
         self._resources = ExitStack()
+        self._is_unused_fork = False
+        """Whether the child is a fork of the user's process, and has had no call yet."""
 
     def __enter__(self) -> "Sealed[T]":
         try:
@@ -91,11 +95,30 @@ class Sealed(Generic[T]):
         """Return `method(subject, *args, **kwargs)` from the child, which works to this thread's deadline."""
         if self._child is None:
             return method(self._subject, *args, **kwargs)
+        may_be_replaced = self._is_unused_fork
+        try:
+            return self.begin(method, *args, **kwargs).receive()
+        except ChildFailed as error:
+            if not (may_be_replaced and self._child.has_stalled) or is_out_of_time():
+                raise
+            self._replace_stalled_fork(self._child, error)
         return self.begin(method, *args, **kwargs).receive()
+
+    def _replace_stalled_fork(self, fork: Child, stall: ChildFailed) -> None:
+        """Start a new process in place of a fork. If none can be started, raise the fork's failure."""
+        self._resources.close()
+        try:
+            self._spawn(self._new_seal_config())
+        except Exception as error:
+            self._resources.close()
+            self._child = fork
+            raise stall from error
+        self.abandon_when(fork.is_abandoned)
 
     def begin(self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs) -> Child:
         """Start what `call` does, and return the child to receive the result from. There must be a child."""
         assert self._child is not None
+        self._is_unused_fork = False
         seconds_left = flags.deadline - time.monotonic()
         self._child.send(pickle.dumps((method, args, kwargs, seconds_left)))
         return self._child
@@ -112,6 +135,7 @@ class Sealed(Generic[T]):
             if can_fork:
                 _prepare_for_sealing()
                 self._fork(self._new_seal_config())
+                self._is_unused_fork = True
             else:
                 self._spawn(self._new_seal_config())
         elif can_fork:

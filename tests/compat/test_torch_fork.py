@@ -1,7 +1,9 @@
 """Each test fails when torch changes what _compat/torch_fork.py relies on."""
 
+import ctypes
 import os
 import re
+import threading
 import time
 
 import pytest
@@ -39,6 +41,24 @@ def test_the_names_of_threads_tell_when_a_fork_may_no_longer_run_backward():
     while not torch_fork.has_autograd_threads():  # A thread takes its name just after it has reported for work.
         assert time.monotonic() < last_moment
         time.sleep(0.01)
+
+
+@pytest.mark.forks
+def test_a_draw_waits_for_the_generators_mutex():
+    def waits_until_unlocked():
+        libc = ctypes.CDLL(None)
+        generator = torch.Generator()
+        mutex = torch_fork.mutex_of(generator)
+        was_free = libc.pthread_mutex_trylock(mutex) == 0
+        draw = threading.Thread(target=torch.rand, args=(1,), kwargs={"generator": generator})
+        draw.start()
+        draw.join(0.5)
+        has_waited = draw.is_alive()
+        libc.pthread_mutex_unlock(mutex)
+        draw.join(30)
+        return was_free and has_waited and not draw.is_alive()
+
+    assert in_a_fork(waits_until_unlocked) == 1
 
 
 @pytest.mark.forks

@@ -13,9 +13,10 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing import forkserver
+from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +28,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
-from lightning_memsize.isolation import child, forking, landlock, seal
+from lightning_memsize.isolation import child, forking, landlock, seal, spawning
 from lightning_memsize.isolation.child import ChildFailed
-from lightning_memsize.isolation.sealed import run_sealed
+from lightning_memsize.isolation.sealed import Sealed, run_sealed
 from lightning_memsize.isolation.side_by_side import run_side_by_side
 from tests.plan.trainer.runs import Net, Validated, batch_of, dataset, memsize_warnings, scaler, trainer_with, weights
 from tests.witness import Witness
@@ -60,9 +61,9 @@ def fit(module, *callbacks, data=None):
     return trainer
 
 
-def planned(module, **options):
+def planned(module, data=None, **options):
     callback = MemSizeCallback(verbose=False, time_limit=None, **options)
-    assert fit(module, callback).global_step == 2
+    assert fit(module, callback, data=data).global_step == 2
     return callback.estimate
 
 
@@ -205,6 +206,80 @@ def test_after_data_code_has_ended_the_first_child_the_first_batch_is_planned(ac
     callback = MemSizeCallback(verbose=False, time_limit=None)
     assert fit(Net(), callback, data=Samples()).global_step == 2
     assert (callback.estimate.method, callback.estimate.batch_size) == ("traced", 16)
+
+
+class Locking(Dataset):
+    """Takes a lock to read a sample in a sealed process."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        with self.lock if seal.current() is not None else nullcontext():
+            return dataset(1)[0]
+
+
+@pytest.mark.forks
+def test_data_whose_lock_was_held_at_the_fork_is_read_in_a_new_process(monkeypatch):
+    data = Locking()
+    unhindered = planned(Net(), data=data, budget="1GiB")
+    monkeypatch.setattr(child, "IDLE_SECONDS", 2.0)
+    with data.lock, memsize_warnings() as warned:
+        assert planned(Net(), data=data, budget="1GiB") == unhindered
+    assert warned == []
+
+
+@pytest.mark.forks
+def test_a_stalled_fork_that_cannot_be_replaced_tells_of_the_stall(monkeypatch):
+    def out_of_memory(**options):
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr(child, "IDLE_SECONDS", 1.0)
+    monkeypatch.setattr(spawning, "spawn", out_of_memory)
+    with pytest.raises(ChildFailed, match="it waited for 1 s"):
+        run_sealed(stall)
+
+
+@pytest.mark.forks
+def test_a_fork_that_stalls_in_a_later_call_is_not_replaced_by_a_process_without_its_state(monkeypatch):
+    monkeypatch.setattr(child, "IDLE_SECONDS", 1.0)
+    with Sealed(threading.Lock()) as lock:
+        assert lock.call(methodcaller("acquire"))
+        with pytest.raises(ChildFailed, match="it waited for 1 s"):
+            lock.call(methodcaller("acquire"))
+
+
+@pytest.mark.parametrize("draw", [torch.randn, np.random.randn])
+@pytest.mark.forks
+def test_a_fork_can_draw_random_numbers_although_another_thread_was_drawing(draw):
+    enough = threading.Event()
+
+    def keep_drawing():
+        while not enough.is_set():
+            draw(2_000_000)
+
+    def sealed_work():
+        return psutil.Process().cmdline(), len(draw(1000))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_drawing)
+        try:
+            for _ in range(10):
+                assert run_sealed(sealed_work) == (psutil.Process().cmdline(), 1000)
+        finally:
+            enough.set()
+
+
+@pytest.mark.forks
+def test_a_fork_goes_on_from_the_random_states_of_its_parent():
+    def draw():
+        return torch.rand(3).tolist(), np.random.rand(3).tolist()
+
+    draw()
+    assert run_sealed(draw) == draw()
 
 
 @pytest.mark.slow
@@ -579,15 +654,14 @@ def test_an_audit_hook_cannot_hand_over_the_gil_in_the_middle_of_a_fork(job, ski
 
 
 def children_left_by_a_stuck_fork():
-    child.IDLE_SECONDS = 1
+    child.IDLE_SECONDS = 2
     os.register_at_fork(after_in_child=partial(time.sleep, FOREVER_SECONDS))
-    with pytest.raises(ChildFailed):
-        run_sealed(int)
+    assert run_sealed(partial(int, "7")) == 7
     return len(psutil.Process().children())
 
 
 @pytest.mark.forks
-def test_a_fork_that_is_stuck_in_a_fork_handler_is_killed(job):
+def test_a_fork_that_is_stuck_in_a_fork_handler_is_killed_and_replaced(job):
     assert result_of(job, children_left_by_a_stuck_fork) == 0
 
 
