@@ -28,6 +28,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_memsize import MemSizeCallback, MemSizeWarning, estimate, is_rehearsing
+from lightning_memsize._compat.torch_fork import mutex_of
 from lightning_memsize.isolation import child, forking, landlock, seal, spawning
 from lightning_memsize.isolation.child import ChildFailed
 from lightning_memsize.isolation.sealed import Sealed, run_sealed
@@ -252,25 +253,24 @@ def test_a_fork_that_stalls_in_a_later_call_is_not_replaced_by_a_process_without
             lock.call(methodcaller("acquire"))
 
 
-@pytest.mark.parametrize("draw", [torch.randn, np.random.randn])
 @pytest.mark.forks
-def test_a_fork_can_draw_random_numbers_although_another_thread_was_drawing(draw):
-    enough = threading.Event()
+def test_a_fork_can_draw_random_numbers_although_another_thread_holds_the_generators(monkeypatch):
+    monkeypatch.delattr(spawning, "spawn")  # No new process may take the place of a stalled fork.
+    libc = ctypes.CDLL(None)
+    torch_mutex = mutex_of(torch.default_generator)
+    numpy_lock = np.random.get_bit_generator().lock
 
-    def keep_drawing():
-        while not enough.is_set():
-            draw(2_000_000)
+    def draw():
+        return len(torch.randn(1000)), len(np.random.randn(1000))
 
-    def sealed_work():
-        return psutil.Process().cmdline(), len(draw(1000))
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(keep_drawing)
+    with ThreadPoolExecutor(1) as holder:
+        holder.submit(libc.pthread_mutex_lock, torch_mutex).result()
+        holder.submit(numpy_lock.acquire).result()
         try:
-            for _ in range(10):
-                assert run_sealed(sealed_work) == (psutil.Process().cmdline(), 1000)
+            assert run_sealed(draw) == (1000, 1000)
         finally:
-            enough.set()
+            holder.submit(libc.pthread_mutex_unlock, torch_mutex)
+            holder.submit(numpy_lock.release)
 
 
 @pytest.mark.forks
